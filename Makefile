@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+BIN := $(VENV)/bin
+# A GPU image's own Python, unless `make install` has been run.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+GPU_RESULTS ?= outputs/gpu-results.jsonl
+
+.PHONY: install demo lint pytest gpu-rehearsal test test-torch2.11 gpu-test bench tile-table check-tile-table
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/tune run tt_ext/kd_distributed --config cpu_360M_to_135M output_dir=outputs/demo_$$(date +%Y%m%d_%H%M%S)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pytest: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile -m 'not gpu'
+
+gpu-rehearsal: install
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu --results outputs/gpu-rehearsal.jsonl
+
+test: lint pytest gpu-rehearsal
+
+# The interpreter of torch 2.11's Triton needs an older numpy.
+test-torch2.11:
+	$(MAKE) pytest gpu-rehearsal VENV=.venv-torch2.11 PINS="'torch==2.11.*' 'numpy<2.4'"
+
+gpu-test:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, run make gpu-rehearsal.")'
+	PYTHONPATH="$$PWD:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -v tests/gpu --results $(GPU_RESULTS)
+
+bench: install
+	@test -n "$(DATA)" || { echo "Name GSM8K's train.jsonl: make bench DATA=FILE"; exit 1; }
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks "$(DATA)" $(if $(ONLY),--only $(ONLY))
+
+tile-table: install
+	$(BIN)/python -m tt_ext.attention.tile_search write
+
+check-tile-table: install
+	$(BIN)/python -m tt_ext.attention.tile_search check

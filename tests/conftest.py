@@ -1,0 +1,42 @@
+import os
+
+# Before torch and the hub client read them. Child processes inherit them.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from support.runs import Runner, Toys
+
+from tt_ext.drill.toys import write_toy
+from tt_ext.report import charts
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", help="where tests/gpu appends a line of JSON for each test")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["TT_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(request, monkeypatch):
+    """Drawing takes longer than a toy run. The report's own tests, and child processes, still draw."""
+    if request.path.parent.name != "report":
+        monkeypatch.setattr(charts, "CHARTS", ())
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toys")
+    return Toys(
+        write_toy(folder / "student", seed=0, tie_word_embeddings=True),
+        write_toy(folder / "teacher", seed=1, hidden_size=64, num_attention_heads=4, num_key_value_heads=2),
+    )
+
+
+@pytest.fixture
+def run(toys, tmp_path):
+    return Runner(toys, tmp_path)

@@ -1,0 +1,46 @@
+"""Each job is the name of a recipe, a config and overrides. Every rank runs them all, in order."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from tt_ext.attention.choice import Choice
+from tt_ext.attention.ladder import Rung
+from tt_ext.config.loading import load_config
+from tt_ext.errors import UserError
+from tt_ext.evaluation.command import evaluate
+from tt_ext.report import charts
+from tt_ext.runtime.console import say
+from tt_ext.runtime.world import join_world
+from tt_ext.training import distill
+from tt_ext.training.caching import cache_teacher
+
+
+def expect_stop(config, overrides):
+    try:
+        distill(config, overrides)
+    except UserError as error:
+        say(f"Stopped: {error}")
+
+
+def with_unlike_attention(config, overrides):
+    own = Choice(Rung("sdpa", f"the back end of card {os.environ['RANK']}"), "it differs")
+    with mock.patch("tt_ext.training.pair.choose", return_value=own):
+        distill(config, overrides)
+
+
+RECIPES = {
+    "unlike": with_unlike_attention,
+    "distill": distill,
+    "expect_stop": expect_stop,
+    "cache": lambda *given: cache_teacher(load_config(*given)),
+    "evaluate": lambda *given: evaluate(load_config(*given)),
+}
+
+if __name__ == "__main__":
+    charts.CHARTS = ()
+    with join_world("cpu"):
+        for recipe, *arguments in json.loads(Path(sys.argv[1]).read_text()):
+            RECIPES[recipe](*arguments)

@@ -1,0 +1,76 @@
+"""The objective from its definition: transformers in float64, one chat at a time, on whole logits."""
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from support.runs import weights_in
+
+
+def load(folder, dtype=torch.float64):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def chatml(tokenizer, row):
+    """The toys' template, written out: tokens, and which of them are supervised."""
+    tokens, supervised = [], []
+    for message in row["messages"]:
+        pieces = [f"<|im_start|>{message['role']}\n", f"{message['content']}<|im_end|>", "\n"]
+        for number, piece in enumerate(pieces):
+            ids = tokenizer.encode(piece)
+            tokens += ids
+            supervised += [number == 1 and message["role"] == "assistant"] * len(ids)
+    return torch.tensor(tokens), torch.tensor(supervised)
+
+
+def divergence(student, teacher, name="forward_kl", temperature=1.0, beta=0.5):
+    """By row."""
+    s, t = ((logits.double() / temperature).softmax(-1) for logits in (student, teacher))
+
+    def kl(p, q):
+        is_there = p > 0
+        return (p * (p.where(is_there, 1) / q.where(is_there, 1)).log()).sum(-1)
+
+    m = beta * t + (1 - beta) * s
+    values = {
+        "forward_kl": lambda: kl(t, s),
+        "reverse_kl": lambda: kl(s, t),
+        "jsd": lambda: beta * kl(t, m) + (1 - beta) * kl(s, m),
+        "tvd": lambda: (s - t).abs().sum(-1) / 2,
+    }
+    return temperature**2 * values[name]()
+
+
+def supervised_logits(model, folder, rows):
+    """Logits [n, vocabulary] and targets [n]. `folder` has the tokenizer."""
+    tokenizer, logits, targets = transformers.AutoTokenizer.from_pretrained(folder), [], []
+    for tokens, supervised in (chatml(tokenizer, row) for row in rows):
+        logits.append(model(tokens[None]).logits[0, :-1][supervised[1:]])
+        targets.append(tokens[supervised])
+    return torch.cat(logits), torch.cat(targets)
+
+
+def step(student_folder, teacher_folder, rows, ratio=0.5, cut=None, **settings):
+    """One step's figures, as metrics.jsonl names them, and its gradients."""
+    student = load(student_folder)
+    ours, targets = supervised_logits(student, student_folder, rows)
+    theirs, _ = supervised_logits(load(teacher_folder).requires_grad_(False), student_folder, rows)
+    class_loss = F.cross_entropy(ours, targets)
+    kd_loss = divergence(ours[:, :cut], theirs[:, :cut], **settings).mean()
+    (loss := (1 - ratio) * class_loss + ratio * kd_loss).backward()
+    gradients = {name: p.grad for name, p in student.named_parameters()}
+    norm = torch.cat([g.flatten() for g in gradients.values()]).norm()
+    figures = {"loss": loss, "class_loss": class_loss, "kd_loss": kd_loss, "grad_norm": norm}
+    return {name: x.item() for name, x in figures.items()} | {"tokens": len(targets)}, gradients
+
+
+def assert_took_step(output, student_folder, expected, tolerance=1e-5):
+    """For one step of PLAIN_SGD on all weights."""
+    figures, gradients = expected
+    (line,) = output.steps
+    torch.testing.assert_close({name: line[name] for name in figures}, figures, rtol=tolerance, atol=1e-7)
+    before, after = weights_in(student_folder), output.weights
+    taken = {name: before[name].double() - after[name].double() for name in before}
+    scale = max(gradient.abs().max().item() for gradient in gradients.values())
+    rounding = torch.finfo(next(iter(after.values())).dtype).eps  # of a stored weight near 1
+    torch.testing.assert_close(taken, gradients, rtol=0, atol=tolerance * scale + rounding)

@@ -1,0 +1,1 @@
+"""Knowledge distillation for torchtune. docs/api.md lists the public names."""

@@ -1,0 +1,49 @@
+"""Private names of torch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def multiply_(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def allow_recompiles(count: int) -> None:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
+def kernel_limit_errors() -> tuple[type[BaseException], ...]:
+    """What inductor and Triton raise for a kernel that they cannot build or launch on this device."""
+    from torch._inductor import exc, select_algorithm
+    from torch._inductor.runtime import triton_compat, triton_heuristics
+
+    return (
+        triton_compat.OutOfResources,
+        triton_compat.PTXASError,
+        triton_heuristics.NoTritonConfigsError,
+        select_algorithm.NoValidChoicesError,
+        exc.LoweringException,
+        exc.TritonMissing,
+        exc.GPUTooOldForTriton,
+        exc.InvalidCxxCompiler,
+        exc.CppCompileError,
+    )
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[int]:
+    """The bytes of each allocation while `work` runs, in order; a release is negative."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        work()
+    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

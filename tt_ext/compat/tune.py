@@ -1,0 +1,39 @@
+"""Private names of torchtune 0.6.1, and of the data sets that it wraps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torchtune.config._errors import InstantiationError
+from torchtune.config._utils import _get_component_from_path
+from torchtune.training._distributed import _gather_nf4_tensor
+
+
+def find_component(path: str) -> Any:
+    """What a `_component_` path names, found as `config.instantiate` finds it."""
+    try:
+        return _get_component_from_path(path)
+    except (InstantiationError, ValueError) as error:
+        raise LookupError(" ".join(str(error).splitlines())) from error
+
+
+def wrap_attention_call(attention: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Replace the function that a `MultiHeadAttention` hands q, k and v to."""
+    attention._attention_call = wrap(attention._attention_call)
+
+
+def dataset_fingerprint(dataset: object) -> str | None:
+    """Identifies the rows behind one of torchtune's data sets; None for any other kind."""
+    return arrow_fingerprint(getattr(dataset, "_data", None))
+
+
+def arrow_fingerprint(table: object) -> str | None:
+    return getattr(table, "_fingerprint", None)
+
+
+def gather_nf4(sharded: Tensor) -> Tensor:
+    return _gather_nf4_tensor(sharded)
+
+
+def attention_call(attention: nn.Module) -> Any:
+    return attention._attention_call

@@ -1,0 +1,1 @@
+"""From a config name and overrides to a checked, typed config."""

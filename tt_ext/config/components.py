@@ -1,0 +1,79 @@
+"""`_component_` blocks: checked against the signature that they name, then called."""
+
+import copy
+import inspect
+import sys
+import typing
+from pathlib import Path
+from typing import Any
+
+from tt_ext.compat.tune import find_component
+from tt_ext.config.schema import Component
+from tt_ext.config.typed import check_type
+from tt_ext.errors import UserError, first_line, suggest
+
+# What the recipe itself passes: how many leading arguments, and which named ones.
+_LEADING = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}
+_SUPPLIED = {"lr_scheduler": {"num_training_steps", "last_epoch"}}
+
+
+def resolve(key: str, block: Component) -> Any:
+    path = block.get("_component_")
+    if not isinstance(path, str):
+        raise UserError(f"{key} needs a `_component_` entry: the dotted path of what to build.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # As in torchtune, a user's module may sit in the working folder.
+    try:
+        return find_component(path)
+    except LookupError as error:
+        raise UserError(f"{key}._component_: {_explain_missing(path, error)}") from error
+
+
+def parameters(key: str, block: Component) -> dict[str, inspect.Parameter]:
+    """The component's parameters, less those that the recipe fills by position."""
+    component = resolve(key, block)
+    if not callable(component):
+        raise UserError(f"{key}._component_: '{block['_component_']}' is not a class or a function.")
+    return dict(list(inspect.signature(component).parameters.items())[_LEADING.get(key, 0) :])
+
+
+def check(key: str, block: Component) -> None:
+    found = parameters(key, block)
+    named = {name: p for name, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_anything = any(p.kind is p.VAR_KEYWORD for p in found.values())
+    path = block["_component_"]
+    for name, value in _arguments(block).items():
+        if name not in named and not takes_anything:
+            way_out = suggest(name, named) if named else "It takes no arguments."
+            raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {way_out}")
+        # Only our own annotations are known to be exact.
+        if name in named and path.startswith("tt_ext.") and named[name].annotation is not typing.Any:
+            check_type(f"{key}.{name}", value, named[name].annotation)
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in {*block, *_SUPPLIED.get(key, ())}:
+            raise UserError(f"{path} needs '{key}.{name}'. Add it to the file, or pass {key}.{name}=...")
+
+
+def instantiate(key: str, block: Component, *leading: Any, **extra: Any) -> Any:
+    """Like torchtune's, for a block that is already resolved: text with `${` in it stays text."""
+    try:
+        return resolve(key, block)(*leading, **{**copy.deepcopy(_arguments(block)), **extra})
+    except (ValueError, TypeError, OSError, ImportError, KeyError) as error:
+        if not block["_component_"].startswith(("torch.", "torchtune.", "torchao.")):
+            raise  # A fault in the user's own code, or in ours, deserves its traceback.
+        raise UserError(
+            f"{block['_component_']} refused the '{key}' block: {first_line(error)}. Check its entries."
+        ) from error
+
+
+def _arguments(block: Component) -> dict[str, Any]:
+    return {name: value for name, value in block.items() if name != "_component_"}
+
+
+def _explain_missing(path: str, error: LookupError) -> str:
+    parent, _, name = path.rpartition(".")
+    try:
+        siblings = [found for found in dir(find_component(parent)) if not found.startswith("_")]
+    except LookupError:
+        return str(error)
+    return f"{parent} has no '{name}'. {suggest(name, siblings)}"

@@ -1,0 +1,174 @@
+"""Reads a YAML file and `key=value` overrides, in torchtune's syntax."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tt_ext.config import components, typed
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.shipped import PACKAGE, find_config
+from tt_ext.errors import UserError, first_line
+from tt_ext.runtime.text_files import detect_encoding, open_text
+
+_SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
+_KEYS = {field.name for field in dataclasses.fields(Config)}
+_COMPONENT_KEYS = {
+    *DEFAULT_COMPONENTS,
+    "lr_scheduler",
+    "metric_logger",
+    "checkpointer",
+    "teacher_checkpointer",
+}
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """The checked config. Nothing is downloaded or loaded."""
+    return _checked(_read(find_config(name)), overrides)
+
+
+def config_from_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+    return _checked(OmegaConf.create(escaped(values)), overrides)
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    """What `config_from_values` takes. The short names have done their work, and go."""
+    return {key: value for key, value in dataclasses.asdict(config).items() if key not in _SHORT_NAMES}
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    return config_from_values(values_of(config), overrides)
+
+
+def escaped(value: Any) -> Any:
+    """For values that are resolved already: what looks like an interpolation is the user's text."""
+    if isinstance(value, dict):
+        return {key: escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [escaped(inner) for inner in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _checked(tree: DictConfig, overrides: Sequence[str]) -> Config:
+    # A key stays the user's own even if an override replaces the value that used it.
+    used = _interpolated_names(tree)
+    for override in overrides:
+        _apply(tree, override)
+    _add_default_components(tree)
+    used |= _interpolated_names(tree)
+    own_keys = used - _KEYS
+    _check_names(tree, used)
+    values = {key: value for key, value in _resolve(tree).items() if key not in own_keys}
+    config = typed.build(Config, values)
+    _check_components(config)
+    _check_combinations(config)
+    return config
+
+
+def _check_combinations(config: Config) -> None:
+    if isinstance(config.val_data, int | float) and not 0 < config.val_data < 1:
+        raise UserError(f"val_data is {config.val_data}: give a fraction between 0 and 1, a path, or null.")
+    if config.on_policy.fraction and config.teacher_cache:
+        raise UserError(
+            "on_policy needs a live teacher: a teacher_cache cannot hold samples that the student has yet to "
+            "write. Set teacher_cache=null or on_policy.fraction=0."
+        )
+    if config.on_policy.fraction and config.kd_ratio == 0:
+        raise UserError("on_policy steps learn only from the teacher, but kd_ratio is 0. Raise kd_ratio.")
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        with open_text(path, detect_encoding(path)) as file:
+            tree = OmegaConf.load(file)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
+        hint = "\nWrite a path with backslashes in single quotes." if "escape" in str(error) else ""
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}{hint}") from error
+    if not isinstance(tree, DictConfig):
+        raise UserError(f"{path} must hold `key: value` lines. Start from a copy: see `tt-ext cp`.")
+    return tree
+
+
+def _apply(tree: DictConfig, override: str) -> None:
+    key, equals, value = override.partition("=")
+    try:
+        if key.startswith("~"):
+            _remove(tree, key[1:])
+            return
+        if not equals or not key or key.startswith("-"):
+            raise UserError(f"Cannot read the override '{override}'. Write key=value, or ~key to remove one.")
+        if value in ("None", "null"):
+            value = "null"
+        elif key.endswith("max_filename"):
+            value = f"'{value}'"  # Its leading zeros matter.
+        elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
+            key += "._component_"
+        tree.merge_with_dotlist([f"{key}={value}"])
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+        raise UserError(f"Cannot apply the override '{override}': {first_line(error)}.") from error
+
+
+def _is_component(tree: DictConfig, key: str) -> bool:
+    block = _unresolved(tree).get(key)
+    return key in _COMPONENT_KEYS or (isinstance(block, dict) and "_component_" in block)
+
+
+def _remove(tree: DictConfig, key: str) -> None:
+    parent, _, name = key.rpartition(".")
+    block = OmegaConf.select(tree, parent) if parent else tree
+    if not isinstance(block, DictConfig) or name not in list(block):
+        raise UserError(f"Cannot remove '{key}': the config has no such key.")
+    del block[name]
+
+
+def _add_default_components(tree: DictConfig) -> None:
+    given = _unresolved(tree)
+    for key, default in DEFAULT_COMPONENTS.items():
+        block = given.get(key) or {}
+        if isinstance(block, dict) and block.get("_component_") in (None, default["_component_"]):
+            # A block that names its component keeps that component's own defaults, as in torchtune.
+            tree[key] = block if block.get("_component_") else {**default, **block}
+
+
+def _check_names(tree: DictConfig, used: set[str]) -> None:
+    given = _unresolved(tree)
+    for key in given:
+        if key not in _KEYS and key not in used:
+            typed.build(Config, {key: None})  # Raises, with the nearest key.
+    for name, block in _SHORT_NAMES.items():
+        if given.get(name) is not None and name not in used:
+            raise UserError(
+                f"'{name}' is set, but nothing in this config uses ${{{name}}}, so it would have no effect. "
+                f"Change the '{block}' block instead."
+            )
+        if given.get(name) is None and name in _interpolated_names(tree):
+            raise UserError(f"The config needs '{name}'. Add it to the file, or pass {name}=PATH_OR_HUB_ID")
+
+
+def _interpolated_names(tree: DictConfig) -> set[str]:
+    return set(re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", repr(_unresolved(tree))))
+
+
+def _unresolved(tree: DictConfig) -> Any:
+    return OmegaConf.to_container(tree, resolve=False)
+
+
+def _resolve(tree: DictConfig) -> Any:
+    if not OmegaConf.has_resolver("tt_ext.bundled"):
+        OmegaConf.register_resolver("tt_ext.bundled", lambda name: str(PACKAGE / "data" / name))
+    try:
+        return OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot work out '{error.full_key}': {first_line(error)}. Set it.") from error
+
+
+def _check_components(config: Config) -> None:
+    for key, value in vars(config).items():
+        for block in value if isinstance(value, list) else [value]:
+            if isinstance(block, dict):
+                components.check(key, block)

@@ -1,0 +1,1 @@
+"""The process: its device, its peers, its console and its files."""

@@ -1,0 +1,53 @@
+"""Which of the fast parts a pass goes through, and in what precision."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tt_ext.compat import onednn
+
+Precision = Literal["stored", "fp16", "fp32"]
+"""Compute in the weights' own dtype, under fp16 autocast, or in fp32 whatever the weights are."""
+
+
+@dataclass(frozen=True)
+class Route:
+    compile: bool = False
+    fast_attention: bool = True
+    fused_loss: bool = True
+    precision: Precision = "stored"
+
+
+def safe_route(route: Route) -> Route:
+    """Eager, plain attention, reference loss; and fp32 in place of fp16."""
+    return Route(False, False, False, "fp32" if route.precision == "fp16" else route.precision)
+
+
+def computing_on(route: Route, device: torch.device) -> AbstractContextManager[Any]:
+    if route.precision == "fp16":
+        # Cached casts would keep a copy of every weight that FSDP has just freed.
+        return torch.autocast(device.type, torch.float16, cache_enabled=False)
+    if route.precision == "fp32":
+        return _WideProducts()
+    return (
+        onednn.OneDnnLinears()
+        if device.type == "cpu" and not route.compile and onednn.is_usable()
+        else nullcontext()
+    )
+
+
+class _WideProducts(TorchFunctionMode):
+    """Widens each weight as it is used, so that a model that fits in half precision still fits."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear:
+            args = tuple(x.float() if isinstance(x, Tensor) else x for x in args)
+        return func(*args, **(kwargs or {}))
