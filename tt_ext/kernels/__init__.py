@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only where they are about to run: Triton may be absent."""

@@ -1,0 +1,100 @@
+"""From the `loss` and `kd_loss` components to an objective: fused if ours equals them, else on logits."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchtune.modules import loss as stock
+
+from tt_ext.losses import reference
+from tt_ext.losses.cross_entropy import CEWithChunkedOutputLoss
+from tt_ext.losses.distill_loss import DistillLoss
+from tt_ext.losses.fused import ChunkLoss, FusedObjective
+from tt_ext.losses.objective import LossWeights, Objective, Readout, Terms
+from tt_ext.losses.reference import Divergence
+from tt_ext.runtime.console import say
+
+Loss = Callable[..., Tensor]
+
+# Exact types: a subclass may compute anything.
+_STOCK_FORWARD_KL = (stock.ForwardKLLoss, stock.ForwardKLWithChunkedOutputLoss)
+_STOCK_REVERSE_KL = (stock.ReverseKLLoss, stock.ReverseKLWithChunkedOutputLoss)
+
+
+class Objectives(NamedTuple):
+    fast: Objective
+    safe: Objective  # the same values by plain autograd
+
+
+def choose_objectives(
+    class_loss: Loss, kd_loss: Loss, vocabulary: int | None, fastest: Callable[[Divergence], ChunkLoss]
+) -> Objectives:
+    """The divergence is taken over the first `vocabulary` tokens, or all."""
+    ours = _as_distill_loss(kd_loss)
+    if ours is None or not _is_plain_cross_entropy(class_loss):
+        other = kd_loss if ours is None else class_loss
+        say(f"Loss: {_name(other)} has no fused form, so it gets whole logits, which take more memory.")
+        on_logits = LogitsObjective(class_loss, ours or kd_loss, vocabulary)
+        return Objectives(on_logits, on_logits)
+    if ours is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
+        say(
+            f"Loss: using the fused loss, which has the gradient of {_name(class_loss)} and {_name(kd_loss)}."
+        )
+    if type(kd_loss) in _STOCK_FORWARD_KL:
+        say("Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy.")
+    divergence = dataclasses.replace(ours.divergence, vocabulary=vocabulary)
+    fused = FusedObjective(divergence, ours.chunk_size, fastest(divergence))
+    return Objectives(fused, dataclasses.replace(fused, chunk_loss=reference.loss_and_gradient))
+
+
+@dataclass(frozen=True)
+class LogitsObjective:
+    """Calls the components as torchtune does, on the supervised rows. Each returns a mean per row."""
+
+    class_loss: Loss
+    kd_loss: Loss
+    vocabulary: int | None
+
+    def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
+        logits = student.logits().float()
+        if len(targets) == 0:
+            # Many losses give NaN for no rows. This zero still reaches every trained weight.
+            return Terms(logits.sum(), logits.new_zeros(2, dtype=torch.float64))
+        with torch.no_grad():
+            teacher_logits = teacher.logits(student=logits).float()
+        means = [
+            _call(self.class_loss, [logits], targets),
+            _call(self.kd_loss, [x[:, : self.vocabulary] for x in (logits, teacher_logits)], targets),
+        ]
+        sums = torch.stack([mean.double() for mean in means]) * len(targets)
+        return Terms(weights[0] * sums[0] + weights[1] * sums[1], sums.detach())
+
+
+def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:
+    chunks = getattr(loss, "num_output_chunks", 0)
+    if not chunks:
+        return loss(*logits, targets)
+    return loss(*(list(x[None].chunk(chunks, dim=1)) for x in logits), targets[None])
+
+
+def _as_distill_loss(kd_loss: Loss) -> DistillLoss | None:
+    if type(kd_loss) is DistillLoss:
+        return kd_loss
+    if type(kd_loss) in _STOCK_FORWARD_KL:
+        return DistillLoss("forward_kl")
+    return DistillLoss("reverse_kl") if type(kd_loss) in _STOCK_REVERSE_KL else None
+
+
+def _is_plain_cross_entropy(loss: Loss) -> bool:
+    if getattr(loss, "ignore_index", -1) >= 0:
+        return False  # It leaves out a real token.
+    if type(loss) is nn.CrossEntropyLoss:
+        return loss.weight is None and loss.label_smoothing == 0 and loss.reduction == "mean"
+    return type(loss) in (stock.CEWithChunkedOutputLoss, CEWithChunkedOutputLoss)
+
+
+def _name(loss: Loss) -> str:
+    return getattr(loss, "__name__", type(loss).__name__)

@@ -1,0 +1,98 @@
+"""The `kd_loss` component."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from tt_ext.errors import UserError, suggest
+from tt_ext.losses.fused import FusedObjective
+from tt_ext.losses.objective import Readout
+from tt_ext.losses.reference import Divergence, DivergenceName
+from tt_ext.runtime.console import warn
+
+Logits = Tensor | list[Tensor]
+
+REAL_TOKENS: dict[tuple[int, int], int] = {}
+"""By the two heads' rows. A stock recipe gives the vocabulary check no other way to reach the loss."""
+
+
+class DistillLoss(nn.Module):
+    """`temperature**2` times a divergence between teacher and student, per supervised token.
+
+    The recipe reads these settings and fuses the loss with both heads. Called, it takes logits.
+
+    Args:
+        divergence: `forward_kl` is KL(teacher || student); also `reverse_kl`, `jsd`, `tvd`.
+        temperature: divides both sets of logits.
+        beta: for `jsd`, the teacher's share of the mixture. 0 means forward KL and 1 reverse KL.
+        chunk_size: rows of logits that the recipe holds at once; None is 1,024 on a GPU and 256 on the CPU.
+        ignore_index: the label of a position that is not supervised.
+        num_output_chunks: a stock recipe wants the same number here as on `loss`.
+    """
+
+    def __init__(
+        self,
+        divergence: DivergenceName = "forward_kl",
+        temperature: float = 1.0,
+        beta: float = 0.5,
+        chunk_size: int | None = None,
+        ignore_index: int = -100,
+        num_output_chunks: int = 8,
+    ) -> None:
+        super().__init__()
+        names = typing.get_args(DivergenceName)
+        if divergence not in names:
+            raise UserError(f"kd_loss.divergence is '{divergence}'. {suggest(divergence, names)}")
+        if not 0 < temperature < math.inf:
+            raise UserError(f"kd_loss.temperature is {temperature}, but it must be above 0.")
+        if not 0 <= beta <= 1:
+            raise UserError(f"kd_loss.beta is {beta}, but it must be from 0 to 1.")
+        if chunk_size is not None and chunk_size < 1:
+            raise UserError(f"kd_loss.chunk_size is {chunk_size}, but it must be at least 1.")
+        if divergence == "jsd" and beta in (0, 1):
+            divergence = "reverse_kl" if beta else "forward_kl"
+        self.divergence = Divergence(divergence, float(temperature), beta)
+        self.chunk_size = chunk_size
+        self.ignore_index = ignore_index
+        self.num_output_chunks = num_output_chunks
+
+    @torch.compiler.disable  # Its gradient is already formed in place, a chunk at a time.
+    def forward(self, student_logits: Logits, teacher_logits: Logits, labels: Tensor) -> Tensor:
+        """Logits [..., vocabulary], or chunks of them along dimension 1, and labels [...], already shifted.
+
+        Returns the mean, or 0 with no labels.
+        """
+        count, shares = max(1, int((labels != self.ignore_index).sum())), []
+        for student, teacher, targets in in_chunks(labels, student_logits, teacher_logits):
+            # Rows go before any arithmetic, so that nothing at an ignored position can reach the gradient.
+            kept = targets != self.ignore_index
+            cut = _real_tokens(student.shape[1], teacher.shape[1])
+            objective = FusedObjective(dataclasses.replace(self.divergence, vocabulary=cut), self.chunk_size)
+            ours, theirs = (Readout(logits[kept], torch.clone) for logits in (student, teacher.detach()))
+            shares.append(objective(ours, theirs, targets[kept], (0.0, 1 / count)).loss)
+        return torch.stack(shares).sum().to(torch.promote_types(student.dtype, torch.float32))
+
+
+def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
+    """For each chunk: every model's logits as [rows, vocabulary], then the labels as [rows]."""
+    lists = [[x] if isinstance(x, Tensor) else x for x in logits]
+    is_whole = len(lists[0]) == 1
+    pieces = [labels] if is_whole else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
+    for *chunks, piece in zip(*lists, pieces, strict=True):
+        yield *(chunk.reshape(-1, chunk.shape[-1]) for chunk in chunks), piece.flatten()
+
+
+def _real_tokens(student_rows: int, teacher_rows: int) -> int | None:
+    if student_rows == teacher_rows:
+        return None
+    if (student_rows, teacher_rows) not in REAL_TOKENS:
+        REAL_TOKENS[student_rows, teacher_rows] = min(student_rows, teacher_rows)
+        warn(
+            f"the heads have {student_rows:,} and {teacher_rows:,} rows, and the wider one is cut on trust. "
+            "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
+        )
+    return REAL_TOKENS[student_rows, teacher_rows]

@@ -1,0 +1,80 @@
+"""Both heads, the loss and its gradient, a chunk of rows at a time: full logits never exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tt_ext.losses import closed_form
+from tt_ext.losses.objective import LossWeights, Readout, Terms
+from tt_ext.losses.reference import Divergence, at_least_fp32
+
+GPU_CHUNK_SIZE, _CPU_CHUNK_SIZE = 1024, 256
+
+ChunkLoss = Callable[
+    [Tensor, Tensor, Tensor, Divergence, LossWeights | None], tuple[Tensor, Tensor, Tensor | None]
+]
+
+
+@dataclass(frozen=True)
+class FusedObjective:
+    divergence: Divergence
+    chunk_size: int | None = None
+    chunk_loss: ChunkLoss = closed_form.loss_and_gradient
+
+    def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
+        """The weights come in here and not in backward, so half-precision gradients form at their final size."""
+        hidden = student.hidden
+        inputs = [hidden, *student.trained]
+        training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        # Zeros even with no rows: every rank must bring the same gradients to FSDP's reduction.
+        gradients = [at_least_fp32(torch.zeros_like(x)) for x in inputs] if training else []
+        sums = hidden.new_zeros(2, dtype=torch.float64)
+        size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
+        for start in range(0, len(targets), size):
+            rows = slice(start, start + size)
+            sums += self._chunk(student, teacher, targets, rows, weights, gradients)
+        loss = weights[0] * sums[0] + weights[1] * sums[1]
+        return Terms(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, sums)
+
+    def _chunk(
+        self,
+        student: Readout,
+        teacher: Readout,
+        targets: Tensor,
+        rows: slice,
+        weights: LossWeights,
+        gradients: list[Tensor],
+    ) -> Tensor:
+        """The chunk's two sums. Adds its share to `gradients`, if there are any."""
+        hidden = student.hidden[rows].detach().requires_grad_(bool(gradients))
+        logits = student.head(hidden)
+        with torch.no_grad():
+            class_rows, kd_rows, slope = self.chunk_loss(
+                logits.detach(),
+                teacher.logits(rows, logits),
+                targets[rows],
+                self.divergence,
+                weights if gradients else None,
+            )
+        if slope is not None:
+            # Autograd takes it through the head, so a LoRA head works and a frozen one costs nothing.
+            shares = torch.autograd.grad(logits, [hidden, *student.trained], slope.to(logits.dtype))
+            for total, share in zip([gradients[0][rows], *gradients[1:]], shares, strict=True):
+                total.add_(share)
+        return torch.stack([class_rows, kd_rows]).sum(1, dtype=torch.float64)
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Joins a value to inputs whose gradients are already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*(g.to(x.dtype) for g, x in zip(gradients, inputs, strict=True)))
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)

@@ -1,0 +1,73 @@
+"""The Triton kernel as a chunk loss, used once it has matched the PyTorch path on this device."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from tt_ext.errors import first_line
+from tt_ext.losses import closed_form
+from tt_ext.losses.fused import ChunkLoss
+from tt_ext.losses.objective import LossWeights
+from tt_ext.losses.reference import Divergence
+from tt_ext.runtime.console import say, warn
+
+
+def loss_and_gradient(
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As `reference.loss_and_gradient`, but the gradient takes the place of the student's logits."""
+    from tt_ext.kernels import distill_loss
+
+    student, teacher, targets = (
+        x if x.stride(-1) == 1 else x.contiguous() for x in (student, teacher, targets)
+    )
+    class_rows, kd_rows = distill_loss.run(
+        student,
+        teacher,
+        targets,
+        divergence=divergence.name,
+        temperature=divergence.temperature,
+        beta=divergence.beta,
+        width=divergence.vocabulary or student.shape[1],
+        weights=weights,
+    )
+    return class_rows, kd_rows, None if weights is None else student
+
+
+def fastest_chunk_loss(
+    divergence: Divergence, columns: int, dtype: torch.dtype, device: torch.device
+) -> ChunkLoss:
+    """For student logits of that width and dtype."""
+    is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not is_interpreted:
+        return closed_form.by_blocks
+    try:
+        failure = _self_check(divergence, columns, dtype, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # No Triton, no C compiler, an old driver: each has errors of its own.
+        failure = first_line(error)
+    if failure:
+        warn(f"the Triton loss kernel failed its self-check ({failure}), so the loss runs in PyTorch.")
+        return closed_form.loss_and_gradient
+    say("Loss: the Triton kernel passed its self-check.")
+    return loss_and_gradient
+
+
+def _self_check(divergence: Divergence, columns: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(2, 4, columns, generator=generator)).to(device, dtype)
+    targets = torch.randint(columns, (4,), generator=generator).to(device)
+    found, expected = (
+        chunk_loss(logits[0].clone(), logits[1].clone(), targets, divergence, (0.5, 0.5))
+        for chunk_loss in (loss_and_gradient, closed_form.loss_and_gradient)
+    )
+    tolerances = (1e-4, 1e-4, max(1e-4, 2 * torch.finfo(dtype).eps))
+    names = ("cross-entropy", "divergence", "gradient")
+    for name, ours, theirs, tolerance in zip(names, found, expected, tolerances, strict=True):
+        assert ours is not None and theirs is not None
+        gap = float((ours.float() - theirs).abs().max() / theirs.abs().max())
+        if not gap <= tolerance:
+            return f"its {name} is off by {gap:.2g}"
+    return None
