@@ -1,0 +1,60 @@
+"""Real compiles for capability 8.6, for test_tiles.py. They need a process of their own."""
+
+import json
+import os
+
+import torch
+from support.attention_cases import dense
+from triton.runtime.errors import OutOfResources
+
+from tt_ext.attention import choice, flex, kernel_options, ladder, tile_search
+from tt_ext.compat import offline_flex
+from tt_ext.config.schema import AttentionConfig
+from tt_ext.planning.hardware import listed_card
+
+CARD = listed_card("a6000")
+OVERSIZED = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64, "num_stages": 3}
+
+
+def shared_bytes(graphs, options, to_machine_code=False):
+    return {
+        direction: offline_flex.compile_for(graph, CARD.capability, options, to_machine_code).shared_bytes
+        for direction, graph in graphs.items()
+    }
+
+
+def our_own_kernel(head_dim):
+    mask = flex.block_mask([300, 600], 1024, None, torch.device("cpu"))
+    inputs = [torch.zeros(1, n, 1024, head_dim, dtype=torch.bfloat16, requires_grad=True) for n in (8, 2, 2)]
+    return offline_flex.trace(lambda q, k, v: flex.kernel(q, k, v, mask, {}), inputs)
+
+
+class Launcher:
+    """Attends on the CPU, but refuses as Triton's launcher would if the real kernel is too large."""
+
+    def __init__(self, lengths, options, **_):
+        self.lengths, self.sizes = lengths, shared_bytes(graphs, options)
+
+    def attend(self, q, k, v, *_):
+        def launch(direction):
+            if self.sizes[direction] > CARD.shared_memory:
+                raise OutOfResources(self.sizes[direction], CARD.shared_memory, "shared memory")
+
+        launch("fwd")
+        out = dense(q.float(), k.float(), v.float(), self.lengths)
+        out.register_hook(lambda _: launch("bwd"))
+        return out
+
+
+ours = kernel_options(CARD.capability, 256, torch.bfloat16)
+found = {"torch": shared_bytes(tile_search.packed_attention(256, "bf16"), {})}
+graphs = our_own_kernel(256)
+found["ours"] = shared_bytes(graphs, ours, to_machine_code=True)
+
+graphs = tile_search.packed_attention(128, "bf16")
+ladder.Flex, choice.machine.card_of = Launcher, lambda _: CARD
+forced = AttentionConfig(kernel_options={f"bwd_{name}": value for name, value in OVERSIZED.items()})
+made = choice.choose(ladder.Heads(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced)
+found |= {"choice": str(made), "kind": made.rung.kind}
+print(f"\n{json.dumps(found)}", flush=True)
+os._exit(0)

@@ -1,0 +1,107 @@
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from support.attention_cases import assert_matches_dense, dense
+from torch.nn.attention.flex_attention import create_block_mask
+
+from tt_ext.attention import flex, varlen
+from tt_ext.attention.documents import Documents
+from tt_ext.attention.ladder import Heads, Rung
+from tt_ext.cli import main
+from tt_ext.runtime.peaks import tensor_peak
+
+LAYOUTS = [[5], [127], [128], [129], [1, 1, 2], [130, 1, 257, 40], [200] * 5 + [25]]
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("window", [None, 3, 100])
+@pytest.mark.parametrize("lengths", LAYOUTS, ids=str)
+def test_sdpa_per_document_matches_dense(lengths, window):
+    assert_matches_dense(Documents, lengths, Heads(9, 3, 96, torch.float32, True, window))
+
+
+def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
+    counters = torch._dynamo.utils.counters["stats"]
+    before, backend = counters["unique_graphs"], Rung("flex", "").backend(torch.float32)
+    for lengths in [*LAYOUTS[:-1], [512], [300, 211], [64, 64], [77]]:
+        for window in (None, 100):
+            assert_matches_dense(backend, lengths, Heads(9, 3, 96, torch.float32, False, window))
+    assert counters["unique_graphs"] - before == 1
+
+
+def test_flex_stays_fused_inside_a_compiled_model():
+    layout, q, k = (
+        Rung("flex", "").backend(torch.float32)([70, 30]),
+        *(torch.randn(1, n, 100, 96) for n in (9, 3)),
+    )
+    layer = torch.compile(lambda x: layout.attend(2 * x, k, k, 0.0) + 1, backend="eager", dynamic=True)
+    with torch.profiler.profile() as profile:
+        found = layer(q)
+    assert not any("softmax" in event.name for event in profile.events())
+    torch.testing.assert_close(found, dense(2 * q, k, k, [70, 30]) + 1)
+
+
+def test_a_few_shapes_serve_every_length():
+    assert len({flex.padded_length(length) for length in range(1, 131_073)}) == 9
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_block_mask_is_the_one_that_torch_would_build(seed):
+    dice = np.random.RandomState(seed)
+    lengths, window = dice.randint(1, 700, 4).tolist(), [None, 300][seed % 2]
+    size = flex.padded_length(sum(lengths))
+    ours = flex.block_mask(lengths, size, window, CPU)
+    theirs = create_block_mask(ours.mask_mod, 1, None, size, size, CPU)
+    for name in ("kv_num_blocks", "full_kv_num_blocks", "q_num_blocks", "full_q_num_blocks"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name))
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_varlen_hands_torch_the_right_bounds_and_window(monkeypatch, window):
+    """Its kernel needs a GPU. The stand-in has the real signature and the documented meaning."""
+    signature = inspect.signature(varlen.varlen_attn)
+
+    def stand_in(*args, **kwargs):
+        q, k, v, bounds, _, longest, _, (left, right) = signature.bind(*args, **kwargs).arguments.values()
+        assert (right, longest, bounds.dtype) == (0, bounds.diff().max(), torch.int32)
+        rows = (x.transpose(0, 1)[None] for x in (q, k, v))
+        return dense(*rows, bounds.diff().tolist(), left + 1)[0].transpose(0, 1)
+
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
+    assert_matches_dense(
+        Rung("varlen", "").backend(torch.float32), [20, 1, 9], Heads(4, 2, 8, torch.float32, True, window)
+    )
+
+
+def test_no_mask_of_length_squared_is_built():
+    lengths, q = [512] * 16, torch.randn(1, 1, 8192, 8)
+    assert tensor_peak(lambda: Documents(lengths).attend(q, q, q, 0.0), CPU) < 8192**2 / 16
+    assert tensor_peak(lambda: flex.block_mask(lengths, 8192, None, CPU), CPU) < 8192**2 / 16
+
+
+def test_the_bench_command_compares_what_runs_here(capsys):
+    main(
+        [
+            "bench",
+            "attention",
+            "--lengths",
+            "300",
+            "--document",
+            "100",
+            "--heads",
+            "9",
+            "3",
+            "96",
+            "--repeats",
+            "1",
+        ]
+    )
+    rows = [
+        line.split("|")[2].strip()
+        for line in capsys.readouterr().out.splitlines()
+        if line.startswith("| 300")
+    ]
+    assert rows == ["torchtune's dense-mask SDPA", "flex", "causal SDPA per document"]
