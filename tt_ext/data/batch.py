@@ -1,0 +1,80 @@
+"""One forward pass's input: documents end to end in one row, with no padding."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tt_ext.attention.documents import Documents, SharedStarts
+from tt_ext.data.samples import Document, document
+
+# A rank with no data still joins every collective of the forward and backward pass.
+_FILLER = document([0, 0], [False, False])
+_WORTH_SHARING = 0.05  # of the tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Documents that start alike, as with one system prompt, have the same states there: it is held once."""
+
+    documents: Sequence[Document]
+    lengths: list[int]
+    tokens: Tensor  # [1, s]
+    positions: Tensor  # [1, s], from 0 in each document
+    rows: Tensor  # [n]: the places whose next token is supervised
+    targets: Tensor  # [n]: those next tokens
+    places: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
+    held: Tensor  # [s]: the reverse
+
+    @classmethod
+    def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":
+        filled = documents or [_FILLER]
+        lengths = [len(piece.tokens) for piece in filled]
+        tokens = np.concatenate([piece.tokens for piece in filled])
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        # A document's first token is never supervised, so this shift crosses no boundary.
+        rows = np.flatnonzero(np.concatenate([piece.supervised for piece in filled])) - 1
+        held, places = np.unique(_twins(filled), return_inverse=True)
+        if len(held) > (1 - _WORTH_SHARING) * len(tokens):
+            held = places = np.arange(len(tokens))
+        arrays = (tokens[None, held], positions[None, held], places[rows], tokens[rows + 1], places, held)
+        return cls(
+            documents, lengths, *(torch.from_numpy(a).long().to(device, non_blocking=True) for a in arrays)
+        )
+
+    def layout(self, by_document: Documents) -> Documents:
+        """The layers' `mask`, from one that was made for `lengths`."""
+        is_shared = len(self.held) < len(self.places)
+        return SharedStarts(by_document, self.places, self.held) if is_shared else by_document
+
+
+def _twins(documents: Sequence[Document]) -> np.ndarray:
+    """For each token of the documents end to end: the one that stands for all with the same text up to it."""
+    ends = np.cumsum([len(piece.tokens) for piece in documents])
+    twins = np.arange(ends[-1])
+    by_document = np.split(twins, ends[:-1])  # views
+    # In this order, a document shares no more with any earlier one than with the one before it.
+    order = sorted(range(len(documents)), key=lambda number: documents[number].tokens.tobytes())
+    for earlier, later in itertools.pairwise(order):
+        one, other = documents[earlier].tokens, documents[later].tokens
+        common = int(np.logical_and.accumulate(one[: len(other)] == other[: len(one)]).sum())
+        by_document[later][:common] = by_document[earlier][:common]
+    return twins
+
+
+def supervised_count(documents: Sequence[Document]) -> int:
+    return sum(int(piece.supervised.sum()) for piece in documents)
+
+
+def in_parts(documents: list[Document], tokens: int) -> list[list[Document]]:
+    """Whole documents, in order, in parts of about equal length and about that many tokens at most."""
+    lengths = np.array([len(piece.tokens) for piece in documents], dtype=np.int64)
+    count = math.ceil(lengths.sum() / tokens)
+    if count <= 1:
+        return [documents]
+    part_of = (lengths.cumsum() - lengths / 2) * count // lengths.sum()
+    return [[documents[number] for number in np.flatnonzero(part_of == part)] for part in np.unique(part_of)]

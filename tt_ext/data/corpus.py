@@ -1,0 +1,74 @@
+"""The documents of one or more token stores, grouped into the items that a batch is made of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from tt_ext.data.packing import pack
+from tt_ext.data.samples import Document
+from tt_ext.data.store import Counts, TokenStore
+from tt_ext.errors import UserError
+
+
+class Corpus:
+    """All of the stores' documents, or those with the given numbers."""
+
+    def __init__(self, stores: Sequence[TokenStore], numbers: np.ndarray | None = None) -> None:
+        self.stores = stores
+        self._ends = np.cumsum([len(store) for store in stores])
+        self.numbers = np.arange(self._ends[-1]) if numbers is None else numbers
+        self.lengths = np.concatenate([store.lengths for store in stores])[self.numbers]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Document:
+        number = self.numbers[index]
+        which = int(np.searchsorted(self._ends, number, side="right"))
+        return self.stores[which][number - self._ends[which] + len(self.stores[which])]
+
+    @property
+    def counts(self) -> Counts:
+        """Of the whole stores."""
+        return sum((store.counts for store in self.stores), Counts())
+
+    def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
+        """The rest, and that share of the rows. It ignores the seed, so that runs can be compared."""
+        rows = np.concatenate([store.row_starts() for store in self.stores])[self.numbers].cumsum() - 1
+        total = int(rows[-1]) + 1
+        if total < 2:
+            raise UserError("The data has one row, so none can be held out. Add rows, or set val_data=null.")
+        held = min(total - 1, max(1, round(total * fraction)))
+        is_held = np.isin(rows, permutation(total, 0)[:held])
+        return Corpus(self.stores, self.numbers[~is_held]), Corpus(self.stores, self.numbers[is_held])
+
+
+class Items:
+    """Packs of up to `capacity` tokens, or single documents if that is None."""
+
+    def __init__(self, corpus: Corpus, capacity: int | None, mix: bool) -> None:
+        self.corpus, self.capacity = corpus, capacity
+        self._order, self._ends = np.arange(len(corpus)), np.arange(1, len(corpus) + 1)
+        if capacity is not None:
+            arrivals = permutation(len(corpus), 0) if mix else self._order
+            packed, self._ends = pack(corpus.lengths[arrivals].tolist(), capacity)
+            self._order = arrivals[packed]
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> list[Document]:
+        start = self._ends[index - 1] if index else 0
+        return [self.corpus[number] for number in self._order[start : self._ends[index]]]
+
+    @property
+    def digest(self) -> str:
+        """Equal for two runs only if each item holds the same tokens and labels."""
+        layout = self.corpus.numbers[self._order].tobytes() + self._ends.tobytes()
+        return xxhash.xxh3_128_hexdigest("".join(s.digest for s in self.corpus.stores).encode() + layout)
+
+
+def permutation(count: int, *seed: int) -> np.ndarray:
+    # numpy promises that RandomState, unlike Generator, never changes its stream. A resume relies on that.
+    return np.random.RandomState(list(seed)).permutation(count)

@@ -1,0 +1,116 @@
+"""torchtune's tokenizers and data sets, and the user's own, as sources of documents; and documents as its items."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from datasets.fingerprint import Hasher
+from torchtune.data import Message
+
+from tt_ext.compat.tune import dataset_fingerprint
+from tt_ext.data.samples import IGNORE, BadRow, Chat, Document, document, from_token_ids
+from tt_ext.data.sources import Part
+from tt_ext.data.tokenising import Encoded, Job
+from tt_ext.data.tokenizer import HFTokenizer
+from tt_ext.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Gives one of torchtune's tokenizers the two methods of ours that `auto_dataset` calls."""
+
+    tokenizer: Any
+
+    def encode_chat(self, chat: Chat) -> Document:
+        messages = [_message(*pair) for pair in zip(chat.messages, chat.trained, strict=True)]
+        try:
+            with _no_limit(self.tokenizer):
+                sample = self.tokenizer({"messages": messages})
+        except (ValueError, KeyError, RuntimeError) as error:
+            raise BadRow(f"the tokenizer refuses it: {first_line(error)}") from error
+        return document(sample["tokens"], np.logical_not(sample["mask"]))
+
+    def encode_text(self, text: str) -> Document:
+        ids = self.tokenizer.encode(text, add_bos=True, add_eos=True) if text.strip() else []
+        return document(ids, np.ones(len(ids)))
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str | None:
+    """None for the user's own class, whose code may have changed since the last run."""
+    if isinstance(tokenizer, HFTokenizer):
+        return tokenizer.fingerprint
+    parts = [tokenizer, getattr(tokenizer, "prompt_template", None) or tokenizer]
+    is_stock = all(type(part).__module__.startswith("torchtune.") for part in parts)
+    return Hasher.hash(tokenizer) if is_stock else None
+
+
+def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
+    """For a data set whose items have `tokens` and unshifted `labels`."""
+    name = block["_component_"]
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UserError(f"{name} must give a data set with a length and items by index.")
+    pad_id = getattr(tokenizer, "pad_id", None)
+    pad_id = None if pad_id == getattr(tokenizer, "bos_id", None) else pad_id
+
+    def encode(index: int) -> Encoded:
+        try:
+            with _no_limit(tokenizer):
+                item = dataset[index]
+            tokens, labels = item["tokens"], item["labels"]
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise BadRow(f"cannot get its tokens and labels: {first_line(error)}") from error
+        if "seq_lens" not in item:
+            return Encoded(
+                [from_token_ids(tokens, labels, item.get("attention_mask"), pad_id)], "mask" in item
+            )
+        cuts = np.cumsum(np.asarray(item["seq_lens"]))[:-1]
+        pieces = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
+        return Encoded(
+            [piece for pair in pieces if len((piece := from_token_ids(*pair, None, pad_id)).tokens)]
+        )
+
+    fingerprint = dataset_fingerprint(dataset) if name.startswith("torchtune.") else None
+    label = str(block.get("data_files") or block.get("source") or name)
+    part = Part(label, fingerprint, lambda: enumerate(range(len(dataset)), 1))
+    settings = tokenizer_fingerprint(tokenizer)
+    overlong = "split" if block.get("split_across_pack") else "truncate"
+    return Job([part], encode, settings and repr((settings, block)), tokenizer.max_seq_len, overlong)  # type: ignore[arg-type]
+
+
+def as_sample(piece: Document) -> dict[str, Any]:
+    """An item as torchtune's recipes take it. They shift the labels themselves."""
+    return {
+        "tokens": piece.tokens.tolist(),
+        "labels": np.where(piece.supervised, piece.tokens, IGNORE).tolist(),
+    }
+
+
+def as_pack(documents: list[Document], length: int, pad_id: int) -> dict[str, torch.Tensor]:
+    if room := length - sum(len(piece.tokens) for piece in documents):
+        documents = [*documents, document([pad_id] * room, [False] * room)]
+    samples, lengths = [as_sample(piece) for piece in documents], [len(piece.tokens) for piece in documents]
+    pack = {key: torch.tensor([n for sample in samples for n in sample[key]]) for key in ("tokens", "labels")}
+    return pack | {
+        "input_pos": torch.cat([torch.arange(n) for n in lengths]),
+        "seq_lens": torch.tensor(lengths),
+    }
+
+
+def _message(message: Mapping[str, Any], trained: bool) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    content = "\n".join(filter(None, [message["content"], *calls]))
+    return Message(message["role"].replace("tool", "ipython"), content, masked=not trained)
+
+
+@contextmanager
+def _no_limit(tokenizer: Any) -> Iterator[None]:
+    """torchtune cuts a long row in silence, and may put an end token there. We cut it, and count it."""
+    limit, tokenizer.max_seq_len = tokenizer.max_seq_len, None
+    try:
+        yield
+    finally:
+        tokenizer.max_seq_len = limit

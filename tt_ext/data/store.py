@@ -1,0 +1,116 @@
+"""Tokenised documents on disk, memory-mapped, so that ranks share one copy."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tt_ext.data.samples import Document
+from tt_ext.runtime.files import read_json, write_json
+
+VERSION = 1  # Part of the cache key: raise it when the same rows would give other files.
+
+_FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
+
+
+@dataclass
+class Counts:
+    rows: int = 0
+    chats: int = 0
+    cut: int = 0  # rows that lost their end to max_seq_len
+    split: int = 0  # rows that became several documents
+    too_long: int = 0  # rows dropped for their length
+    unsupervised: int = 0  # rows dropped for having no supervised token
+    bad: int = 0  # rows that could not be read, and were skipped
+    control_text: int = 0  # chats with a message that spells a control token
+    supervised_tokens: int = 0
+    first_bad: str = ""
+    first_control_text: str = ""
+
+    def __add__(self, other: "Counts") -> "Counts":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        sums: list[Any] = [(a or b) if isinstance(a, str) else a + b for a, b in pairs]
+        return Counts(*sums)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive documents, ready to append."""
+
+    tokens: np.ndarray
+    supervised: np.ndarray
+    index: np.ndarray  # [documents, 3]: length, number of the part, number of the row
+    counts: Counts
+
+
+def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> None:
+    counts, lowest, highest = Counts(), 0, 0
+    digests = [xxhash.xxh3_128() for _ in _FILES]
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
+        for chunk in chunks:
+            for name, dtype in _FILES.items():
+                files[name].write(getattr(chunk, name).astype(dtype).tobytes())
+            for digest, values in zip(
+                digests, (chunk.tokens, chunk.supervised, chunk.index[:, 0]), strict=True
+            ):
+                digest.update(values.tobytes())
+            counts += chunk.counts
+            lowest, highest = int(chunk.tokens.min(initial=lowest)), int(chunk.tokens.max(initial=highest))
+    summary = {
+        "format_version": VERSION,
+        "parts": list(parts),
+        "counts": dataclasses.asdict(counts),
+        "id_range": [lowest, highest],
+        "digest": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)),
+        "bytes": {name: (folder / f"{name}.bin").stat().st_size for name in _FILES},
+    }
+    write_json(folder / "store.json", summary)
+
+
+def is_whole(folder: Path) -> bool:
+    """False also if a cleaner of caches took a file away."""
+    try:
+        sizes = json.loads((folder / "store.json").read_bytes())["bytes"]
+        return all((folder / f"{name}.bin").stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+class TokenStore:
+    def __init__(self, folder: Path) -> None:
+        summary = read_json(folder / "store.json")
+        self.parts: list[str] = summary["parts"]
+        self.counts = Counts(**summary["counts"])
+        self.id_range: list[int] = summary["id_range"]
+        self.digest: str = summary["digest"]  # of the tokens and labels alone, wherever they came from
+        self.tokens, self._supervised, index = (
+            np.memmap(folder / f"{name}.bin", dtype, "r") if summary["bytes"][name] else np.empty(0, dtype)
+            for name, dtype in _FILES.items()
+        )
+        self._index = index.reshape(-1, 3)
+        self.lengths = np.array(self._index[:, 0])
+        self._ends = self.lengths.cumsum()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, number: int) -> Document:
+        length, part, row = self._index[number]
+        span = slice(self._ends[number] - length, self._ends[number])
+        origin = f"{self.parts[part]}, row {row}"
+        return Document(np.array(self.tokens[span]), np.array(self._supervised[span]), origin)
+
+    def row_starts(self) -> np.ndarray:
+        """By document: is it the first, or only, piece of its row?"""
+        return np.asarray(np.diff(self._index[:, 1:], axis=0, prepend=-1).any(axis=1))
+
+    def holder_of(self, position: int) -> Document:
+        """The document that holds `tokens[position]`."""
+        return self[int(np.searchsorted(self._ends, position, side="right"))]

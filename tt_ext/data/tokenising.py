@@ -1,0 +1,167 @@
+"""Turns rows into a token store: once, on all cores."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tt_ext.data import store
+from tt_ext.data.samples import BadRow, Document, document
+from tt_ext.data.sources import Part
+from tt_ext.data.store import Chunk, Counts, TokenStore
+from tt_ext.errors import UserError
+from tt_ext.runtime.console import progress
+from tt_ext.runtime.files import atomic_folder, cache_root, locked, writing
+
+Overlong = Literal["truncate", "split", "drop"]
+Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its rows
+
+_ROWS_PER_TASK = 500
+_MOST_WORKERS = 32
+
+
+class Encoded(NamedTuple):
+    documents: Sequence[Document]
+    is_chat: bool = False
+    spells_control_token: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    parts: Sequence[Part]
+    encode: Callable[[Any], Encoded]  # of one row
+    settings: str | None  # all else that decides the tokens; None if that cannot be known
+    max_seq_len: int | None
+    overlong: Overlong | None  # None truncates chats and splits text
+    skip_bad_rows: bool | None = None  # None for a data set that has no such option
+
+    @property
+    def way_out(self) -> str:
+        return "" if self.skip_bad_rows is None else "\nFix the row, or set dataset.skip_bad_rows=True."
+
+
+def tokenise(job: Job, scratch: Path) -> TokenStore:
+    """From the cache if it can be; a job with no fingerprint goes to `scratch`, which the caller clears."""
+    known = job.settings is not None and all(part.fingerprint for part in job.parts)
+    sources = [(part.name, part.fingerprint) for part in job.parts]
+    key = repr((store.VERSION, sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows))
+    folder = (cache_root() / "tokens" if known else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
+    if not store.is_whole(folder):
+        way_out = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
+        with writing(folder, way_out), locked(folder.with_suffix(".lock")):
+            if not store.is_whole(folder):
+                with atomic_folder(folder, way_out) as draft:
+                    store.write_store(draft, [part.name for part in job.parts], _chunks(job))
+    return TokenStore(folder)
+
+
+def _chunks(job: Job) -> Iterator[Chunk]:
+    tasks = _tasks(job)
+    first = list(itertools.islice(tasks, 3))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    with progress("Tokenising", unit=" rows", delay=2) as bar:
+        if len(first) < 3 or cores == 1:
+            chunks: Iterator[Chunk] = (_encode(job, task) for task in itertools.chain(first, tasks))
+        else:
+            chunks = _in_workers(job, itertools.chain(first, tasks), min(cores, _MOST_WORKERS))
+        for chunk in chunks:
+            bar.update(chunk.counts.rows)
+            yield chunk
+
+
+def _tasks(job: Job) -> Iterator[Task]:
+    for number, part in enumerate(job.parts):
+        rows = part.rows()
+        while some := list(itertools.islice(rows, _ROWS_PER_TASK)):
+            yield number, some
+
+
+def _in_workers(job: Job, tasks: Iterator[Task], workers: int) -> Iterator[Chunk]:
+    # Forked, the workers need neither a picklable tokenizer nor seconds of imports.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, context, _start_worker, (job, os.getpid())) as pool:
+        waiting: deque[Future[Chunk]] = deque()
+        for task in tasks:
+            waiting.append(pool.submit(_work, task))
+            if len(waiting) > 2 * workers:  # Read no further ahead, so that memory stays flat.
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+_worker_job: Job
+
+
+def _start_worker(job: Job, parent: int) -> None:
+    global _worker_job
+    _worker_job = job
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _work(task: Task) -> Chunk:
+    return _encode(_worker_job, task)
+
+
+def _encode(job: Job, task: Task) -> Chunk:
+    part, rows = task
+    counts, kept, index = Counts(rows=len(rows)), [document([], [])], []
+    for number, value in rows:
+        try:
+            documents, is_chat, spells_control_token = job.encode(value)
+        except BadRow as error:
+            fault = f"{job.parts[part].name}, row {number}: {error}"
+            if not job.skip_bad_rows:
+                raise UserError(f"{fault}.{job.way_out}") from None
+            counts += Counts(bad=1, first_bad=fault)
+            continue
+        if spells_control_token:
+            counts += Counts(control_text=1, first_control_text=f"{job.parts[part].name}, row {number}")
+        counts.chats += is_chat
+        rule = job.overlong or ("truncate" if is_chat else "split")
+        for whole in documents:
+            for piece in _fit(whole, job.max_seq_len, rule, counts):
+                kept.append(piece)
+                index.append((len(piece.tokens), part, number))
+    tokens, supervised = (np.concatenate([piece[field] for piece in kept]) for field in (0, 1))
+    counts.supervised_tokens = int(supervised.sum())
+    return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 3), counts)
+
+
+def _fit(whole: Document, limit: int | None, rule: Overlong, counts: Counts) -> list[Document]:
+    """The pieces of a document that are within the limit and have something to learn from."""
+    tokens, supervised, _ = whole
+    overlong = limit is not None and supervised[limit:].any()
+    if overlong and rule == "drop":
+        counts.too_long += 1
+        return []
+    if overlong and limit and rule == "split":
+        # Pieces overlap by a token, since a piece's first token is no target.
+        spans = [slice(start, start + limit) for start in range(0, len(tokens) - 1, limit - 1)]
+    else:
+        spans = [slice(limit)]
+    pieces = [piece for span in spans if (piece := document(tokens[span], supervised[span])).supervised.any()]
+    if not pieces:
+        counts.unsupervised += 1
+    elif overlong and rule == "split":
+        counts.split += 1
+    elif overlong:
+        counts.cut += 1
+    return pieces
