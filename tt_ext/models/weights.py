@@ -1,0 +1,145 @@
+"""Where a model's pretrained tensors come from. Nothing is downloaded or opened until it is asked for."""
+
+import abc
+import functools
+import pickle
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tt_ext.errors import UserError, first_line
+from tt_ext.models.names import hf_name
+from tt_ext.runtime.files import read_json
+from tt_ext.runtime.hub import downloaded_folder, model_folder
+
+Shape = tuple[int, ...]
+
+
+class Weights(abc.ABC):
+    label: str  # as the user named it
+
+    @property
+    @abc.abstractmethod
+    def folder(self) -> Path:
+        """Holds config.json and the tokenizer, if the checkpoint has them."""
+
+    @property
+    @abc.abstractmethod
+    def shapes(self) -> Mapping[str, Shape]:
+        """By stored name."""
+
+    @abc.abstractmethod
+    def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor: ...
+
+    def stored_name(self, name: str) -> str:
+        """What the checkpoint calls the tensor that torchtune calls `name`."""
+        return name
+
+    def release(self) -> None:  # noqa: B027
+        """Give back any memory that reading took."""
+
+    def check_fit(self, wanted: Mapping[str, Shape], spare: Iterable[str] = ()) -> None:
+        """Refuse a checkpoint whose tensors are not those that the model has."""
+        stored = {self.stored_name(name): shape for name, shape in wanted.items()}
+        way_out = (
+            "The model's settings and its weights do not belong together: check both, or download again."
+        )
+        for name, shape in stored.items():
+            if name not in self.shapes:
+                raise UserError(f"{self.label} has no tensor {name}. {way_out}")
+            if self.shapes[name] != shape:
+                raise UserError(f"{self.label}: {name} has shape {self.shapes[name]}, not {shape}. {way_out}")
+        unused = self.shapes.keys() - stored.keys() - {self.stored_name(name) for name in spare}
+        if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
+            raise UserError(
+                f"{self.label} has a tensor {min(unused)} that the model has no place for. {way_out}"
+            )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart by up to a million values of each tensor, wherever the files lie."""
+        digest = xxhash.xxh3_128()
+        for name, shape in sorted(self.shapes.items()):
+            rows = max(1, 2**20 // max(1, torch.Size(shape[1:]).numel()))
+            digest.update(f"{name}{shape}".encode())
+            digest.update(self.read(name, slice(rows)).float().contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+
+class HFWeights(Weights):
+    """A Hugging Face folder, read a slice of a tensor at a time."""
+
+    def __init__(self, source: str) -> None:
+        self.label = source
+
+    @property
+    def folder(self) -> Path:
+        return model_folder(self.label)
+
+    def stored_name(self, name: str) -> str:
+        return hf_name(name)
+
+    @property
+    def is_downloaded(self) -> bool:
+        if Path(self.label).expanduser().is_dir():
+            return True
+        folder = downloaded_folder(self.label)
+        return folder is not None and any(folder.glob("model*.safetensors"))
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[Path, Shape]]:
+        return {name: (file, shape) for file in self._files() for name, shape in _shapes_in(file).items()}
+
+    @functools.cached_property
+    def shapes(self) -> Mapping[str, Shape]:
+        return {name: shape for name, (_, shape) in self._places.items()}
+
+    def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
+        file, shape = self._places[stored_name]
+        if file.suffix == ".bin":
+            return _load_bin(file)[stored_name][rows]
+        start, stop, _ = rows.indices(shape[0])
+        if start >= stop:
+            return torch.empty(0, *shape[1:], device="cpu")
+        # Opened each time, so that pages that have been read do not stay mapped.
+        with torch.device("cpu"), safe_open(file, "pt") as tensors:
+            return tensors.get_slice(stored_name)[start:stop]
+
+    def _files(self) -> list[Path]:
+        folder = model_folder(self.label, weights=True)
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if (folder / single).is_file():
+                return [folder / single]
+            if (index := folder / f"{single}.index.json").is_file():
+                return [
+                    folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))
+                ]
+        raise UserError(
+            f"{self.label} holds no model.safetensors, pytorch_model.bin or index of shards. Download its weights."
+        )
+
+
+def _shapes_in(file: Path) -> dict[str, Shape]:
+    if not file.is_file():
+        raise UserError(f"{file} is missing, though the index lists it. Download it again.")
+    try:
+        if file.suffix == ".bin":
+            return {name: tuple(tensor.shape) for name, tensor in _load_bin(file).items()}
+        with safe_open(file, "pt") as tensors:
+            return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{file} holds more than tensors, so it is unsafe to load. Use safetensors."
+        ) from error
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        raise UserError(f"{file} is cut short or damaged: {first_line(error)}. Download it again.") from error
+
+
+@functools.lru_cache(maxsize=1)
+def _load_bin(file: Path) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
