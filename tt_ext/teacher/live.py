@@ -1,0 +1,43 @@
+"""A teacher that runs beside the student."""
+
+import torch
+from torchtune.modules import TransformerDecoder
+
+from tt_ext.config.schema import Config
+from tt_ext.data.batch import Batch
+from tt_ext.losses.objective import Readout
+from tt_ext.models.architecture import read_architecture
+from tt_ext.models.model import Model
+from tt_ext.models.pretrained import build_pretrained
+from tt_ext.models.quantized import Scheme
+from tt_ext.models.weights import HFWeights
+from tt_ext.runtime.route import Route
+from tt_ext.runtime.world import World
+from tt_ext.teacher.interface import profile_of
+
+
+def from_pretrained(source: str, quantize: Scheme | None = None) -> TransformerDecoder:
+    """As `tt_ext.models.from_pretrained`, but frozen and in eval mode.
+
+    Args:
+        source: a folder or a hub id.
+        quantize: store the layers' weights as `nf4`, `int8` or `fp8`, a tensor at a time as they load.
+    """
+    weights = HFWeights(source)
+    decoder = build_pretrained(read_architecture(weights.folder, source), weights, quantize=quantize)
+    return decoder.requires_grad_(False).eval()
+
+
+class LiveTeacher:
+    def __init__(self, config: Config, dtype: torch.dtype) -> None:
+        self.body = Model(config, "teacher_model", dtype)
+        self.body.backbone.requires_grad_(False).eval()
+        self.model: Model | None = self.body
+        self.profile = profile_of(self.body)
+
+    def load(self, world: World) -> None:
+        self.body.load(world, seed=0)
+
+    @torch.no_grad()
+    def readout(self, batch: Batch, route: Route) -> Readout:
+        return self.body.readout(batch, route)

@@ -1,0 +1,150 @@
+"""Does a token id mean the same to the teacher as to the student?"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tt_ext.errors import UserError
+from tt_ext.runtime.console import say, warn
+from tt_ext.teacher.interface import Profile
+from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
+
+_PROBES = (
+    "The quick brown fox doesn't jump; I'LL say it's 1234567890 o'clock, or 3.14159 in 2024.",
+    "  two spaces,   three\tand a tab\r\n\r\nWindows lines\n\n\nend ",
+    "def f(x_1):\n    return {'a': x_1 ** 2}  # ok!!!\n",
+    "caf\u00e9 cafe\u0301 \ufb01n \uff21\uff22 Stra\u00dfe"
+    " \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \U0001f600",
+)
+_WAY_OUT = "Choose a teacher from the student's own family, with the same tokenizer."
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A teacher that can teach this student."""
+
+    cut: int | None  # take the divergence over this many tokens; None for both whole heads
+    real_tokens: int  # ids from here on are padding, or unknown to one of the two
+    conflicts: dict[int, str] = field(default_factory=dict)  # ids that the data must not use, and why
+
+
+def check_pair(student: Profile, teacher: Profile, ours: Vocabulary | None, max_seq_len: int | None) -> Fit:
+    """Reads configs and tokenizer files only. `ours` is the vocabulary that the data is tokenised with."""
+    theirs = read_vocabulary(teacher.folder)
+    narrower = min(student.vocabulary, teacher.vocabulary)
+    same_width = student.vocabulary == teacher.vocabulary
+    if ours is not None and theirs is not None:
+        conflicts = compare(ours, theirs, f"the student {student.label}", f"the teacher {teacher.label}")
+        # A tiktoken file may stand alone, without the special tokens that follow its own.
+        sizes = [v.size for v in (ours, theirs) if v.special] or [narrower]
+        real = min(narrower, *sizes)
+    elif same_width:
+        warn(
+            f"{(teacher if ours else student).label} has no tokenizer files, so only the sizes were compared."
+        )
+        conflicts, real = {}, narrower
+    else:
+        raise UserError(
+            f"The student {student.label} has {student.vocabulary:,} output rows and the teacher {teacher.label} "
+            f"{teacher.vocabulary:,}, and {(teacher if ours else student).label} has no tokenizer files to show "
+            "that the rest is padding. Download its tokenizer into that folder."
+        )
+    if not same_width:
+        say(
+            f"Vocabulary: the same tokens, but heads of {student.vocabulary:,} (student) and "
+            f"{teacher.vocabulary:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
+        )
+    if conflicts:
+        warn(
+            f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_few(conflicts)}."
+        )
+    _warn_of_odd_pairs(student, teacher, max_seq_len)
+    return Fit(None if same_width else real, real, conflicts)
+
+
+def compare(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str) -> dict[int, str]:
+    """Refuses different tokenizers. Returns the special or added ids that differ."""
+
+    def difference(number: int) -> str:
+        mine, other = (repr(v.tokens[number]) if number in v.tokens else "no token" for v in (ours, theirs))
+        return (
+            f"id {number} is {mine} to the {our_name.split()[1]} but {other} to the {their_name.split()[1]}"
+        )
+
+    def is_ordinary(number: int) -> bool:
+        return any(number in v.tokens and number not in v.special for v in (ours, theirs))
+
+    differing = sorted(
+        n for n in ours.tokens.keys() | theirs.tokens.keys() if ours.tokens.get(n) != theirs.tokens.get(n)
+    )
+    if ordinary := [number for number in differing if is_ordinary(number)]:
+        raise UserError(
+            f"The tokenizers differ: {our_name} has {len(ours.tokens):,} tokens, {their_name} has "
+            f"{len(theirs.tokens):,}, and {len(ordinary):,} ids mean different things:\n"
+            + "".join(f"  {difference(number)}\n" for number in ordinary[:4])
+            + _WAY_OUT
+        )
+    _compare_splitting(ours, theirs, our_name, their_name)
+    is_listed = all(v.special or v.kind != "tiktoken" for v in (ours, theirs))
+    return {number: difference(number) for number in differing if is_listed}
+
+
+def _compare_splitting(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str) -> None:
+    """By what the two do to text: files that are written differently often split alike."""
+    refusal = (
+        f"{our_name} and {their_name} have the same {len(ours.tokens):,} tokens, but split text differently"
+    )
+    comparable = type(ours.rules) is type(theirs.rules) is list or ours.kind == theirs.kind
+    same_rules = not comparable or ours.rules is None or theirs.rules is None or ours.rules == theirs.rules
+    if ours.kind != theirs.kind or ours.encode is None or theirs.encode is None:
+        if not same_rules and {ours.kind, theirs.kind} == {"tokenizer.json", "vocab.json"}:
+            raise UserError(f"The tokenizers differ: {refusal}: their merges are not the same.\n{_WAY_OUT}")
+        return
+    for text in _probe_texts(ours, thorough=not same_rules):
+        if (mine := ours.encode(text)) != (other := theirs.encode(text)):
+            at = next((i for i, pair in enumerate(zip(mine, other, strict=False)) if pair[0] != pair[1]), 0)
+            shown = [
+                [v.tokens.get(n) for n in ids[at : at + 4]] for v, ids in ((ours, mine), (theirs, other))
+            ]
+            raise UserError(f"The tokenizers differ: {refusal}:\n  {shown[0]} against {shown[1]}\n{_WAY_OUT}")
+    if not same_rules:
+        warn(
+            f"the merges in {ours.file} and {theirs.file} differ, though no text was found that they split apart."
+        )
+
+
+def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
+    yield from _PROBES
+    assert vocabulary.decode is not None
+    # Text made of the tokens themselves reaches rules that no fixed sentence does.
+    ordinary = sorted(vocabulary.tokens.keys() - vocabulary.special)
+    random.Random(0).shuffle(ordinary)
+    chosen = (ordinary * 8)[: max(20_000, len(ordinary))] if thorough else ordinary[:2000]
+    yield from (vocabulary.decode(chosen[start : start + 50]) for start in range(0, len(chosen), 50))
+    if thorough:
+        yield from (vocabulary.decode([number]) for number in ordinary)
+
+
+def _warn_of_odd_pairs(student: Profile, teacher: Profile, max_seq_len: int | None) -> None:
+    if student.folder.resolve() == teacher.folder.resolve():
+        warn(f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach.")
+    elif teacher.size and student.size and teacher.size < student.size:
+        warn(
+            f"the teacher ({teacher.size:,} parameters) is smaller than the student ({student.size:,}). "
+            "Are they the wrong way round?"
+        )
+    templates = [read_chat_template(model.folder) for model in (student, teacher)]
+    if all(templates) and templates[0] != templates[1]:
+        warn(
+            "the chat templates differ. Both models read chats in the student's, which is new to the teacher."
+        )
+    if max_seq_len and teacher.context and teacher.context < max_seq_len:
+        warn(
+            f"the teacher's context is {teacher.context:,} tokens, less than max_seq_len {max_seq_len:,}. "
+            "It will teach badly past that point: lower tokenizer.max_seq_len."
+        )
+
+
+def _few(conflicts: dict[int, str]) -> str:
+    shown, rest = list(conflicts.values())[:3], [str(number) for number in conflicts][3:]
+    return "; ".join(shown) + (f"; also ids {', '.join(rest[:8])}" + " ..." * (len(rest) > 8) if rest else "")
