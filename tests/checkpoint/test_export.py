@@ -1,0 +1,57 @@
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from support import oracle
+from support.runs import demo_chats, edit_json, weights_in
+
+from tt_ext.checkpoint import export
+from tt_ext.drill.toys import CHAT_TEMPLATE, write_toy
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_both_exports_are_the_trained_student(run, tmp_path, family):
+    student, rows = write_toy(tmp_path / family, family), demo_chats(3)
+    data = run.data(rows)
+    adapters = (
+        "model.lora_attn_modules=[q_proj,k_proj,v_proj,output_proj]",
+        "model.apply_lora_to_output=True",
+    )
+    output = run(f"student={student}", data, f"val_{data}", *adapters, "optimizer.lr=0.02")
+    before, after = (line["val_class_loss"] for line in output.validations)
+    assert before - after > 0.05
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(output.folder / "adapter")
+    for model in (oracle.load(output.folder / "final"), adapted):
+        logits, targets = oracle.supervised_logits(model, output.folder / "final", rows)
+        assert torch.nn.functional.cross_entropy(logits, targets).item() == pytest.approx(after, rel=1e-5)
+    assert output.weights.keys() == weights_in(student).keys()
+
+
+def test_a_base_student_gets_the_template_and_the_end_token_that_it_learned(run, toys, tmp_path):
+    base = shutil.copytree(toys.student, tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    edit_json(base / "tokenizer_config.json", lambda r: r.update(eos_token="<|endoftext|>"))
+    for name in ("config.json", "generation_config.json"):
+        edit_json(base / name, lambda r: r.update(eos_token_id=0))
+    folder = run(f"student={base}").folder
+    for name in ("final", "adapter"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name)
+        assert (tokenizer.chat_template, tokenizer.eos_token) == (CHAT_TEMPLATE, "<|im_end|>")
+    assert oracle.load(folder / "final").generation_config.eos_token_id == [2, 0]
+
+
+def test_a_large_model_is_written_in_shards_and_can_be_a_student_again(run, monkeypatch):
+    whole = run()
+    monkeypatch.setattr(export, "_SHARD_BYTES", 30_000)
+    sharded = run()
+    assert len(list(sharded.folder.glob("final/model-*"))) > 2
+    torch.testing.assert_close(*(oracle.load(x.folder / "final").state_dict() for x in (whole, sharded)))
+    assert run(f"student={sharded.folder}/final").steps[0]["loss"] < whole.steps[0]["loss"]
+
+
+def test_adapter_alone(run):
+    folder = run("save_adapter_weights_only=True").folder
+    assert (folder / "adapter/adapter_model.safetensors").is_file()
+    assert not (folder / "final").exists()

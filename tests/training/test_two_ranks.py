@@ -1,0 +1,145 @@
+"""FSDP2 on gloo. One launch makes every run, and each test looks at one of them."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import oracle
+from support.processes import on_two_ranks
+from support.runs import (
+    ALL_WEIGHTS,
+    CONFIG,
+    PLAIN_SGD,
+    Output,
+    Runner,
+    assert_same_weights,
+    demo_chats,
+    inject,
+    weights_in,
+    write_lines,
+)
+from support.stock import stock_config
+
+from tt_ext.config.loading import load_config
+from tt_ext.drill.toys import write_toy
+from tt_ext.evaluation.command import evaluate
+from tt_ext.replay.command import replay
+from tt_ext.training import distill
+
+ROWS = demo_chats(7)
+SGD = (*PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")
+ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "dataset.packed=False")
+SAMPLING = "on_policy={fraction: 0.5, max_new_tokens: 40, batch_size: 2}"
+LIKE_ONE_RANK = {
+    "lora": (*SGD, "gradient_accumulation_steps=2", "val_data=0.2", "clip_grad_norm=0.05"),
+    "checkpointed": (*SGD, ALL_WEIGHTS, "enable_activation_checkpointing=True"),
+    "kept_gathered": (*SGD, "fsdp_reshard_after_forward=False", "fsdp_cpu_offload=True"),
+    "nf4": (*SGD, "teacher_model.quantize=nf4"),
+    "int8": (*SGD, "teacher_model.quantize=int8"),
+    "on_policy": (*SGD, SAMPLING, "max_steps=4"),
+}
+
+
+@pytest.fixture(scope="module")
+def ran(toys, tmp_path_factory):
+    root = tmp_path_factory.mktemp("two_ranks")
+    seven, one = (f"data={write_lines(root / f'{n}.jsonl', ROWS[:n])}" for n in (7, 1))
+    untied = write_toy(root / "untied", "qwen3", vocab_size=401)
+    Runner(toys, root)(*SGD, "batch_size=2", into="from_one_rank")
+    cache = f"teacher_cache={root / 'cache'}"
+    runs = {name: ("distill", *settings) for name, settings in LIKE_ONE_RANK.items()} | {
+        "oracle": ("distill", *ONE_STEP, seven, "batch_size=2", "gradient_accumulation_steps=2"),
+        "idle_rank": ("distill", *ONE_STEP, one),
+        "idle_sampler": ("distill", one, SAMPLING, "on_policy.fraction=1"),
+        "untied": ("distill", *ONE_STEP, seven, "batch_size=4", f"student={untied}"),
+        "fp16": ("distill", *ONE_STEP, seven, "batch_size=4", "dtype=fp16"),
+        "from_one_rank": ("distill", *SGD, "max_steps=4", "resume_from_checkpoint=True"),
+        "to_one_rank": ("unlike", *SGD),
+        "building": ("cache", cache),
+        "cached": ("distill", *SGD, cache),
+        "incident": ("distill", inject("poisoned_document", step=2, rank=1), "batch_size=2"),
+        "fatal": ("expect_stop", inject("gradient_inf", rank=1), "guard.fatal=True"),
+    }
+    jobs = [(recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()]
+    jobs.append(("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"])))
+    jobs.append(("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"]))
+    said = on_two_ranks(jobs, root)
+    return SimpleNamespace(said=said, root=root, **{name: Output(root / name) for name in runs})
+
+
+def test_gradient_is_that_of_float64(ran, toys):
+    oracle.assert_took_step(ran.oracle, toys.student, oracle.step(toys.student, toys.teacher, ROWS))
+
+
+def test_a_rank_with_nothing_to_supervise_adds_nothing(ran, toys):
+    oracle.assert_took_step(ran.idle_rank, toys.student, oracle.step(toys.student, toys.teacher, ROWS[:1]))
+
+
+def test_untied_head_with_rows_that_do_not_divide(ran, toys):
+    student = ran.root / "untied"
+    oracle.assert_took_step(ran.untied, student, oracle.step(student, toys.teacher, ROWS, cut=400))
+
+
+def test_fp16_keeps_master_weights(ran, toys):
+    oracle.assert_took_step(ran.fp16, toys.student, oracle.step(toys.student, toys.teacher, ROWS), 0.01)
+
+
+@pytest.mark.parametrize("name", LIKE_ONE_RANK)
+def test_equals_one_rank_with_twice_the_batch(ran, run, name):
+    alone, together = run(*LIKE_ONE_RANK[name], "batch_size=2"), getattr(ran, name)
+    assert_same_weights(alone, together, 1e-6)
+    assert together.column("tokens") == alone.column("tokens")
+    assert together.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
+    torch.testing.assert_close(together.validations, alone.validations, rtol=1e-5, atol=0)
+
+
+def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):
+    assert ran.idle_sampler.column("completions") == [1, 1]
+
+
+def test_ranks_may_choose_unlike_attention(ran):
+    assert "Attention for the student on rank 1: the back end of card 1" in ran.said
+
+
+def test_a_run_resumes_on_another_number_of_ranks(ran, run):
+    straight = run(*SGD, "batch_size=2", "max_steps=4")
+    assert_same_weights(ran.from_one_rank, straight, 1e-6)
+    shutil.copytree(ran.to_one_rank.folder, run.root / "on")
+    resumed = run(*SGD, "batch_size=2", "max_steps=4", "resume_from_checkpoint=True", into="on")
+    assert_same_weights(resumed, straight, 1e-6)
+
+
+def test_a_cache_from_two_ranks_serves_any_number(ran, run):
+    live = run(*SGD, "batch_size=2")
+    assert_same_weights(ran.cached, live, 1e-6)
+    assert_same_weights(run(*SGD, "batch_size=2", f"teacher_cache={ran.root / 'cache'}"), live, 1e-6)
+
+
+def test_an_incident_from_two_ranks_replays_in_one_process(ran):
+    record = ran.incident.incident(2)
+    assert {entry["rank"] for entry in record["documents"]} == {0, 1}
+    diagnosis = replay(ran.incident.folder / "incidents/step_2")
+    assert diagnosis.documents == record["injected_into"] == record["blamed"]
+    assert diagnosis.culprit.rank == 1
+
+
+def test_all_ranks_stop_for_a_fault_that_one_saw(ran):
+    assert "Stopped: The guard stopped the run at step 1" in ran.said
+    assert ran.fatal.incident(1)["symptoms"]["ranks_with_bad_gradient"] == [1]
+
+
+def test_evaluation_equals_that_of_one_rank(ran, toys):
+    file = ran.lora.folder / "evaluation.json"
+    together = json.loads(file.read_text())
+    evaluate(load_config(CONFIG, toys.settings(ran.lora.folder, *LIKE_ONE_RANK["lora"])))
+    alone = json.loads(file.read_text())
+    torch.testing.assert_close(together["scores"], alone["scores"], rtol=1e-5, atol=1e-7)
+    assert together["generations"] == alone["generations"]
+
+
+def test_stock_builders_and_checkpointers_shard(ran, toys, tmp_path):
+    distill(stock_config(tmp_path, toys), [*SGD, "max_steps=2", "batch_size=2"])
+    together, alone = (weights_in(folder / "out/final") for folder in (ran.root / "stock", tmp_path))
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)

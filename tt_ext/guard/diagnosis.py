@@ -1,0 +1,114 @@
+"""What the reruns of a bad step showed, and the sentence that says so."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from tt_ext.guard.health import Fault, Measure
+from tt_ext.guard.tracing import Culprit
+from tt_ext.runtime.route import Route
+
+COMPONENTS = {
+    "fast_attention": "the fast attention path",
+    "compile": "the compiled model",
+    "fused_loss": "the fused loss",
+    "precision": "half precision",
+}
+HUGE_WEIGHT = 1e4  # No healthy trained weight comes near it.
+
+
+def taking(route: Route, component: str, other: Route) -> Route:
+    """`route`, with that one component as `other` has it."""
+    return dataclasses.replace(route, **{component: getattr(other, component)})
+
+
+def differences(route: Route, other: Route) -> list[str]:
+    return [name for name in COMPONENTS if getattr(route, name) != getattr(other, name)]
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    """Read from the bad pass itself, so they exist even for a fault that never comes again."""
+
+    ranks_with_bad_loss: list[int] = field(default_factory=list)
+    bad_gradients: list[str] = field(default_factory=list)  # the first few parameters
+    ranks_with_bad_gradient: list[int] = field(default_factory=list)
+    largest_gradient: str | None = None
+    huge_weights: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    route: Route
+    measure: Measure
+    fault: Fault | None
+
+
+@dataclass
+class Diagnosis:
+    fault: Fault
+    measure: Measure
+    route: Route
+    symptoms: Symptoms
+    history: dict[str, Any]  # the window that judged it
+    trials: list[Trial] = field(default_factory=list)
+    components: list[str] = field(default_factory=list)  # the fault needs these
+    one_off: bool = False
+    culprit: Culprit | None = None
+    documents: list[str] = field(default_factory=list)  # the fault needs these
+
+    @property
+    def cause(self) -> str:
+        """One word for scripts; docs/nan.md lists them."""
+        if self.one_off:
+            return "one_off"
+        if self.components:
+            return "+".join(self.components)
+        if self.symptoms.huge_weights:
+            return "weights"
+        if self.documents:
+            return "document"
+        if self.culprit:
+            return f"{self.culprit.model}_{self.culprit.direction}"
+        return {"non-finite loss": "loss", "non-finite gradient": "gradient"}.get(self.fault, "spike")
+
+    @property
+    def verdict(self) -> str:
+        place, fault = self._place(), self.fault
+        if self.one_off:
+            return f"A one-off fault: the {fault} did not come again on the same batches and the same path."
+        if self.components:
+            names = " together with ".join(COMPONENTS[name] for name in self.components)
+            return f"The {fault} comes from {names}, since the same batches are healthy without it{place}."
+        if self.symptoms.huge_weights:
+            name = self.symptoms.huge_weights[0]
+            return (
+                f"The weights have diverged: {name} holds values over {HUGE_WEIGHT:g}, which gives a {fault}."
+            )
+        if self.documents:
+            more = f" and {len(self.documents) - 1} more" if len(self.documents) > 1 else ""
+            return f"The {fault} comes from the document at {self.documents[0]}{more}{place}."
+        if self.culprit:
+            return f"The {fault} comes from the {self.culprit.model}'s {self.culprit.direction} pass{place}."
+        if fault == "non-finite loss":
+            return "The loss itself is non-finite, though no module of either model gave a non-finite value."
+        if fault == "non-finite gradient":
+            return f"The loss is finite, but {self._bad_gradient()}."
+        return (
+            f"A finite {fault}: loss {self.measure.loss:.4g} and gradient norm {self.measure.grad_norm:.4g}, "
+            f"largest in {self.symptoms.largest_gradient}."
+        )
+
+    def _place(self) -> str:
+        culprit = self.culprit
+        return (
+            f"; it starts in the {culprit.model}'s {culprit.module}, {culprit.direction}" if culprit else ""
+        )
+
+    def _bad_gradient(self) -> str:
+        symptoms = self.symptoms
+        if not symptoms.bad_gradients:
+            return f"the gradient of {symptoms.largest_gradient} is so large that its square overflows"
+        ranks = ", ".join(map(str, symptoms.ranks_with_bad_gradient))
+        return f"the gradient of {symptoms.bad_gradients[0]} is not, on rank {ranks}"

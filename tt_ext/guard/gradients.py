@@ -1,0 +1,29 @@
+"""The global gradient norm, from each rank's rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tt_ext.compat.pytorch import norms
+from tt_ext.models import shards
+
+
+def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [rows for p in parameters if p.grad is not None and (rows := shards.local(p.grad)).numel()]
+
+
+def squared_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """float64 [1], to be summed over the ranks. No host sync."""
+    if not gradients:
+        return torch.zeros(1, dtype=torch.float64, device=device)
+    if gradients[0].is_cuda:
+        parts = torch.stack(norms(gradients, torch.float32))
+    else:
+        # By row: the CPU adds fp32 squares one after another, and loses the fourth digit on a large tensor.
+        parts = torch.cat(
+            [torch.linalg.vector_norm(g, dim=-1, dtype=torch.float32).flatten() for g in gradients]
+        )
+    total = parts.double().square().sum()
+    # Through fp32: what overflows there would overflow Adam's second moment too.
+    return total.float().double().to(device)[None]

@@ -1,0 +1,207 @@
+"""incidents/step_N/: one bad step, in JSON and safetensors only. docs/nan.md has the format."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file as load_tensors
+from safetensors.torch import save_file as save_tensors
+from torch import Tensor
+
+from tt_ext.data.samples import Document
+from tt_ext.data.stream import Share
+from tt_ext.errors import UserError, first_line
+from tt_ext.guard.diagnosis import Diagnosis
+from tt_ext.models import shards
+from tt_ext.runtime import files
+from tt_ext.runtime.console import warn
+from tt_ext.runtime.world import World
+
+FORMAT_VERSION = 1
+
+_FIELDS: dict[str, Any] = {
+    "step": int,
+    "ranks": int,
+    "verdict": str,
+    "fault": str,
+    "labelled": bool,
+    "has_weights": bool,
+    "student_fingerprint": str,
+    "vocabulary_cut": int | None,
+    "injected_into": list,
+    "documents": list,
+    "random_state": dict,
+    "attention": dict,
+    "versions": dict,
+}
+_SHARD_BYTES = 2**30
+_RECORD_BYTES = 2**20  # Kept free for incident.json, once weights would fill the cap.
+
+
+class Incidents:
+    def __init__(
+        self, output_dir: Path, world: World, cap_gb: float, decode: Callable[[list[int]], str]
+    ) -> None:
+        self.folder, self.world, self.cap, self.decode = output_dir / "incidents", world, cap_gb * 1e9, decode
+        self._last_weights: tuple[Any, Path] | None = None
+
+    def write(
+        self, step: int, record: dict[str, Any], share: Share, trained: dict[str, Any], weights_version: Any
+    ) -> Path | None:
+        """Every rank calls it. Trouble with the disk costs the incident, never the run.
+
+        Incidents with equal `weights_version` share one copy of the weights.
+        """
+        target, shares = self.folder / f"step_{step}", self.world.gather(share)
+        last = self._last_weights
+        twin = last[1] if last and last[0] == weights_version else None
+        needed = 0 if twin else sum(p.numel() * p.element_size() for p in trained.values())
+        room = self.world.on_first(self._room)
+        if room < _RECORD_BYTES:
+            warn(f"no incident is written for step {step}: guard.max_incident_gb is used up, or the disk is.")
+            return None
+        with_weights = needed <= room - _RECORD_BYTES
+        wanted = trained if with_weights and not twin else {}
+        tensors = ((name, shards.whole(parameter)) for name, parameter in wanted.items())
+        written = self.world.is_first and self._store(target, record, shares, tensors, twin, with_weights)
+        for _ in tensors:  # The other ranks only lend their rows.
+            pass
+        if not self.world.on_first(lambda: written):
+            return None
+        if with_weights:
+            self._last_weights = (weights_version, target)
+        return target
+
+    def _room(self) -> float:
+        sizes = {(s := path.stat()).st_ino: s.st_size for path in self.folder.glob("*/*")}
+        # Half of the disk stays for checkpoints.
+        return min(self.cap - sum(sizes.values()), shutil.disk_usage(self.folder.parent).free / 2)
+
+    def _store(
+        self,
+        target: Path,
+        record: dict[str, Any],
+        shares: list[Share],
+        tensors: Iterator[tuple[str, Tensor]],
+        twin: Path | None,
+        with_weights: bool,
+    ) -> bool:
+        placed = [
+            (r, m, piece)
+            for r, share in enumerate(shares)
+            for m, batch in enumerate(share)
+            for piece in batch
+        ]
+        documents = [
+            {"rank": rank, "micro_batch": micro, "origin": piece.origin, "tokens": len(piece.tokens)}
+            | {"supervised": int(piece.supervised.sum()), "is_blamed": piece.origin in record["blamed"]}
+            | {"text": self.decode(piece.tokens.tolist())}
+            for rank, micro, piece in placed
+        ]
+        arrays = {
+            name: np.concatenate([getattr(p, name) for _, _, p in placed])
+            for name in ("tokens", "supervised")
+        }
+        extra = {"ranks": len(shares), "has_weights": with_weights, "documents": documents}
+        try:
+            with files.atomic_folder(target, "The run goes on.") as draft:
+                files.write_json(
+                    draft / "incident.json", {"format_version": FORMAT_VERSION, **record, **extra}
+                )
+                save_file(arrays, draft / "batch.safetensors")
+                _write_weights(draft, tensors)
+                for file in twin.glob("weights-*") if twin else ():
+                    _link(file, draft / file.name)
+        except UserError as error:
+            warn(str(error))
+            return False
+        return True
+
+
+def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    for number, shard in enumerate(shards.in_batches(tensors, _SHARD_BYTES), 1):
+        save_tensors(shard, folder / f"weights-{number:05}.safetensors")
+
+
+def _link(file: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(file)
+    except OSError:
+        shutil.copyfile(file, target)
+
+
+def describe(diagnosis: Diagnosis) -> dict[str, Any]:
+    return {
+        "verdict": diagnosis.verdict,
+        "cause": diagnosis.cause,
+        "fault": diagnosis.fault,
+        "measure": diagnosis.measure._asdict(),
+        "first_bad_module": diagnosis.culprit and dataclasses.asdict(diagnosis.culprit),
+        "blamed": diagnosis.documents,
+        "symptoms": dataclasses.asdict(diagnosis.symptoms),
+        "route": dataclasses.asdict(diagnosis.route),
+        "trials": [{"name": t.name, "fault": t.fault, **t.measure._asdict()} for t in diagnosis.trials],
+    }
+
+
+@dataclass(frozen=True)
+class Incident:
+    folder: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Incident":
+        if not (folder / "incident.json").is_file():
+            raise UserError(
+                f"{folder} holds no incident.json. Name a folder such as OUTPUT_DIR/incidents/step_N."
+            )
+        incident = cls(folder, files.read_versioned(folder / "incident.json", FORMAT_VERSION))
+        with incident.reading():
+            for field, kind in _FIELDS.items():
+                if not isinstance(incident.record[field], kind):
+                    raise TypeError(field)
+        return incident
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """The record may have been edited, or cut, on its way here."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"{self.folder / 'incident.json'} is damaged ({error!r}). Copy the whole folder again."
+            ) from error
+
+    def shares(self) -> dict[int, Share]:
+        """By rank, as they ran."""
+        file = self.folder / "batch.safetensors"
+        try:
+            arrays = load_file(file)
+        except (SafetensorError, OSError) as error:
+            raise UserError(
+                f"Cannot read {file}: {first_line(error)}. Copy the whole folder again."
+            ) from error
+        entries = self.record["documents"]
+        if sum(entry["tokens"] for entry in entries) != len(arrays["tokens"]):
+            raise UserError(f"{file} does not belong to its incident.json. Copy the whole folder again.")
+        shares: dict[int, dict[int, list[Document]]] = {}
+        start = 0
+        for entry in entries:
+            span = slice(start, start := start + entry["tokens"])
+            piece = Document(arrays["tokens"][span], arrays["supervised"][span], entry["origin"])
+            shares.setdefault(entry["rank"], {}).setdefault(entry["micro_batch"], []).append(piece)
+        return {rank: list(batches.values()) for rank, batches in shares.items()}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for file in sorted(self.folder.glob("weights-*.safetensors")):
+            try:
+                yield from load_tensors(file).items()
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"Cannot read {file}: {first_line(error)}. Copy it again.") from error

@@ -1,0 +1,96 @@
+"""Makes the fault that `guard.inject` names, for the drill. Without that block it touches nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tt_ext.attention.documents import Backend, Documents
+from tt_ext.config.schema import Injection
+from tt_ext.data.batch import Batch
+from tt_ext.data.stream import Share
+from tt_ext.guard.gradients import local_gradients
+from tt_ext.models import shards
+from tt_ext.models.model import Model
+
+_SPIKE = 1e4
+
+
+class Injector:
+    def __init__(self, plan: Injection, student: Model, teacher: Model | None) -> None:
+        self.plan, self.student = plan, student
+        self.poisoned: list[str] = []  # by origin, so that it can be found when replayed alone
+        self._fault: str | None = None  # in force for the batch that is running
+        self._attempts = 0
+        self._batch: Batch
+        if plan.fault == "teacher_nan" and teacher is not None:
+            teacher.decoder.layers[0].register_forward_hook(self._spoil)
+        elif plan.fault == "fast_attention":
+            student.attention = self._spoiled(student.attention)
+        elif plan.fault is not None:
+            student.decoder.layers[-1].register_forward_hook(self._spoil)
+
+    def before_step(self, step: int, rank: int, share: Share) -> Share:
+        self._attempts = 0
+        if self._is_due(step, rank) and self.plan.fault == "poisoned_document" and share[0]:
+            self.poisoned = [share[0][-1].origin]
+        if self._is_due(step, self.plan.rank) and self.plan.fault == "divergence":
+            for parameter in self.student.trained().values():
+                shards.local(parameter).fill_(1e30)
+        if self._is_due(step, self.plan.rank) and self.plan.fault == "no_labels":
+            return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in share]
+        return share
+
+    def before_batch(self, step: int, rank: int, batch: Batch) -> None:
+        is_due = self._is_due(step, rank) and not (self.plan.fault == "one_off" and self._attempts)
+        self._fault, self._batch = self.plan.fault if is_due else None, batch
+
+    def after_backward(self, step: int, ranks: Sequence[int]) -> None:
+        if self.plan.fault == "gradient_inf" and any(self._is_due(step, rank) for rank in ranks):
+            local_gradients(self.student.trained().values())[-1].view(-1)[0] = torch.inf
+        self._fault = None
+        self._attempts += 1
+
+    def after_replay_starts(self, poisoned: list[str]) -> None:
+        """A replay has the weights that `before_step` left, and a one-off fault is past."""
+        self.poisoned, self._attempts = poisoned, 1
+
+    def _is_due(self, step: int, rank: int) -> bool:
+        return rank == self.plan.rank and 0 <= step - self.plan.step < self.plan.steps
+
+    def _spoil(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        if self._fault in ("teacher_nan", "student_nan", "one_off"):
+            return output * torch.nan
+        if self._fault in ("backward_nan", "spike"):
+            return _ScaleGradient.apply(output, _SPIKE if self._fault == "spike" else torch.nan)
+        if self._fault == "poisoned_document" and self._batch.documents:
+            factors = output.new_full((output.shape[1], 1), torch.nan)
+            by_document = self._batch.places.split(self._batch.lengths)
+            for piece, places in zip(self._batch.documents, by_document, strict=True):
+                if piece.origin not in self.poisoned:
+                    factors[places] = 1
+            return output * factors
+        return output
+
+    def _spoiled(self, backend: Backend) -> Backend:
+        injector = self
+
+        class Spoiled(Documents):
+            @torch.compiler.disable
+            def attend(self, *args: Any, **kwargs: Any) -> Tensor:
+                output = backend(self.lengths).attend(*args, **kwargs)
+                return output * torch.nan if injector._fault else output
+
+        return Spoiled
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient * ctx.factor, None

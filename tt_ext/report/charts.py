@@ -1,0 +1,91 @@
+"""The report's charts, as SVG. No text of the user's goes into them."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from tt_ext.report.run import Run
+
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
+_INCIDENT = "#d62728"
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    field: str
+    from_zero: bool = False
+
+
+CHARTS = (
+    Chart("Loss", "loss"),
+    Chart("Class loss", "class_loss"),
+    Chart("Distillation loss", "kd_loss"),
+    Chart("Validation loss", "val_loss"),
+    Chart("Gradient norm, with incidents in red", "grad_norm"),
+    Chart("Learning rate", "lr", from_zero=True),
+    Chart("Supervised tokens a second", "tokens_per_second", from_zero=True),
+    Chart("Peak memory, GiB", "peak_memory_gib", from_zero=True),
+)
+
+
+def colour_of(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
+    """None if no run has that field."""
+    series = [_points(run, chart.field) for run in runs]
+    if not any(len(points) for points in series):
+        return None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4, 2.4))
+        axes = figure.add_axes((0.16, 0.18, 0.81, 0.75))
+        for number, points in enumerate(series):
+            axes.plot(
+                *points.T,
+                color=colour_of(number),
+                linewidth=1.2,
+                marker="o" if len(points) < 16 else "",
+                ms=3,
+            )
+        if chart.field == "grad_norm":
+            if (values := np.concatenate(series)[:, 1]).max() > 30 * values.min() > 0:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter(LogFormatter())
+            for step in {line["step"] for run in runs for line in run.steps if "incident" in line}:
+                axes.axvline(
+                    step, color=_INCIDENT, linewidth=1, linestyle="--", gid=f"incident-mark-{int(step)}"
+                )
+        if chart.from_zero:
+            axes.set_ylim(0, 1.1 * np.concatenate(series)[:, 1].max() or 1)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _points(run: Run, field: str) -> np.ndarray:
+    lines = run.validations if field.startswith("val_") else run.steps
+    if field.endswith("loss"):
+        # A skipped step's loss would set the scale, and an on-policy step has no class loss.
+        lines = [
+            x for x in lines if not x.get("skipped") and not (field == "class_loss" and x.get("on_policy"))
+        ]
+    return np.array([(x["step"], x[field]) for x in lines if x.get(field) is not None], dtype=float).reshape(
+        -1, 2
+    )

@@ -1,0 +1,56 @@
+"""All that an output folder says of its run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tt_ext.errors import UserError
+from tt_ext.guard.incidents import Incident
+from tt_ext.report.metrics import Line, MetricsFile
+from tt_ext.runtime.files import read_versioned
+
+RUN_FORMAT_VERSION = 1
+EVALUATION_FORMAT_VERSION = 1
+SCORE_COLUMNS = ("model", "perplexity", "KL from the teacher", "top-1 agreement")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    steps: list[Line]
+    validations: list[Line]
+    description: dict[str, Any]  # run.json
+    incidents: list[dict[str, Any]]
+    evaluation: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        def record(name: str, version: int) -> dict[str, Any]:
+            return read_versioned(folder / name, version) if (folder / name).is_file() else {}
+
+        metrics = MetricsFile(folder)
+        if not metrics.path.is_file():
+            raise UserError(f"{folder} holds no metrics.jsonl. Name the output_dir of a run.")
+        lines = metrics.read()
+        incidents = [
+            Incident.open(file.parent).record for file in folder.glob("incidents/step_*/incident.json")
+        ]
+        return cls(
+            folder,
+            [line for line in lines if "loss" in line],
+            [line for line in lines if "val_loss" in line],
+            record("run.json", RUN_FORMAT_VERSION),
+            sorted(incidents, key=lambda incident: incident["step"]),
+            record("evaluation.json", EVALUATION_FORMAT_VERSION),
+        )
+
+
+def score_rows(scores: dict[str, dict[str, float | None]]) -> list[tuple[str, ...]]:
+    styles = {"perplexity": ".3f", "kl": ".4f", "agreement": ".1%"}
+    return [
+        (
+            name,
+            *("not finite" if row[key] is None else format(row[key], style) for key, style in styles.items()),
+        )
+        for name, row in scores.items()
+    ]

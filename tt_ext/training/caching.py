@@ -1,0 +1,34 @@
+"""What `tune run tt_ext/cache_teacher` does."""
+
+import dataclasses
+from pathlib import Path
+
+from tt_ext.config.schema import Config
+from tt_ext.errors import UserError
+from tt_ext.runtime.console import say
+from tt_ext.runtime.machine import card_of
+from tt_ext.runtime.world import join_world
+from tt_ext.teacher.cache_builder import CacheBuilder
+from tt_ext.teacher.live import LiveTeacher
+from tt_ext.training import output_dir
+from tt_ext.training.datasets import prepare_data
+from tt_ext.training.pair import Pair
+
+
+def cache_teacher(config: Config) -> None:
+    """Covers the validation data too. The student is checked against the teacher, but never loaded."""
+    if config.teacher_cache is None:
+        raise UserError("Name the folder for the cache: teacher_cache=DIR")
+    folder = Path(config.teacher_cache).expanduser()
+    with join_world(config.device) as world, output_dir.claimed(folder, world):
+        pair = Pair(dataclasses.replace(config, teacher_cache=None), card_of(world.device))
+        assert isinstance(pair.teacher, LiveTeacher)
+        tokenizer = pair.checked_tokenizer()
+        data = prepare_data(config, tokenizer, folder / ".tokens", world)
+        pair.check_data(tokenizer, data.corpora)
+        builder = CacheBuilder(config, pair.teacher, data.everything, pair.fit.real_tokens, world)
+        missing = builder.plan(tokenizer)
+        pair.choose_attention(world, ["teacher"])
+        pair.teacher.load(world)
+        builder.build(missing, pair.route, config.batch_size * (tokenizer.max_seq_len or 2048))
+        say(f"The teacher cache is ready. Train with teacher_cache={folder}")

@@ -1,0 +1,182 @@
+"""Assembles a run from its config, cheapest checks first, then trains and exports."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchtune.training import set_seed
+
+from tt_ext.checkpoint.export import export
+from tt_ext.checkpoint.resume import Checkpoints
+from tt_ext.config import components
+from tt_ext.config.loading import load_config
+from tt_ext.config.schema import Config
+from tt_ext.config.secrets import without_secrets
+from tt_ext.data.stream import Dealer, Stream
+from tt_ext.errors import UserError
+from tt_ext.guard.incidents import Incidents
+from tt_ext.guard.injection import Injector
+from tt_ext.guard.policy import Guard
+from tt_ext.report.page import write_report
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.runtime import files
+from tt_ext.runtime.compatibility import version_problems
+from tt_ext.runtime.console import say, warn
+from tt_ext.runtime.machine import card_of, versions
+from tt_ext.runtime.world import World, join_world
+from tt_ext.training import output_dir
+from tt_ext.training.datasets import Data, prepare_data
+from tt_ext.training.disk import check_disk
+from tt_ext.training.journal import Journal
+from tt_ext.training.loop import Trainer
+from tt_ext.training.memory import advising_on_overflow, report_memory
+from tt_ext.training.optimizing import Optimizing
+from tt_ext.training.pair import Pair
+from tt_ext.training.recording import IncidentRecorder
+from tt_ext.training.rollouts import Rollouts
+from tt_ext.training.state import RunState
+from tt_ext.training.step import Engine
+
+
+def distill(config: str, overrides: Sequence[str] = ()) -> None:
+    """What `tune run tt_ext/kd_distributed` does. A user's mistake raises `tt_ext.errors.UserError`.
+
+    Args:
+        config: a YAML file, or the name of a shipped config.
+        overrides: `key=value` strings, as on the command line.
+    """
+    settings = load_config(config, overrides)
+    folder = Path(settings.output_dir).expanduser()
+    with join_world(settings.device) as world, output_dir.claimed(folder, world):
+        world.on_first(lambda: output_dir.check_is_free(folder, settings.resume_from_checkpoint))
+        with advising_on_overflow(settings, world):
+            _run(settings, folder, world)
+
+
+def _run(config: Config, folder: Path, world: World) -> None:
+    for problem in version_problems():
+        warn(problem)
+    pair = Pair(config, card_of(world.device))
+    tokenizer = pair.checked_tokenizer()
+    objectives = pair.objectives(world.device)
+    world.on_first(lambda: check_disk(pair))
+    report_memory(config, world)
+    data = prepare_data(config, tokenizer, folder / ".tokens", world)
+    pair.check_data(tokenizer, data.corpora)
+    checkpoints = Checkpoints(folder, world, config.keep_last_n_checkpoints)
+    state = RunState(config, checkpoints, data.train.digest, pair.student)
+    dealer, order = Dealer(config.batch_size, world.rank, world.size), state.seed if config.shuffle else None
+    stream = Stream(data.train, dealer, config.gradient_accumulation_steps, order, config.max_steps_per_epoch)
+    total_steps = _total_steps(config, state, stream)
+    if config.cudnn_deterministic_mode is not None:
+        set_seed(0, config.cudnn_deterministic_mode)  # For the mode alone: each step seeds itself.
+
+    pair.choose_attention(world)
+    pair.load(world, state.seed)
+    optimizing, guard = Optimizing(config, pair.student, total_steps), Guard(config.guard, pair.route)
+    state.attach(optimizing, guard)
+    world.on_first(lambda: _describe_run(folder, pair, data, world, state.seed, total_steps))
+    _announce(pair, world, total_steps)
+
+    with (
+        _reporting(folder, world),
+        _profiler(config, world) as after_batch,
+        Journal(config, folder, world, state.step, total_steps) as journal,
+    ):
+        injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
+        engine = Engine(pair, objectives, world, state.seed, injector, after_batch)
+        rollouts = Rollouts(pair, tokenizer, data.train.capacity, world, state.seed)
+        recorder = IncidentRecorder(
+            Incidents(folder, world, config.guard.max_incident_gb, tokenizer.decode), guard
+        )
+        Trainer(
+            engine, data, stream, rollouts, guard, optimizing, state, recorder, journal, total_steps
+        ).train()
+
+    _check_is_worth_saving(state, guard, folder)
+    _conclude(journal, guard, export(pair.student, tokenizer, data.summary["chats"] > 0, folder, world))
+
+
+def _total_steps(config: Config, state: RunState, stream: Stream) -> int:
+    if config.epochs is None and config.max_steps is not None:
+        return config.max_steps
+    by_epochs = state.step + stream.steps_left(state.cursor, config.epochs or 1)
+    return min(by_epochs, config.max_steps or by_epochs)
+
+
+def _describe_run(folder: Path, pair: Pair, data: Data, world: World, seed: int, total_steps: int) -> None:
+    record = {
+        "format_version": RUN_FORMAT_VERSION,
+        "student": pair.student.weights.label,
+        "teacher": pair.teacher.profile.label,
+        "seed": seed,
+        "ranks": world.size,
+        "total_steps": total_steps,
+        "data": data.summary,
+        "config": without_secrets(pair.config),
+        "versions": versions(world.device),
+    }
+    with files.writing(folder / "run.json", "Free some space."):
+        (folder / "evaluation.json").unlink(missing_ok=True)  # It scored weights that are about to change.
+        files.write_json(folder / "run.json", record)
+
+
+@contextmanager
+def _reporting(folder: Path, world: World) -> Iterator[None]:
+    """However the run ends. Trouble with the page must not cost the model, or hide why the run stopped."""
+    try:
+        yield
+    finally:
+        try:
+            if world.is_first:
+                say(f"The report is in {write_report([folder])}")
+        except (UserError, ImportError) as error:
+            warn(f"no report.html: {error}")
+
+
+def _announce(pair: Pair, world: World, total_steps: int) -> None:
+    student, teacher = pair.student, pair.teacher.profile
+    trained = sum(parameter.numel() for parameter in student.trained().values())
+    say(
+        f"Distilling {teacher.label} into {student.weights.label}: {trained:,} trained parameters, "
+        f"{total_steps:,} steps, on {world.size} x {world.device.type}."
+    )
+
+
+@contextmanager
+def _profiler(config: Config, world: World) -> Iterator[Any]:
+    """Yields what to call after each micro-batch."""
+    if not (config.profiler.get("enabled") and world.is_first):
+        yield lambda: None
+        return
+    absent = {name: False for name in ("cuda", "xpu") if not getattr(torch, name).is_available()}
+    profiler, _ = components.instantiate("profiler", config.profiler, **absent)
+    with profiler:
+        yield profiler.step
+
+
+def _check_is_worth_saving(state: RunState, guard: Guard, folder: Path) -> None:
+    if name := state.non_finite_tensor():
+        raise UserError(
+            f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.how_to_go_on()}"
+        )
+    if guard.tally.updates == 0:
+        raise UserError(
+            f"No model is saved: no step's update was kept. See {folder / 'incidents'} for the causes."
+        )
+
+
+def _conclude(journal: Journal, guard: Guard, folders: list[Path]) -> None:
+    tally = guard.tally
+    if tally.skipped or tally.recovered or tally.unlabelled:
+        say(
+            f"Guard: {tally.recovered} steps recovered, {tally.skipped} skipped, {tally.unlabelled} with no "
+            f"supervised token, {tally.rollbacks} rollbacks."
+        )
+    if journal.validations:
+        before, after = (journal.validations[index]["val_loss"] or math.nan for index in (0, -1))
+        say(f"Validation loss: {before:.4f} before, {after:.4f} after.")
+    say(f"The student is in {' and '.join(map(str, folders))}")

@@ -1,0 +1,62 @@
+"""Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only the first rank writes."""
+
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from tt_ext.config import components
+from tt_ext.config.loading import escaped
+from tt_ext.config.schema import Config
+from tt_ext.config.secrets import without_secrets
+from tt_ext.report.metrics import Line, MetricsFile
+from tt_ext.runtime import files
+from tt_ext.runtime.console import progress, say
+from tt_ext.runtime.world import World
+
+
+class Journal:
+    def __init__(self, config: Config, output_dir: Path, world: World, step: int, total_steps: int) -> None:
+        self.config, self.is_writer, self.file = config, world.is_first, MetricsFile(output_dir)
+        # With no checkpoint, a step-0 validation may be that of another config.
+        kept = world.on_first(lambda: [x for x in self.file.cut_back(step or -1) if "val_loss" in x])
+        self.validations: list[Line] = kept
+        self.logger: Any = None
+        if self.is_writer and config.metric_logger is not None:
+            self.logger = components.instantiate("metric_logger", config.metric_logger)
+            self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
+        self.bar = progress("Distilling", total=total_steps, initial=step, unit="step")
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, _kind: object, _error: object, _traceback: TracebackType | None) -> None:
+        self.bar.close()
+        if self.logger is not None:
+            self.logger.close()
+
+    def step(self, line: Line) -> None:
+        self._write(line, to_logger=line["step"] % self.config.log_every_n_steps == 0)
+        self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
+        self.bar.update()
+
+    def validation(self, line: Line) -> None:
+        self.validations.append(line)
+        self._write(line, to_logger=True)
+        say(f"Step {line['step']}: validation loss {line['val_loss']:.4f}")
+
+    def has_validation(self, step: int) -> bool:
+        return bool(self.validations) and self.validations[-1]["step"] == step
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        if self.is_writer:
+            files.sync(self.file.path)
+
+    def _write(self, line: Line, to_logger: bool) -> None:
+        if self.is_writer:
+            self.file.append(line)
+        if self.logger is not None and to_logger:
+            numbers = {k: float(v) for k, v in line.items() if k != "step" and isinstance(v, int | float)}
+            self.logger.log_dict(numbers, step=line["step"])
