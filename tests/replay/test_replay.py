@@ -1,0 +1,74 @@
+import shutil
+
+import pytest
+from support.runs import ALL_WEIGHTS, chat, edit_json, inject
+
+from tt_ext.cli import main
+from tt_ext.errors import UserError
+from tt_ext.replay.command import replay
+
+
+def incident(run, fault, *overrides, step=2):
+    output = run(inject(fault, step=step), f"max_steps={step}", "batch_size=2", *overrides)
+    return output.folder / f"incidents/step_{step}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "module"),
+    [
+        ("teacher_nan", "teacher_forward", "layers.0"),
+        ("student_nan", "student_forward", "layers.1"),
+        ("backward_nan", "student_backward", "layers.1"),
+        ("fast_attention", "fast_attention", "layers.0.attn"),
+        ("poisoned_document", "document", "layers.1"),
+        ("gradient_inf", "gradient", None),
+        ("one_off", "one_off", None),
+    ],
+)
+def test_it_names_the_injected_cause_and_the_first_bad_module(run, fault, cause, module):
+    diagnosis = replay(incident(run, fault))
+    assert diagnosis.cause == cause
+    assert (diagnosis.culprit and diagnosis.culprit.module) == module
+
+
+def test_it_reproduces_the_figures_with_dropout_and_trained_weights(run):
+    output = run(inject("spike", step=10), "max_steps=10", "model.lora_dropout=0.3", "optimizer.lr=0.01")
+    measure = replay(output.folder / "incidents/step_10").measure
+    assert (measure.loss, measure.grad_norm) == (output.steps[-1]["loss"], output.steps[-1]["grad_norm"])
+
+
+def test_it_varies_one_thing_at_a_time_and_writes_a_report_in_which_text_stays_text(run, capsys):
+    rows = [chat("```\n# <b>", f"````\x1b[2J {n}") for n in range(3)]
+    folder = incident(run, "poisoned_document", run.data(rows), "dtype=bf16")
+    capsys.readouterr()
+    main(["replay", str(folder)])
+    said = capsys.readouterr().out
+    for trial in ("as it ran", "plain attention", "reference loss", "in fp32", "row 1", "row 3", "Verdict: "):
+        assert trial in said
+    assert "\n`````text\n" in (folder / "bug_report.md").read_text()
+
+
+def test_it_moves_to_another_machine(run, toys, tmp_path):
+    student = shutil.copytree(toys.student, tmp_path / "there")
+    folder = incident(run, "student_nan", f"student={student}", ALL_WEIGHTS)
+    student.rename(tmp_path / "here")
+    with pytest.raises(UserError, match="not the student that this incident came from"):
+        replay(folder, [f"student={toys.teacher}"])
+    assert replay(folder, [f"student={tmp_path / 'here'}"]).cause == "student_forward"
+
+
+@pytest.mark.parametrize("key", ["kd_loss", "model", "teacher_checkpointer"])
+def test_a_strangers_incident_chooses_no_code(run, tmp_path, key):
+    folder, block = incident(run, "student_nan"), {"_component_": "os.mkdir", "path": str(tmp_path / "made")}
+    edit_json(folder / "incident.json", lambda record: record["config"].update({key: block}))
+    with pytest.raises(UserError, match="--trust-components"):
+        replay(folder)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["incident.json", "batch.safetensors", "weights-00001.safetensors"])
+def test_a_file_that_is_cut_short_is_named(run, name):
+    file = incident(run, "student_nan") / name
+    file.write_bytes(file.read_bytes()[:200])
+    with pytest.raises(UserError, match=name):
+        replay(file.parent)

@@ -1,0 +1,122 @@
+"""Loads the three models, scores them, and writes evaluation.json."""
+
+import dataclasses
+import tempfile
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tt_ext.checkpoint.resume import Checkpoints
+from tt_ext.config.schema import Config
+from tt_ext.data.corpus import Corpus
+from tt_ext.errors import UserError
+from tt_ext.evaluation.scores import score
+from tt_ext.models.model import Model
+from tt_ext.models.sampling import Prompt
+from tt_ext.report.page import write_report
+from tt_ext.report.run import EVALUATION_FORMAT_VERSION, SCORE_COLUMNS, score_rows
+from tt_ext.runtime import files
+from tt_ext.runtime.console import say, table
+from tt_ext.runtime.machine import card_of
+from tt_ext.runtime.world import World, join_world
+from tt_ext.teacher.cached import CachedTeacher
+from tt_ext.training.datasets import prepare_data
+from tt_ext.training.pair import Pair
+from tt_ext.training.rollouts import prompt_of, sampler_for
+
+_GENERATIONS, _NEW_TOKENS = 3, 96
+
+
+def evaluate(config: Config) -> None:
+    if config.val_data is None:
+        raise UserError(
+            "There is no held-out data to score on. Set val_data to a file that the run did not train on."
+        )
+    folder, config = Path(config.output_dir).expanduser(), dataclasses.replace(config, compile=False)
+    with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
+        pair = Pair(config, card_of(world.device))
+        if isinstance(pair.teacher, CachedTeacher) and pair.teacher.top_k:
+            raise UserError(
+                "A top-k cache cannot give the true KL. Add teacher_cache=null to run the teacher."
+            )
+        tokenizer = pair.checked_tokenizer()
+        data = prepare_data(config, tokenizer, Path(scratch) / "tokens", world)
+        assert data.validation is not None
+        _check_is_held_out(config, folder)
+        pair.check_data(tokenizer, [data.validation.corpus])
+        pair.choose_attention(world)
+        students = {"before": pair.student, "after": _trained_student(pair, folder, world)}
+        pair.load(world, seed=0)
+        scores = score(pair, students, data.validation, world)
+        writers = students | ({"teacher": pair.teacher.model} if pair.teacher.model else {})
+        generations = _generate(pair, writers, tokenizer, data.validation.corpus, world)
+        record = {"documents": len(data.validation.corpus), "scores": scores, "generations": generations}
+        world.on_first(lambda: _write(folder, record))
+
+
+def _check_is_held_out(config: Config, folder: Path) -> None:
+    if isinstance(config.val_data, float) and (folder / "run.json").is_file():
+        then = files.read_json(folder / "run.json")["config"]["val_data"]
+        if not isinstance(then, float) or then < config.val_data:
+            raise UserError(
+                f"val_data is {config.val_data}, but the run had {then}, so it trained on some of those rows. "
+                "Use the run's own value, or a file."
+            )
+
+
+def exported_student(pair: Pair, source: Path, world: World) -> Model:
+    block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
+    dtype = pair.student.decoder.tok_embeddings.weight.dtype
+    model = Model(dataclasses.replace(pair.config, model=block, checkpointer=None), "model", dtype)
+    model.load(world, seed=0)
+    return model
+
+
+def _trained_student(pair: Pair, folder: Path, world: World) -> Model:
+    """The exported model; or the last checkpoint, if the run has not ended or exported only an adapter."""
+    if (folder / "final").is_dir():
+        say(f"After: {folder / 'final'}")
+        return exported_student(pair, folder / "final", world)
+    checkpoints = Checkpoints(folder, world, keep=None)
+    if not (steps := checkpoints.steps()):
+        raise UserError(f"{folder} holds no trained student. Train first, or set output_dir to the run's.")
+    say(f"After: {checkpoints.path(steps[-1])}")
+    model = Model(pair.config, "model", pair.student.decoder.tok_embeddings.weight.dtype)
+    model.load(world, seed=0)
+    checkpoints.load(steps[-1], model.trained(), optimizer=None)
+    return model
+
+
+def _generate(
+    pair: Pair, models: Mapping[str, Model], tokenizer: Any, corpus: Corpus, world: World
+) -> list[dict[str, str]]:
+    """Greedy. Every rank writes the same, since a sharded model needs them all."""
+    openings = [prompt_of(corpus[number]) for number in range(min(_GENERATIONS, len(corpus)))]
+    rows = [{"prompt": tokenizer.decode(tokens.tolist())} for tokens in openings]
+    for name, model in models.items():
+        rooms = [max(1, min(_NEW_TOKENS, model.decoder.max_seq_len - len(tokens))) for tokens in openings]
+        prompts = [Prompt(tokens, np.zeros(room)) for tokens, room in zip(openings, rooms, strict=True)]
+        with model.evaluating(), model.gathered():
+            completions = sampler_for(pair, model, tokenizer, 0.0, world.device).complete(prompts, pair.route)
+        for row, completion in zip(rows, completions, strict=True):
+            row[name] = tokenizer.decode(completion)
+    return rows
+
+
+def _write(folder: Path, record: dict[str, Any]) -> None:
+    for row in record["generations"]:
+        say(
+            "\n"
+            + "\n".join(
+                f"{name:8}{textwrap.indent(text.strip(), ' ' * 8).lstrip()}" for name, text in row.items()
+            )
+        )
+    say(
+        f"\nOn {record['documents']:,} held-out documents:\n\n{table(SCORE_COLUMNS, score_rows(record['scores']))}\n"
+    )
+    with files.writing(folder / "evaluation.json", "Free some space."):
+        files.write_json(folder / "evaluation.json", {"format_version": EVALUATION_FORMAT_VERSION, **record})
+    say(f"Written to {folder / 'evaluation.json'} and {write_report([folder])}")

@@ -1,0 +1,1 @@
+"""`tt-ext replay`: an incident, run again in one process with one thing changed at a time."""

@@ -1,0 +1,51 @@
+"""A replay as Markdown. Whatever comes from the user or the incident stands in a code block."""
+
+import re
+from typing import Any
+
+from tt_ext.guard.diagnosis import Diagnosis
+from tt_ext.runtime.console import table
+from tt_ext.runtime.files import to_json
+
+_MOST_TEXT = 2000
+
+
+def trials_table(diagnosis: Diagnosis) -> str:
+    rows = [
+        (trial.name, f"{trial.measure.loss:.5g}", f"{trial.measure.grad_norm:.5g}", trial.fault or "healthy")
+        for trial in diagnosis.trials
+    ]
+    return table(("trial", "loss", "gradient norm", "result"), rows)
+
+
+def first_bad_module(diagnosis: Diagnosis) -> str:
+    culprit = diagnosis.culprit
+    return f"the {culprit.model}'s {culprit.module}, {culprit.direction}" if culprit else "none"
+
+
+def markdown(record: dict[str, Any], diagnosis: Diagnosis, here: dict[str, Any]) -> str:
+    recent = [(f"{m['loss']}", f"{m['grad_norm']}") for m in record["history"]["recent"][-10:]]
+    blamed = [entry for entry in record["documents"] if entry["origin"] in diagnosis.documents][:3]
+    names = [name for name in here if here[name] or record["versions"].get(name)]
+    sections = {
+        "Verdict": f"{diagnosis.verdict}\nFirst bad module: {first_bad_module(diagnosis)}",
+        "What the run saw": f"Step {record['step']}, on {record['ranks']} rank(s): {record['verdict']}",
+        "Replay": trials_table(diagnosis),
+        "Documents at fault": "\n\n".join(f"{e['origin']}:\n{e['text'][:_MOST_TEXT]}" for e in blamed),
+        "The healthy steps before it": table(("loss", "gradient norm"), recent) if recent else "",
+        "Attention": "\n".join(f"{role}: {name}" for role, name in record["attention"].items()),
+        "Versions": table(
+            ("", "run", "replay"), [(n, str(record["versions"].get(n)), str(here[n])) for n in names]
+        ),
+        "Config, with secrets removed": to_json(record["config"], indent=2),
+    }
+    body = "".join(f"## {title}\n\n{_fenced(text)}\n\n" for title, text in sections.items() if text)
+    return (
+        f"# A bad step in distillation with tt_ext: {diagnosis.cause.replace('_', ' ')}\n\n{body}"
+        "To reproduce it, run `tt-ext replay` on the incident's folder. That folder holds training text and weights.\n"
+    )
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}"
