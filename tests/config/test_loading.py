@@ -1,0 +1,64 @@
+import pytest
+from support.runs import CONFIG
+
+from tt_ext.config.loading import config_from_values, load_config, values_of
+from tt_ext.config.secrets import scrub
+from tt_ext.config.shipped import find_config
+from tt_ext.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("kd_ration=0.5", "Unknown config key 'kd_ration'. Did you mean 'kd_ratio'"),
+        ("guard.fatl=True", "'guard.fatl'. Did you mean 'fatal'"),
+        ("model.lora_rnk=4", "'model.lora_rnk'.*Did you mean 'lora_rank'"),
+        ("optimizer.weight_decy=0", "Did you mean 'weight_decay'"),
+        ("optimizer=torch.optim.AdamX", "torch.optim has no 'AdamX'. Did you mean"),
+        ("kd_ratio=2", "kd_ratio is 2, but it must be from 0 to 1"),
+        ("batch_size=two", "batch_size is 'two', but it must be a whole number"),
+        ("batch_size=True", "must be a whole number"),
+        ("teacher_model.quantize=int4", "nf4 or int8 or fp8"),
+        ("val_data=3", "fraction between 0 and 1"),
+        ("student=null", "needs 'student'"),
+        ("output_dir=${nowhere}", "Cannot work out 'output_dir'"),
+        ("max_steps", "Write key=value"),
+        ("~absent", "no such key"),
+    ],
+)
+def test_a_mistake_is_named_with_the_way_out(override, message):
+    with pytest.raises(UserError, match=message):
+        load_config(CONFIG, [override])
+
+
+def test_a_key_of_the_users_own_is_fine_if_an_interpolation_uses_it():
+    assert load_config(CONFIG, ["root=/data", "output_dir=${root}/run"]).output_dir == "/data/run"
+
+
+def test_four_lines_are_a_config(tmp_path):
+    (tmp_path / "c.yaml").write_text("student: a/b\nteacher: c/d\ndata: e.jsonl\noutput_dir: out\n")
+    config = load_config(str(tmp_path / "c.yaml"))
+    assert (config.model["source"], config.dataset["source"], config.guard.enabled) == (
+        "a/b",
+        "e.jsonl",
+        True,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    text = "# Caf\u00e9\n" + find_config(CONFIG).read_text()
+    (tmp_path / "c.yaml").write_text(text, encoding=encoding, newline="\r\n")
+    assert load_config(str(tmp_path / "c.yaml")) == load_config(CONFIG)
+
+
+def test_text_that_looks_like_an_interpolation_stays_text_when_read_back():
+    values = values_of(load_config(CONFIG)) | {"output_dir": "a${oc.env:HOME}\\${b}"}
+    assert config_from_values(values).output_dir == values["output_dir"]
+
+
+def test_secrets_go_and_settings_stay():
+    kept = {"tokenizer": {"max_new_tokens": 5}, "source": "owner/name"}
+    secret = {"api_key": "abc", "data": "https://me:pw@host/a?token=xyz", "note": ["hf_" + "a" * 30]}
+    assert scrub(kept) == kept
+    assert not any(word in str(scrub(secret)) for word in ("abc", "pw", "xyz", "aaaa"))

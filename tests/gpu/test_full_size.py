@@ -1,0 +1,171 @@
+"""Steps of h100_8B_to_3B with random weights: against the planner, and beside torchtune's own step."""
+
+import gc
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support.stock import builder_sizes
+from torchtune import training
+from torchtune.data import padded_collate_packed
+from torchtune.models import llama3, llama3_2
+from torchtune.modules import loss, peft
+
+from tt_ext.attention.tiles import DTYPES
+from tt_ext.config.loading import load_config
+from tt_ext.data.samples import document
+from tt_ext.data.stock import as_pack
+from tt_ext.guard.injection import Injector
+from tt_ext.models import loading
+from tt_ext.planning.hardware import GIB, Hardware
+from tt_ext.planning.known_models import KNOWN
+from tt_ext.planning.simulation import simulate
+from tt_ext.runtime.files import write_json
+from tt_ext.runtime.machine import card_of
+from tt_ext.runtime.peaks import tensor_peak
+from tt_ext.runtime.world import World
+from tt_ext.training.optimizing import Optimizing
+from tt_ext.training.pair import Pair
+from tt_ext.training.step import Engine, TrainingStep, count_tokens
+from tt_ext.upstream.new_files.tiny_kd import recipe_globals
+
+TINY = {
+    "vocab_size": 500,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+}
+
+
+@pytest.fixture
+def config(device, tmp_path):
+    """With checkpointing, without which torchtune's step does not fit."""
+    card, overrides = (
+        card_of(device),
+        ["enable_activation_checkpointing=True", "gradient_accumulation_steps=1"],
+    )
+    if card and card.memory < 70 * GIB:
+        pytest.skip("needs a card of 80 GB")
+    for role in ("student", "teacher"):
+        (tmp_path / role).mkdir()
+        fields = KNOWN[getattr(load_config("h100_8B_to_3B"), role)] | ({} if card else TINY)
+        extra = {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+        write_json(tmp_path / role / "config.json", fields | extra)
+        overrides.append(f"{role}={tmp_path / role}")
+    small = [] if card else ["tokenizer.max_seq_len=256", "model.lora_rank=8"]
+    return load_config("h100_8B_to_3B", [*overrides, *small, f"device={device.type}"])
+
+
+def randomise(module, device):
+    for owner in module.modules():
+        for name, p in owner.named_parameters(recurse=False):
+            value = torch.empty_like(p, device=device)
+            value.normal_(std=0.02) if p.dim() > 1 else value.fill_(1)
+            setattr(owner, name, torch.nn.Parameter(value, p.requires_grad))
+    loading.place_buffers(module, device)
+
+
+def documents(config, supervised_from):
+    length = config.tokenizer["max_seq_len"] // 8
+    return [
+        document(np.random.randint(500, size=length), np.arange(length) >= supervised_from * length)
+        for _ in range(8)
+    ]
+
+
+def our_step(config, device, pieces):
+    pair, world = Pair(config, card_of(device)), World(device)
+    pair.choose_attention(world)
+    for model in pair.models.values():
+        randomise(model.decoder, device)
+        model.prepare(world)
+    engine = Engine(
+        pair, pair.objectives(device), world, 0, Injector(config.guard.inject, pair.student, None)
+    )
+    optimizing = Optimizing(config, pair.student, 1000)
+
+    def step():
+        measure = TrainingStep(engine, 1, {0: [pieces]}, count_tokens([pieces]), True).attempt(pair.route)
+        optimizing.update(measure.grad_norm)
+        optimizing.advance()
+        return measure.class_loss
+
+    return step
+
+
+def stock_step(config, device, pieces):
+    length, rank = config.tokenizer["max_seq_len"], config.model["lora_rank"]
+    sizes = [
+        builder_sizes(Path(source)) | {"max_seq_len": length} for source in (config.student, config.teacher)
+    ]
+    with training.set_default_dtype(DTYPES[config.dtype]), torch.device("meta"):
+        student = llama3_2.lora_llama3_2(
+            config.model["lora_attn_modules"], True, lora_rank=rank, lora_alpha=2 * rank, **sizes[0]
+        )
+        teacher = llama3.llama3(**sizes[1]).requires_grad_(False)
+    peft.set_trainable_params(student, peft.get_adapter_params(student))
+    for model in (student, teacher):
+        randomise(model, device)
+        model.set_num_output_chunks(8)
+        training.compile_model(model)
+    training.set_activation_checkpointing(student, auto_wrap_policy={type(student.layers[0])})
+    optimizer = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], lr=1e-6, fused=True)
+    recipe = SimpleNamespace(
+        _model=student,
+        _teacher_model=teacher,
+        _loss_fn=training.compile_loss(loss.CEWithChunkedOutputLoss()),
+        _kd_loss_fn=training.compile_loss(loss.ForwardKLWithChunkedOutputLoss()),
+        ignore_labels_cache=torch.full((1, 1), -100, device=device),
+    )
+    loss_step = recipe_globals("single_device")["KDRecipeSingleDevice"]._loss_step
+
+    def step():
+        batch = {
+            name: x.to(device) for name, x in padded_collate_packed([as_pack(pieces, length, 0)]).items()
+        }
+        class_loss, kd_loss = loss_step(recipe, batch)
+        (class_loss + kd_loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return class_loss.item()
+
+    return step
+
+
+def measure(build, config, device, pieces):
+    """The last step's class loss and seconds, and the peak of it all."""
+    found = {}
+
+    def work():
+        step = build(config, device, pieces)
+        for _ in range(3):
+            started = time.perf_counter()
+            found["class_loss"] = step()
+            torch.get_device_module(device).synchronize()
+            found["seconds"] = time.perf_counter() - started
+
+    torch._dynamo.reset()
+    gc.collect()
+    return {"peak_gib": tensor_peak(work, device) / GIB} | found
+
+
+def test_the_planner_against_the_allocator(config, device, record_property):
+    eager = replace(config, compile=False)
+    measured = measure(our_step, eager, device, documents(config, 0))["peak_gib"]
+    estimate = simulate(eager, Hardware(card_of(device), 1)).peak / GIB
+    record_property("figures", {"estimate_gib": estimate, "measured_gib": measured})
+    assert estimate == pytest.approx(measured, rel=0.1 if device.type == "cuda" else 0.5)
+
+
+def test_a_step_beside_stock_torchtune(config, device, record_property):
+    pieces = documents(config, 0.5)
+    ours, stock = (measure(build, config, device, pieces) for build in (our_step, stock_step))
+    record_property(
+        "figures", {"tt_ext": ours, "torchtune": stock, "times_as_fast": stock["seconds"] / ours["seconds"]}
+    )
+    assert ours["class_loss"] == pytest.approx(stock["class_loss"], rel=0.05)

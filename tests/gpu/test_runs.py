@@ -1,0 +1,95 @@
+"""Toy runs on the device."""
+
+import pytest
+import torch
+from support import oracle
+from support.processes import TUNE, execute
+from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, chat, inject, weights_in
+from support.stock import KD, stock_config
+
+from tt_ext.errors import UserError
+from tt_ext.replay.command import replay
+from tt_ext.training import memory
+
+ROWS = [chat("Name a colour", "Red, for one."), chat("Hi", "Hello", "And?", "Bye")]
+
+
+@pytest.fixture
+def settings(run, device, monkeypatch):
+    monkeypatch.setattr(memory, "_ask", lambda *_, **__: None)  # Seconds each time; the launches keep it.
+    return (f"device={device.type}", run.data(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("setting", "tolerance"), [("dtype=fp32", 2e-3), ("dtype=fp16", 0.02), ("dtype=null compile=True", 0.1)]
+)
+def test_a_step_matches_float64(run, toys, settings, capsys, setting, tolerance):
+    extra = ("enable_activation_checkpointing=True", *setting.split())
+    output = run(*settings, *PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", *extra)
+    oracle.assert_took_step(output, toys.student, oracle.step(toys.student, toys.teacher, ROWS), tolerance)
+    assert "the Triton kernel passed" in capsys.readouterr().out
+    assert output.column("incident") == [None]
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "nf4"])
+def test_a_quantized_teacher(run, toys, settings, device, scheme):
+    if scheme == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        with pytest.raises(UserError, match="Use int8"):
+            run(*settings, "teacher_model.quantize=fp8")
+        return
+    first = run(*settings, f"teacher_model.quantize={scheme}", "max_steps=1").steps[0]
+    assert first["kd_loss"] == pytest.approx(
+        oracle.step(toys.student, toys.teacher, ROWS)[0]["kd_loss"], rel=0.05
+    )
+
+
+def test_the_cache_and_on_policy_steps(run, settings):
+    live = run(*settings)
+    assert run(*settings, run.cache(*settings)).column("loss") == pytest.approx(live.column("loss"), rel=1e-3)
+    assert run(*settings, "on_policy={fraction: 1, max_new_tokens: 8}").column("completions") == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("fast_attention", "fast_attention"), ("backward_nan", "student_backward")]
+)
+def test_the_guard_and_replay(run, settings, fault, cause):
+    output = run(*settings, inject(fault, step=2))
+    assert output.column("incident") == [None, cause]
+    assert replay(output.folder / "incidents/step_2").cause == cause
+
+
+def test_our_recipe_under_a_launcher(run, toys, device, settings):
+    ranks = min(2, torch.cuda.device_count()) or 1
+    overrides = toys.settings(run.root / "out", *settings, *PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
+    execute([*TUNE, f"--nproc_per_node={ranks}", "tt_ext/kd_distributed", "--config", CONFIG, *overrides])
+    oracle.assert_took_step(
+        Output(run.root / "out"), toys.student, oracle.step(toys.student, toys.teacher, ROWS), 2e-3
+    )
+
+
+def test_the_swaps_in_the_stock_distributed_recipe(toys, tmp_path, device):
+    """It needs NCCL, so a rehearsal gives the same config to the single-device recipe."""
+    swaps = {
+        "model": {
+            "_component_": "tt_ext.attention.device_aware",
+            "builder": "torchtune.models.llama3_2.lora_llama3_2",
+        },
+        "optimizer": {"_component_": "tt_ext.guard.AdamW"},
+        "loss": {"_component_": "tt_ext.losses.CEWithChunkedOutputLoss"},
+        "kd_loss": {"_component_": "tt_ext.losses.DistillLoss"},
+        "teacher_checkpointer": {
+            "_component_": "tt_ext.teacher.VocabCheckedCheckpointer",
+            "student_dir": str(toys.student),
+        },
+        "dataset": {
+            "_component_": "tt_ext.data.auto_dataset",
+            "source": str(tmp_path / "rows.jsonl"),
+            "packed": True,
+        },
+    }
+    recipe = ["--nproc_per_node=1", "knowledge_distillation_distributed"] if device.type == "cuda" else [KD]
+    said = execute([*TUNE, *recipe, "--config", stock_config(tmp_path, toys, device=device.type, **swaps)])
+    assert "Attention for torchtune.models" in said
+    assert "is skipped" not in said
+    assert all(x.isfinite().all() for x in weights_in(tmp_path / "out/epoch_0").values())

@@ -1,0 +1,1 @@
+"""Before a run: will it fit, and will it work?"""
