@@ -1,0 +1,42 @@
+"""What each release has stored still opens, whole."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.runs import Output, assert_same_weights
+
+from tt_ext.replay.command import replay
+from tt_ext.report.page import write_report
+from tt_ext.training import distill
+
+
+@pytest.fixture(autouse=True, params=sorted(path.name for path in Path(__file__).parent.glob("v*")))
+def _in_a_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored"))
+
+
+def trained(folder, *overrides):
+    distill("config.yaml", [f"output_dir={folder}", *overrides])
+    return Output(Path(folder))
+
+
+def test_the_checkpoint_resumes_to_the_weights_of_an_unbroken_run(capsys):
+    resumed = trained("run", "max_steps=5", "resume_from_checkpoint=True")
+    assert "Resuming from run/checkpoints/step_3" in capsys.readouterr().out
+    assert_same_weights(resumed, trained("straight", "max_steps=5"), 1e-4)
+
+
+def test_the_caches_teach():
+    live = trained("live").steps[0]["kd_loss"]
+    assert trained("a", "teacher_cache=exact").steps[0]["kd_loss"] == pytest.approx(live, rel=1e-4)
+    assert 0 < trained("b", "teacher_cache=top_k").steps[0]["kd_loss"] < live
+
+
+def test_the_incident_replays():
+    assert replay(Path("run/incidents/step_2")).cause == "student_forward"
+
+
+def test_the_report_shows_the_run():
+    page = write_report([Path("run")]).read_text()
+    assert all(part in page for part in ("Step 2, skipped.", "top-1 agreement", "3 of 3"))
