@@ -1,0 +1,81 @@
+"""Both heads and the loss alone, forward and backward: ours and Liger's compiled chunked JSD, in turns."""
+
+import statistics
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.common import DEVICE, agree, in_child, reply, wait
+from tt_ext.losses.fused import FusedObjective
+from tt_ext.losses.objective import Readout
+from tt_ext.losses.on_triton import fastest_chunk_loss
+from tt_ext.losses.reference import Divergence
+from tt_ext.runtime.peaks import tensor_peak
+from tt_ext.runtime.route import Route, computing_on
+
+_ROWS, _VOCABULARY, _WIDTHS = 2048, 128_256, (576, 960)
+
+
+def measure(_data, _scratch):
+    runs = {"Liger": [], "tt_ext": []}
+    for _ in range(2):
+        for name, found in runs.items():
+            found.append(in_child("benchmarks.loss", name))
+        for figure in ("loss", "gradient_norm"):
+            agree(f"The {figure} against Liger", runs["tt_ext"][-1][figure], runs["Liger"][-1][figure], 1e-3)
+    return {
+        name: {key: statistics.mean(one[key] for one in found) for key in ("seconds", "tensor_gib")}
+        for name, found in runs.items()
+    }
+
+
+def _ours(student, student_head, teacher, teacher_head, labels):
+    divergence = Divergence("jsd")
+    objective = FusedObjective(
+        divergence, None, fastest_chunk_loss(divergence, _VOCABULARY, torch.float32, DEVICE)
+    )
+
+    def readout(hidden, weight):
+        def head(rows):
+            with computing_on(Route(), DEVICE):
+                return F.linear(rows, weight)
+
+        return Readout(hidden[labels != -100], head)
+
+    targets = labels[labels != -100]
+    weights = (0.5 / len(targets),) * 2
+    return lambda: (
+        objective(readout(student, student_head), readout(teacher, teacher_head), targets, weights).loss
+    )
+
+
+def _liger(*tensors):
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    loss = LigerFusedLinearJSDLoss(compiled=True)
+    return lambda: loss(*tensors)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    student, teacher = (torch.randn(_ROWS, width, device=DEVICE) for width in _WIDTHS)
+    heads = [torch.randn(_VOCABULARY, width, device=DEVICE) * 0.05 for width in _WIDTHS]
+    labels = torch.randint(_VOCABULARY, (_ROWS,), device=DEVICE)
+    labels[torch.arange(_ROWS) % 256 < 128] = -100
+    forward = {"tt_ext": _ours, "Liger": _liger}[sys.argv[1]](
+        student.requires_grad_(), heads[0], teacher, heads[1], labels
+    )
+
+    def step():
+        student.grad = None
+        (loss := forward()).backward()
+        return loss.item()
+
+    value, started = step(), time.perf_counter()  # The first one compiles.
+    step()
+    wait()
+    seconds = time.perf_counter() - started
+    tensor_gib = tensor_peak(step, DEVICE) / 2**30
+    reply(loss=value, gradient_norm=student.grad.norm().item(), seconds=seconds, tensor_gib=tensor_gib)

@@ -1,0 +1,54 @@
+"""Does it teach? One pass over the same rows by each method, scored on rows that none has seen."""
+
+from benchmarks import recipes
+from benchmarks.common import DEVICE, read_lines, write_lines
+from tt_ext.config.loading import load_config
+from tt_ext.data import auto_dataset
+from tt_ext.evaluation.command import exported_student
+from tt_ext.evaluation.scores import score
+from tt_ext.runtime.machine import card_of
+from tt_ext.runtime.world import World
+from tt_ext.training.pair import Pair
+
+_TRAINING_ROWS, _HELD_OUT_ROWS = 192, 40
+_AS_STOCK = (
+    "lr_scheduler=torchtune.training.get_cosine_schedule_with_warmup",
+    "lr_scheduler.num_warmup_steps=2",
+)
+
+
+def measure(data, scratch):
+    rows = read_lines(data)
+    training = write_lines(scratch / "training.jsonl", rows[:_TRAINING_ROWS])
+    held_out = write_lines(scratch / "held_out.jsonl", rows[-_HELD_OUT_ROWS:])
+    cache = f"teacher_cache={scratch / 'cache'}"  # Exact, so it changes only the time.
+    recipes.ours(scratch / "unused", training, cache, recipe="cache_teacher")
+    methods = {
+        "plain fine-tuning": (cache, "kd_ratio=0"),
+        "tt_ext, forward KL": (cache,),
+        "tt_ext, JSD": (cache, "kd_loss.divergence=jsd"),
+        "tt_ext, JSD, half on-policy": (
+            "kd_loss.divergence=jsd",
+            "on_policy={fraction: 0.5, max_new_tokens: 160}",
+        ),
+    }
+    recipes.stock(scratch / "stock", training, "tokenizer.max_seq_len=512")
+    folders, steps = {"stock torchtune KD": scratch / "stock/epoch_0"}, {}
+    for number, (name, overrides) in enumerate(methods.items()):
+        steps[name] = recipes.ours(scratch / str(number), training, *_AS_STOCK, *overrides)["steps"]
+        folders[name] = scratch / str(number) / "final"
+        print(f"{name}: trained", flush=True)
+    return {
+        "rows": [_TRAINING_ROWS, _HELD_OUT_ROWS],
+        "tokens": sum(step["tokens"] for step in steps["plain fine-tuning"]),
+        "skipped_steps": sum(step["skipped"] for run in steps.values() for step in run),
+        "scores": _scores(folders, held_out),
+    }
+
+
+def _scores(folders, held_out):
+    world, pair = World(DEVICE), Pair(load_config("cpu_360M_to_135M"), card_of(DEVICE))
+    items = auto_dataset(pair.checked_tokenizer(), str(held_out), packed=True).items
+    pair.load(world, seed=0)
+    trained = {name: exported_student(pair, folder, world) for name, folder in folders.items()}
+    return score(pair, {"untrained": pair.student, **trained}, items, world)

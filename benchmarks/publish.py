@@ -1,0 +1,121 @@
+"""Puts the figures into docs/benchmarks.md, each table between the two comments that name it."""
+
+import re
+
+from matplotlib.figure import Figure
+
+from benchmarks.common import HERE
+from tt_ext.report.run import SCORE_COLUMNS, score_rows
+from tt_ext.runtime.console import table
+
+DOCS = HERE.parent / "docs"
+
+
+def _steps(figures):
+    found = figures["contenders"]
+    stock = found["stock torchtune"]
+    rows = [
+        (
+            name,
+            f"{x['tokens_per_second']:.1f} ({x['range'][0]:.0f} to {x['range'][1]:.0f})",
+            f"{x['tokens_per_second'] / stock['tokens_per_second']:.2f}",
+            f"{x['peak_gib']:.1f}",
+            f"{x['peak_gib'] / stock['peak_gib']:.2f}",
+            f"{x['share_of_peak']:.0%}",
+        )
+        for name, x in found.items()
+    ]
+    columns = (
+        "",
+        "supervised tokens a second",
+        "times stock",
+        "peak GiB",
+        "of stock's",
+        "of the matrix peak",
+    )
+    against_trl = found["tt_ext"]["tokens_per_second"] / found["TRL GKD"]["tokens_per_second"]
+    return (
+        f"{table(columns, rows)}\n\ntt_ext is {against_trl:.2f} times as fast as TRL, whose best batch size was "
+        f"{figures['trl_batch_size']}. The matrix peak was {figures['matrix_peak_gflops']:.0f} GFLOPS."
+    )
+
+
+def _loss(figures):
+    seconds, memory = figures["Liger"]["seconds"], figures["Liger"]["tensor_gib"]
+    rows = [
+        (
+            name,
+            *(
+                f"{v:.2f}"
+                for v in (x["seconds"], seconds / x["seconds"], x["tensor_gib"], x["tensor_gib"] / memory)
+            ),
+        )
+        for name, x in figures.items()
+    ]
+    return table(("", "seconds", "times as fast as Liger", "peak GiB of tensors", "of Liger's"), rows)
+
+
+def _data(figures):
+    rows = [
+        (name, f"{x['seconds']:.1f}", f"{x['peak_gib']:.2f}", f"{x['fill']:.1%}")
+        for name, x in figures["contenders"].items()
+    ]
+    return table((f"{figures['chats']:,} chats", "seconds", "peak GiB", "fill"), rows)
+
+
+def _quantized(figures):
+    rows = [
+        (name, f"{x['weights_gib']:.2f}", f"{x['seconds']:.1f}", f"{x['kl']:.4f}")
+        for name, x in figures.items()
+    ]
+    return table(("", "GiB of weights", "seconds a pack", "KL from fp32"), rows)
+
+
+def _guard(figures):
+    return table(
+        ("student", "the guard's share of a step"), [(name, f"{x:.2%}") for name, x in figures.items()]
+    )
+
+
+def _proof(figures):
+    return (
+        f"{table(SCORE_COLUMNS, score_rows(figures['scores']))}\n\nEach run saw {figures['rows'][0]} rows with "
+        f"{figures['tokens']:,} supervised tokens, and was scored on {figures['rows'][1]} others. "
+        f"The guard skipped {figures['skipped_steps']} steps."
+    )
+
+
+TABLES = {
+    "steps": _steps,
+    "loss": _loss,
+    "data": _data,
+    "quantized": _quantized,
+    "guard": _guard,
+    "proof": _proof,
+}
+
+
+def _plot(contenders):
+    figure = Figure(figsize=(9, 2.4), layout="constrained")
+    titles = {"tokens_per_second": "Supervised tokens a second", "peak_gib": "Peak memory, GiB"}
+    colours = ["#0072b2" if name.startswith("tt_ext") else "#999999" for name in contenders]
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        axes.bar_label(
+            axes.barh(list(contenders), [x[key] for x in contenders.values()], color=colours), fmt=" %.1f"
+        )
+        axes.set(title=title, ylim=(len(contenders) - 0.5, -0.5), xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(DOCS / "benchmarks.png", dpi=110)
+
+
+def publish(results):
+    page = (DOCS / "benchmarks.md").read_text()
+    for part, result in results.items():
+        text = f"\n{TABLES[part](result['figures'])}\n\nMeasured on {result['machine']}.\n"
+        print(text)
+        page = re.sub(
+            rf"(?s)(?<=<!-- {part} -->).*(?=<!-- end of {part} -->)", lambda _, text=text: text, page
+        )
+    (DOCS / "benchmarks.md").write_text(page)
+    if "steps" in results:
+        _plot(results["steps"]["figures"]["contenders"])
