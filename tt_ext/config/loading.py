@@ -4,27 +4,21 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tt_ext.config import components, typed
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
 from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.text_files import detect_encoding, open_text
 
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
 _KEYS = {field.name for field in dataclasses.fields(Config)}
-_COMPONENT_KEYS = {
-    *DEFAULT_COMPONENTS,
-    "lr_scheduler",
-    "metric_logger",
-    "checkpointer",
-    "teacher_checkpointer",
-}
+_COMPONENT_KEYS = {f.name for f in dataclasses.fields(Config) if Component in (f.type, *get_args(f.type))}
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
