@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,6 +68,19 @@ def _twins(documents: Sequence[Document]) -> np.ndarray:
 
 def supervised_count(documents: Sequence[Document]) -> int:
     return sum(int(piece.supervised.sum()) for piece in documents)
+
+
+def in_batches(documents: Iterable[Document], most_tokens: int) -> Iterator[list[Document]]:
+    """Whole documents, in order. One that is longer than `most_tokens` goes alone."""
+    batch: list[Document] = []
+    tokens = 0
+    for piece in documents:
+        if batch and tokens + len(piece.tokens) > most_tokens:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(piece)
+        tokens += len(piece.tokens)
+    yield batch
 
 
 def in_parts(documents: list[Document], tokens: int) -> list[list[Document]]:

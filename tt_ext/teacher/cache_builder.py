@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.config.schema import Config
-from tt_ext.data.batch import Batch
+from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
@@ -92,7 +92,9 @@ class CacheBuilder:
         if world.is_first and not self.top_k:
             save_checked(head, self.folder / "head.safetensors")
         mine = missing[world.rank :: world.size]
-        work = ((shard, batch) for shard in mine for batch in self._batches(shard, batch_tokens))
+        work = (
+            (shard, batch) for shard in mine for batch in in_batches(self._documents(shard), batch_tokens)
+        )
         done: list[list[Tensor]] = []
         with progress("Caching", total=len(mine), unit=" shards") as bar:
             while True:
@@ -170,17 +172,9 @@ class CacheBuilder:
             return False
         return True
 
-    def _batches(self, shard: int, most_tokens: int) -> Iterator[list[Document]]:
-        batch: list[Document] = []
-        tokens = 0
+    def _documents(self, shard: int) -> Iterator[Document]:
         for sample in self.shards.samples_in(shard):
-            piece = self.corpus[self._by_key[int(self.shards.keys[sample])]]
-            if batch and tokens + len(piece.tokens) > most_tokens:
-                yield batch
-                batch, tokens = [], 0
-            batch.append(piece)
-            tokens += len(piece.tokens)
-        yield batch
+            yield self.corpus[self._by_key[int(self.shards.keys[sample])]]
 
     def _values(self, batch: Batch, route: Route) -> list[list[Tensor]]:
         """For each document, one tensor for each field."""

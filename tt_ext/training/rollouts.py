@@ -1,12 +1,12 @@
 """On-policy steps (Agarwal et al., 2024): the student answers the prompts, and the teacher marks its answers."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from tt_ext.data.batch import in_batches
 from tt_ext.data.samples import Document, document
 from tt_ext.data.stream import Share
 from tt_ext.models.sampling import Prompt, Sampler
@@ -57,7 +57,7 @@ class Rollouts:
             sample = document(tokens, np.arange(len(tokens)) >= len(prompt.tokens))
             samples.append(sample._replace(origin=f"{original.origin} (sampled)"))
         empty = sum(completion[0] in self.sampler.stop_ids for completion in completions)
-        batches = list(self._batches(samples))
+        batches = self._batches(samples)
         ranks = self.world.gather((len(batches), len(samples), empty))
         batches += [[] for _ in range(max(found[0] for found in ranks) - len(batches))]
         return batches, {
@@ -72,15 +72,9 @@ class Rollouts:
             tokens, np.random.RandomState([self.seed, step, key_of(piece) % 2**32]).random_sample(room)
         )
 
-    def _batches(self, samples: list[Document]) -> Iterator[list[Document]]:
+    def _batches(self, samples: list[Document]) -> Share:
         """No larger than those of other steps, though the samples may be longer than the answers were."""
-        batch: list[Document] = []
-        used = 0
-        for sample in samples:
-            cost = len(sample.tokens) if self.capacity else 1
-            if batch and used + cost > self.batch_size * (self.capacity or 1):
-                yield batch
-                batch, used = [], 0
-            batch.append(sample)
-            used += cost
-        yield batch
+        size = self.batch_size
+        if self.capacity:
+            return list(in_batches(samples, size * self.capacity))
+        return [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
