@@ -1,6 +1,6 @@
 """fp32 linear layers on the CPU through oneDNN, which torch ships but does not use for them.
 
-torch's default, MKL, is slower on AMD's processors: a little with AVX2, and by half with AVX-512.
+torch's default, MKL, leaves AVX-512 unused on AMD's processors, and so takes twice as long there.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ _FEWEST_PRODUCTS = 2**21  # Below this the call costs more than it saves.
 
 
 def is_usable() -> bool:
-    has_avx = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return has_avx and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 class OneDnnLinears(TorchFunctionMode):
