@@ -24,8 +24,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# xdist's own order leaves the files of few, slow tests to the end, where one core then idles.
 pytest: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile -m 'not gpu'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu'
 
 gpu-rehearsal: install
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu --results outputs/gpu-rehearsal.jsonl

@@ -45,7 +45,7 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
 
 def test_the_advice_for_a_smaller_card_makes_it_fit(capsys):
     def plan(*overrides):
-        main(["plan", "--config", "t4_1.5B_to_0.5B", "--gpu", "t4", "--json", "batch_size=8", *overrides])
+        main(["plan", "--config", "t4_1.5B_to_0.5B", "--gpu", "t4", "--json", "batch_size=4", *overrides])
         return json.loads(capsys.readouterr().out)
 
     before = plan("enable_activation_checkpointing=False")
