@@ -6,18 +6,15 @@ Below, s and t are the student's and the teacher's probabilities at the temperat
 import torch
 from torch import Tensor
 
+from tt_ext.losses.objective import ChunkResult, LossWeights
 from tt_ext.losses.reference import LOG_ZERO, Divergence, at_least_fp32
 
 _BLOCK_VALUES = 2**19
 
 
 def loss_and_gradient(
-    student: Tensor,
-    teacher: Tensor,
-    targets: Tensor,
-    divergence: Divergence,
-    weights: tuple[float, float] | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> ChunkResult:
     """As `reference.loss_and_gradient`, but it may overwrite both sets of logits."""
     temperature, width = divergence.temperature, divergence.vocabulary or student.shape[1]
     student = at_least_fp32(student)
@@ -44,12 +41,8 @@ def loss_and_gradient(
 
 
 def by_blocks(
-    student: Tensor,
-    teacher: Tensor,
-    targets: Tensor,
-    divergence: Divergence,
-    weights: tuple[float, float] | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> ChunkResult:
     """For the CPU: so few rows at a time that every pass stays in its cache. The gradient replaces `student`."""
     size, terms = max(torch.get_num_threads(), _BLOCK_VALUES // student.shape[1]), []
     for ours, theirs, wanted in zip(*(x.split(size) for x in (student, teacher, targets)), strict=True):

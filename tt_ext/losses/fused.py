@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from tt_ext.losses import closed_form
-from tt_ext.losses.objective import LossWeights, Readout, Terms
+from tt_ext.losses.objective import ChunkResult, LossWeights, Readout, Terms
 from tt_ext.losses.reference import Divergence, at_least_fp32
 
 GPU_CHUNK_SIZE, _CPU_CHUNK_SIZE = 1024, 256
 
-ChunkLoss = Callable[
-    [Tensor, Tensor, Tensor, Divergence, LossWeights | None], tuple[Tensor, Tensor, Tensor | None]
-]
+ChunkLoss = Callable[[Tensor, Tensor, Tensor, Divergence, LossWeights | None], ChunkResult]
 
 
 @dataclass(frozen=True)

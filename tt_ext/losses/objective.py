@@ -23,6 +23,9 @@ class Readout:
 LossWeights = tuple[float, float]
 """What the class loss and the divergence of each row count for."""
 
+ChunkResult = tuple[Tensor, Tensor, Tensor | None]
+"""The class loss and the divergence by row, and the gradient in the student's logits if it was asked for."""
+
 
 class Terms(NamedTuple):
     loss: Tensor  # the weighted sum of the two sums; call backward on it

@@ -8,14 +8,14 @@ from torch import Tensor
 from tt_ext.errors import first_line
 from tt_ext.losses import closed_form
 from tt_ext.losses.fused import ChunkLoss
-from tt_ext.losses.objective import LossWeights
+from tt_ext.losses.objective import ChunkResult, LossWeights
 from tt_ext.losses.reference import Divergence
 from tt_ext.runtime.console import say, warn
 
 
 def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> ChunkResult:
     """As `reference.loss_and_gradient`, but the gradient takes the place of the student's logits."""
     from tt_ext.kernels import distill_loss
 

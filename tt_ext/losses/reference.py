@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tt_ext.losses.objective import ChunkResult, LossWeights
+
 DivergenceName = Literal["forward_kl", "reverse_kl", "jsd", "tvd"]
 
 # Stands in for log(0): its exp is 0, and 0 times it is 0 where 0 times -inf is NaN.
@@ -47,12 +49,8 @@ def divergence_by_row(student: Tensor, teacher: Tensor, divergence: Divergence) 
 
 
 def loss_and_gradient(
-    student: Tensor,
-    teacher: Tensor,
-    targets: Tensor,
-    divergence: Divergence,
-    weights: tuple[float, float] | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> ChunkResult:
     """Cross-entropy and divergence by row, and the gradient of their weighted sum in the student's logits.
 
     With `weights` None there is no gradient. Every faster implementation has this signature.

@@ -28,7 +28,7 @@ from tt_ext.errors import UserError
 from tt_ext.guard.injection import Injector
 from tt_ext.losses import closed_form
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
-from tt_ext.losses.objective import Objective, Readout, Terms
+from tt_ext.losses.objective import LossWeights, Objective, Readout, Terms
 from tt_ext.models import shards
 from tt_ext.models.model import Model
 from tt_ext.planning.hardware import Hardware
@@ -164,9 +164,7 @@ class _MeteredLoss:
         self.objective, self.meter = objective, meter
         self.own = self.peak = self.peak_outside = 0
 
-    def __call__(
-        self, student: Readout, teacher: Readout, targets: Tensor, weights: tuple[float, float]
-    ) -> Terms:
+    def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
         self.peak_outside, held = max(self.peak_outside, self.meter.take_peak()), self.meter.held
         terms = self.objective(student, teacher, targets, weights)
         peak = self.meter.take_peak()
