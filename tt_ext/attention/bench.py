@@ -13,6 +13,7 @@ from torch import Tensor
 from torchtune.modules.attention_utils import create_block_causal_mask
 
 from tt_ext.attention.choice import choose
+from tt_ext.attention.documents import repeat_key_heads
 from tt_ext.attention.ladder import SDPA, Heads, Rung
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
@@ -79,7 +80,7 @@ def _dense(documents: list[int], device: torch.device) -> Attend:
     mask = create_block_causal_mask([torch.tensor(documents)]).to(device)[:, None]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        k, v = repeat_key_heads(q, k, v)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 
     return attend

@@ -64,10 +64,15 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, window: in
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
     """Causal if there is no mask."""
-    group = q.shape[1] // k.shape[1]
-    if group > 1 and q.is_cuda:
+    if k.shape[1] < q.shape[1] and q.is_cuda:
         # With grouped heads, a GPU that cannot run flash attention falls back to a length-squared product.
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+        k, v = repeat_key_heads(q, k, v)
     return F.scaled_dot_product_attention(
         q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=k.shape[1] < q.shape[1]
     )
+
+
+def repeat_key_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """k and v, with a head for each of q's."""
+    group = q.shape[1] // k.shape[1]
+    return k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from tt_ext.attention.documents import Documents
+from tt_ext.attention.documents import Documents, repeat_key_heads
 
 
 class Varlen(Documents):
@@ -23,8 +23,8 @@ class Varlen(Documents):
         if self._bounds is None:
             bounds = [0, *itertools.accumulate(self.lengths)]
             self._bounds = torch.tensor(bounds, dtype=torch.int32, device=q.device)
-        if (group := q.shape[1] // k.shape[1]) > 1:  # torch 2.11 takes no grouped heads here.
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+        if k.shape[1] < q.shape[1]:  # torch 2.11 takes no grouped heads here.
+            k, v = repeat_key_heads(q, k, v)
         queries, keys, values = (x[0].transpose(0, 1).to(self.dtype) for x in (q, k, v))
         longest, reach = max(self.lengths), (-1 if window is None else window - 1, 0)
         out = varlen_attn(

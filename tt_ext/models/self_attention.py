@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchtune.modules import MultiHeadAttention
 
-from tt_ext.attention.documents import Documents, causal_attention, sdpa
+from tt_ext.attention.documents import Documents, causal_attention, repeat_key_heads, sdpa
 from tt_ext.compat.tune import attention_call
 
 
@@ -75,5 +75,5 @@ class SelfAttention(MultiHeadAttention):
             raise ValueError(
                 f"A block mask ignores the sliding window: keep rows within {self.window} tokens."
             )
-        k, v = (x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=1) for x in (k, v))
+        k, v = repeat_key_heads(q, k, v)
         return attention_call(self)(q, k, v, mask=mask, dropout_p=dropout, is_causal=False)
