@@ -105,8 +105,7 @@ def auto_dataset(
         encoding: of a text file that is neither Unicode nor Windows-1252.
         skip_bad_rows: count and leave out the rows that cannot be read, where one would stop the run.
     """
-    if packed and tokenizer.max_seq_len is None:
-        raise UserError("Packing needs tokenizer.max_seq_len. Set it, or set dataset.packed=False.")
+    check_packing(tokenizer, packed)
     try:
         codecs.lookup(encoding or "utf-8")
     except LookupError as error:
@@ -117,3 +116,8 @@ def auto_dataset(
     return (_PackedAutoDataset if packed else AutoDataset)(
         tokenizer, source, packed, named, split, name, train_on_input, overlong, encoding, skip_bad_rows
     )
+
+
+def check_packing(tokenizer: Any, packed: bool) -> None:
+    if packed and tokenizer.max_seq_len is None:
+        raise UserError("Packing needs tokenizer.max_seq_len. Set it, or set dataset.packed=False.")

@@ -1,5 +1,7 @@
 """One sample, on its way from a row to tokens."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,3 +61,9 @@ def from_token_ids(
         if len(content):
             real[content[0] : content[-1] + 1] = True
     return document(ids[real], supervised[real])
+
+
+def text_with_calls(message: Mapping[str, Any]) -> str:
+    """For a tokenizer or template that has no place for tool calls: each is a line of JSON."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))

@@ -1,6 +1,5 @@
 """torchtune's tokenizers and data sets, and the user's own, as sources of documents; and documents as its items."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from datasets.fingerprint import Hasher
 from torchtune.data import Message
 
 from tt_ext.compat.tune import dataset_fingerprint
-from tt_ext.data.samples import IGNORE, BadRow, Chat, Document, document, from_token_ids
+from tt_ext.data.samples import IGNORE, BadRow, Chat, Document, document, from_token_ids, text_with_calls
 from tt_ext.data.sources import Part
 from tt_ext.data.tokenising import Encoded, Job
 from tt_ext.data.tokenizer import HFTokenizer
@@ -101,9 +100,7 @@ def as_pack(documents: list[Document], length: int, pad_id: int) -> dict[str, to
 
 
 def _message(message: Mapping[str, Any], trained: bool) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    content = "\n".join(filter(None, [message["content"], *calls]))
-    return Message(message["role"].replace("tool", "ipython"), content, masked=not trained)
+    return Message(message["role"].replace("tool", "ipython"), text_with_calls(message), masked=not trained)
 
 
 @contextmanager

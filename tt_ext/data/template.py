@@ -14,7 +14,7 @@ from typing import Any
 
 import jinja2
 
-from tt_ext.data.samples import BadRow, Chat
+from tt_ext.data.samples import BadRow, Chat, text_with_calls
 from tt_ext.errors import first_line
 
 _MARKER = "\ue000tt_ext\ue001"
@@ -55,8 +55,7 @@ class ChatTemplate:
     def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
         if "tool_calls" not in message or "tool_calls" in self.text:
             return message
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
-        return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
+        return {"role": message["role"], "content": text_with_calls(message)}
 
     def _check_roles(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> None:
         """A template may drop a role that it does not know, and say nothing."""

@@ -11,7 +11,7 @@ from tt_ext.config.schema import Component, Config
 from tt_ext.data import stock
 from tt_ext.data.accounting import counted_corpus, marked
 from tt_ext.data.corpus import Corpus, Items
-from tt_ext.data.dataset import AutoDataset, auto_dataset
+from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.sources import VALIDATION_SPLITS
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
@@ -61,8 +61,7 @@ def _prepare(config: Config, tokenizer: Any, scratch: Path) -> Data:
     packed = all(
         getattr(d, "packed", False) or b.get("packed") for d, b in zip(datasets, blocks, strict=True)
     )
-    if packed and tokenizer.max_seq_len is None:
-        raise UserError("Packing needs tokenizer.max_seq_len. Set it, or set dataset.packed=False.")
+    check_packing(tokenizer, packed)
     train, held_out = counted_corpus("Data", jobs, scratch), None
     if isinstance(config.val_data, str):
         like = datasets[0] if isinstance(datasets[0], AutoDataset) else auto_dataset(tokenizer, "")
