@@ -1,14 +1,13 @@
 """The files beside the weights: config, generation config and tokenizer."""
 
 import copy
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tt_ext.data.tokenizer import HFTokenizer
-from tt_ext.runtime.files import read_json, write_json
+from tt_ext.runtime.files import copy_matching, read_json, write_json
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.*")
 
@@ -16,8 +15,7 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "
 def write_tokenizer(folder: Path, source: Path, tokenizer: Any, trained_on_chats: bool) -> list[int]:
     """Returns the ids that the student has learned to end with."""
     if not isinstance(tokenizer, HFTokenizer):
-        for file in {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}:
-            shutil.copyfile(file, folder / file.name)
+        copy_matching(source, _TOKENIZER_FILES, folder)
         return []
     saved, end = copy.deepcopy(tokenizer.hf), tokenizer.eos_id
     if trained_on_chats and tokenizer.template is not None:

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,11 @@ def write_text(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def copy_matching(source: Path, patterns: Iterable[str], target: Path) -> None:
+    for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+        shutil.copyfile(file, target / file.name)
 
 
 def draft_of(target: Path) -> Path:

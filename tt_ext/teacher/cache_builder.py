@@ -120,10 +120,7 @@ class CacheBuilder:
             )
         profile = self.teacher.profile
         with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
-            for file in {
-                file for pattern in _SIDE_FILES for file in profile.folder.glob(pattern) if file.is_file()
-            }:
-                shutil.copyfile(file, draft / file.name)
+            files.copy_matching(profile.folder, _SIDE_FILES, draft)
         index = self._index()
         save_checked(index, self.folder / "index.safetensors")
         record = {
