@@ -94,12 +94,15 @@ class Guard:
             return self.scaler.run(lambda scale: step.attempt(route, scale))
         return step.attempt(route)
 
+    def trial(self, name: str, step: Step, route: Route) -> Trial:
+        measure = self.attempt(step, route)
+        return Trial(name, route, measure, self.window.judge(measure))
+
     def _investigate(self, step: Step, diagnosis: Diagnosis) -> Measure | None:
         """Fills in the diagnosis. If it returns a measure, the step holds that healthy pass's gradients."""
 
         def is_healthy(name: str, route: Route) -> bool:
-            measure = self.attempt(step, route)
-            diagnosis.trials.append(Trial(name, route, measure, self.window.judge(measure)))
+            diagnosis.trials.append(self.trial(name, step, route))
             return diagnosis.trials[-1].fault is None
 
         def locate() -> None:

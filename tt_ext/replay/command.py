@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tt_ext.data.stream import Share
 from tt_ext.errors import UserError
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.guard.incidents import Incident
@@ -37,7 +38,7 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
         world = World(pick_device(config.device))
         pair = Pair(config, card_of(world.device))
         pair.fit = dataclasses.replace(pair.fit, cut=record["vocabulary_cut"])
-        _load(pair, incident, world)
+        _load(pair, incident, shares, world)
         injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
         injector.after_replay_starts(record["injected_into"])
         engine = Engine(pair, pair.objectives(world.device), world, record["random_state"]["seed"], injector)
@@ -57,10 +58,10 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
     return diagnosis
 
 
-def _load(pair: Pair, incident: Incident, world: World) -> None:
+def _load(pair: Pair, incident: Incident, shares: dict[int, Share], world: World) -> None:
     record, student = incident.record, pair.student
     limit = min(student.vocabulary, pair.teacher.profile.vocabulary)
-    pieces = [piece for share in incident.shares().values() for batch in share for piece in batch]
+    pieces = [piece for share in shares.values() for batch in share for piece in batch]
     if student.weights.fingerprint != record["student_fingerprint"] or any(
         piece.tokens.min(initial=0) < 0 or piece.tokens.max(initial=0) >= limit for piece in pieces
     ):

@@ -25,8 +25,7 @@ def investigate(step: TrainingStep, guard: Guard, route: Route, recorded: Fault,
     trials: list[Trial] = []
 
     def is_healthy(name: str, route: Route, step: TrainingStep = step) -> bool:
-        measure = guard.attempt(step, route)
-        trials.append(Trial(name, route, measure, guard.window.judge(measure)))
+        trials.append(guard.trial(name, step, route))
         return trials[-1].fault is None
 
     is_gone = is_healthy("as it ran", route)

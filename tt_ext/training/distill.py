@@ -89,9 +89,7 @@ def _run(config: Config, folder: Path, world: World) -> None:
         injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
         engine = Engine(pair, objectives, world, state.seed, injector, after_batch)
         rollouts = Rollouts(pair, tokenizer, data.train.capacity, world, state.seed)
-        recorder = IncidentRecorder(
-            Incidents(folder, world, config.guard.max_incident_gb, tokenizer.decode), guard
-        )
+        recorder = IncidentRecorder(Incidents(folder, world, config.guard.max_incident_gb, tokenizer.decode))
         Trainer(
             engine, data, stream, rollouts, guard, optimizing, state, recorder, journal, total_steps
         ).train()

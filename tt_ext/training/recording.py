@@ -6,7 +6,7 @@ from typing import Any
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.secrets import without_secrets
 from tt_ext.guard import incidents
-from tt_ext.guard.policy import Guard, Outcome
+from tt_ext.guard.policy import Outcome
 from tt_ext.runtime.console import warn
 from tt_ext.runtime.machine import versions
 from tt_ext.training.step import TrainingStep, seed_of
@@ -20,8 +20,8 @@ _ACTIONS = {
 
 
 class IncidentRecorder:
-    def __init__(self, store: incidents.Incidents, guard: Guard) -> None:
-        self.store, self.guard = store, guard
+    def __init__(self, store: incidents.Incidents) -> None:
+        self.store = store
         self.last_folder: Path | None = None
 
     def record(self, step: TrainingStep, outcome: Outcome, weights_version: Any) -> dict[str, Any]:
