@@ -5,7 +5,9 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PA
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import pytest
+import torch
 from support.runs import Runner, Toys
 
 from tt_ext.drill.toys import write_toy
@@ -19,6 +21,13 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["TT_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _same_draws():
+    """What a test draws must not depend on the process, or on the tests that it ran before."""
+    torch.manual_seed(0)
+    np.random.seed(0)
 
 
 @pytest.fixture(autouse=True)

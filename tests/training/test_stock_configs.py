@@ -17,6 +17,8 @@ from tt_ext.training import distill
 from tt_ext.training.pair import Pair
 
 SHIPPED = sorted(RECIPES.glob("configs/*/*KD*.yaml"))
+# torchtune's configs say `seed: null`, which draws new adapters at each run.
+REPEATABLY_ON_CPU = ("device=cpu", "dtype=fp32", "seed=0")
 
 
 def test_torchtune_ships_kd_configs():
@@ -52,12 +54,14 @@ def test_qwen_config_runs_with_only_sizes_and_paths_changed(tmp_path, capsys):
         "batch_size=1",
         "gradient_accumulation_steps=1",
         "lr_scheduler.num_warmup_steps=1",
-        "optimizer.lr=0.05",
+        "optimizer.lr=0.001",  # Small enough that Adam does not overshoot.
     ]
-    distill(str(tmp_path / "c.yaml"), [f"output_dir={output.folder}", "device=cpu", "dtype=fp32", *small])
+    distill(str(tmp_path / "c.yaml"), [f"output_dir={output.folder}", *REPEATABLY_ON_CPU, *small])
 
     assert "using the fused loss" in capsys.readouterr().out
-    assert output.column("loss")[-1] < output.column("loss")[0]
+    first, after_warmup, third, last = output.column("loss")
+    assert first == pytest.approx(after_warmup)  # The schedule starts at a rate of zero.
+    assert after_warmup > third > last
     assert "kd_loss:" in next(output.folder.rglob("log_*.txt")).read_text()
     tokens = torch.arange(20)[None]
     adapted = peft.PeftModel.from_pretrained(oracle.load(student), output.folder / "adapter")
@@ -81,7 +85,7 @@ def test_distributed_llama_config_runs_with_only_sizes_and_paths_changed(tmp_pat
         {"source": "json", "data_files": str(rows), "cache_dir": str(tmp_path / "arrow")}
     )
     OmegaConf.save(config, tmp_path / "c.yaml")
-    distill(str(tmp_path / "c.yaml"), [f"output_dir={tmp_path / 'out'}", "device=cpu", "dtype=fp32"])
+    distill(str(tmp_path / "c.yaml"), [f"output_dir={tmp_path / 'out'}", *REPEATABLY_ON_CPU])
     assert Output(tmp_path / "out").column("skipped") == [False]
     assert oracle.load(tmp_path / "out/final").lm_head.out_features == 128_256
 
