@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 
 import pytest
-from support.runs import ALL_WEIGHTS, assert_same_weights, demo_chats, edit_json
+from support.runs import ALL_WEIGHTS, Touches, assert_same_weights, demo_chats, edit_json
 
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
@@ -91,11 +91,8 @@ def test_a_checkpoint_that_is_cut_short_is_named(run):
 
 
 def test_a_checkpoint_runs_no_code(run):
-    class Touches:
-        def __reduce__(self):
-            return open, (str(run.root / "touched"), "w")
-
-    (run(into="run").folder / "checkpoints/step_2/.metadata").write_bytes(pickle.dumps(Touches()))
+    trap = pickle.dumps(Touches(run.root / "touched"))
+    (run(into="run").folder / "checkpoints/step_2/.metadata").write_bytes(trap)
     with pytest.raises(UserError, match="which no checkpoint of ours holds"):
         run(RESUME, into="run")
     assert not (run.root / "touched").exists()

@@ -5,7 +5,7 @@ import torch
 from support import oracle
 from support.processes import TUNE, execute
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, chat, inject, weights_in
-from support.stock import KD, stock_config
+from support.stock import KD, stock_config, swaps
 
 from tt_ext.errors import UserError
 from tt_ext.replay.command import replay
@@ -70,26 +70,9 @@ def test_our_recipe_under_a_launcher(run, toys, device, settings):
 
 def test_the_swaps_in_the_stock_distributed_recipe(toys, tmp_path, device):
     """It needs NCCL, so a rehearsal gives the same config to the single-device recipe."""
-    swaps = {
-        "model": {
-            "_component_": "tt_ext.attention.device_aware",
-            "builder": "torchtune.models.llama3_2.lora_llama3_2",
-        },
-        "optimizer": {"_component_": "tt_ext.guard.AdamW"},
-        "loss": {"_component_": "tt_ext.losses.CEWithChunkedOutputLoss"},
-        "kd_loss": {"_component_": "tt_ext.losses.DistillLoss"},
-        "teacher_checkpointer": {
-            "_component_": "tt_ext.teacher.VocabCheckedCheckpointer",
-            "student_dir": str(toys.student),
-        },
-        "dataset": {
-            "_component_": "tt_ext.data.auto_dataset",
-            "source": str(tmp_path / "rows.jsonl"),
-            "packed": True,
-        },
-    }
     recipe = ["--nproc_per_node=1", "knowledge_distillation_distributed"] if device.type == "cuda" else [KD]
-    said = execute([*TUNE, *recipe, "--config", stock_config(tmp_path, toys, device=device.type, **swaps)])
+    config = stock_config(tmp_path, toys, device=device.type, **swaps(toys, tmp_path, KD))
+    said = execute([*TUNE, *recipe, "--config", config, "dataset.packed=True"])
     assert "Attention for torchtune.models" in said
     assert "is skipped" not in said
     assert all(x.isfinite().all() for x in weights_in(tmp_path / "out/epoch_0").values())

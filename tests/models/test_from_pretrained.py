@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 from support import oracle
-from support.runs import edit_json, edit_weights, weights_in
+from support.runs import Touches, edit_json, edit_weights, weights_in
 
 from tt_ext import models
 from tt_ext.compat import onednn
@@ -106,12 +106,8 @@ def test_a_bad_shard_is_named(toys, tmp_path, damage):
 
 
 def test_a_pickle_loads_only_if_it_holds_tensors_alone(copy, toys):
-    class Touches:
-        def __reduce__(self):
-            return open, (str(copy / "touched"), "w")
-
     (copy / "model.safetensors").unlink()
-    torch.save({"model.norm.weight": Touches()}, copy / "pytorch_model.bin")
+    torch.save({"model.norm.weight": Touches(copy / "touched")}, copy / "pytorch_model.bin")
     with pytest.raises(UserError, match="unsafe to load"):
         models.from_pretrained(str(copy))
     assert not (copy / "touched").exists()

@@ -71,6 +71,16 @@ class Runner:
         return f"data={write_lines(self.root / name, rows)}"
 
 
+@dataclass(frozen=True)
+class Touches:
+    """Unpickling it creates the file."""
+
+    file: Path
+
+    def __reduce__(self):
+        return open, (str(self.file), "w")
+
+
 def inject(fault, step=1, steps=1, rank=0):
     return f"guard.inject={{fault: {fault}, step: {step}, steps: {steps}, rank: {rank}}}"
 

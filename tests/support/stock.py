@@ -107,6 +107,28 @@ def stock_config(folder, toys, recipe=KD, rows=None, **changes):
     return str(folder / "config.yaml")
 
 
+def swaps(toys, folder, recipe):
+    """Every block of ours that this recipe can take."""
+    builder = model_block(toys.student, lora=not recipe.startswith("full"))["_component_"]
+    found = {
+        "model": {"_component_": "tt_ext.attention.device_aware", "builder": builder},
+        "optimizer": {"_component_": "tt_ext.guard.AdamW"},
+        "loss": {"_component_": "tt_ext.losses.CEWithChunkedOutputLoss"},
+        "dataset": {"_component_": "tt_ext.data.auto_dataset", "source": str(folder / "rows.jsonl")},
+    }
+    return found | (
+        {
+            "kd_loss": {"_component_": "tt_ext.losses.DistillLoss"},
+            "teacher_checkpointer": {
+                "_component_": "tt_ext.teacher.VocabCheckedCheckpointer",
+                "student_dir": "${checkpointer.checkpoint_dir}",
+            },
+        }
+        if recipe == KD
+        else {}
+    )
+
+
 def logged(folder, name):
     lines = (folder / "out/log.txt").read_text().splitlines()
     return [float(dict(pair.split(":") for pair in line.split("|")[1].split())[name]) for line in lines]

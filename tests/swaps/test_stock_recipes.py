@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.processes import TUNE, execute
 from support.runs import Toys, chat, demo_chats, edit_json, weights_in
-from support.stock import KD, logged, model_block, stock_config
+from support.stock import KD, logged, stock_config, swaps
 from torchtune._cli.tune import main as tune
 
 from tt_ext.attention.documents import Documents
@@ -17,27 +17,6 @@ from tt_ext.errors import UserError
 
 RECIPES = [KD, "lora_finetune_single_device", "full_finetune_single_device"]
 LONG_PROMPT = [chat("Hi", "Hello"), chat("word " * 600, "No."), chat("Bye", "Goodbye")]
-
-
-def swaps(toys, folder, recipe):
-    builder = model_block(toys.student, lora=not recipe.startswith("full"))["_component_"]
-    found = {
-        "model": {"_component_": "tt_ext.attention.device_aware", "builder": builder},
-        "optimizer": {"_component_": "tt_ext.guard.AdamW"},
-        "loss": {"_component_": "tt_ext.losses.CEWithChunkedOutputLoss"},
-        "dataset": {"_component_": "tt_ext.data.auto_dataset", "source": str(folder / "rows.jsonl")},
-    }
-    return found | (
-        {
-            "kd_loss": {"_component_": "tt_ext.losses.DistillLoss"},
-            "teacher_checkpointer": {
-                "_component_": "tt_ext.teacher.VocabCheckedCheckpointer",
-                "student_dir": "${checkpointer.checkpoint_dir}",
-            },
-        }
-        if recipe == KD
-        else {}
-    )
 
 
 def train(folder, toys, recipe, *overrides, **changes):
