@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= outputs/gpu-results.jsonl
 
-.PHONY: install demo lint pytest gpu-rehearsal test test-torch2.11 gpu-test bench tile-table check-tile-table
+.PHONY: install demo lint pytest gpu-rehearsal test gpu-test bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -33,9 +33,11 @@ gpu-rehearsal: install
 
 test: lint pytest gpu-rehearsal
 
+test-torch%:
+	$(MAKE) pytest gpu-rehearsal VENV=.venv-torch$* PINS="'torch==$*.*' $(NUMPY_PIN)"
+
 # The interpreter of torch 2.11's Triton needs an older numpy.
-test-torch2.11:
-	$(MAKE) pytest gpu-rehearsal VENV=.venv-torch2.11 PINS="'torch==2.11.*' 'numpy<2.4'"
+test-torch2.11: NUMPY_PIN = 'numpy<2.4'
 
 gpu-test:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, run make gpu-rehearsal.")'
