@@ -16,6 +16,7 @@ from tt_ext.attention.choice import Choice, choose
 from tt_ext.attention.documents import Backend, Documents
 from tt_ext.attention.ladder import Heads
 from tt_ext.attention.stock_masks import document_lengths
+from tt_ext.compat.pytorch import allow_expanded_graph_outputs
 from tt_ext.compat.tune import wrap_attention_call
 from tt_ext.config import components, typed
 from tt_ext.config.schema import AttentionConfig
@@ -54,7 +55,9 @@ def device_aware(
         )
     layouts: dict[Heads, _Layouts] = {}
     for module in modules:
-        # torchtune repeats the key heads before it attends.
+        # torchtune repeats the key heads before it attends: a lone one as a view, where our graph breaks.
+        if module.num_kv_heads == 1:
+            allow_expanded_graph_outputs()
         heads = Heads(module.num_heads, module.num_heads, module.head_dim, weight.dtype, backward=True)
         if heads not in layouts:
             # In a thread, out of reach of the recipe's `with torch.device(...)`.

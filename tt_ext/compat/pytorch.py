@@ -19,6 +19,14 @@ def allow_recompiles(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
+def allow_expanded_graph_outputs() -> None:
+    """Before 2.13, backward copies a gradient into its output's strides, which fails if one is zero."""
+    from torch._functorch import config
+
+    if torch.__version__ < "2.13":
+        config.guess_tangent_strides_as_outputs = False
+
+
 def kernel_limit_errors() -> tuple[type[BaseException], ...]:
     """What inductor and Triton raise for a kernel that they cannot build or launch on this device."""
     from torch._inductor import exc, select_algorithm
