@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ class HFTokenizer:
         self.bos_id: int | None = self.hf.bos_token_id
         self.eos_id: int | None = self.hf.eos_token_id
         self.pad_id: int = next((i for i in (self.hf.pad_token_id, self.eos_id) if i is not None), 0)
+        self._configured_stops = _configured_stops(model_folder(source))
         self.template: ChatTemplate | None = None
+        self.template_owner: Any = None  # the transformers tokenizer that renders the template
         if chat_template or self.hf.chat_template:
             self._use_template(chat_template or self.hf.get_chat_template(), self.hf)
 
@@ -38,10 +41,12 @@ class HFTokenizer:
         if self.template is None and _has_tokenizer(folder) and (other := _load(str(folder))).chat_template:
             say(f"Data: {self.source} has no chat template, so chats use that of {source}.")
             self._use_template(other.get_chat_template(), other)
+            self._configured_stops |= _configured_stops(folder)
 
     def _use_template(self, text: str, owner: Any) -> None:
         # The owner renders it, because `eos_token` in a template means the owner's.
         self.template = ChatTemplate(text, owner.apply_chat_template)
+        self.template_owner = owner
         self._template_tokens = {name: str(token) for name, token in owner.special_tokens_map.items()}
 
     @functools.cached_property
@@ -115,6 +120,11 @@ class HFTokenizer:
         last = int(probe.tokens[probe.supervised][-1])
         return last if last in self._control_ids else self.eos_id
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Every token that ends an answer."""
+        return sorted(n for n in {self.eos_id, self.end_of_turn_id, *self._configured_stops} if n is not None)
+
     def __call__(self, sample: Mapping[str, Any], inference: bool = False) -> dict[str, Any]:
         """For torchtune's data sets: its messages become tokens, and a mask that is True where not trained."""
         messages = sample["messages"]
@@ -161,6 +171,15 @@ def hf_tokenizer(
     except (OSError, UnicodeError) as error:
         raise UserError(f"tokenizer.chat_template must name a Jinja file: {first_line(error)}.") from error
     return HFTokenizer(source, max_seq_len, template)
+
+
+def _configured_stops(folder: Path) -> set[int]:
+    stops: set[int] = set()
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.is_file():
+            ids = json.loads(file.read_bytes()).get("eos_token_id")
+            stops.update(n for n in (ids if isinstance(ids, list) else [ids]) if isinstance(n, int))
+    return stops
 
 
 def _has_tokenizer(folder: Path) -> bool:
