@@ -22,6 +22,10 @@ def within(default: Any, low: float, high: float | None = None) -> Any:
     return field(default=default, metadata={"low": low, "high": high})
 
 
+def above(default: Any, low: float) -> Any:
+    return field(default=default, metadata={"above": low})
+
+
 InjectedFault = Literal[
     "teacher_nan",
     "student_nan",
@@ -33,6 +37,11 @@ InjectedFault = Literal[
     "spike",
     "divergence",
     "no_labels",
+    "bad_data",
+    "slow_divergence",
+    "out_of_memory",
+    "hang",
+    "signal",
 ]
 
 
@@ -54,7 +63,8 @@ class GuardConfig:
     spike_window: int = within(128, 8)
     rollback_after: int = within(5, 1)
     max_rollbacks: int = within(3, 0)
-    max_skipped_steps: int = within(100, 0)
+    max_skipped_steps: int | None = within(None, 0)
+    max_skipped_rate: float | None = within(0.5, 0, 1)
     max_incident_gb: float = within(10.0, 0)
     inject: Injection = Injection()
 
@@ -129,8 +139,10 @@ class Config:
 
     resume_from_checkpoint: bool = False
     save_every_n_steps: int | None = within(500, 1)
+    save_every_n_minutes: float | None = above(30, 0)
     keep_last_n_checkpoints: int | None = within(2, 1)
     save_adapter_weights_only: bool = False
+    hang_timeout_minutes: float | None = above(30, 0)
 
     run_val_every_n_steps: int | None = within(None, 1)
     metric_logger: Component | None = None

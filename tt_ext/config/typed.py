@@ -1,6 +1,7 @@
 """Plain values to the schema's dataclasses, with errors that name the key."""
 
 import dataclasses
+import math
 import types
 import typing
 from collections.abc import Mapping
@@ -72,6 +73,12 @@ def _describe(hint: Any) -> str:
 
 def _check_range(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
     if not bounds or not isinstance(value, int | float):
+        return
+    if "above" in bounds:
+        if not bounds["above"] < value < math.inf:
+            raise UserError(
+                f"{key} is {value}, but it must be a finite number above {bounds['above']}, or null."
+            )
         return
     low, high = bounds["low"], bounds["high"]
     if not (low <= value and (high is None or value <= high)):

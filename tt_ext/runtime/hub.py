@@ -6,53 +6,86 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from tt_ext.errors import UserError, first_line
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
+# The commit that each (hub id, revision) first led to. A branch may move while this process runs.
+_commits: dict[tuple[str, str | None], str] = {}
+
 
 def looks_like_hub_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
 
 
-def model_folder(source: str, weights: bool = False) -> Path:
+def model_folder(source: str, weights: bool = False, revision: str | None = None) -> Path:
     """The folder with the model's config and tokenizer; with `weights`, its tensors too."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists() or not looks_like_hub_id(source):
-        raise UserError(f"'{source}' is neither a model folder nor a hub id (owner/name). Check the path.")
+    commit = resolved_revision(source, revision)
+    if commit is None:
+        return Path(source).expanduser().resolve()
     if not weights:
-        return _download(source, _SMALL_FILES)
-    folder = _download(source, (*_SMALL_FILES, "model*.safetensors"))
+        return _download(source, commit, _SMALL_FILES)
+    folder = _download(source, commit, (*_SMALL_FILES, "model*.safetensors"))
     if any(folder.glob("model*.safetensors")):
         return folder
-    return _download(source, (*_SMALL_FILES, "pytorch_model*.bin"))
+    return _download(source, commit, (*_SMALL_FILES, "pytorch_model*.bin"))
 
 
-def downloaded_folder(source: str) -> Path | None:
+def resolved_revision(source: str, revision: str | None = None) -> str | None:
+    """The commit hash of a branch, tag or commit, the same for this whole process. None for a local folder."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise UserError(
+                f"'{source}' is a folder here, so it has no revision '{revision}'. "
+                "Give a hub id, or set that block's revision to null."
+            )
+        return None
+    if path.exists() or not looks_like_hub_id(source):
+        raise UserError(f"'{source}' is neither a model folder nor a hub id (owner/name). Check the path.")
+    if (source, revision) not in _commits:
+        # The hub's cache names each snapshot folder after its commit.
+        _commits[source, revision] = _download(source, revision, _SMALL_FILES).name
+    return _commits[source, revision]
+
+
+def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
     """The model's folder if it is on this disk already. Asks no server."""
     if (path := Path(source).expanduser()).is_dir():
         return path.resolve()
-    config = try_to_load_from_cache(source, "config.json") if looks_like_hub_id(source) else None
+    if not looks_like_hub_id(source):
+        return None
+    config = try_to_load_from_cache(
+        source, "config.json", revision=_commits.get((source, revision), revision)
+    )
     return Path(config).parent if isinstance(config, str) else None
 
 
 @functools.cache
-def _download(repo: str, patterns: tuple[str, ...]) -> Path:
+def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     try:
         # A bar for the weights only.
         with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
-            return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+            return Path(
+                snapshot_download(
+                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                )
+            )
     except GatedRepoError as error:
         raise UserError(
             f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then run `hf auth login`."
         ) from error
-    except Exception as error:  # The hub client lets its HTTP library's own errors through.
+    except RevisionNotFoundError as error:
         raise UserError(
-            f"'{repo}' is no folder here, and the hub did not give it: {first_line(error)}.\n"
+            f"{repo} has no revision '{revision}'. Set `revision` to a branch, a tag or a commit hash from "
+            f"https://huggingface.co/{repo}/commits."
+        ) from error
+    except Exception as error:  # The hub client lets its HTTP library's own errors through.
+        wanted = "it" if revision is None else f"its revision '{revision}'"
+        raise UserError(
+            f"'{repo}' is no folder here, and the hub did not give {wanted}: {first_line(error)}.\n"
             "Check the name and the connection; for a private model run `hf auth login`."
         ) from error
