@@ -21,6 +21,8 @@ def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
     losses = _losses(counts, jobs[0].max_seq_len)
     if counts.rows == 0:
         raise UserError(f"{source} holds no rows. Check the path.")
+    for sentence, seen in counts.warnings.items():
+        warn(f"{seen['rows']:,} rows {sentence.removesuffix('.')}. The first is {seen['first']}.")
     if len(corpus) == 0:
         raise UserError(
             f"No row of {source} is left to learn from: {'; '.join(losses)}.\n"
@@ -28,11 +30,6 @@ def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
         )
     totals = f"{counts.rows:,} rows of {source} give {counts.supervised_tokens:,} supervised tokens"
     say(f"{title}: {'; '.join([totals, *losses])}.")
-    if counts.control_text:
-        warn(
-            f"{counts.control_text:,} chats spell a control token inside a message, first at "
-            f"{counts.first_control_text}. It is read as ordinary text, so it ends no turn."
-        )
     return corpus
 
 

@@ -15,9 +15,9 @@ from tt_ext.data import formats, stock
 from tt_ext.data.accounting import counted_corpus
 from tt_ext.data.corpus import Corpus, Items
 from tt_ext.data.readers import Reading
-from tt_ext.data.samples import Chat, Document, document
+from tt_ext.data.samples import Chat, Document, Encoded, document
 from tt_ext.data.sources import TRAINING_SPLITS, find_parts
-from tt_ext.data.tokenising import Encoded, Job, Overlong
+from tt_ext.data.tokenising import Job, Overlong
 from tt_ext.data.tokenizer import HFTokenizer
 from tt_ext.errors import UserError
 
@@ -69,10 +69,17 @@ class AutoDataset:
         encoder = self.tokenizer if is_ours else stock.Encoder(self.tokenizer)
         if not isinstance(sample, Chat):
             return Encoded([encoder.encode_text(sample)])
-        chat = encoder.encode_chat(sample) if sample.messages else document([], [])
+        encoded: Any = encoder.encode_chat(sample) if sample.messages else document([], [])
+        if isinstance(encoded, Document):
+            spelled = is_ours and self.tokenizer.control_text.occurs_in(sample)
+            warning = (
+                "spell a control token inside a message. It is read as ordinary text, so it ends no turn."
+            )
+            encoded = Encoded([encoded], True, (warning,) if spelled else ())
         if self.train_on_input:
-            chat = document(chat.tokens, np.ones(len(chat.tokens)))
-        return Encoded([chat], True, is_ours and self.tokenizer.control_text.occurs_in(sample))
+            documents = [document(doc.tokens, np.ones(len(doc.tokens))) for doc in encoded.documents]
+            encoded = encoded._replace(documents=documents)
+        return encoded
 
 
 class _PackedAutoDataset(AutoDataset, PackedDataset):

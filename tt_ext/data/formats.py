@@ -33,6 +33,7 @@ _OPTIONAL = {
     "input": ("input", "context"),
     "tools": ("tools",),
     "labels": ("labels",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
 _SYNONYMS = {
     "conversations": "messages",
@@ -139,6 +140,7 @@ def _chat(turns: list[tuple[dict[str, Any], bool]], cells: Row) -> Chat:
         [message for message, _ in turns],
         [trained for _, trained in turns],
         _as_list(tools) if tools else None,
+        _maybe_json(cells.get("chat_template_kwargs") or None, "its chat_template_kwargs"),
     )
 
 
@@ -159,11 +161,18 @@ def _turn(given: Any, what: str) -> tuple[dict[str, Any], bool]:
         raise BadRow(f"{what} has the role '{name}', which is none of: {', '.join(_ROLES)}")
     content = fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else None)
+    reasoning = [fields[key] for key in ("reasoning_content", "thinking", "reasoning") if fields.get(key)][:1]
+    if isinstance(content, list):
+        thoughts = [
+            p for p in content if isinstance(p, Mapping) and p.get("type") in ("thinking", "reasoning")
+        ]
+        reasoning += [part.get(part["type"]) or part.get("text") or "" for part in thoughts]
+        content = [part for part in content if part not in thoughts]
     if content is None and not calls:
         raise BadRow(f"{what} has no content")
-    message: dict[str, Any] = {
-        key: fields[key] for key in ("name", "tool_call_id", "reasoning_content") if key in fields
-    }
+    message: dict[str, Any] = {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
+    if reasoning:
+        message["reasoning_content"] = _text(reasoning, f"{what}'s reasoning")
     message |= {"role": _ROLE_OF[name], "content": _text("" if content is None else content, what)}
     if calls:
         message["tool_calls"] = [

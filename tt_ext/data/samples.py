@@ -1,13 +1,17 @@
 """One sample, on its way from a row to tokens."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 IGNORE = -100
+
+# Which rules turn rows into tokens and labels. Runs and teacher caches record it, and keep the rules that
+# they began with. data/labels_v1 has those of version 1.
+LABELS_VERSION = 2
 
 # Far above any real row: the longest is some four million tokens.
 LONGEST_ROW = 2**24  # characters
@@ -21,9 +25,12 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]  # as chat templates take them
+    # As chat templates take them. Each has a role and content (a str), and may have reasoning_content,
+    # tool_calls (with arguments as an object), name and tool_call_id.
+    messages: list[dict[str, Any]]
     trained: list[bool]  # by message: is it an answer to learn from?
     tools: list[Any] | None = None
+    template_kwargs: dict[str, Any] | None = None  # the row's own, which override the tokenizer's
 
 
 class Document(NamedTuple):
@@ -32,6 +39,16 @@ class Document(NamedTuple):
     tokens: np.ndarray  # int32
     supervised: np.ndarray  # bool: this token is predicted from those before it. Never the first.
     origin: str = ""  # where the user finds it
+
+
+class Encoded(NamedTuple):
+    """What one row becomes."""
+
+    documents: Sequence[Document]
+    is_chat: bool = False
+    # Fixed sentences that complete "N rows ..." and give the way out. Each is counted, and printed once.
+    warnings: tuple[str, ...] = ()
+    unread_columns: tuple[str, ...] = ()
 
 
 def document(tokens: Any, supervised: Any) -> Document:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import xxhash
 from tt_ext.data.samples import Document
 from tt_ext.runtime.files import read_json, write_json
 
-VERSION = 1  # Part of the cache key: raise it when the same rows would give other files.
+VERSION = 2  # Part of the cache key: raise it when the same rows would give other files.
 
 _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
 
@@ -28,15 +28,21 @@ class Counts:
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
     bad: int = 0  # rows that could not be read, and were skipped
-    control_text: int = 0  # chats with a message that spells a control token
     supervised_tokens: int = 0
     first_bad: str = ""
-    first_control_text: str = ""
+    warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # sentence -> its rows, and the first
+
+    def add_warning(self, sentence: str, rows: int, first: str) -> None:
+        self.warnings.setdefault(sentence, {"rows": 0, "first": first})["rows"] += rows
 
     def __add__(self, other: "Counts") -> "Counts":
-        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
-        sums: list[Any] = [(a or b) if isinstance(a, str) else a + b for a, b in pairs]
-        return Counts(*sums)
+        total = Counts(first_bad=self.first_bad or other.first_bad)
+        for name, value in vars(self).items():
+            if isinstance(value, int):
+                setattr(total, name, value + getattr(other, name))
+        for sentence, seen in (*self.warnings.items(), *other.warnings.items()):
+            total.add_warning(sentence, **seen)
+        return total
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
 
 from tt_ext.data import store
-from tt_ext.data.samples import BadRow, Document, document
+from tt_ext.data.samples import BadRow, Document, Encoded, document
 from tt_ext.data.sources import Part
 from tt_ext.data.store import Chunk, Counts, TokenStore
 from tt_ext.errors import UserError
@@ -29,12 +29,6 @@ Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its row
 
 _ROWS_PER_TASK = 500
 _MOST_WORKERS = 32
-
-
-class Encoded(NamedTuple):
-    documents: Sequence[Document]
-    is_chat: bool = False
-    spells_control_token: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,18 +119,18 @@ def _encode(job: Job, task: Task) -> Chunk:
     counts, kept, index = Counts(rows=len(rows)), [document([], [])], []
     for number, value in rows:
         try:
-            documents, is_chat, spells_control_token = job.encode(value)
+            encoded = job.encode(value)
         except BadRow as error:
             fault = f"{job.parts[part].name}, row {number}: {error}"
             if not job.skip_bad_rows:
                 raise UserError(f"{fault}.{job.way_out}") from None
             counts += Counts(bad=1, first_bad=fault)
             continue
-        if spells_control_token:
-            counts += Counts(control_text=1, first_control_text=f"{job.parts[part].name}, row {number}")
-        counts.chats += is_chat
-        rule = job.overlong or ("truncate" if is_chat else "split")
-        for whole in documents:
+        for sentence in dict.fromkeys(encoded.warnings):
+            counts.add_warning(sentence, 1, f"{job.parts[part].name}, row {number}")
+        counts.chats += encoded.is_chat
+        rule = job.overlong or ("truncate" if encoded.is_chat else "split")
+        for whole in encoded.documents:
             for piece in _fit(whole, job.max_seq_len, rule, counts):
                 kept.append(piece)
                 index.append((len(piece.tokens), part, number))

@@ -12,6 +12,7 @@ from tt_ext.data import stock
 from tt_ext.data.accounting import counted_corpus, marked
 from tt_ext.data.corpus import Corpus, Items
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
+from tt_ext.data.samples import LABELS_VERSION
 from tt_ext.data.sources import VALIDATION_SPLITS
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
@@ -24,6 +25,7 @@ class Data:
     train: Items
     validation: Items | None
     summary: dict[str, Any]
+    labels_version: int = LABELS_VERSION
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -34,7 +36,9 @@ class Data:
         return Corpus(list({id(store): store for corpus in self.corpora for store in corpus.stores}.values()))
 
 
-def prepare_data(config: Config, tokenizer: Any, scratch: Path, world: World) -> Data:
+def prepare_data(
+    config: Config, tokenizer: Any, scratch: Path, world: World, labels_version: int | None = None
+) -> Data:
     """The first rank tokenises. The others then find its cache, or build their own machine's."""
     if world.is_first:
         files.remove(scratch)
@@ -73,6 +77,7 @@ def _prepare(config: Config, tokenizer: Any, scratch: Path) -> Data:
     items = Items(train, capacity, mix=config.shuffle)
     summary: dict[str, Any] = dataclasses.asdict(train.counts) | {
         "sources": [part for store in train.stores for part in store.parts],
+        "labels_version": LABELS_VERSION,
         "documents": len(train),
         "tokens": int(train.lengths.sum()),
         "validation_documents": len(held_out or ()),
