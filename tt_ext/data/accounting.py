@@ -4,7 +4,9 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from tt_ext.data import folders
 from tt_ext.data.corpus import Corpus
+from tt_ext.data.messages import quote
 from tt_ext.data.samples import Document
 from tt_ext.data.store import Counts
 from tt_ext.data.tokenising import Job, tokenise
@@ -15,10 +17,16 @@ _SHOWN = 300  # characters of each stretch of a sample
 
 
 def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
+    for job in jobs:
+        folders.announce(title, [part.name for part in job.parts], job.left_out)
     corpus = Corpus([tokenise(job, scratch / str(number)) for number, job in enumerate(jobs)])
     counts, names = corpus.counts, [part.name for job in jobs for part in job.parts]
     source = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     losses = _losses(counts, jobs[0].max_seq_len)
+    for note in counts.notes:
+        say(f"{title}: {note}")
+    if names := ", ".join(map(quote, counts.unread_columns)):
+        say(f"{title}: columns that are not read: {names}. To use one, name it in dataset.columns.")
     if counts.rows == 0:
         raise UserError(f"{source} holds no rows. Check the path.")
     for sentence, seen in counts.warnings.items():
@@ -40,6 +48,7 @@ def _losses(counts: Counts, limit: int | None) -> list[str]:
         f"dropped for being over max_seq_len {limit}": counts.too_long,
         "dropped for having no supervised token"
         + (f" in the first {limit}" if limit else ""): counts.unsupervised,
+        "left out for the label false, which marks a bad answer": counts.marked_bad,
         f"skipped as bad, first {counts.first_bad}": counts.bad,
     }
     return [f"{count:,} {what}" for what, count in kinds.items() if count]

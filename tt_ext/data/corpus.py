@@ -33,9 +33,17 @@ class Corpus:
         """Of the whole stores."""
         return sum((store.counts for store in self.stores), Counts())
 
+    def row_starts(self) -> np.ndarray:
+        """By document: is it the first of its row?"""
+        return np.concatenate([store.row_starts() for store in self.stores])[self.numbers]
+
+    def row_hashes(self) -> np.ndarray:
+        """One for each row. Rows with the same tokens have the same hash."""
+        return np.concatenate([store.row_hashes for store in self.stores])[self.numbers][self.row_starts()]
+
     def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """The rest, and that share of the rows. It ignores the seed, so that runs can be compared."""
-        rows = np.concatenate([store.row_starts() for store in self.stores])[self.numbers].cumsum() - 1
+        rows = self.row_starts().cumsum() - 1
         total = int(rows[-1]) + 1
         if total < 2:
             raise UserError("The data has one row, so none can be held out. Add rows, or set val_data=null.")
@@ -47,13 +55,22 @@ class Corpus:
 class Items:
     """Packs of up to `capacity` tokens, or single documents if that is None."""
 
-    def __init__(self, corpus: Corpus, capacity: int | None, mix: bool) -> None:
+    def __init__(
+        self, corpus: Corpus, capacity: int | None, mix: bool, keep_rows_together: bool = True
+    ) -> None:
         self.corpus, self.capacity = corpus, capacity
         self._order, self._ends = np.arange(len(corpus)), np.arange(1, len(corpus) + 1)
         if capacity is not None:
-            arrivals = permutation(len(corpus), 0) if mix else self._order
-            packed, self._ends = pack(corpus.lengths[arrivals].tolist(), capacity)
-            self._order = arrivals[packed]
+            # A split chat's documents share a prefix, which is computed once only within a micro-batch.
+            starts = _group_starts(corpus, capacity) if keep_rows_together else self._order
+            sizes = np.diff(starts, append=len(corpus))
+            arrivals = permutation(len(starts), 0) if mix else np.arange(len(starts))
+            packed, ends = pack(np.add.reduceat(corpus.lengths, starts)[arrivals].tolist(), capacity)
+            groups = arrivals[packed]
+            group_ends = sizes[groups].cumsum()
+            shifts = starts[groups] - (group_ends - sizes[groups])
+            self._order = np.arange(len(corpus)) + np.repeat(shifts, sizes[groups])
+            self._ends = group_ends[ends - 1]
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -67,6 +84,15 @@ class Items:
         """Equal for two runs only if each item holds the same tokens and labels."""
         layout = self.corpus.numbers[self._order].tobytes() + self._ends.tobytes()
         return xxhash.xxh3_128_hexdigest("".join(s.digest for s in self.corpus.stores).encode() + layout)
+
+
+def _group_starts(corpus: Corpus, capacity: int) -> np.ndarray:
+    """The first document of each group: consecutive documents of one row that fit into one pack."""
+    is_start, used = corpus.row_starts(), 0
+    for number in np.flatnonzero(~is_start).tolist():
+        used = corpus.lengths[number] + (corpus.lengths[number - 1] if is_start[number - 1] else used)
+        is_start[number] = used > capacity
+    return np.flatnonzero(is_start)
 
 
 def permutation(count: int, *seed: int) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The `dataset` component for data in the user's own files or on the hub."""
 
 import codecs
+import dataclasses
 import functools
+import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,14 @@ from torchtune.datasets import PackedDataset
 from tt_ext.data import formats, stock
 from tt_ext.data.accounting import counted_corpus
 from tt_ext.data.corpus import Corpus, Items
+from tt_ext.data.labels_v1 import jobs as jobs_v1
+from tt_ext.data.labels_v1 import layouts as layouts_v1
+from tt_ext.data.labels_v1.tokenizer import Tokenizer as TokenizerV1
+from tt_ext.data.messages import EMPTY_ANSWER, Findings
 from tt_ext.data.readers import Reading
-from tt_ext.data.samples import Chat, Document, Encoded, document
+from tt_ext.data.samples import LABELS_VERSION, LONGEST_CHAT, BadRow, Chat, Document, Encoded, document
 from tt_ext.data.sources import TRAINING_SPLITS, find_parts
+from tt_ext.data.text_rows import TextEncoder, foreign_marker_warnings
 from tt_ext.data.tokenising import Job, Overlong
 from tt_ext.data.tokenizer import HFTokenizer
 from tt_ext.errors import UserError
@@ -36,14 +43,25 @@ class AutoDataset:
     overlong: Overlong | None
     encoding: str | None
     skip_bad_rows: bool
+    labels_version: int = LABELS_VERSION
 
     def job(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> Job:
-        reading = Reading(functools.partial(formats.is_header, columns=self.columns), self.encoding)
-        parts = find_parts(self.source, self.name, [self.split] if self.split else default_splits, reading)
-        tokenizer = stock.tokenizer_fingerprint(self.tokenizer)
-        settings = tokenizer and repr((tokenizer, self.columns, self.train_on_input, self.encoding))
+        splits = (self.split,) if self.split else tuple(default_splits)
+        encode: Callable[[Any], Encoded]
+        if self.labels_version == 1:
+            is_header, tokenizer = layouts_v1.is_header, jobs_v1.fingerprint(self.tokenizer)
+            encode = functools.partial(jobs_v1.encode_row, self.tokenizer, self.columns, self.train_on_input)
+        else:
+            is_header, tokenizer = formats.is_header, stock.tokenizer_fingerprint(self.tokenizer)
+            encode = self._encode
+        reading = Reading(
+            functools.partial(is_header, columns=self.columns), self.encoding, splits, self.labels_version
+        )
+        parts, left_out = find_parts(self.source, self.name, reading)
+        options = (self.columns, self.train_on_input, self.encoding, splits, self.labels_version)
+        settings = tokenizer and repr((tokenizer, *options))
         return Job(
-            parts, self._encode, settings, self.tokenizer.max_seq_len, self.overlong, self.skip_bad_rows
+            parts, encode, settings, self.tokenizer.max_seq_len, self.overlong, self.skip_bad_rows, left_out
         )
 
     def __len__(self) -> int:
@@ -59,27 +77,82 @@ class AutoDataset:
     def items(self) -> Items:
         with tempfile.TemporaryDirectory() as scratch:  # A mapped file outlives its name.
             corpus: Corpus = counted_corpus("Data", [self.job()], Path(scratch))
-        return Items(corpus, self.tokenizer.max_seq_len if self.packed else None, mix=True)
+        capacity = self.tokenizer.max_seq_len if self.packed else None
+        return Items(corpus, capacity, mix=True, keep_rows_together=self.labels_version > 1)
+
+    @functools.cached_property
+    def _text_encoder(self) -> TextEncoder | None:
+        """None for one of torchtune's tokenizers, which has no chat template to recognise."""
+        return TextEncoder(self.tokenizer) if isinstance(self.tokenizer, HFTokenizer) else None
 
     def _encode(self, value: Any) -> Encoded:
-        sample = formats.parse(value, self.columns)
+        sample, findings, is_text_pair = formats.parse(value, self.columns)
+        if sample is None:
+            return Encoded([], is_marked_bad=True)
         if isinstance(sample, Document):
-            return Encoded([sample])
-        is_ours = isinstance(self.tokenizer, HFTokenizer)
-        encoder = self.tokenizer if is_ours else stock.Encoder(self.tokenizer)
-        if not isinstance(sample, Chat):
-            return Encoded([encoder.encode_text(sample)])
-        encoded: Any = encoder.encode_chat(sample) if sample.messages else document([], [])
-        if isinstance(encoded, Document):
-            spelled = is_ours and self.tokenizer.control_text.occurs_in(sample)
-            warning = (
-                "spell a control token inside a message. It is read as ordinary text, so it ends no turn."
+            encoded = Encoded([sample])
+        elif isinstance(sample, Chat):
+            _check_length(sample)
+            encoded = self._encode_pair(sample, findings) if is_text_pair else self._encode_chat(sample)
+            if self.train_on_input:
+                encoded = encoded._replace(documents=_supervise_inputs(encoded.documents))
+        elif self._text_encoder:
+            encoded = self._text_encoder.encode_text(sample)
+        else:
+            encoded = Encoded(
+                [stock.Encoder(self.tokenizer).encode_text(sample)], False, foreign_marker_warnings(sample)
             )
-            encoded = Encoded([encoded], True, (warning,) if spelled else ())
+        return encoded._replace(
+            warnings=(*findings.warnings, *encoded.warnings), unread_columns=tuple(findings.unread_columns)
+        )
+
+    def _encode_pair(self, chat: Chat, findings: Findings) -> Encoded:
+        *system, question, answer = chat.messages
+        prompt, completion = question["content"], answer["content"]
+        if encoder := self._text_encoder:
+            if encoder.is_rendered(prompt + completion):
+                # Whatever the template should have written of these is in the prompt by now, or nowhere.
+                extras = {"system": system, "tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
+                findings.unread_columns += [name for name, value in extras.items() if value]
+                return Encoded([encoder.encode_rendered_pair(prompt, completion)], True)
+            prompt, completion = encoder.without_ends(prompt, completion)
+        findings.warnings += foreign_marker_warnings(prompt)
+        if not completion.strip():
+            return Encoded([], True, (EMPTY_ANSWER,))
+        messages = [*system, question | {"content": prompt}, answer | {"content": completion}]
+        return self._encode_chat(dataclasses.replace(chat, messages=messages))
+
+    def _encode_chat(self, chat: Chat) -> Encoded:
+        has_answer = any(message["role"] == "assistant" for message in chat.messages)
+        if not (any(chat.trained) or (self.train_on_input and has_answer)):
+            return Encoded([], True)
         if self.train_on_input:
-            documents = [document(doc.tokens, np.ones(len(doc.tokens))) for doc in encoded.documents]
-            encoded = encoded._replace(documents=documents)
+            chat = dataclasses.replace(chat, trained=[m["role"] == "assistant" for m in chat.messages])
+        encoder = self.tokenizer if self._text_encoder else stock.Encoder(self.tokenizer)
+        encoded: Any = encoder.encode_chat(chat)
+        if isinstance(encoded, Document):
+            spelled = self._text_encoder and self.tokenizer.control_text.occurs_in(chat)
+            return Encoded([encoded], True, ("spell a control token inside a message",) if spelled else ())
         return encoded
+
+
+def _check_length(chat: Chat) -> None:
+    length = sum(len(m["content"]) + len(m.get("reasoning_content", "")) for m in chat.messages)
+    calls = [m["tool_calls"] for m in chat.messages if "tool_calls" in m]
+    if calls or chat.tools:
+        length += len(json.dumps([calls, chat.tools], ensure_ascii=False, default=str))
+    if length > LONGEST_CHAT:
+        raise BadRow(f"it is longer than the limit of {LONGEST_CHAT:,} characters for a chat")
+
+
+def _supervise_inputs(documents: Sequence[Document]) -> list[Document]:
+    """Supervises every token. The prefix that a split chat's documents share is trained only in the first."""
+    result, previous = [], np.empty(0, dtype=np.int32)
+    for tokens, supervised, _ in documents:
+        shared = np.logical_and.accumulate(tokens[: len(previous)] == previous[: len(tokens)]).sum()
+        result.append(document(tokens, supervised | (np.arange(len(tokens)) >= shared)))
+        previous = tokens
+    return result
 
 
 class _PackedAutoDataset(AutoDataset, PackedDataset):
@@ -120,8 +193,20 @@ def auto_dataset(
             f"dataset.encoding is '{encoding}', which is unknown. Use a name like cp1251."
         ) from error
     named = formats.explicit_columns(columns) if columns else None
+    # The user's own component may build on this one, in a run that keeps its old labels.
+    version = 1 if isinstance(tokenizer, TokenizerV1) else LABELS_VERSION
     return (_PackedAutoDataset if packed else AutoDataset)(
-        tokenizer, source, packed, named, split, name, train_on_input, overlong, encoding, skip_bad_rows
+        tokenizer,
+        source,
+        packed,
+        named,
+        split,
+        name,
+        train_on_input,
+        overlong,
+        encoding,
+        skip_bad_rows,
+        version,
     )
 
 

@@ -15,6 +15,7 @@ LABELS_VERSION = 2
 
 # Far above any real row: the longest is some four million tokens.
 LONGEST_ROW = 2**24  # characters
+LONGEST_CHAT = 2**22  # characters. A chat is tokenised in one call, which takes about 200 bytes for each.
 DEEPEST_NESTING = 64
 TOO_LONG = f"is longer than the limit of {LONGEST_ROW:,} characters"
 
@@ -49,6 +50,7 @@ class Encoded(NamedTuple):
     # Fixed sentences that complete "N rows ..." and give the way out. Each is counted, and printed once.
     warnings: tuple[str, ...] = ()
     unread_columns: tuple[str, ...] = ()
+    is_marked_bad: bool = False  # Its label says that it must not be trained on.
 
 
 def document(tokens: Any, supervised: Any) -> Document:

@@ -1,7 +1,6 @@
 """What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,9 @@ import datasets
 import xxhash
 
 from tt_ext.compat.tune import arrow_fingerprint
+from tt_ext.data import folders
+from tt_ext.data.arrow_rows import arrow_rows
+from tt_ext.data.labels_v1 import folders as folders_v1
 from tt_ext.data.readers import Reading, Rows, kind_of, read_rows
 from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.runtime.hub import looks_like_hub_id
@@ -28,36 +30,20 @@ class Part:
     rows: Callable[[], Rows]
 
 
-def find_parts(source: str, subset: str | None, splits: Sequence[str], reading: Reading) -> list[Part]:
-    """Of a source with splits, the first of `splits` that it has."""
+def find_parts(source: str, subset: str | None, reading: Reading) -> tuple[list[Part], dict[str, str]]:
+    """What to read, and why each other file of a folder is left out."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), splits)]
+        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), reading)], {}
     if path.is_dir():
-        return [_file_part(file, reading) for file in _files_in(path, splits)]
+        choose = folders_v1.choose_files if reading.labels_version == 1 else folders.choose_files
+        files, left_out = choose(path, reading.splits)
+        return [_file_part(file, reading) for file in files], left_out
     if path.is_file():
-        return [_file_part(path, reading)]
+        return [_file_part(path, reading)], {}
     if kind_of(path) or not looks_like_hub_id(source):
         raise UserError(f"The data '{source}' is no file, folder or hub id (owner/name). Check the path.")
-    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), splits)]
-
-
-def _files_in(folder: Path, splits: Sequence[str]) -> list[Path]:
-    names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*"))}
-    files = [path for path, name in names.items() if kind_of(path) and "/." not in f"/{name}"]
-    if not files:
-        raise UserError(f"{folder} holds no JSON, JSONL, CSV, Parquet or text file. Check the path.")
-    words = {file: set(re.split(r"[^a-z]+", names[file])) for file in files}
-    if tuple(splits) == TRAINING_SPLITS:
-        # Held-out files beside the training ones must not be trained on.
-        held_out = set(VALIDATION_SPLITS) - set(TRAINING_SPLITS)
-        return [file for file in files if "train" in words[file] or not words[file] & held_out] or files
-    for split in splits:
-        if chosen := [file for file in files if split in words[file]]:
-            return chosen
-    if len(splits) == 1:
-        raise UserError(f"No file in {folder} has '{splits[0]}' in its name. Check dataset.split.")
-    return files
+    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), reading)], {}
 
 
 def _file_part(path: Path, reading: Reading) -> Part:
@@ -71,7 +57,8 @@ def _file_part(path: Path, reading: Reading) -> Part:
     return Part(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, reading))
 
 
-def _arrow_part(source: str, load: Callable[[], Any], splits: Sequence[str]) -> Part:
+def _arrow_part(source: str, load: Callable[[], Any], reading: Reading) -> Part:
+    splits = reading.splits
     try:
         table = load()
     except Exception as error:  # datasets lets the errors of Arrow and of its HTTP library through.
@@ -90,4 +77,6 @@ def _arrow_part(source: str, load: Callable[[], Any], splits: Sequence[str]) -> 
     files = [Path(file["filename"]).stat() for file in table.cache_files]
     # Arrow's fingerprint is only as good as whoever saved it, so the files vouch for it too.
     fingerprint = str([arrow_fingerprint(table), *((file.st_size, file.st_mtime_ns) for file in files)])
-    return Part(source, fingerprint, lambda: enumerate(table, 1))
+    if reading.labels_version == 1:
+        return Part(source, fingerprint, lambda: enumerate(table, 1))
+    return Part(source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1))

@@ -1,7 +1,6 @@
 """Tokenised documents on disk, memory-mapped, so that ranks share one copy."""
 
 import dataclasses
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,9 +13,10 @@ import xxhash
 from tt_ext.data.samples import Document
 from tt_ext.runtime.files import read_json, write_json
 
-VERSION = 2  # Part of the cache key: raise it when the same rows would give other files.
+VERSION = 3  # Part of the cache key: raise it when the same rows would give other files.
 
 _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
+_MOST_COLUMN_NAMES = 100
 
 
 @dataclass
@@ -28,15 +28,23 @@ class Counts:
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
     bad: int = 0  # rows that could not be read, and were skipped
+    marked_bad: int = 0  # rows left out for their label
     supervised_tokens: int = 0
     first_bad: str = ""
     warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # sentence -> its rows, and the first
+    unread_columns: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what the files hold beside their rows
+
+    def add_unread_columns(self, names: Sequence[str]) -> None:
+        if names:
+            self.unread_columns = list(dict.fromkeys([*self.unread_columns, *names]))[:_MOST_COLUMN_NAMES]
 
     def add_warning(self, sentence: str, rows: int, first: str) -> None:
         self.warnings.setdefault(sentence, {"rows": 0, "first": first})["rows"] += rows
 
     def __add__(self, other: "Counts") -> "Counts":
-        total = Counts(first_bad=self.first_bad or other.first_bad)
+        total = Counts(first_bad=self.first_bad or other.first_bad, notes=self.notes + other.notes)
+        total.add_unread_columns(self.unread_columns + other.unread_columns)
         for name, value in vars(self).items():
             if isinstance(value, int):
                 setattr(total, name, value + getattr(other, name))
@@ -51,7 +59,9 @@ class Chunk:
 
     tokens: np.ndarray
     supervised: np.ndarray
-    index: np.ndarray  # [documents, 3]: length, number of the part, number of the row
+    index: (
+        np.ndarray
+    )  # [documents, 4]: length, number of the part, number of the row, hash of the row's tokens
     counts: Counts
 
 
@@ -78,15 +88,24 @@ def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> 
         "bytes": {name: (folder / f"{name}.bin").stat().st_size for name in _FILES},
     }
     write_json(folder / "store.json", summary)
+    (folder / "checksum").write_text(_checksum(folder))
 
 
 def is_whole(folder: Path) -> bool:
-    """False also if a cleaner of caches took a file away."""
+    """False if any byte has changed, or a cleaner of caches took a file away."""
     try:
-        sizes = json.loads((folder / "store.json").read_bytes())["bytes"]
-        return all((folder / f"{name}.bin").stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
+        return (folder / "checksum").read_bytes() == _checksum(folder).encode()
+    except OSError:
         return False
+
+
+def _checksum(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for name in ("store.json", *(f"{name}.bin" for name in _FILES)):
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 class TokenStore:
@@ -100,7 +119,8 @@ class TokenStore:
             np.memmap(folder / f"{name}.bin", dtype, "r") if summary["bytes"][name] else np.empty(0, dtype)
             for name, dtype in _FILES.items()
         )
-        self._index = index.reshape(-1, 3)
+        self._index = index.reshape(-1, 4)
+        self.row_hashes = self._index[:, 3]
         self.lengths = np.array(self._index[:, 0])
         self._ends = self.lengths.cumsum()
 
@@ -108,14 +128,14 @@ class TokenStore:
         return len(self.lengths)
 
     def __getitem__(self, number: int) -> Document:
-        length, part, row = self._index[number]
+        length, part, row, _ = self._index[number]
         span = slice(self._ends[number] - length, self._ends[number])
         origin = f"{self.parts[part]}, row {row}"
         return Document(np.array(self.tokens[span]), np.array(self._supervised[span]), origin)
 
     def row_starts(self) -> np.ndarray:
         """By document: is it the first, or only, piece of its row?"""
-        return np.asarray(np.diff(self._index[:, 1:], axis=0, prepend=-1).any(axis=1))
+        return np.asarray(np.diff(self._index[:, 1:3], axis=0, prepend=-1).any(axis=1))
 
     def holder_of(self, position: int) -> Document:
         """The document that holds `tokens[position]`."""

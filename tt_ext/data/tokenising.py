@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,17 +17,19 @@ import numpy as np
 import xxhash
 
 from tt_ext.data import store
+from tt_ext.data.readers import Note
 from tt_ext.data.samples import BadRow, Document, Encoded, document
 from tt_ext.data.sources import Part
 from tt_ext.data.store import Chunk, Counts, TokenStore
 from tt_ext.errors import UserError
-from tt_ext.runtime.console import progress
+from tt_ext.runtime.console import progress, warn
 from tt_ext.runtime.files import atomic_folder, cache_root, locked, writing
 
 Overlong = Literal["truncate", "split", "drop"]
 Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its rows
 
 _ROWS_PER_TASK = 500
+_CHARACTERS_PER_TASK = 2**22
 _MOST_WORKERS = 32
 
 
@@ -39,6 +41,7 @@ class Job:
     max_seq_len: int | None
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
+    left_out: dict[str, str] = field(default_factory=dict)  # files beside the parts, and why each is not read
 
     @property
     def way_out(self) -> str:
@@ -55,6 +58,8 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
         way_out = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
         with writing(folder, way_out), locked(folder.with_suffix(".lock")):
             if not store.is_whole(folder):
+                if folder.exists():
+                    warn(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
                 with atomic_folder(folder, way_out) as draft:
                     store.write_store(draft, [part.name for part in job.parts], _chunks(job))
     return TokenStore(folder)
@@ -76,9 +81,16 @@ def _chunks(job: Job) -> Iterator[Chunk]:
 
 def _tasks(job: Job) -> Iterator[Task]:
     for number, part in enumerate(job.parts):
-        rows = part.rows()
-        while some := list(itertools.islice(rows, _ROWS_PER_TASK)):
-            yield number, some
+        rows, characters = [], 0
+        for row in part.rows():
+            rows.append(row)
+            cells = row[1].values() if isinstance(row[1], dict) else [row[1]]
+            characters += sum(len(cell) for cell in cells if isinstance(cell, str))
+            if len(rows) == _ROWS_PER_TASK or characters > _CHARACTERS_PER_TASK:
+                yield number, rows
+                rows, characters = [], 0
+        if rows:
+            yield number, rows
 
 
 def _in_workers(job: Job, tasks: Iterator[Task], workers: int) -> Iterator[Chunk]:
@@ -116,42 +128,47 @@ def _work(task: Task) -> Chunk:
 
 def _encode(job: Job, task: Task) -> Chunk:
     part, rows = task
-    counts, kept, index = Counts(rows=len(rows)), [document([], [])], []
+    counts, kept, index = Counts(), [document([], [])], []
     for number, value in rows:
+        if isinstance(value, Note):
+            counts.notes.append(str(value))
+            continue
+        counts.rows += 1
+        origin = f"{job.parts[part].name}, row {number}"
         try:
             encoded = job.encode(value)
         except BadRow as error:
-            fault = f"{job.parts[part].name}, row {number}: {error}"
             if not job.skip_bad_rows:
-                raise UserError(f"{fault}.{job.way_out}") from None
-            counts += Counts(bad=1, first_bad=fault)
+                raise UserError(f"{origin}: {error}.{job.way_out}") from None
+            counts.bad += 1
+            counts.first_bad = counts.first_bad or f"{origin}: {error}"
+            continue
+        if encoded.is_marked_bad:
+            counts.marked_bad += 1
             continue
         for sentence in dict.fromkeys(encoded.warnings):
-            counts.add_warning(sentence, 1, f"{job.parts[part].name}, row {number}")
+            counts.add_warning(sentence, 1, origin)
+        counts.add_unread_columns(encoded.unread_columns)
         counts.chats += encoded.is_chat
         rule = job.overlong or ("truncate" if encoded.is_chat else "split")
-        for whole in encoded.documents:
-            for piece in _fit(whole, job.max_seq_len, rule, counts):
-                kept.append(piece)
-                index.append((len(piece.tokens), part, number))
-    tokens, supervised = (np.concatenate([piece[field] for piece in kept]) for field in (0, 1))
+        pieces = _fit_row(encoded.documents, job.max_seq_len, rule, counts)
+        row_hash = xxhash.xxh3_64_intdigest(b"".join(piece.tokens.tobytes() for piece in pieces)) >> 1
+        kept += pieces
+        index += [(len(piece.tokens), part, number, row_hash) for piece in pieces]
+    tokens, supervised = (np.concatenate([piece[column] for piece in kept]) for column in (0, 1))
     counts.supervised_tokens = int(supervised.sum())
-    return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 3), counts)
+    return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 4), counts)
 
 
-def _fit(whole: Document, limit: int | None, rule: Overlong, counts: Counts) -> list[Document]:
-    """The pieces of a document that are within the limit and have something to learn from."""
-    tokens, supervised, _ = whole
-    overlong = limit is not None and supervised[limit:].any()
+def _fit_row(
+    documents: Sequence[Document], limit: int | None, rule: Overlong, counts: Counts
+) -> list[Document]:
+    """The pieces of a row that are within the limit and have something to learn from. It is counted once."""
+    overlong = limit is not None and any(whole.supervised[limit:].any() for whole in documents)
     if overlong and rule == "drop":
         counts.too_long += 1
         return []
-    if overlong and limit and rule == "split":
-        # Pieces overlap by a token, since a piece's first token is no target.
-        spans = [slice(start, start + limit) for start in range(0, len(tokens) - 1, limit - 1)]
-    else:
-        spans = [slice(limit)]
-    pieces = [piece for span in spans if (piece := document(tokens[span], supervised[span])).supervised.any()]
+    pieces = [piece for whole in documents for piece in _pieces(whole, limit, rule) if piece.supervised.any()]
     if not pieces:
         counts.unsupervised += 1
     elif overlong and rule == "split":
@@ -159,3 +176,13 @@ def _fit(whole: Document, limit: int | None, rule: Overlong, counts: Counts) -> 
     elif overlong:
         counts.cut += 1
     return pieces
+
+
+def _pieces(whole: Document, limit: int | None, rule: Overlong) -> list[Document]:
+    tokens, supervised, _ = whole
+    if limit and rule == "split" and supervised[limit:].any():
+        # Pieces overlap by a token, since a piece's first token is no target.
+        spans = [slice(start, start + limit) for start in range(0, len(tokens) - 1, limit - 1)]
+    else:
+        spans = [slice(limit)]
+    return [document(tokens[span], supervised[span]) for span in spans]

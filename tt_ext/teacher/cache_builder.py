@@ -1,5 +1,6 @@
 """Runs the teacher once over all of the data. Each shard is whole or absent, so a kill costs one a rank."""
 
+import filecmp
 import itertools
 import math
 import shutil
@@ -24,7 +25,15 @@ from tt_ext.runtime.console import progress, say, size_in_words
 from tt_ext.runtime.route import Route, safe_route
 from tt_ext.runtime.world import World
 from tt_ext.teacher import cache_identity, top_k
-from tt_ext.teacher.cache_files import FORMAT_VERSION, REBUILD, Damaged, Shards, checksum, save_checked
+from tt_ext.teacher.cache_files import (
+    FORMAT_VERSION,
+    REBUILD,
+    Damaged,
+    Shards,
+    checksum,
+    load_checked,
+    save_checked,
+)
 from tt_ext.teacher.cached import fields_of, keys_of, refusal
 from tt_ext.teacher.live import LiveTeacher
 
@@ -43,10 +52,17 @@ _MOST_SHARD_TOKENS = 2**17
 
 class CacheBuilder:
     def __init__(
-        self, config: Config, teacher: LiveTeacher, corpus: Corpus, real_tokens: int, world: World
+        self,
+        config: Config,
+        teacher: LiveTeacher,
+        corpus: Corpus,
+        real_tokens: int,
+        world: World,
+        labels_version: int,
     ) -> None:
         self.config, self.teacher, self.corpus, self.world = config, teacher, corpus, world
         self.folder = Path(str(config.teacher_cache)).expanduser()
+        self.labels_version = labels_version
         self.keys = keys_of(corpus)
         self._by_key = dict(zip(self.keys.tolist(), itertools.count()))  # Equal samples are stored once.
         self.top_k: dict[str, Any] | None = None
@@ -82,6 +98,16 @@ class CacheBuilder:
             )
         return missing
 
+    def needs_teacher(self, missing: list[int]) -> bool:
+        if missing or not self.record["complete"]:
+            return True
+        try:
+            if not self.top_k:
+                load_checked(self.folder / "head.safetensors")
+        except Damaged:
+            return True
+        return False
+
     def build(self, missing: list[int], route: Route, batch_tokens: int) -> None:
         """The teacher must be loaded. Sharded, it needs every rank in every pass, so an idle rank runs filler."""
         world, body = self.world, self.teacher.body
@@ -112,19 +138,28 @@ class CacheBuilder:
         self.teacher.body.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
         teacher = cache_identity.teacher_identity(self.config)
         data = cache_identity.data_identity(tokenizer, [self.corpus])
-        if (self.folder / "cache.json").is_file():
+        is_started = (self.folder / "cache.json").is_file()
+        if is_started:
             self._check_same(files.read_versioned(self.folder / "cache.json", FORMAT_VERSION), teacher, data)
         elif {path.name for path in self.folder.glob("[!.]*")} - {"teacher", "index.safetensors"}:
             raise UserError(
                 f"teacher_cache is {self.folder}, which holds other files. Choose an empty folder."
             )
         profile = self.teacher.profile
-        with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
-            files.copy_matching(profile.folder, _SIDE_FILES, draft)
+        names = [
+            file.name for pattern in _SIDE_FILES for file in profile.folder.glob(pattern) if file.is_file()
+        ]
+        _, changed, absent = filecmp.cmpfiles(profile.folder, self.folder / "teacher", names, shallow=False)
+        if changed or absent or not is_started:
+            with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
+                files.copy_matching(profile.folder, _SIDE_FILES, draft)
         index = self._index()
         save_checked(index, self.folder / "index.safetensors")
+        if is_started:
+            return  # The record stays as it is, so that a finished cache is usable whenever this process dies.
         record = {
             "format_version": FORMAT_VERSION,
+            "labels_version": self.labels_version,
             "complete": False,
             "teacher": teacher,
             "profile": {"vocabulary": profile.vocabulary, "size": profile.size, "context": profile.context},

@@ -16,13 +16,19 @@ from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is whole."
 
 
 class Damaged(UserError):
     def __init__(self, file: Path, cause: str) -> None:
         super().__init__(f"The teacher cache is damaged: {file}: {cause}.\n{REBUILD}")
+
+
+def stored_labels_version(folder: Path) -> int | None:
+    """None if there is no cache yet. Format 1 did not record it, and knew only labels version 1."""
+    file = folder / "cache.json"
+    return files.read_versioned(file, FORMAT_VERSION).get("labels_version", 1) if file.is_file() else None
 
 
 def key_of(piece: Document) -> int:

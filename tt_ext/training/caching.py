@@ -26,9 +26,12 @@ def cache_teacher(config: Config) -> None:
         tokenizer = pair.checked_tokenizer()
         data = prepare_data(config, tokenizer, folder / ".tokens", world)
         pair.check_data(tokenizer, data.corpora)
-        builder = CacheBuilder(config, pair.teacher, data.everything, pair.fit.real_tokens, world)
+        builder = CacheBuilder(
+            config, pair.teacher, data.everything, pair.fit.real_tokens, world, data.labels_version
+        )
         missing = builder.plan(tokenizer)
-        pair.choose_attention(world, ["teacher"])
-        pair.teacher.load(world)
-        builder.build(missing, pair.route, config.batch_size * (tokenizer.max_seq_len or 2048))
+        if any(world.gather(builder.needs_teacher(missing))):
+            pair.choose_attention(world, ["teacher"])
+            pair.teacher.load(world)
+            builder.build(missing, pair.route, config.batch_size * (tokenizer.max_seq_len or 2048))
         say(f"The teacher cache is ready. Train with teacher_cache={folder}")
