@@ -68,6 +68,17 @@ def test_our_recipe_under_a_launcher(run, toys, device, settings):
     )
 
 
+def test_a_quantized_teacher_on_two_ranks(run, toys, device, settings, half):
+    """FSDP2 gathers the packed bytes, and must not change those that look like a NaN."""
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    quantized = (*settings, "teacher_model.quantize=int8", f"dtype={half}", "max_steps=1")
+    overrides = toys.settings(run.root / "out", *quantized)
+    execute([*TUNE, "--nproc_per_node=2", "tt_ext/kd_distributed", "--config", CONFIG, *overrides])
+    alone = run(*quantized, "batch_size=2")
+    assert Output(run.root / "out").column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=5e-3)
+
+
 def test_the_swaps_in_the_stock_distributed_recipe(toys, tmp_path, device):
     """It needs NCCL, so a rehearsal gives the same config to the single-device recipe."""
     recipe = ["--nproc_per_node=1", "knowledge_distillation_distributed"] if device.type == "cuda" else [KD]

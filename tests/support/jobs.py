@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from tt_ext.attention.choice import Choice
 from tt_ext.attention.ladder import Rung
 from tt_ext.config.loading import load_config
@@ -31,7 +33,22 @@ def with_unlike_attention(config, overrides):
         distill(config, overrides)
 
 
+def with_cudas_copy(config, overrides):
+    """On CUDA, `_foreach_copy_` takes half-precision values through fp32, so every NaN becomes 0x7FFF."""
+    exact_copy, rewritten = torch._foreach_copy_, (torch.bfloat16, torch.float16)
+
+    def copy(targets, sources):
+        exact_copy(targets, sources)
+        for target in targets:
+            if target.dtype in rewritten:
+                target.view(torch.int16)[target.isnan()] = 0x7FFF
+
+    with mock.patch.object(torch, "_foreach_copy_", copy):
+        distill(config, overrides)
+
+
 RECIPES = {
+    "cudas_copy": with_cudas_copy,
     "unlike": with_unlike_attention,
     "distill": distill,
     "expect_stop": expect_stop,

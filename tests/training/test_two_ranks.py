@@ -40,6 +40,10 @@ LIKE_ONE_RANK = {
     "int8": (*SGD, "teacher_model.quantize=int8"),
     "on_policy": (*SGD, SAMPLING, "max_steps=4"),
 }
+QUANTIZED_IN_HALF = {
+    f"{scheme}_{dtype}": (f"teacher_model.quantize={scheme}", f"dtype={dtype}", "max_steps=1")
+    for scheme, dtype in [("int8", "bf16"), ("nf4", "bf16"), ("fp8", "bf16"), ("int8", "fp16")]
+}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +66,7 @@ def ran(toys, tmp_path_factory):
         "incident": ("distill", inject("poisoned_document", step=2, rank=1), "batch_size=2"),
         "fatal": ("expect_stop", inject("gradient_inf", rank=1), "guard.fatal=True"),
     }
+    runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
     jobs = [(recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()]
     jobs.append(("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"])))
     jobs.append(("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"]))
@@ -93,6 +98,12 @@ def test_equals_one_rank_with_twice_the_batch(ran, run, name):
     assert together.column("tokens") == alone.column("tokens")
     assert together.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
     torch.testing.assert_close(together.validations, alone.validations, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", QUANTIZED_IN_HALF)
+def test_a_quantized_teacher_survives_cudas_all_gather(ran, run, name):
+    alone = run(*QUANTIZED_IN_HALF[name], "batch_size=2")
+    assert getattr(ran, name).column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=1e-3)
 
 
 def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):

@@ -32,11 +32,13 @@ class QuantizedLinear(nn.Module):
         self.scheme, self.inputs, self.bias = scheme, plain.in_features, plain.bias
         self.blocks = math.ceil(self.inputs / _BLOCK[scheme])
         self.code_bytes = self.blocks * _BLOCK[scheme] * _BITS[scheme] // 8
-        dtype = plain.weight.dtype
-        # Bytes, labelled with the model's dtype: FSDP2 in torch 2.11 takes no integer parameter.
-        columns = (self.code_bytes + 4 * self.blocks) // dtype.itemsize
+        self.compute_dtype = plain.weight.dtype
+        # The packed bytes are labelled float32. FSDP2 in torch 2.11 takes no integer parameter, and on CUDA
+        # its all-gather rewrites every bf16 or fp16 word that looks like a NaN (pytorch#159333). For the same
+        # reason, a quantized model must never be cast, nor sharded with a MixedPrecisionPolicy.
+        columns = self.code_bytes // 4 + self.blocks
         self.weight = nn.Parameter(
-            torch.empty(plain.out_features, columns, dtype=dtype, device="meta"), False
+            torch.empty(plain.out_features, columns, dtype=torch.float32, device="meta"), False
         )
         self.register_buffer("level_bits", levels.view(torch.int32), persistent=False)
 
@@ -53,7 +55,7 @@ class QuantizedLinear(nn.Module):
     def unpack(self) -> Tensor:
         stored = self.weight.view(torch.uint8)
         codes, scales = stored[:, : self.code_bytes], stored[:, self.code_bytes :].view(torch.float32)
-        dtype = self.weight.dtype
+        dtype = self.compute_dtype
         if self.scheme == "nf4":
             levels = self.level_bits.view(torch.float32).to(dtype)
             # One look-up a byte, in a table of all 256 pairs of levels.
