@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 
 import peft
@@ -40,6 +42,52 @@ def test_a_base_student_gets_the_template_and_the_end_token_that_it_learned(run,
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name)
         assert (tokenizer.chat_template, tokenizer.eos_token) == (CHAT_TEMPLATE, "<|im_end|>")
     assert oracle.load(folder / "final").generation_config.eos_token_id == [2, 0]
+
+
+def test_the_source_files_change_only_where_they_must(run, toys, tmp_path):
+    """The source is as transformers 4 wrote it, which must still be able to read the export."""
+    base = shutil.copytree(toys.student, tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    tokens = {"eos_token": "<|endoftext|>", "additional_special_tokens": ["<|im_start|>", "<|im_end|>"]}
+    config = tokens | {"tokenizer_class": "PreTrainedTokenizerFast", "extra_special_tokens": {}}
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    (base / "special_tokens_map.json").write_text(json.dumps(tokens))
+    edit_json(base / "generation_config.json", lambda r: r.update(eos_token_id=0))
+    teacher = shutil.copytree(toys.teacher, tmp_path / "teacher")
+    edit_json(teacher / "generation_config.json", lambda r: r.update(eos_token_id=[2, 1]))
+    folder = run(f"student={base}", f"teacher={teacher}").folder
+    changes = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    for name in ("final", "adapter"):
+        written = json.loads((folder / name / "tokenizer_config.json").read_text())
+        assert written == config | changes | {"chat_template": CHAT_TEMPLATE}
+        assert json.loads((folder / name / "special_tokens_map.json").read_text()) == tokens | changes
+        assert (folder / name / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+    generation = oracle.load(folder / "final").generation_config
+    assert (generation.eos_token_id, generation.pad_token_id) == ([2, 1, 0], 0)
+
+
+def test_a_students_own_template_is_also_in_tokenizer_config(run):
+    config = json.loads((run().folder / "final/tokenizer_config.json").read_text())
+    assert config["chat_template"] == CHAT_TEMPLATE
+
+
+def test_what_a_bf16_merge_rounds_away_is_reported_with_a_way_out_that_works(run, toys, capsys):
+    settings = ("dtype=bf16", "optimizer.lr=1e-4")
+    rounded = run(*settings, into="out").weights
+    share = int(re.search(r"rounds away (\d+)% .*export_dtype=fp32", capsys.readouterr().out)[1])
+    exact = run(*settings, "resume_from_checkpoint=True", "export_dtype=fp32", into="out")
+    assert "rounds away" not in capsys.readouterr().out
+    assert oracle.load(exact.folder / "final", "auto").dtype == torch.float32
+
+    base = oracle.load(toys.student, torch.bfloat16).double()
+    start = {name: x.clone() for name, x in base.state_dict().items()}
+    merged = peft.PeftModel.from_pretrained(base, exact.folder / "adapter").merge_and_unload().state_dict()
+
+    def distance(weights):
+        return torch.cat([(merged[name] - weights[name]).flatten() for name in rounded]).norm().item()
+
+    assert share == pytest.approx(100 * distance(rounded) / distance(start), abs=1)
+    assert distance(exact.weights) < 1e-3 * distance(start)
 
 
 def test_a_large_model_is_written_in_shards_and_can_be_a_student_again(run, monkeypatch):

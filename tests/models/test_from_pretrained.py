@@ -9,6 +9,7 @@ from tt_ext import models
 from tt_ext.compat import onednn
 from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
+from tt_ext.models.weights import HFWeights
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -84,6 +85,7 @@ def test_what_is_not_implemented_is_refused_by_name(copy, fields):
     ("change", "message"),
     [
         (lambda w: w["model.norm.weight"].fill_(torch.nan), "model.norm.weight holds NaN"),
+        (lambda w: w.update({"module.model.norm.weight": torch.ones(32)}), "name the same tensor"),
         (lambda w: w.pop("model.norm.weight"), "no tensor model.norm.weight"),
         (lambda w: w.update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has shape \(3,\)"),
         (lambda w: w.update({"score.weight": torch.ones(3)}), "score.weight that the model has no place for"),
@@ -113,6 +115,30 @@ def test_a_pickle_loads_only_if_it_holds_tensors_alone(copy, toys):
     assert not (copy / "touched").exists()
     torch.save(weights_in(toys.student), copy / "pytorch_model.bin")
     assert_same_logits(copy)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: f"_fsdp_wrapped_module.{name}".replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+    ],
+)
+def test_names_from_a_wrapped_model_load(copy, toys, wrap):
+    edit_weights(copy, lambda w: w.update({wrap(name): w.pop(name) for name in list(w)}))
+    expected = oracle.load(toys.student, torch.float32)(TOKENS).logits
+    torch.testing.assert_close(models.from_pretrained(str(copy))(TOKENS), expected, atol=1e-4, rtol=0)
+    assert HFWeights(str(copy)).fingerprint == HFWeights(str(toys.student)).fingerprint
+
+
+def test_a_state_dict_loads_and_one_of_unknown_order_is_pointed_out(toys, tmp_path, capsys):
+    model = models.from_pretrained(str(toys.student))
+    model.load_state_dict({name: 1.01 * x for name, x in model.state_dict().items()})
+    assert not capsys.readouterr().out
+    other = write_toy(tmp_path, seed=5, tie_word_embeddings=True)
+    model.load_state_dict(models.from_pretrained(str(other)).state_dict())
+    assert "cannot check the order" in capsys.readouterr().out
 
 
 def test_no_code_runs_from_a_model_folder(run, copy):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from omegaconf import OmegaConf
+from support import oracle
 from support.processes import TUNE, execute
 from support.runs import Toys, chat, demo_chats, edit_json, weights_in
 from support.stock import KD, logged, stock_config, swaps
@@ -19,18 +21,18 @@ RECIPES = [KD, "lora_finetune_single_device", "full_finetune_single_device"]
 LONG_PROMPT = [chat("Hi", "Hello"), chat("word " * 600, "No."), chat("Bye", "Goodbye")]
 
 
-def train(folder, toys, recipe, *overrides, **changes):
+def tune_run(recipe, config, *overrides):
     """`tune run`, in this process, where it runs too when it has no launcher."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            sys,
-            "argv",
-            ["tune", "run", recipe, "--config", stock_config(folder, toys, recipe, **changes), *overrides],
-        )
+        patch.setattr(sys, "argv", ["tune", "run", recipe, "--config", config, *overrides])
         try:
             tune()
         except SystemExit as stop:
             assert not stop.code
+
+
+def train(folder, toys, recipe, *overrides, **changes):
+    tune_run(recipe, stock_config(folder, toys, recipe, **changes), *overrides)
     return saved(folder)
 
 
@@ -93,6 +95,46 @@ def test_the_optimizer_saves_a_run_from_a_step_with_no_labels(toys, tmp_path, ca
 def test_optimizer_in_bwd_is_refused_by_name(toys, tmp_path):
     with pytest.raises(UserError, match="optimizer_in_bwd"):
         train(tmp_path, toys, RECIPES[2], "optimizer=tt_ext.guard.AdamW", "optimizer_in_bwd=True")
+
+
+def use_from_pretrained(file, key, source):
+    """In place of a stock builder."""
+    package = "teacher" if key == "teacher_model" else "models"
+    block = {"_component_": f"tt_ext.{package}.from_pretrained", "source": str(source)}
+    config = OmegaConf.load(file)
+    config[key] = block | {name: value for name, value in config[key].items() if "lora" in name}
+    OmegaConf.save(config, file)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key"), [*((recipe, "model") for recipe in RECIPES), (KD, "teacher_model")]
+)
+def test_from_pretrained_refuses_the_weights_of_a_llama_checkpointer(toys, tmp_path, recipe, key):
+    config = stock_config(tmp_path, toys, recipe)
+    use_from_pretrained(config, key, toys.student if key == "model" else toys.teacher)
+    with pytest.raises(UserError, match=r"q and k rows.*tt_ext/kd_distributed"):
+        tune_run(recipe, config)
+
+
+def test_from_pretrained_is_right_with_a_checkpointer_that_keeps_the_row_order(toys, tmp_path):
+    """The model saved after one step must have the loss that a longer run logs at its second step."""
+    student, rows = write_toy(tmp_path / "qwen2", "qwen2", tie_word_embeddings=True), demo_chats(1)
+    recipe, checkpointer = RECIPES[1], {"checkpoint_dir": str(student), "model_type": "QWEN2"}
+    for steps in (1, 2):
+        folder = tmp_path / str(steps)
+        dataset = swaps(toys, folder, recipe)["dataset"]
+        config = stock_config(folder, toys, recipe, rows * steps, checkpointer=checkpointer, dataset=dataset)
+        use_from_pretrained(config, "model", student)
+        tune_run(recipe, config)
+    trained = tmp_path / "1/out/epoch_0"
+    (trained / "adapter_config.json").unlink()  # transformers would add the adapter again.
+    expected = [
+        torch.nn.functional.cross_entropy(
+            *oracle.supervised_logits(oracle.load(x), toys.student, rows)
+        ).item()
+        for x in (student, trained)
+    ]
+    assert logged(tmp_path / "2", "loss") == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_teacher_with_other_padding_trains(toys, tmp_path, capsys):

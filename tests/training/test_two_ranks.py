@@ -14,6 +14,7 @@ from support.runs import (
     PLAIN_SGD,
     Output,
     Runner,
+    Toys,
     assert_same_weights,
     demo_chats,
     inject,
@@ -39,6 +40,14 @@ LIKE_ONE_RANK = {
     "nf4": (*SGD, "teacher_model.quantize=nf4"),
     "int8": (*SGD, "teacher_model.quantize=int8"),
     "on_policy": (*SGD, SAMPLING, "max_steps=4"),
+    "token_rows": (*SGD, "model.train_tokens=[2]", SAMPLING, "gradient_accumulation_steps=2"),
+}
+# Each rank has the micro-batches that one rank would, so bf16 rounds alike and only the sums can differ.
+IN_BF16 = (*SGD, "dtype=bf16", "export_dtype=fp32", "max_steps=1", "optimizer.lr=0.01")
+QDORA = ("model.use_dora=True", "model.quantize_base=True")
+MASTER_WEIGHTS = {
+    "bf16_lora": (*IN_BF16, "model.train_tokens=[2]"),
+    "bf16_all": (*IN_BF16, ALL_WEIGHTS, "enable_activation_checkpointing=True", "fsdp_cpu_offload=True"),
 }
 QUANTIZED_IN_HALF = {
     f"{scheme}_{dtype}": (f"teacher_model.quantize={scheme}", f"dtype={dtype}", "max_steps=1")
@@ -67,9 +76,13 @@ def ran(toys, tmp_path_factory):
         "fatal": ("expect_stop", inject("gradient_inf", rank=1), "guard.fatal=True"),
     }
     runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
+    for name, settings in MASTER_WEIGHTS.items():
+        runs[name] = ("cudas_copy", *settings, f"student={untied}", "gradient_accumulation_steps=2")
     jobs = [(recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()]
     jobs.append(("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"])))
     jobs.append(("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"]))
+    wide = Toys(write_toy(root / "wide", hidden_size=256, intermediate_size=256, head_dim=128), toys.teacher)
+    jobs.append(("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA]))
     said = on_two_ranks(jobs, root)
     return SimpleNamespace(said=said, root=root, **{name: Output(root / name) for name in runs})
 
@@ -102,8 +115,32 @@ def test_equals_one_rank_with_twice_the_batch(ran, run, name):
 
 @pytest.mark.parametrize("name", QUANTIZED_IN_HALF)
 def test_a_quantized_teacher_survives_cudas_all_gather(ran, run, name):
-    alone = run(*QUANTIZED_IN_HALF[name], "batch_size=2")
-    assert getattr(ran, name).column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=1e-3)
+    alone = run(*QUANTIZED_IN_HALF[name], "gradient_accumulation_steps=2")
+    assert getattr(ran, name).column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", MASTER_WEIGHTS)
+def test_bf16_gradients_are_summed_and_applied_in_fp32(ran, run, name):
+    student = ran.root / "untied"
+    alone = run(*MASTER_WEIGHTS[name], f"student={student}", "gradient_accumulation_steps=4")
+    together = getattr(ran, name)
+    assert together.column("grad_norm") == pytest.approx(alone.column("grad_norm"), rel=1e-4)
+    assert_same_weights(alone, together, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["token_rows", "bf16_lora"])
+def test_token_rows_train_though_there_are_fewer_than_ranks(ran, toys, name):
+    before = weights_in(toys.student if name == "token_rows" else ran.root / "untied")
+    for key in before.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        start = before[key].bfloat16() if name == "bf16_lora" else before[key]
+        assert (getattr(ran, name).weights[key] != start).any(1).nonzero().tolist() == [[2]]
+
+
+def test_a_quantized_stock_student_with_dora_shards_in_bf16(ran, toys, tmp_path):
+    config = stock_config(tmp_path, Toys(ran.root / "wide", toys.teacher))
+    distill(config, [*IN_BF16, *QDORA, "gradient_accumulation_steps=2"])
+    together, alone = (weights_in(folder / "out/adapter") for folder in (ran.root / "qdora", tmp_path))
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-5)
 
 
 def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):

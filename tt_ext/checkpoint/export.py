@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torchtune.modules import TiedLinear
 
@@ -14,6 +15,7 @@ from tt_ext.models.model import Model
 from tt_ext.models.names import hf_module_name, hf_name
 from tt_ext.models.shards import in_batches
 from tt_ext.models.stock_weights import CheckpointerWeights
+from tt_ext.runtime.console import warn
 from tt_ext.runtime.files import atomic_folder, read_json, write_json
 from tt_ext.runtime.world import World
 
@@ -23,7 +25,15 @@ _PEFT_NAMES = {
     "lora_a.weight": "lora_A.weight",
     "lora_b.weight": "lora_B.weight",
     "magnitude": "lora_magnitude_vector",
+    "token_rows": "token_adapter.trainable_tokens_delta",
 }
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOTABLE_ROUNDING = 0.1  # of the update
+
+
+def export_dtype(student: Model) -> torch.dtype:
+    name = getattr(student.config, "export_dtype", None)
+    return student.dtype if name is None else _DTYPES[name]
 
 
 def export(
@@ -31,15 +41,18 @@ def export(
 ) -> list[Path]:
     """Every rank calls it, and the first writes. Returns the folders."""
     decoder, weights = student.decoder, student.weights
+    dtype, rounding = export_dtype(student), tensors.MergeRounding()
     if isinstance(weights, CheckpointerWeights) and not _is_hf_family(weights):
-        return [_export_through_checkpointer(student, weights, world)]
+        merged = tensors.merged_tensors(decoder, False, dtype, rounding)
+        folder = _export_through_checkpointer(merged, weights, world)
+        _report_rounding(rounding, dtype, has_adapter_folder=False)
+        return [folder]
     permuted = isinstance(weights, CheckpointerWeights) and weights.block["model_type"] != "QWEN2"
 
     def write_final(folder: Path, named: tensors.Named) -> None:
         _write_shards(folder, ((hf_name(name), tensor) for name, tensor in named))
-        ends = write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
-        dtype = decoder.tok_embeddings.weight.dtype
-        write_model_config(folder, weights.folder, dtype, isinstance(decoder.output, TiedLinear), ends)
+        token_ids = write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
+        write_model_config(folder, weights.folder, dtype, isinstance(decoder.output, TiedLinear), token_ids)
 
     def write_adapter(folder: Path, named: tensors.Named) -> None:
         peft = {_peft_name(name): tensor.cpu().contiguous() for name, tensor in named}
@@ -50,7 +63,7 @@ def export(
     jobs: list[tuple[str, Callable[[Path, tensors.Named], None], tensors.Named]] = []
     if not (student.has_adapters and student.config.save_adapter_weights_only):
         source_has_head = weights.stored_name("output.weight") in weights.shapes
-        jobs.append(("final", write_final, tensors.merged_tensors(decoder, source_has_head)))
+        jobs.append(("final", write_final, tensors.merged_tensors(decoder, source_has_head, dtype, rounding)))
     if student.has_adapters:
         jobs.append(("adapter", write_adapter, tensors.adapter_tensors(decoder)))
     for name, write, named in jobs:
@@ -60,7 +73,18 @@ def export(
         for _ in named:  # The other ranks only lend their rows.
             pass
         world.barrier()
+    _report_rounding(rounding, dtype, has_adapter_folder=True)
     return [output_dir / name for name, _, _ in jobs]
+
+
+def _report_rounding(rounding: tensors.MergeRounding, dtype: torch.dtype, has_adapter_folder: bool) -> None:
+    if dtype != torch.float32 and rounding.lost_share > _NOTABLE_ROUNDING:
+        other_way = " Or serve adapter/ unmerged: it holds the whole update." if has_adapter_folder else ""
+        warn(
+            f"merging the adapters into {str(dtype).removeprefix('torch.')} weights rounds away "
+            f"{rounding.lost_share:.0%} of their update. To keep it, run the same command with "
+            f"resume_from_checkpoint=True export_dtype=fp32, and load the result in fp32.{other_way}"
+        )
 
 
 def _is_hf_family(weights: CheckpointerWeights) -> bool:
@@ -69,9 +93,9 @@ def _is_hf_family(weights: CheckpointerWeights) -> bool:
     return reads_hf and file.is_file() and read_json(file).get("model_type") in FAMILIES
 
 
-def _export_through_checkpointer(student: Model, weights: CheckpointerWeights, world: World) -> Path:
+def _export_through_checkpointer(named: tensors.Named, weights: CheckpointerWeights, world: World) -> Path:
     """Only the checkpointer knows this format, so it writes the merged weights as a stock recipe would."""
-    merged = {name: x.cpu() for name, x in tensors.merged_tensors(student.decoder, False) if world.is_first}
+    merged = {name: x.cpu() for name, x in named if world.is_first}
     world.on_first(lambda: weights.checkpointer.save_checkpoint({"model": merged}, epoch=0))
     return Path(weights.block["output_dir"]) / "epoch_0"
 
@@ -107,7 +131,7 @@ def _adapter_config(student: Model) -> dict[str, Any]:
     modules = tensors.adapted_modules(student.decoder)
     first: Any = next(iter(modules.values()))
     rank, source = first.lora_a.out_features, Path(student.weights.label).expanduser()
-    return {
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str(source.resolve()) if source.is_dir() else student.weights.label,
@@ -119,3 +143,10 @@ def _adapter_config(student: Model) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
     }
+    if revision := getattr(student.weights, "revision", None):
+        config["revision"] = revision
+    if ids := student.train_token_ids:
+        # Given a list, PEFT changes the embeddings, and with them a tied head.
+        has_head_rows = hasattr(student.decoder, "head_rows")
+        config["trainable_token_indices"] = {"embed_tokens": ids, "lm_head": ids} if has_head_rows else ids
+    return config

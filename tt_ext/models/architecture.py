@@ -46,6 +46,7 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     attention_dropout: float
+    rope_parameters: dict[str, Any]  # rope_theta, rope_type and that type's settings
     rope_frequencies: tuple[float, ...]
     rope_gain: float  # YaRN scales cos and sin
 
@@ -80,6 +81,12 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family == "qwen3",
         attention_dropout=config.attention_dropout,
+        # `type` is an older spelling of rope_type, and partial_rotary_factor is 1 if it is there.
+        rope_parameters={
+            name: value
+            for name, value in config.rope_parameters.items()
+            if name not in ("type", "partial_rotary_factor")
+        },
         rope_frequencies=frequencies,
         rope_gain=gain,
     )

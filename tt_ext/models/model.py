@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +21,16 @@ from tt_ext.errors import UserError
 from tt_ext.losses.objective import Readout
 from tt_ext.models import loading, shards
 from tt_ext.models.backbone import Backbone
+from tt_ext.models.identity import builder_identity
 from tt_ext.models.names import is_adapter
 from tt_ext.models.quantized import quantize_layers
 from tt_ext.models.self_attention import SelfAttention
 from tt_ext.models.stock_checks import check_against_config
 from tt_ext.models.stock_weights import CheckpointerWeights
+from tt_ext.models.token_rows import TokenRows, TrainTokens
 from tt_ext.models.weights import HFWeights, Weights
 from tt_ext.runtime.console import say
-from tt_ext.runtime.route import Route, computing_on
+from tt_ext.runtime.route import Route
 from tt_ext.runtime.world import World
 
 _CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpointer"}
@@ -36,17 +39,25 @@ _CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpoin
 class Model:
     """Made on the meta device, which takes no memory and reads no weight. Then `load` it."""
 
-    def __init__(self, config: Config, key: str, dtype: torch.dtype) -> None:
-        self.config, self.key = config, key
+    def __init__(self, config: Config, key: str, dtype: torch.dtype, frozen: bool = False) -> None:
+        """It computes in `dtype`, and stores frozen weights so. Trained weights are always fp32."""
+        self.config, self.key, self.dtype = config, key, dtype
         with set_default_dtype(dtype), torch.device("meta"):
             self.decoder = instantiate(key, getattr(config, key))
         self._adopt_attention()
         if adapters := get_adapter_params(self.decoder):
             set_trainable_params(self.decoder, adapters)
         self.has_adapters = bool(adapters)
+        if frozen:
+            self.decoder.requires_grad_(False)
+        # In bf16, an update below 1/256 of a weight would be rounded away.
+        for parameter in self.trained().values():
+            parameter.data = parameter.data.float()
+        self.train_tokens: TrainTokens = getattr(self.decoder, "train_tokens", None)  # as the config has it
+        self.train_token_ids: list[int] = []  # Set it before `load`.
         self.weights = self._find_weights()
         self.size = sum(p.numel() for name, p in self.decoder.named_parameters() if not is_adapter(name))
-        self.backbone = Backbone(self.decoder)
+        self.backbone = Backbone(self.decoder, dtype).train(not frozen)
         self.attention: Backend = Documents
 
     @property
@@ -60,6 +71,10 @@ class Model:
         keys = first.num_kv_heads if isinstance(first, SelfAttention) else first.num_heads
         window = next((m.window for m in modules if getattr(m, "window", None)), None)
         return Heads(first.num_heads, keys, first.head_dim, dtype, is_trained, window)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that give the trained tensors their meaning, as JSON values under readable names."""
+        return getattr(self.decoder, "identity", None) or builder_identity(getattr(self.config, self.key))
 
     def check_files(self) -> None:
         """Names, shapes and file sizes, from headers alone, of weights that are on this disk already."""
@@ -80,6 +95,7 @@ class Model:
         config = self.config
         if scheme := getattr(self.decoder, "quantize", None):
             quantize_layers(self.decoder, scheme)
+        self._add_token_rows()
         self.backbone.offloading = config.enable_activation_offloading
         self.backbone.checkpointing = (
             config.enable_activation_checkpointing or config.enable_activation_offloading
@@ -97,12 +113,7 @@ class Model:
     def read_rows(
         self, tokens: Tensor, positions: Tensor, rows: Tensor, layout: Documents, route: Route
     ) -> Readout:
-        def head(hidden: Tensor) -> Tensor:
-            with computing_on(route, hidden.device):
-                return self.decoder.output(hidden)
-
-        hidden = self.backbone(tokens, positions, rows, layout, route)
-        return Readout(hidden, head, [p for p in self.backbone.head_parameters() if p.requires_grad])
+        return self.backbone.readout(self.backbone(tokens, positions, rows, layout, route), route)
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.decoder.named_parameters() if p.requires_grad}
@@ -136,9 +147,19 @@ class Model:
         units = [m for m in self.decoder.modules() if isinstance(m, FSDPModule)]
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
-        yield
+        with self.backbone.keeping_casts():
+            yield
         for unit in units:
             unit.set_reshard_after_forward(self.config.fsdp_reshard_after_forward, recurse=False)
+
+    def _add_token_rows(self) -> None:
+        if not self.train_token_ids:
+            return
+        decoder, hidden_size = self.decoder, self.decoder.tok_embeddings.weight.shape[1]
+        decoder.embedding_rows = TokenRows(self.train_token_ids, hidden_size)
+        # A tied head shares the embeddings' rows, and LoRA on the head already trains each of its rows.
+        if type(decoder.output) is nn.Linear:
+            decoder.head_rows = TokenRows(self.train_token_ids, hidden_size)
 
     def _adopt_attention(self) -> None:
         name = getattr(self.config, self.key)["_component_"]
@@ -162,6 +183,7 @@ class Model:
         if own := getattr(self.decoder, "pretrained", None):
             if block is not None:
                 say(f"Weights: {self.key} loads {own.label} itself, so the '{key}' block is not used.")
+            self.decoder.state_dict_check.remove()  # It is for stock recipes.
             return own
         if block is None:
             raise UserError(

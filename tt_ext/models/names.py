@@ -11,6 +11,12 @@ _IN_A_LAYER = {
     "mlp.w2": "mlp.down_proj",
     "mlp.w3": "mlp.up_proj",
 }
+# What torch.compile, DDP, activation checkpointing and FSDP1 put into the names of the modules that they wrap.
+_WRAPPERS = ("_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module")
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def hf_module_name(name: str) -> str:
@@ -26,4 +32,4 @@ def hf_name(name: str) -> str:
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude"))
+    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude", "_rows.delta"))

@@ -9,8 +9,11 @@ from torchtune.modules.peft import get_adapter_params, set_trainable_params
 from tt_ext.errors import UserError
 from tt_ext.models.architecture import Architecture, read_architecture
 from tt_ext.models.builder import Lora, build_decoder
+from tt_ext.models.identity import pretrained_identity
 from tt_ext.models.loading import load_weights, match_checkpoint, place_buffers
 from tt_ext.models.quantized import Scheme, check_card, quantize_layers
+from tt_ext.models.stock_checks import check_loaded_state_dicts
+from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.machine import card_of
 
@@ -23,6 +26,8 @@ def from_pretrained(
     lora_attn_modules: list[Literal["q_proj", "k_proj", "v_proj", "output_proj"]] | None = None,
     apply_lora_to_mlp: bool = True,
     apply_lora_to_output: bool = False,
+    train_tokens: TrainTokens = "auto",
+    revision: str | None = None,
 ) -> TransformerDecoder:
     """A Llama, Mistral, Qwen2, Qwen2.5 or Qwen3 checkpoint as torchtune modules, with its weights.
 
@@ -37,8 +42,11 @@ def from_pretrained(
         lora_attn_modules: `q_proj`, `v_proj` and `output_proj` unless set.
         apply_lora_to_mlp: adapt the three MLP projections.
         apply_lora_to_output: adapt the head, which must not be tied.
+        train_tokens: tokens or ids whose embedding and head rows `tt_ext/kd_distributed` trains beside LoRA.
+            `auto` takes the special tokens in the data that the checkpoint never learned.
+        revision: a branch, tag or commit of a hub model.
     """
-    weights = HFWeights(source)
+    weights = HFWeights(source, revision)
     shape = read_architecture(weights.folder, source)
     lora = None
     if lora_rank is not None:
@@ -46,7 +54,13 @@ def from_pretrained(
         targets = frozenset([*attention, *["mlp"] * apply_lora_to_mlp, *["output"] * apply_lora_to_output])
         lora = Lora(lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha, lora_dropout, targets)
         _check(lora, shape.tied)
-    return build_pretrained(shape, weights, lora)
+    if lora is not None and isinstance(train_tokens, list) and torch.get_default_device().type != "meta":
+        raise UserError(
+            "Only `tune run tt_ext/kd_distributed` trains model.train_tokens. Use it, or set null."
+        )
+    decoder = build_pretrained(shape, weights, lora)
+    decoder.train_tokens = None if lora is None else train_tokens  # Without LoRA, all rows are trained.
+    return decoder
 
 
 def build_pretrained(
@@ -58,6 +72,7 @@ def build_pretrained(
     if lora is not None:
         set_trainable_params(decoder, get_adapter_params(decoder))
     decoder.pretrained, decoder.quantize = weights, quantize
+    decoder.identity = pretrained_identity(shape, lora)
     if device.type != "meta":
         match_checkpoint(decoder, weights)
         if quantize:
@@ -65,6 +80,7 @@ def build_pretrained(
             quantize_layers(decoder, quantize)
         load_weights(decoder, weights, device, seed=torch.initial_seed() % 2**32)
         place_buffers(decoder, device)
+    decoder.state_dict_check = check_loaded_state_dicts(decoder, weights)
     return decoder
 
 

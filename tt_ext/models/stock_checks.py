@@ -1,11 +1,16 @@
-"""Settings that a builder can get wrong while every tensor still loads."""
+"""What torchtune's builders and checkpointers can get wrong while every tensor still loads."""
 
 import copy
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from torchtune.modules import TransformerDecoder
 
 from tt_ext.errors import UserError
+from tt_ext.models import shards
 from tt_ext.models.architecture import read_architecture
 from tt_ext.models.weights import Weights
 from tt_ext.runtime.console import warn
@@ -33,3 +38,41 @@ def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str
             )
     if shape.qk_norm:
         warn(f"{weights.label} norms q and k before RoPE, but torchtune's attention does so after. {way_out}")
+
+
+def check_loaded_state_dicts(decoder: TransformerDecoder, weights: Weights) -> RemovableHandle:
+    """A stock recipe loads its checkpointer's state dict over the weights that `from_pretrained` has read.
+
+    For most families the checkpointer reorders the rows of q and k for torchtune's RoPE. Ours rotates as
+    transformers does, so every tensor would load and the model would be wrong.
+    """
+    return decoder.layers[0].attn.register_load_state_dict_pre_hook(partial(_check_row_order, weights))
+
+
+def _check_row_order(
+    weights: Weights, attention: Any, state: dict[str, Tensor], prefix: str, *_: Any
+) -> None:
+    name, given = weights.stored_name("layers.0.attn.q_proj.weight"), state.get(f"{prefix}q_proj.weight")
+    if given is None or given.is_meta:
+        return
+    if given.shape != weights.shapes[name]:
+        return  # Either load_state_dict refuses the shape, or these are a quantized model's packed bytes.
+    given, plain = shards.whole(given).float().cpu(), weights.read(name).float()
+    reordered = plain.unflatten(0, (-1, 2, attention.head_dim // 2)).transpose(1, 2)
+    like_plain, like_reordered = (
+        float(torch.cosine_similarity(given.flatten(), rows.flatten(), dim=0)) for rows in (plain, reordered)
+    )
+    way_out = (
+        "Use `tune run tt_ext/kd_distributed`, which takes the same config, or give a stock recipe one of "
+        "torchtune's own model builders."
+    )
+    if like_reordered > max(like_plain, 0.5):
+        raise UserError(
+            f"The state dict for {weights.label} has its q and k rows in the order of torchtune's "
+            f"checkpointers, but from_pretrained needs Hugging Face's, so its loss would be wrong. {way_out}"
+        )
+    if like_plain < 0.5:
+        warn(
+            f"the state dict does not come from {weights.label}, so from_pretrained cannot check the order of "
+            f"its q and k rows. If one of torchtune's checkpointers read it, the loss may be wrong. {way_out}"
+        )

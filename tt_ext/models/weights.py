@@ -5,7 +5,7 @@ import functools
 import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.models.names import hf_name
+from tt_ext.models.names import hf_name, without_wrappers
 from tt_ext.runtime.files import read_json
 from tt_ext.runtime.hub import downloaded_folder, model_folder
 
@@ -71,15 +71,21 @@ class Weights(abc.ABC):
         return digest.hexdigest()
 
 
+class _Location(NamedTuple):
+    file: Path
+    key: str  # the name in that file, which may have a wrapper's prefix
+    shape: Shape
+
+
 class HFWeights(Weights):
     """A Hugging Face folder, read a slice of a tensor at a time."""
 
-    def __init__(self, source: str) -> None:
-        self.label = source
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        self.label, self.revision = source, revision
 
     @property
     def folder(self) -> Path:
-        return model_folder(self.label)
+        return model_folder(self.label, revision=self.revision)
 
     def stored_name(self, name: str) -> str:
         return hf_name(name)
@@ -88,30 +94,40 @@ class HFWeights(Weights):
     def is_downloaded(self) -> bool:
         if Path(self.label).expanduser().is_dir():
             return True
-        folder = downloaded_folder(self.label)
+        folder = downloaded_folder(self.label, self.revision)
         return folder is not None and any(folder.glob("model*.safetensors"))
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[Path, Shape]]:
-        return {name: (file, shape) for file in self._files() for name, shape in _shapes_in(file).items()}
+    def _locations(self) -> dict[str, _Location]:
+        locations: dict[str, _Location] = {}
+        for file in self._files():
+            for key, shape in _shapes_in(file).items():
+                name = without_wrappers(key)
+                if name in locations and locations[name].key != key:
+                    raise UserError(
+                        f"{self.label} holds both {locations[name].key} and {key}, which name the same "
+                        "tensor. Save the model again, with one of them."
+                    )
+                locations[name] = _Location(file, key, shape)
+        return locations
 
     @functools.cached_property
     def shapes(self) -> Mapping[str, Shape]:
-        return {name: shape for name, (_, shape) in self._places.items()}
+        return {name: location.shape for name, location in self._locations.items()}
 
     def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
-        file, shape = self._places[stored_name]
+        file, key, shape = self._locations[stored_name]
         if file.suffix == ".bin":
-            return _load_bin(file)[stored_name][rows]
+            return _load_bin(file)[key][rows]
         start, stop, _ = rows.indices(shape[0])
         if start >= stop:
             return torch.empty(0, *shape[1:], device="cpu")
         # Opened each time, so that pages that have been read do not stay mapped.
         with torch.device("cpu"), safe_open(file, "pt") as tensors:
-            return tensors.get_slice(stored_name)[start:stop]
+            return tensors.get_slice(key)[start:stop]
 
     def _files(self) -> list[Path]:
-        folder = model_folder(self.label, weights=True)
+        folder = model_folder(self.label, weights=True, revision=self.revision)
         for single in ("model.safetensors", "pytorch_model.bin"):
             if (folder / single).is_file():
                 return [folder / single]

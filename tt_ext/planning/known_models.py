@@ -40,8 +40,8 @@ def with_known_shapes(config: Config, scratch: Path) -> Config:
     for key in ("model", "teacher_model"):
         block = getattr(config, key)
         source = block.get("source")
-        if source in KNOWN and downloaded_folder(source) is None:
+        if source in KNOWN and downloaded_folder(source, block.get("revision")) is None:
             (scratch / source).mkdir(parents=True, exist_ok=True)
             write_json(scratch / source / "config.json", KNOWN[source])
-            blocks[key] = block | {"source": str(scratch / source)}
+            blocks[key] = block | {"source": str(scratch / source), "revision": None}
     return dataclasses.replace(config, **blocks)

@@ -56,7 +56,7 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 def choose_dtypes(name: str | None, card: Card | None) -> tuple[torch.dtype, torch.dtype, Precision]:
-    """The dtype of the student's weights, that of the teacher's, and what to compute in."""
+    """The dtype of the student, whose trained weights are fp32 anyway; the teacher's; what to compute in."""
     name = name or ("fp32" if card is None else "bf16" if card.capability >= (8, 0) else "fp16")
     if name == "bf16" and card is not None and card.capability < (8, 0):
         raise UserError(

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from tt_ext.compat import onednn
 
 Precision = Literal["stored", "fp16", "fp32"]
-"""Compute in the weights' own dtype, under fp16 autocast, or in fp32 whatever the weights are."""
+"""Compute in the model's own dtype, under fp16 autocast, or in fp32 whatever the weights are."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Route:
     fast_attention: bool = True
     fused_loss: bool = True
     precision: Precision = "stored"
+
+    @property
+    def needs_checkpointing(self) -> bool:
+        """The guard's fallbacks take more memory, and must still fit a run that was sized for the fast parts."""
+        return self.precision == "fp32" or not (self.fast_attention and self.fused_loss)
 
 
 def safe_route(route: Route) -> Route:

@@ -16,22 +16,24 @@ from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import profile_of
 
 
-def from_pretrained(source: str, quantize: Scheme | None = None) -> TransformerDecoder:
+def from_pretrained(
+    source: str, quantize: Scheme | None = None, revision: str | None = None
+) -> TransformerDecoder:
     """As `tt_ext.models.from_pretrained`, but frozen and in eval mode.
 
     Args:
         source: a folder or a hub id.
         quantize: store the layers' weights as `nf4`, `int8` or `fp8`, a tensor at a time as they load.
+        revision: a branch, tag or commit of a hub model.
     """
-    weights = HFWeights(source)
+    weights = HFWeights(source, revision)
     decoder = build_pretrained(read_architecture(weights.folder, source), weights, quantize=quantize)
     return decoder.requires_grad_(False).eval()
 
 
 class LiveTeacher:
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self.body = Model(config, "teacher_model", dtype)
-        self.body.backbone.requires_grad_(False).eval()
+        self.body = Model(config, "teacher_model", dtype, frozen=True)
         self.model: Model | None = self.body
         self.profile = profile_of(self.body)
 

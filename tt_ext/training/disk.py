@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from tt_ext.checkpoint.export import export_dtype
 from tt_ext.errors import UserError
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.console import say, size_in_words, warn
@@ -18,7 +19,7 @@ def check_disk(pair: Pair) -> None:
     trained = sum(p.numel() * p.element_size() for p in student.trained().values())
     model = trained * student.has_adapters
     if not (student.has_adapters and config.save_adapter_weights_only):
-        model += student.size * student.decoder.tok_embeddings.weight.element_size()
+        model += student.size * export_dtype(student).itemsize
     folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
     # A new checkpoint is whole before an old one goes.
     wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1)

@@ -20,7 +20,6 @@ from tt_ext.models.model import Model
 from tt_ext.models.quantized import check_card
 from tt_ext.models.self_attention import SelfAttention
 from tt_ext.runtime.console import say, warn
-from tt_ext.runtime.hub import model_folder
 from tt_ext.runtime.machine import Card, choose_dtypes
 from tt_ext.runtime.route import Route
 from tt_ext.runtime.world import World
@@ -29,6 +28,7 @@ from tt_ext.teacher.interface import Teacher, profile_of
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
 from tt_ext.teacher.vocabulary import Fit, check_pair, compare
+from tt_ext.training.train_tokens import resolve_train_tokens, token_names
 
 
 class Pair:
@@ -89,6 +89,26 @@ class Pair:
         if isinstance(self.teacher, CachedTeacher):
             self.teacher.check_covers(tokenizer, corpora)
 
+    def choose_train_tokens(
+        self, tokenizer: Any, corpora: list[Corpus], world: World, recorded_ids: Sequence[int] | None = None
+    ) -> None:
+        """Call it after `check_data` and before `load`. A resumed run passes the ids that it has trained."""
+        student = self.student
+        if recorded_ids is not None and student.train_tokens == "auto":
+            ids = list(recorded_ids)
+        else:
+            ids = world.on_first(lambda: resolve_train_tokens(student, tokenizer, corpora))
+        if recorded_ids is not None and ids != list(recorded_ids):
+            raise UserError(
+                f"Cannot resume: model.train_tokens gives the ids {ids}, but the run has trained "
+                f"{list(recorded_ids)}. Set model.train_tokens=auto to go on with those, or start anew in "
+                "another output_dir."
+            )
+        student.train_token_ids = ids
+        if ids:
+            reason = ", which the checkpoint never learned" if student.train_tokens == "auto" else ""
+            say(f"Tokens: training the embedding and head rows of {token_names(ids, tokenizer)}{reason}.")
+
     def objectives(self, device: torch.device) -> Objectives:
         top_k = self.teacher.top_k if isinstance(self.teacher, CachedTeacher) else None
         cut = min(top_k["width"], self.student.vocabulary) if top_k else self.fit.cut
@@ -127,10 +147,8 @@ class Pair:
         weights = self.student.weights
         students = read_vocabulary(weights.folder)
         is_ours = isinstance(tokenizer, HFTokenizer)
-        place = (
-            model_folder(tokenizer.source)
-            if is_ours
-            else Path(self.config.tokenizer.get("path") or weights.folder)
+        place = Path(
+            tokenizer.hf.name_or_path if is_ours else self.config.tokenizer.get("path") or weights.folder
         )
         if place.resolve() == weights.folder.resolve() or (used := read_vocabulary(place)) is None:
             return students
