@@ -47,7 +47,9 @@ def choose_objectives(
         say("Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy.")
     divergence = dataclasses.replace(ours.divergence, vocabulary=vocabulary)
     fused = FusedObjective(divergence, ours.chunk_size, fastest(divergence))
-    return Objectives(fused, dataclasses.replace(fused, chunk_loss=reference.loss_and_gradient))
+    # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
+    safe = dataclasses.replace(fused, chunk_loss=reference.loss_and_gradient, chunk_divisor=4)
+    return Objectives(fused, safe)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class FusedObjective:
     divergence: Divergence
     chunk_size: int | None = None
     chunk_loss: ChunkLoss = closed_form.loss_and_gradient
+    chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each row
 
     def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
         """The weights come in here and not in backward, so half-precision gradients form at their final size."""
@@ -31,6 +32,7 @@ class FusedObjective:
         gradients = [at_least_fp32(torch.zeros_like(x)) for x in inputs] if training else []
         sums = hidden.new_zeros(2, dtype=torch.float64)
         size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
+        size = max(1, size // self.chunk_divisor)
         for start in range(0, len(targets), size):
             rows = slice(start, start + size)
             sums += self._chunk(student, teacher, targets, rows, weights, gradients)

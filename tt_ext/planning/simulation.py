@@ -27,13 +27,14 @@ from tt_ext.data.tokenizer import DEFAULT_MAX_SEQ_LEN
 from tt_ext.errors import UserError
 from tt_ext.guard.injection import Injector
 from tt_ext.losses import closed_form
+from tt_ext.losses.components import Objectives
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
 from tt_ext.losses.objective import LossWeights, Objective, Readout, Terms
 from tt_ext.models import shards
 from tt_ext.models.model import Model
 from tt_ext.planning.hardware import Hardware
 from tt_ext.planning.known_models import with_known_shapes
-from tt_ext.runtime.route import Route
+from tt_ext.runtime.route import Route, safe_route
 from tt_ext.runtime.world import World
 from tt_ext.teacher.cached import head_readout
 from tt_ext.training.optimizing import Optimizing
@@ -78,13 +79,17 @@ def simulate(config: Config, hardware: Hardware) -> Footprint:
         objectives = pair.objectives(torch.device("meta"))  # No kernel can run on fake tensors.
         if config.teacher_cache:
             pair.teacher = _StoredTeacher(pair)
+        if isinstance(tokens := pair.student.train_tokens, list):
+            pair.student.train_token_ids = list(range(len(tokens)))  # Only their number matters here.
         for model in pair.models.values():
             model.prepare(world)
             model.attention = _PaddedAsFlex if hardware.card else Documents
         with metered_fakes() as meter:
-            loss = _MeteredLoss(objectives.fast, meter, on_gpu=hardware.card is not None)
+            on_gpu = hardware.card is not None
+            loss = _MeteredLoss(_as_on_gpu(objectives.fast) if on_gpu else objectives.fast, meter)
+            objectives = Objectives(loss, _as_on_gpu(objectives.safe) if on_gpu else objectives.safe)
             injector = Injector(dataclasses.replace(config.guard.inject, fault=None), pair.student, None)
-            return _measure(Engine(pair, objectives._replace(fast=loss), world, 0, injector), meter, loss)
+            return _measure(Engine(pair, objectives, world, 0, injector), meter, loss)
 
 
 def _measure(engine: Engine, meter: Meter, loss: "_MeteredLoss") -> Footprint:
@@ -112,8 +117,20 @@ def _measure(engine: Engine, meter: Meter, loss: "_MeteredLoss") -> Footprint:
         _start_sampling(pair, length)
     outside = max(loss.peak_outside, meter.take_peak())
     parts |= {"activations": max(0, outside - sum(parts.values())), "loss": loss.own}
+    peak = max(outside, loss.peak)
+    parts["extra for the guard's safe path"] = extra = max(0, _safe_path_peak(engine, meter, share) - peak)
     tokens = length * config.batch_size * accumulation * engine.world.size
-    return Footprint(parts, max(outside, loss.peak), tokens, operations)
+    return Footprint(parts, peak + extra, tokens, operations)
+
+
+def _safe_path_peak(engine: Engine, meter: Meter, share: list[list[Document]]) -> int:
+    """Of the guard's retry of a bad step, or 0 where that is known to need less than the step itself."""
+    pair, guard = engine.pair, engine.pair.config.guard
+    # It checkpoints activations and takes the loss in smaller chunks, so only fp32 can make it the larger.
+    if not guard.enabled or pair.route.precision != "fp16":
+        return 0
+    TrainingStep(engine, 1, {0: share}, count_tokens(share), labelled=True).accumulate(safe_route(pair.route))
+    return meter.take_peak()
 
 
 def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
@@ -154,13 +171,19 @@ def _start_sampling(pair: Pair, length: int) -> None:
         )
 
 
+def _as_on_gpu(objective: Objective) -> Objective:
+    """Fake tensors are on the CPU, where the loss would take smaller chunks and blocks."""
+    if not isinstance(objective, FusedObjective):
+        return objective
+    is_blocked = objective.chunk_loss is closed_form.by_blocks
+    chunk_loss = closed_form.loss_and_gradient if is_blocked else objective.chunk_loss
+    return dataclasses.replace(
+        objective, chunk_size=objective.chunk_size or GPU_CHUNK_SIZE, chunk_loss=chunk_loss
+    )
+
+
 class _MeteredLoss:
-    def __init__(self, objective: Objective, meter: Meter, on_gpu: bool) -> None:
-        if on_gpu and isinstance(objective, FusedObjective):
-            size = objective.chunk_size or GPU_CHUNK_SIZE
-            objective = dataclasses.replace(
-                objective, chunk_size=size, chunk_loss=closed_form.loss_and_gradient
-            )
+    def __init__(self, objective: Objective, meter: Meter) -> None:
         self.objective, self.meter = objective, meter
         self.own = self.peak = self.peak_outside = 0
 
