@@ -30,6 +30,7 @@ dataset:
   _component_: tt_ext.data.auto_dataset
   source: ${data}
   packed: True
+  skip_bad_rows: True # counted and reported; one bad row would otherwise stop the run
 
 kd_loss:
   _component_: tt_ext.losses.DistillLoss
