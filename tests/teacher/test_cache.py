@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 
@@ -9,6 +10,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, de
 
 from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
+from tt_ext.teacher.live import LiveTeacher
 
 ROWS = demo_chats(6)
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "batch_size=6")
@@ -108,3 +110,20 @@ def test_a_killed_build_goes_on_where_it_was(run, toys, capsys):
     run.cache(data)
     assert first.stat().st_mtime_ns == written
     assert run(data, cache).column("loss") == pytest.approx(run(data).column("loss"), rel=1e-5)
+
+
+def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run, monkeypatch):
+    cache = run.cache()
+    record = json.loads((run.root / "cache/cache.json").read_text())
+    assert (record["format_version"], record["labels_version"], record["complete"]) == (2, 2, True)
+
+    def interrupt(*_arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(LiveTeacher, "load", interrupt)
+    run.cache()  # Nothing is missing, so the teacher is not loaded.
+    shard = (run.root / "cache/shard_000000.safetensors").rename(run.root / "aside")
+    with pytest.raises(KeyboardInterrupt):
+        run.cache()
+    shard.rename(run.root / "cache/shard_000000.safetensors")
+    assert len(run(cache).steps) == 2

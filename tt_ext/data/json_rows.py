@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tt_ext.data.arrow_rows import scalar_as_json
 from tt_ext.data.samples import DEEPEST_NESTING, BadRow
 
 
@@ -82,14 +83,14 @@ def _from_python(text: str) -> Any:
             tokens.append(token)
     with warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval("".join(tokens))
-    # pandas holds arrays only where the rows came through Arrow, which gave every object every key.
-    return _without_nulls(value) if is_numpy else value
+    # pandas holds arrays only where the rows came through Arrow, which adds null keys and turns 4 into 4.0.
+    return _as_before_arrow(value) if is_numpy else value
 
 
-def _without_nulls(value: Any) -> Any:
+def _as_before_arrow(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        return {key: _as_before_arrow(inner) for key, inner in value.items() if inner is not None}
+    return [_as_before_arrow(inner) for inner in value] if isinstance(value, list) else scalar_as_json(value)
 
 
 def _depth(value: Any) -> int:
