@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tt_ext.errors import UserError
 from tt_ext.runtime.compatibility import version_problems
+from tt_ext.runtime.console import print_error, print_traceback
+from tt_ext.runtime.entry import ArgumentParser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,12 +24,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         pkgutil.resolve_name(f"tt_ext.{arguments.pop('run')}")(**arguments)
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print_error(f"Error: {error}")
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
-    except ImportError:
-        if problems := version_problems():
+    except Exception as error:
+        sys.excepthook = print_traceback
+        if isinstance(error, ImportError) and (problems := version_problems()):
             raise SystemExit(
                 "Error: the installed libraries do not work together.\n" + "\n".join(problems)
             ) from None
@@ -41,7 +44,7 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tt-ext", description="Knowledge distillation for torchtune.")
+    parser = ArgumentParser(prog="tt-ext", description="Knowledge distillation for torchtune.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: str, summary: str) -> argparse.ArgumentParser:

@@ -5,13 +5,17 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from types import FrameType
 from typing import NoReturn
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.world import launcher_store, under_launcher
+from tt_ext.runtime.console import flush_output, print_error, print_traceback, tolerant_output
+from tt_ext.runtime.launcher import ask_store, launcher_store, under_launcher
+from tt_ext.runtime.monitor import STOP_SIGNALS
+
+_FIRST_PARENT = os.getppid()
 
 
 class Stopped(UserError):
@@ -26,71 +30,92 @@ class Stopped(UserError):
 def plain_errors() -> Iterator[None]:
     """Print a `UserError` once, however many ranks raise it, and exit with no traceback."""
     try:
-        yield
+        with tolerant_output():
+            yield
     except UserError as error:
-        _print_once(str(error) if isinstance(error, Stopped) else f"Error: {error}")
+        print_once(str(error) if isinstance(error, Stopped) else f"Error: {error}")
         _exit(error.exit_status)
     except KeyboardInterrupt:
-        _print_once("Interrupted.")
+        print_once("Interrupted.")
         _exit(128 + signal.SIGINT)
-    except Exception:
+    except Exception as error:
+        if not under_launcher():
+            sys.excepthook = print_traceback
+            raise
         # A collective breaks when a peer leaves; that peer has already said why.
-        if _a_peer_has_explained():
-            _exit(1)
-        raise
+        if not ask_store(lambda: launcher_store().add("errors", 0), 0):
+            print_traceback(type(error), error, None)
+        _exit(1)
 
 
 class StopRequest:
-    """Notes SIGTERM and Ctrl-C, so that the loop can save first. A second Ctrl-C stops at once."""
+    """Notes a signal that asks the job to end, so that the loop can save first.
+
+    Further signals change nothing, except that a second Ctrl-C stops a run with no launcher at once.
+    """
 
     def __init__(self) -> None:
-        self.signal_number = 0
+        self._signal_number = 0
+        self._was_interrupted = False
+
+    @property
+    def signal_number(self) -> int:
+        """0 until a stop is requested."""
+        # A signal that torchrun does not handle, such as SIGUSR1, kills it and never reaches its ranks.
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT:
+            return self._signal_number or int(signal.SIGHUP)
+        return self._signal_number
+
+    @signal_number.setter
+    def signal_number(self, number: int) -> None:
+        self._signal_number = number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
+        numbers = filter(_asks_to_stop, STOP_SIGNALS) if on_main_thread else ()
         before = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                # None stands for a handler that native code installed, which Python cannot put back.
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
-        if number == self.signal_number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal_number = number
+        # Under a launcher one SIGINT can arrive twice: from the scheduler, and passed on by torchrun.
+        if number == signal.SIGINT and not under_launcher():
+            if self._was_interrupted:
+                raise KeyboardInterrupt
+            self._was_interrupted = True
+        self._signal_number = self._signal_number or number
 
 
-def _print_once(message: str) -> None:
+def _asks_to_stop(number: int) -> bool:
+    handler = signal.getsignal(number)
+    if number == signal.SIGALRM:  # With a handler, it is some library's own timer.
+        return handler == signal.SIG_DFL
+    return handler != signal.SIG_IGN  # As under nohup.
+
+
+def print_once(message: str) -> None:
+    """Prints why the job ends, unless another rank does."""
     if not under_launcher():
-        print(message, file=sys.stderr)
+        print_error(message)
         return
-    try:
-        store = launcher_store()
-        if store.add("errors", 1) > 1:
-            # The launcher kills every rank when one exits, so let the speaker finish.
-            store.wait(["explained"], timedelta(seconds=10))
-            return
-    except RuntimeError:
-        store = None  # The store went with its node: better twice than never.
-    print(message, file=sys.stderr, flush=True)
-    if store is not None:
-        with suppress(RuntimeError):
-            store.set("explained", "yes")
-
-
-def _a_peer_has_explained() -> bool:
-    with suppress(RuntimeError):
-        return under_launcher() and launcher_store().add("errors", 0) > 0
-    return False
+    # If the store went with its node, twice is better than never.
+    speakers = ask_store(lambda: launcher_store().add("errors", 1), None)
+    if speakers is not None and speakers > 1:
+        # The launcher kills every rank when one exits, so let the speaker finish.
+        ask_store(lambda: launcher_store().wait(["explained"], timedelta(seconds=10)), None)
+        return
+    print_error(message)
+    if speakers is not None:
+        ask_store(lambda: launcher_store().add("explained", 1), None)
 
 
 def _exit(status: int) -> NoReturn:
+    flush_output()
     if under_launcher():
-        # A process group's destructor may abort, or wait for ranks that are gone.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+        os._exit(status)  # A process group's destructor may abort, or wait for ranks that are gone.
     raise SystemExit(status) from None

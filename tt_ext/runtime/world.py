@@ -1,10 +1,9 @@
 """The device, and the ranks that train together."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,11 +13,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tt_ext.errors import UserError
+from tt_ext.runtime.console import flush_warnings
+from tt_ext.runtime.launcher import choose_gloo_interface, launcher_store, start_attempt
+from tt_ext.runtime.launcher import under_launcher as under_launcher
+from tt_ext.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
 
-# One rank may download, tokenise or export for hours while the others wait.
-_PATIENCE = timedelta(hours=24)
+# One rank may download, tokenise or export for hours while the others wait. The watchdog can tell that from
+# a hang and a collective's own timeout cannot, so that timeout must come last.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+_LEAST_START_SECONDS = 120  # Ranks finish importing at different times, however short the hang timeout is.
+
+_watchdogs: list[Watchdog] = []  # One for each `join_world` that is open, the innermost last.
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class World:
     size: int = 1
     mesh: DeviceMesh | None = None
     hosts: dist.ProcessGroup | None = None  # gloo: agreeing through it never waits for a GPU
+    watchdog: Watchdog = field(default_factory=Watchdog, compare=False)
 
     @property
     def is_first(self) -> bool:
@@ -38,62 +46,81 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up a tensor on the device over all ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with self.watchdog.waiting():
+                dist.all_reduce(tensor)
         return tensor
 
     def sum_counts(self, counts: Sequence[int]) -> list[int]:
         totals = torch.tensor(counts, device="cpu")
         if self.size > 1:
-            dist.all_reduce(totals, group=self.hosts)
+            with self.watchdog.waiting():
+                dist.all_reduce(totals, group=self.hosts)
         return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.hosts)
+            with self.watchdog.waiting():
+                dist.all_gather_object(values, value, group=self.hosts)
         return values
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on the first rank while the others wait for its result."""
         result: list[Any] = [work() if self.is_first else None]
         if self.size > 1:
-            dist.broadcast_object_list(result, src=0, group=self.hosts)
+            with self.watchdog.waiting():
+                dist.broadcast_object_list(result, src=0, group=self.hosts)
         return result[0]
 
     def barrier(self) -> None:
         self.sum_counts([0])
 
 
-def under_launcher() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-@functools.cache
-def launcher_store() -> dist.Store:
-    """The launcher's key-value store, which works before and after the process group does."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore(f"tt_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+@contextmanager
+def join_world(device_name: str | None, hang_timeout_minutes: float | None = None) -> Iterator[World]:
+    """With a timeout, `world.watchdog` ends the process if the job hangs."""
+    device = pick_device(device_name)
+    if not under_launcher():
+        with _watched(0, 1, hang_timeout_minutes) as watchdog:
+            yield World(device, watchdog=watchdog)
+        return
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    hang_timeout = timedelta(minutes=hang_timeout_minutes or 0)
+    timeout = _COLLECTIVE_TIMEOUT + hang_timeout
+    owns_group = not dist.is_initialized()
+    if owns_group:
+        start_attempt(rank, size, max((hang_timeout or timeout).total_seconds(), _LEAST_START_SECONDS))
+    with _watched(rank, size, hang_timeout_minutes) as watchdog:
+        if owns_group:
+            store = launcher_store()
+            store.set_timeout(timeout)
+            choose_gloo_interface(store, rank, size)
+            backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
+        mesh = init_device_mesh(device.type, (size,))
+        watchdog.groups = [hosts, mesh.get_group()]
+        world = World(device, rank, size, mesh, hosts, watchdog)
+        yield world
+        # Not on an error: the other ranks may be inside a collective, and shutting down would wait for them.
+        world.barrier()
+    watchdog.groups = []
+    flush_warnings()
+    if owns_group:
+        dist.destroy_process_group()
 
 
 @contextmanager
-def join_world(device_name: str | None) -> Iterator[World]:
-    device = pick_device(device_name)
-    if not under_launcher():
-        yield World(device)
-        return
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    ours = not dist.is_initialized()
-    if ours:
-        backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=launcher_store(), rank=rank, world_size=size)
-    hosts: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    world = World(device, rank, size, init_device_mesh(device.type, (size,)), hosts)
-    yield world
-    # Not on an error: the other ranks may be inside a collective, and shutting down would wait for them.
-    world.barrier()
-    if ours:
-        dist.destroy_process_group()
+def _watched(rank: int, size: int, minutes: float | None) -> Iterator[Watchdog]:
+    # The work inside a nested `join_world` reports to the inner watchdog only.
+    with _watchdogs[-1].paused() if _watchdogs else nullcontext():
+        _watchdogs.append(watchdog := Watchdog())
+        try:
+            with watchdog.watching(rank, size, minutes):
+                yield watchdog
+        finally:
+            _watchdogs.pop()
 
 
 def pick_device(name: str | None) -> torch.device:
