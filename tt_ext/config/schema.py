@@ -142,6 +142,7 @@ class Config:
     save_every_n_minutes: float | None = above(30, 0)
     keep_last_n_checkpoints: int | None = within(2, 1)
     save_adapter_weights_only: bool = False
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     hang_timeout_minutes: float | None = above(30, 0)
 
     run_val_every_n_steps: int | None = within(None, 1)
