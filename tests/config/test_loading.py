@@ -2,7 +2,6 @@ import pytest
 from support.runs import CONFIG
 
 from tt_ext.config.loading import config_from_values, load_config, values_of
-from tt_ext.config.secrets import scrub
 from tt_ext.config.shipped import find_config
 from tt_ext.errors import UserError
 
@@ -57,8 +56,9 @@ def test_text_that_looks_like_an_interpolation_stays_text_when_read_back():
     assert config_from_values(values).output_dir == values["output_dir"]
 
 
-def test_secrets_go_and_settings_stay():
-    kept = {"tokenizer": {"max_new_tokens": 5}, "source": "owner/name"}
-    secret = {"api_key": "abc", "data": "https://me:pw@host/a?token=xyz", "note": ["hf_" + "a" * 30]}
-    assert scrub(kept) == kept
-    assert not any(word in str(scrub(secret)) for word in ("abc", "pw", "xyz", "aaaa"))
+@pytest.mark.parametrize(
+    "override", ["hang_timeout_minutes=0", "save_every_n_minutes=-1", "save_every_n_minutes=.nan"]
+)
+def test_a_duration_is_above_zero(override):
+    with pytest.raises(UserError, match="above 0, or null"):
+        load_config(CONFIG, [override])

@@ -26,7 +26,7 @@ LONG_RUN = (
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(run, toys):
     broken = Output(run.root / "broken")
     command = [*TUNE, *RECIPE, *toys.settings(broken.folder, *LONG_RUN, "keep_last_n_checkpoints=null")]
-    for step, number in ((3, signal.SIGKILL), (15, signal.SIGTERM), (27, signal.SIGINT)):
+    for step, number in ((3, signal.SIGKILL), (15, signal.SIGUSR1), (27, signal.SIGINT)):
         # A checkpoint at each step takes most of the time, so the kill mostly lands inside one.
         with started([*command, "save_every_n_steps=1"]) as process:
             wait_for(broken.folder / f"checkpoints/step_{step}", process)
@@ -90,10 +90,11 @@ def test_the_example_script_trains_with_its_own_loss(run, toys):
 
 
 def test_the_slurm_script_starts_a_run(toys, tmp_path):
-    for name, body in {"scontrol": "echo 127.0.0.1", "srun": 'exec "$@"'}.items():
+    srun = 'echo "grace: $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; while [ "$1" != tune ]; do shift; done; exec "$@"'
+    for name, body in {"scontrol": "echo 127.0.0.1", "srun": srun}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    execute(
+    said = execute(
         ["bash", REPOSITORY / "recipes/multinode.slurm", *toys.settings(tmp_path / "out")],
         PATH=f"{tmp_path}:{sysconfig.get_path('scripts')}:/usr/bin:/bin",
         CONFIG=CONFIG,
@@ -104,3 +105,4 @@ def test_the_slurm_script_starts_a_run(toys, tmp_path):
         ),
     )
     assert Output(tmp_path / "out").column("step") == [1, 2]
+    assert "grace: 290" in said

@@ -2,16 +2,18 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tt_ext.config import components, typed
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
+from tt_ext.config.revisions import with_students_tokenizer_revision
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue
+from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.text_files import detect_encoding, open_text
@@ -19,6 +21,11 @@ from tt_ext.runtime.text_files import detect_encoding, open_text
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
 _KEYS = {field.name for field in dataclasses.fields(Config)}
 _COMPONENT_KEYS = {f.name for f in dataclasses.fields(Config) if Component in (f.type, *get_args(f.type))}
+# An unescaped call of any resolver but those that are known to read nothing from outside the config.
+# `oc.decode` and `oc.create` are not among those: they resolve the interpolations in the text that they get.
+_OUTSIDE_RESOLVER = re.compile(
+    r"(?<!\\)(\\\\)*\$\{\s*(?!(oc\.(select|dict\.\w+)|tt_ext\.bundled)\s*:)[\w.-]+\s*:"
+)
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
@@ -36,7 +43,8 @@ def values_of(config: Config) -> dict[str, Any]:
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    return config_from_values(values_of(config), overrides)
+    changed = config_from_values(values_of(config), overrides)
+    return dataclasses.replace(changed, from_environment=config.from_environment + changed.from_environment)
 
 
 def escaped(value: Any) -> Any:
@@ -61,7 +69,30 @@ def _checked(tree: DictConfig, overrides: Sequence[str]) -> Config:
     config = typed.build(Config, values)
     _check_components(config)
     _check_combinations(config)
-    return config
+    masked = OmegaConf.create(_outside_resolvers_escaped(_unresolved(tree)))
+    config = dataclasses.replace(config, from_environment=tuple(_environment_values(masked, values)))
+    return with_students_tokenizer_revision(config)
+
+
+def _outside_resolvers_escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _outside_resolvers_escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_outside_resolvers_escaped(inner) for inner in value]
+    return escaped(value) if isinstance(value, str) and _OUTSIDE_RESOLVER.search(value) else value
+
+
+def _environment_values(masked: Any, values: Any, path: tuple[Any, ...] = ()) -> Iterator[EnvironmentValue]:
+    """The values that come out differently when `${oc.env:...}` stays text, by whichever keys they reach it."""
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        try:
+            written = masked[key]
+        except (OmegaConfBaseException, LookupError):  # It points into a block that the environment supplies.
+            written = REMOVED
+        if isinstance(written, DictConfig | ListConfig) and isinstance(value, dict | list):
+            yield from _environment_values(written, value, (*path, key))
+        elif written != value:
+            yield EnvironmentValue((*path, key), written if isinstance(written, str) else REMOVED, value)
 
 
 def _check_combinations(config: Config) -> None:

@@ -1,7 +1,7 @@
 """Every key that a config may hold. docs/config.md explains them."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import InitVar, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 Component = dict[str, Any]
 """A block with a `_component_` path and that component's arguments."""
@@ -89,6 +89,14 @@ class SizedFor:
     ranks: int = within(1, 1)
 
 
+class EnvironmentValue(NamedTuple):
+    """A setting that came from `${oc.env:...}` or another outside resolver, directly or through other keys."""
+
+    path: tuple[Any, ...]
+    written: Any  # with that interpolation unresolved
+    value: Any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     output_dir: str
@@ -150,3 +158,9 @@ class Config:
     log_every_n_steps: int = within(1, 1)
     log_peak_memory_stats: bool = False
     profiler: Component
+
+    # Not a field, so it is no config key and `asdict` leaves it out. `dataclasses.replace` carries it along.
+    from_environment: InitVar[tuple[EnvironmentValue, ...]] = ()
+
+    def __post_init__(self, from_environment: tuple[EnvironmentValue, ...]) -> None:
+        object.__setattr__(self, "from_environment", from_environment)

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from tt_ext.config.secrets import safe_settings, without_credentials
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.runtime.console import table
 from tt_ext.runtime.files import to_json
@@ -12,7 +13,12 @@ _MOST_TEXT = 2000
 
 def trials_table(diagnosis: Diagnosis) -> str:
     rows = [
-        (trial.name, f"{trial.measure.loss:.5g}", f"{trial.measure.grad_norm:.5g}", trial.fault or "healthy")
+        (
+            without_credentials(trial.name),
+            f"{trial.measure.loss:.5g}",
+            f"{trial.measure.grad_norm:.5g}",
+            trial.fault or "healthy",
+        )
         for trial in diagnosis.trials
     ]
     return table(("trial", "loss", "gradient norm", "result"), rows)
@@ -28,16 +34,19 @@ def markdown(record: dict[str, Any], diagnosis: Diagnosis, here: dict[str, Any])
     blamed = [entry for entry in record["documents"] if entry["origin"] in diagnosis.documents][:3]
     names = [name for name in here if here[name] or record["versions"].get(name)]
     sections = {
-        "Verdict": f"{diagnosis.verdict}\nFirst bad module: {first_bad_module(diagnosis)}",
-        "What the run saw": f"Step {record['step']}, on {record['ranks']} rank(s): {record['verdict']}",
+        "Verdict": f"{without_credentials(diagnosis.verdict)}\nFirst bad module: {first_bad_module(diagnosis)}",
+        "What the run saw": f"Step {record['step']}, on {record['ranks']} rank(s): "
+        + without_credentials(record["verdict"]),
         "Replay": trials_table(diagnosis),
-        "Documents at fault": "\n\n".join(f"{e['origin']}:\n{e['text'][:_MOST_TEXT]}" for e in blamed),
+        "Documents at fault": "\n\n".join(
+            f"{without_credentials(e['origin'])}:\n{e['text'][:_MOST_TEXT]}" for e in blamed
+        ),
         "The healthy steps before it": table(("loss", "gradient norm"), recent) if recent else "",
         "Attention": "\n".join(f"{role}: {name}" for role, name in record["attention"].items()),
         "Versions": table(
             ("", "run", "replay"), [(n, str(record["versions"].get(n)), str(here[n])) for n in names]
         ),
-        "Config, with secrets removed": to_json(record["config"], indent=2),
+        "Config, with secrets removed": to_json(safe_settings(record["config"]), indent=2),
     }
     body = "".join(f"## {title}\n\n{_fenced(text)}\n\n" for title, text in sections.items() if text)
     return (

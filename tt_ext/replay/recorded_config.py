@@ -1,7 +1,12 @@
-"""The config for a replay. An incident may be a stranger's, so it chooses no code and no place to write."""
+"""The config for a replay.
 
+An incident may be a stranger's, so it chooses no code and no place to write, and reads no environment variable.
+"""
+
+import copy
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +15,7 @@ import torch
 from tt_ext.config import components
 from tt_ext.config.loading import config_from_values
 from tt_ext.config.schema import Config
+from tt_ext.config.secrets import REMOVED
 from tt_ext.errors import UserError
 
 # All that decides a step's arithmetic. The data, the optimizer and the logger are never built.
@@ -32,22 +38,31 @@ _MODEL = (
 )
 _CHECKPOINTER = r"torchtune\.training\.FullModel\w+Checkpointer|tt_ext\.teacher\.VocabCheckedCheckpointer"
 _LOSS = r"torch\.nn\.CrossEntropyLoss|(torchtune\.modules\.loss|tt_ext\.losses)\.[A-Z]\w*Loss"
+_SHORT_NAMES = {"student": "model", "teacher": "teacher_model"}
 _TRUSTED = {"model": _MODEL, "checkpointer": _CHECKPOINTER, "loss": _LOSS}
 
 
 def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: bool, scratch: Path) -> Config:
     recorded = record["config"]
-    values = {key: recorded[key] for key in _KEPT if recorded.get(key) is not None}
+    values = {key: copy.deepcopy(recorded[key]) for key in _KEPT if recorded.get(key) is not None}
     overridden = {
         override.partition("=")[0].lstrip("~").removesuffix("._component_") for override in overrides
     }
     for key, block in values.items():
-        if key.rpartition("_")[2] in _TRUSTED and not trust:
-            _check_trusted(key, block, key in overridden)
-        if key.endswith("checkpointer"):
+        if key.endswith("checkpointer") and isinstance(block, dict):
             block["output_dir"] = str(scratch / key)
     if not Path(values.get("teacher_cache") or scratch).expanduser().exists():
         del values["teacher_cache"]
+    for name, key in _SHORT_NAMES.items():
+        if {name, f"{key}.source"} & overridden and isinstance(values.get(key), dict):
+            overridden.add(f"{key}.source")
+            values[key].pop("revision", None)  # It was a revision of the other source.
+    _check_stored(values, lambda path: any(f"{path}.".startswith(f"{key}.") for key in overridden))
+    for key, block in values.items():
+        if key.rpartition("_")[2] in _TRUSTED and not trust and isinstance(block, dict):
+            _check_trusted(key, block, key in overridden)
+        elif key.rpartition("_")[2] in _TRUSTED and isinstance(block, str):
+            values[key] = {}  # The whole block came from the environment, and an override supplies it.
     if torch.cuda.is_available() and record["versions"]["gpu"]:
         # inductor writes option values into kernel source, so only numbers and switches are taken.
         options = recorded["attention"]["kernel_options"]
@@ -57,11 +72,34 @@ def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: boo
     values |= {"tokenizer": {"source": "unused"}, "dataset": {"source": "unused"}}
     # So that student= and teacher= point a replay at this machine's copies.
     links = {}
-    for name, key in (("student", "model"), ("teacher", "teacher_model")):
-        if "source" in values[key]:
+    for name, key in _SHORT_NAMES.items():
+        if "source" in values.get(key, ()):
             values[name] = values[key]["source"]
             links[f"{key}.source"] = name
-    return config_from_values(values, [*(f"{key}=${{{name}}}" for key, name in links.items()), *overrides])
+    config = config_from_values(values, [*(f"{key}=${{{name}}}" for key, name in links.items()), *overrides])
+    # An override of a whole block is merged into it, and may have left such a value in place.
+    remaining = dict(_not_stored({key: getattr(config, key) for key in _KEPT}))
+    _check_stored(values, lambda path: path not in remaining)
+    return config
+
+
+def _check_stored(values: dict[str, Any], is_supplied: Callable[[str], bool]) -> None:
+    missing = {path: value for path, value in _not_stored(values) if not is_supplied(path)}
+    if missing:
+        short = {f"{key}.source": name for name, key in _SHORT_NAMES.items()}
+        raise UserError(
+            "The incident does not hold these settings, which came from the environment or might have been secret: "
+            f"{', '.join(f'{path} ({value})' for path, value in missing.items())}.\n"
+            f"Add them to the command: {' '.join(shlex.quote(f'{short.get(p, p)}=VALUE') for p in missing)}"
+        )
+
+
+def _not_stored(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _not_stored(value, f"{prefix}{key}.")
+        elif REMOVED in str(value) or "${" in str(value):
+            yield f"{prefix}{key}", value
 
 
 def _check_trusted(key: str, block: dict[str, Any], is_replaced: bool) -> None:

@@ -1,45 +1,112 @@
 """metrics.jsonl: one line of strict JSON for each step and each validation."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tt_ext.errors import UserError
+from tt_ext.errors import first_line
 from tt_ext.runtime import files
+from tt_ext.runtime.console import warn
 
 Line = dict[str, Any]
 
+_NUMBERS = ("loss", "grad_norm", "lr", "tokens", "seconds", "tokens_per_second", "peak_memory_gib")
+
 
 class MetricsFile:
+    """The metrics are worth less than the run, so neither a damaged line nor a full disk raises here."""
+
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "metrics.jsonl"
+        self._unwritten: list[Line] = []
+        self._torn_at: int | None = None  # The file's size before a write that failed partway.
 
     def read(self) -> list[Line]:
-        """Leaves out a last line that a kill cut short."""
-        if not self.path.is_file():
-            return []
-        lines = []
-        for number, text in enumerate(self.path.read_bytes().split(b"\n")[:-1], 1):
-            try:
-                lines.append(json.loads(text))
-            except ValueError as error:
-                raise UserError(f"{self.path}, line {number}: not valid JSON. Delete that line.") from error
+        lines, damaged = self._parse()
+        if damaged:
+            warn(f"{self._describe(damaged)} Left out.")
         return lines
 
     def cut_back(self, step: int) -> list[Line]:
-        """Keep the lines up to and including a step."""
-        kept = [line for line in self.read() if line["step"] <= step]
-        with self._writing():
-            files.write_text(self.path, "".join(files.to_json(line) + "\n" for line in kept))
+        """Keep the lines up to and including a step. Damaged lines move to a file of their own."""
+        lines, damaged = self._parse()
+        kept = [line for line in lines + self._unwritten if line["step"] <= step]
+        with files.writing(self.path, "Free some space, then add resume_from_checkpoint=True."):
+            if damaged:
+                aside = self.path.with_name(f"{self.path.name}.damaged")
+                with aside.open("ab") as file:
+                    file.writelines(text + b"\n" for text in damaged.values())
+                warn(f"{self._describe(damaged)} Moved to {aside}.")
+            files.write_text(self.path, _as_text(kept))
+        self._unwritten, self._torn_at = [], None
         return kept
 
     def append(self, line: Line) -> None:
-        with self._writing(), self.path.open("a", encoding="utf-8") as file:
-            file.write(files.to_json(line) + "\n")
+        self._unwritten.append(line)
+        self._flush()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with files.writing(self.path, "Free some space, then add resume_from_checkpoint=True."):
-            yield
+    def sync(self) -> None:
+        self._flush()
+        try:
+            files.sync(self.path)
+        except OSError as error:
+            warn(f"cannot flush {self.path} to the disk: {first_line(error)}.")
+
+    def close(self) -> None:
+        self._flush()
+        if self._unwritten:
+            first, last = self._unwritten[0]["step"], self._unwritten[-1]["step"]
+            warn(f"the metrics of steps {first} to {last} are lost: {self.path} could not be written.")
+
+    def _flush(self) -> None:
+        if not self._unwritten:
+            return
+        is_retry = self._torn_at is not None
+        try:
+            if self._torn_at is None:
+                self._torn_at = self.path.stat().st_size if self.path.exists() else 0
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                if is_retry:
+                    file.truncate(self._torn_at)
+                file.write(_as_text(self._unwritten))
+        except OSError as error:
+            if self._torn_at is not None:
+                with suppress(OSError):  # So that a reader meets no half line in the meantime.
+                    os.truncate(self.path, self._torn_at)
+            if not is_retry:
+                warn(
+                    f"cannot write {self.path}: {first_line(error)}. Training goes on, and the lines wait in memory. "
+                    "Free some space before the next checkpoint."
+                )
+        else:
+            self._unwritten, self._torn_at = [], None
+
+    def _parse(self) -> tuple[list[Line], dict[int, bytes]]:
+        """The whole lines, and the damaged ones by line number."""
+        lines, damaged = [], {}
+        for number, text in enumerate(self.path.read_bytes().split(b"\n") if self.path.is_file() else (), 1):
+            if line := _parse_line(text):
+                lines.append(line)
+            elif text.strip():
+                damaged[number] = text
+        return lines, damaged
+
+    def _describe(self, damaged: dict[int, bytes]) -> str:
+        return f"{self.path} has {len(damaged)} damaged line(s), the first at line {min(damaged)}."
+
+
+def _parse_line(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    if not isinstance(line, dict) or not isinstance(line.get("step"), int):
+        return None
+    numbers = [value for name, value in line.items() if name in _NUMBERS or name.endswith("_loss")]
+    return line if all(isinstance(value, int | float | None) for value in numbers) else None
+
+
+def _as_text(lines: list[Line]) -> str:
+    return "".join(files.to_json(line) + "\n" for line in lines)

@@ -21,6 +21,10 @@ def looks_like_hub_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
 
 
+def is_hub_model(source: str) -> bool:
+    return looks_like_hub_id(source) and not Path(source).expanduser().exists()
+
+
 def model_folder(source: str, weights: bool = False, revision: str | None = None) -> Path:
     """The folder with the model's config and tokenizer; with `weights`, its tensors too."""
     commit = resolved_revision(source, revision)
@@ -44,12 +48,17 @@ def resolved_revision(source: str, revision: str | None = None) -> str | None:
                 "Give a hub id, or set that block's revision to null."
             )
         return None
-    if path.exists() or not looks_like_hub_id(source):
+    if not is_hub_model(source):
         raise UserError(f"'{source}' is neither a model folder nor a hub id (owner/name). Check the path.")
     if (source, revision) not in _commits:
-        # The hub's cache names each snapshot folder after its commit.
-        _commits[source, revision] = _download(source, revision, _SMALL_FILES).name
+        _commits[source, revision] = current_commit(source, revision)
     return _commits[source, revision]
+
+
+def current_commit(repo: str, revision: str | None) -> str:
+    """Where a revision points now or, with no connection, where it last did."""
+    # Past the cache of `_download`. The hub client names each snapshot folder after its commit.
+    return _download.__wrapped__(repo, revision, _SMALL_FILES).name
 
 
 def downloaded_folder(source: str, revision: str | None = None) -> Path | None:

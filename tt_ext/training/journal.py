@@ -1,5 +1,7 @@
 """Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only the first rank writes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -9,10 +11,10 @@ from omegaconf import OmegaConf
 from tt_ext.config import components
 from tt_ext.config.loading import escaped
 from tt_ext.config.schema import Config
-from tt_ext.config.secrets import without_secrets
+from tt_ext.config.secrets import without_credentials, without_secrets
+from tt_ext.errors import first_line
 from tt_ext.report.metrics import Line, MetricsFile
-from tt_ext.runtime import files
-from tt_ext.runtime.console import progress, say
+from tt_ext.runtime.console import progress, say, warn
 from tt_ext.runtime.world import World
 
 
@@ -23,9 +25,11 @@ class Journal:
         kept = world.on_first(lambda: [x for x in self.file.cut_back(step or -1) if "val_loss" in x])
         self.validations: list[Line] = kept
         self.logger: Any = None
+        self._logger_has_failed = False
         if self.is_writer and config.metric_logger is not None:
-            self.logger = components.instantiate("metric_logger", config.metric_logger)
-            self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
+            with self._surviving_logger():
+                self.logger = components.instantiate("metric_logger", config.metric_logger)
+                self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
         self.bar = progress("Distilling", total=total_steps, initial=step, unit="step")
 
     def __enter__(self) -> "Journal":
@@ -33,8 +37,10 @@ class Journal:
 
     def __exit__(self, _kind: object, _error: object, _traceback: TracebackType | None) -> None:
         self.bar.close()
+        self.file.close()
         if self.logger is not None:
-            self.logger.close()
+            with self._surviving_logger():
+                self.logger.close()
 
     def step(self, line: Line) -> None:
         self._write(line, to_logger=line["step"] % self.config.log_every_n_steps == 0)
@@ -52,11 +58,27 @@ class Journal:
     def sync(self) -> None:
         """Before a checkpoint, which must never be ahead of the metrics."""
         if self.is_writer:
-            files.sync(self.file.path)
+            self.file.sync()
 
     def _write(self, line: Line, to_logger: bool) -> None:
         if self.is_writer:
             self.file.append(line)
         if self.logger is not None and to_logger:
             numbers = {k: float(v) for k, v in line.items() if k != "step" and isinstance(v, int | float)}
-            self.logger.log_dict(numbers, step=line["step"])
+            with self._surviving_logger():
+                self.logger.log_dict(numbers, step=line["step"])
+
+    @contextmanager
+    def _surviving_logger(self) -> Iterator[None]:
+        """A logging service may be down for a while, so the logger is called again at the next step."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self.logger is None and isinstance(error.__cause__ or error, ImportError | TypeError):
+                raise  # A missing package or a wrong argument: better to stop now than to run with no logger.
+            if not self._logger_has_failed:
+                warn(
+                    f"metric_logger failed ({type(error).__name__}: {without_credentials(first_line(error))}). "
+                    f"Training goes on, and {self.file.path} has every figure. Further failures are not shown."
+                )
+            self._logger_has_failed = True
