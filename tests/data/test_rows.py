@@ -130,6 +130,17 @@ def test_a_carriage_return_in_a_cell_is_kept_unless_it_is_the_files_line_end(ans
     ]
 
 
+def test_a_space_after_each_separator_is_not_part_of_the_cells(answers, tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer\na, b\nquestion, answer\nc, "d, e"\n')
+    assert answers(tmp_path / "a.csv") == [f"b{END}", f"d, e{END}"]
+
+
+def test_an_empty_prompt_is_reported(answers, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,answer\n,b\n")
+    assert answers(tmp_path / "a.csv") == [f"b{END}"]
+    assert "1 rows have an empty prompt" in capsys.readouterr().out
+
+
 def test_a_workbook_shows_its_numbers_and_names_its_other_sheets(answers, tmp_path, capsys):
     book = openpyxl.Workbook()
     book.active.append(["About this file"])

@@ -69,6 +69,7 @@ _STARTS_NESTED = re.compile(r"""\s*\[?\s*\{\s*["']""")
 LABEL_ZERO = (
     "have the label 0, and are trained on. If 0 marks a bad answer, write false, which leaves the row out."
 )
+EMPTY_PROMPT = "have an empty prompt, and are trained as answers to nothing. Fill it in, or remove the row."
 MESSAGES_AS_TEXT = (
     "hold a list of messages inside a string, which is trained as that text. "
     "Store it as a list to train it as a chat."
@@ -227,6 +228,8 @@ def _exchange(cells: dict[str, Any], is_chat_column: bool, findings: Findings) -
     elif prompt_is_text and messages and messages[0]["role"] in ("system", "user"):
         findings.unread_columns.append("the prompt, where the completion is a whole chat")
         before = []
+    if prompt_is_text and before and not before[-1]["content"].strip():
+        findings.warnings.append(EMPTY_PROMPT)
     is_text_pair = prompt_is_text and not _holds_messages(completion)
     return [*(Turn(message, False) for message in before), *after], is_text_pair
 

@@ -165,7 +165,9 @@ def _table(path: Path, file: TextIO, reading: Reading) -> Rows:
     line_end = re.search(r"\r\n|\r|$", next(lines, ""))[0] or "\n"  # type: ignore[index]
     lines = (line.replace(line_end, "\n") for line in lines)
     hint = f"Put quotes around text that holds {delimiter!r} or a line break"
-    records = csv.reader(lines, delimiter=delimiter, strict=True)
+    # A header such as "question, answer" shows that the space belongs to the separator.
+    is_spaced = reading.labels_version > 1 and len(header) > 1 and all(name[:1] == " " for name in header[1:])
+    records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     return _under_header(path, header, above, records, hint, reading)
 
 
@@ -202,10 +204,11 @@ def _under_header(
     while header and not header[-1].strip():
         header.pop()
     as_value = Cell if reading.labels_version > 1 else lambda cell: cell or None
+    repeated = [name.lstrip() for name in header] if reading.labels_version > 1 else header
     number = above + 1
     try:
         for number, cells in enumerate(records, above + 2):
-            if not "".join(cells).strip() or cells[: len(header)] == header:
+            if not "".join(cells).strip() or cells[: len(header)] in (header, repeated):
                 continue  # Files that were joined repeat the header.
             if len(cells) < len(header) or any(cells[len(header) :]):
                 yield number, BadRow(f"it has {len(cells)} cells under {len(header)} columns. {hint}")
