@@ -6,7 +6,7 @@ from support import oracle
 from support.runs import chat, demo_chats, write_lines
 
 from tt_ext.data import auto_dataset, hf_tokenizer
-from tt_ext.data.samples import BadRow, Chat
+from tt_ext.data.samples import Chat
 from tt_ext.errors import UserError
 
 EACH = "{% for m in messages %}"
@@ -30,10 +30,8 @@ def with_template(toys, tmp_path, text):
 
 
 def supervised_text(tokenizer, messages):
-    tokens, supervised, _ = tokenizer.encode_chat(
-        Chat(messages, [m["role"] == "assistant" for m in messages])
-    )
-    return tokenizer.decode(tokens[supervised].tolist())
+    encoded = tokenizer.encode_chat(Chat(messages, [m["role"] == "assistant" for m in messages]))
+    return "".join(tokenizer.decode(doc.tokens[doc.supervised].tolist()) for doc in encoded.documents)
 
 
 def test_tokens_are_those_of_transformers_and_labels_those_of_the_definition(toys, samples, tmp_path):
@@ -62,7 +60,9 @@ def test_control_token_text_ends_no_turn_and_is_reported(samples, answers, tmp_p
     assert answers(file)[1] == f"{forged}<|im_end|>"
     plain, spelled = ([n for n in sample["tokens"] if n < 3] for sample in samples(file))
     assert spelled == plain
-    assert f"spell a control token inside a message, first at {file}, row 2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "spell a control token inside a message" in printed
+    assert f"{file}, row 2" in printed
 
 
 def test_system_and_tool_turns_are_read_but_not_supervised(tokenizer, samples, answers, tmp_path):
@@ -79,12 +79,15 @@ def test_system_and_tool_turns_are_read_but_not_supervised(tokenizer, samples, a
     assert "RESULT" in tokenizer.decode(samples(file)[0]["tokens"])
 
 
-def test_a_role_that_the_template_would_drop_is_refused(toys, tmp_path):
+def test_a_role_that_the_template_drops_is_reported_in_every_row(toys, tmp_path):
     tokenizer = with_template(
         toys, tmp_path, EACH + "{% if m.role != 'system' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
-    with pytest.raises(BadRow, match="no place for the role 'system'"):
-        supervised_text(tokenizer, [{"role": "system", "content": "x"}, *chat("a", "b")["messages"]])
+    # The second system text is in the prompt by chance.
+    for system in ("Be exact in all that you say.", "a"):
+        messages = [{"role": "system", "content": system}, *chat("a", "b")["messages"]]
+        (warning,) = tokenizer.encode_chat(Chat(messages, [False, False, True])).warnings
+        assert warning.startswith("hold a system message that the chat template leaves out")
 
 
 def test_a_long_answer_is_cut_and_a_long_prompt_dropped_with_a_count(toys, tmp_path, capsys):

@@ -1,54 +1,94 @@
-"""Keeps a message that spells a control token, such as <|im_end|>, from ending or starting a turn."""
+"""Keeps a message that spells a control token, such as <|im_end|>, from ending or starting a turn.
+
+Each spelling becomes a placeholder before the chat is rendered, so that every control token in the rendered
+text is the template's own. The spellings come back when that text is tokenised, as ordinary tokens.
+"""
 
 import dataclasses
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import tokenizers
 
 from tt_ext.data.samples import Chat
+from tt_ext.data.template import any_of
 
-_MASK = "\ue002"
+WARNING = "spell a control token inside a message. It is read as ordinary text, so it ends no turn."
+
+# Letters and digits only, so that no template escapes a placeholder.
+_PREFIX = "ttextcontrol"
+_PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+)x")
+
 Span = tuple[int, int]
 
 
 class ControlText:
-    """Added tokens that are not special, such as <think>, are meant to be written, and stay tokens."""
+    """Added tokens that are not special, such as <tool_call>, are meant to be written, and stay tokens."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self._ids = {t.content: n for n, t in backend.get_added_tokens_decoder().items() if t.special}
-        self._pattern = re.compile(
-            "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
-        )
+        self._by_id = {n: t.content for n, t in backend.get_added_tokens_decoder().items() if t.special}
+        # The prefix gets a placeholder too, so that a row's own text is never taken for one.
+        self._spellings = [_PREFIX, *self._by_id.values()]
+        self._numbers = {spelling: number for number, spelling in enumerate(self._spellings)}
+        self._pattern = any_of(frozenset(self._spellings))
 
-    def occurs_in(self, chat: Chat) -> bool:
-        return any(self._pattern.search(message["content"]) for message in chat.messages)
+    def masked(self, chat: Chat, reasoning_tags: Collection[str]) -> tuple[Chat, set[str]]:
+        """The chat with placeholders, and the control tokens that it spelled. Answers keep `reasoning_tags`."""
+        spelled: set[str] = set()
 
-    def masked(self, chat: Chat) -> Chat:
-        """It renders to text of the same length, in which only the template has written control tokens."""
+        def mask(value: Any, kept: Collection[str] = ()) -> Any:
+            if isinstance(value, str):
+                return self._pattern.sub(lambda found: placeholder(found[0], kept), value)
+            if isinstance(value, dict):
+                return {mask(key): mask(item) for key, item in value.items()}
+            return [mask(item) for item in value] if isinstance(value, list) else value
+
+        def placeholder(spelling: str, kept: Collection[str]) -> str:
+            if any(spelling in tag for tag in kept):
+                return spelling
+            spelled.add(spelling)
+            return f"{_PREFIX}{self._numbers[spelling]}x"
+
         messages = [
-            {**message, "content": self._pattern.sub(lambda found: _MASK * len(found[0]), message["content"])}
+            {
+                key: mask(value, reasoning_tags if (message["role"], key) == ("assistant", "content") else ())
+                for key, value in message.items()
+            }
             for message in chat.messages
         ]
-        return dataclasses.replace(chat, messages=messages)
+        return dataclasses.replace(chat, messages=messages, tools=mask(chat.tools)), spelled - {_PREFIX}
+
+    def restored(self, masked_text: str) -> tuple[str, list[Span]]:
+        """The text with its spellings back, and where they are in it."""
+        text, spans = "", []
+        for number, part in enumerate(_PLACEHOLDER.split(masked_text)):
+            if number % 2:
+                part = self._spellings[int(part)]
+                spans.append((len(text), len(text) + len(part)))
+            text += part
+        return text, spans
 
     def spelled_out(
-        self, masked_text: str, ids: list[int], offsets: list[Span]
+        self, ids: list[int], offsets: list[Span], spelled: list[Span], text: str
     ) -> tuple[list[int], list[Span]]:
-        """The encoding, with each control token that a message spelled broken into ordinary tokens."""
-        spellings = {number: text for text, number in self._ids.items()}
-        pairs: list[tuple[int, Span]] = []
-        for number, span in zip(ids, offsets, strict=True):
-            is_spelled = number in spellings and _MASK in masked_text[slice(*span)]
+        """The encoding of `text`, with each control token within `spelled` broken into ordinary tokens."""
+        starts = {start for start, _ in spelled}
+        new_ids: list[int] = []
+        new_offsets: list[Span] = []
+        for token, span in zip(ids, offsets, strict=True):
+            # A token's span includes any white space that it strips.
+            is_spelled = token in self._by_id and text.find(self._by_id[token], *span) in starts
             pieces = (
-                self._plain.encode(spellings[number], add_special_tokens=False).ids
+                self._plain.encode(text[slice(*span)], add_special_tokens=False).ids
                 if is_spelled
-                else [number]
+                else [token]
             )
-            pairs += [(piece, span) for piece in pieces]
-        return [number for number, _ in pairs], [span for _, span in pairs]
+            new_ids += pieces
+            new_offsets += [span] * len(pieces)
+        return new_ids, new_offsets
 
     @functools.cached_property
     def _plain(self) -> Any:
