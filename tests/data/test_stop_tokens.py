@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import pytest
 import transformers
 from support.runs import chat
 
@@ -57,6 +56,5 @@ def test_a_mistral_tokenizer_loads_beside_mistral_common(toys, tmp_path, monkeyp
     monkeypatch.setattr(
         "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
     )
-    with pytest.raises(ImportError, match="mistral"):  # transformers now reaches for that package.
-        transformers.AutoTokenizer.from_pretrained(folder)
+    assert auto._use_mistral_format(folder)
     assert hf_tokenizer(str(folder)).encode("Red.") == hf_tokenizer(str(toys.student)).encode("Red.")

@@ -72,10 +72,11 @@ class _Renderer:
         self.template = template
         self.tools = tool_calls.adapt_tools(template, chat.tools)
 
-        # In the history, a template that reads the field gets reasoning there, as it would from a server.
+        # In the history, reasoning is in its field, as a server would pass it. It stays inline only if it is
+        # in the model's own tags and the template reads no field: the template then keeps or deletes it.
         history = list(chat.messages)
         for index, (answer, thought) in self.answers.items():
-            if not thought.text or reasoning.reads_field(template):
+            if not thought.as_written or reasoning.reads_field(template):
                 history[index] = reasoning.with_reasoning(answer, thought)
         self.history = tool_calls.adapt_messages(template, history)
 
