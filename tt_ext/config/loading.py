@@ -44,7 +44,9 @@ def values_of(config: Config) -> dict[str, Any]:
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
     changed = config_from_values(values_of(config), overrides)
-    return dataclasses.replace(changed, from_environment=config.from_environment + changed.from_environment)
+    return dataclasses.replace(
+        changed, from_environment=config.environment_values() + changed.environment_values()
+    )
 
 
 def escaped(value: Any) -> Any:

@@ -164,3 +164,6 @@ class Config:
 
     def __post_init__(self, from_environment: tuple[EnvironmentValue, ...]) -> None:
         object.__setattr__(self, "from_environment", from_environment)
+
+    def environment_values(self) -> tuple[EnvironmentValue, ...]:
+        return self.from_environment  # type: ignore[attr-defined]

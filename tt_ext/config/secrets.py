@@ -38,7 +38,7 @@ _URL_QUERY = re.compile(r"(://[^\s?#;]*[?#;])\S+")
 def without_secrets(config: Config) -> dict[str, Any]:
     """What came from the environment is given as the interpolation that the user wrote."""
     values = dataclasses.asdict(config)
-    for found in config.from_environment:
+    for found in config.environment_values():
         try:
             block = values
             for name in found.path[:-1]:

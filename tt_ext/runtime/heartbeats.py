@@ -69,7 +69,7 @@ class HeartbeatExchange:
         while True:
             try:
                 store = store or self._connect()
-                store.multi_set(
+                store.multi_set(  # type: ignore[attr-defined]
                     [f"stack/{self.rank}", f"heartbeat/{self.rank}"], [stack(), json.dumps(heartbeat())]
                 )
                 ranks += [r for r in range(self.size) if r not in ranks and store.check([f"heartbeat/{r}"])]

@@ -71,7 +71,7 @@ def _watch(pid: int, rank: int, timeout: float, interval: float, stopped_is_hung
             state = "is stopped" if _is_stopped(pid) else "is stuck in native code"
             with suppress(OSError):
                 print(
-                    f"Error: rank {rank} hangs: its process {state}, and has sent no heartbeat for "
+                    f"\nError: rank {rank} hangs: its process {state}, and has sent no heartbeat for "
                     f"{timeout / 60:g} minutes. Ending it, so that the job can restart. Its stacks:",
                     file=sys.stderr,
                     flush=True,

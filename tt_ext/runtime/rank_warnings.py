@@ -35,7 +35,7 @@ class RankWarnings:
         key = f"warning/{digest}/{self._occurrences[digest]}"
 
         def post() -> list[int]:
-            self.store().append(key, f"{self.rank} ")
+            self.store().append(key, f"{self.rank} ")  # type: ignore[attr-defined]
             shown = [f"{key}/shown/{rank}" for rank in range(1, self.size)]
             return [] if self.rank == 0 and self.store().check(shown) else [self.rank]
 

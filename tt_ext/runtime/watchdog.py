@@ -188,8 +188,8 @@ class _Watch:
             self._monitor.close()  # Asking a dead store takes a while, and this thread sends no more heartbeats.
             stacks = self._exchange.stacks() if self.size > 1 else {}
             stacks[self.rank] = stack_of(self._thread_id)
-            print_once(
-                f"Error: {name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}. Ending the job, "
+            print_once(  # On a new line, since the progress bar is still open.
+                f"\nError: {name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}. Ending the job, "
                 "so that it can restart with resume_from_checkpoint=True. If the work was only slow, raise "
                 f"hang_timeout_minutes.\n{describe_ranks(heartbeats, stacks, suspects)}"
             )
