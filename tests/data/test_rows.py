@@ -1,11 +1,15 @@
 """What a row holds is trained as it was meant, in any file format, or else it is named."""
 
 import bz2
+import importlib.util
 import json
 import lzma
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
+import jinja2
 import openpyxl
 import pandas
 import pyarrow
@@ -268,6 +272,28 @@ def test_rendered_text_is_not_wrapped_again(with_bos, tmp_path):
         assert with_bos.decode([n for n in sample["labels"] if n != -100]) == f"Hello{END}"
     assert with_bos.decode(plain["tokens"]) == f"<|endoftext|>Plain{END}"
     assert with_ends == plain
+
+
+def test_text_is_recognised_as_rendered_under_every_template_of_trl(toys):
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    system = {"role": "system", "content": "Be brief."}
+    hf, recognised = hf_tokenizer(str(toys.student)).hf, 0
+    hf.bos_token = "<|endoftext|>"
+    for file in folder.glob("*.jinja"):
+        if "training" in file.name:
+            continue
+        template = SimpleNamespace(text=file.read_text())
+        encoder = text_rows.TextEncoder(SimpleNamespace(hf=hf, template=template, template_owner=hf))
+        assert not encoder.is_rendered("User: what does <|im_end|> mean?\n\nAssistant:"), file.name
+        for messages in (GOOD, [system, *GOOD]):
+            try:
+                text = hf.apply_chat_template(messages, chat_template=template.text, tokenize=False)
+            except (jinja2.TemplateError, TypeError):
+                continue
+            if "2+2?" in text:  # Some vision templates render only content that is a list of parts.
+                assert encoder.is_rendered(text), file.name
+                recognised += 1
+    assert recognised > 150
 
 
 def test_a_long_text_is_encoded_in_chunks_to_the_same_tokens(tokenizer, samples, tmp_path, monkeypatch):

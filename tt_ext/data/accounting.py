@@ -25,8 +25,8 @@ def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
     losses = _losses(counts, jobs[0].max_seq_len)
     for note in counts.notes:
         say(f"{title}: {note}")
-    if names := ", ".join(map(quote, counts.unread_columns)):
-        say(f"{title}: columns that are not read: {names}. To use one, name it in dataset.columns.")
+    if unread := ", ".join(map(quote, counts.unread_columns)):
+        say(f"{title}: columns that are not read: {unread}. To use one, name it in dataset.columns.")
     if counts.rows == 0:
         raise UserError(f"{source} holds no rows. Check the path.")
     for sentence, seen in counts.warnings.items():

@@ -14,7 +14,7 @@ from tt_ext.data.tokenizer import HFTokenizer
 # The tokenizers library takes about 200 bytes for each character of one call.
 _CHUNK = 2**18  # characters
 _CONTEXT = 64  # characters
-_FIRST_MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S*")
+_MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 _ANY_TEMPLATE = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _QUESTION, _ANSWER = "tt_ext-question", "tt_ext-answer"
 
@@ -33,7 +33,13 @@ class _Scaffold(NamedTuple):
 
     writes_bos: bool
     openings: tuple[str, ...]  # the first marker of a chat, without and with a system turn
+    has_bare_system: bool  # The system text comes first, with no marker, as in DeepSeek's templates.
     after_question: str
+
+
+def _first_marker(text: str) -> str:
+    found = _MARKER.search(text)
+    return found[0] if found else ""
 
 
 def foreign_marker_warnings(text: str) -> tuple[str, ...]:
@@ -83,18 +89,17 @@ class TextEncoder:
         scaffold = self._scaffold
         if scaffold is None or scaffold.after_question not in text:
             return False
-        start = text.lstrip()
-        return any(
-            each.startswith(scaffold.openings) for each in (start, start.removeprefix(self._bos).lstrip())
-        )
+        if scaffold.has_bare_system:
+            return scaffold.openings[0] in text.partition(scaffold.after_question)[0]
+        return text.lstrip().removeprefix(self._bos).lstrip().startswith(scaffold.openings)
 
     def without_ends(self, prompt: str, completion: str) -> tuple[str, str]:
         """For a pair that was given a start and an end token by hand: the template will write its own."""
         stop = next((stop for stop in self._stops if completion.rstrip().endswith(stop)), None)
         answer = completion.rstrip().removesuffix(stop) if stop else completion
-        return prompt.removeprefix(
-            self._bos
-        ) if self._scaffold and self._scaffold.writes_bos else prompt, answer
+        if self._scaffold and self._scaffold.writes_bos:
+            prompt = prompt.removeprefix(self._bos)
+        return prompt, answer
 
     def _with_bos(self, text: str) -> str:
         needs_bos = self._scaffold and self._scaffold.writes_bos and not text.lstrip().startswith(self._bos)
@@ -117,13 +122,18 @@ class TextEncoder:
         with_system = self._render([{"role": "system", "content": _ANSWER}, question])
         before, _, after = prompt.partition(_QUESTION)
         between = chat.partition(_QUESTION)[2].partition(_ANSWER)[0]
-        after_question = os.path.commonprefix([after, between] if after.strip() else [between]).strip()  # noqa: RUF071
+        after_question = os.path.commonprefix([after, between] if after.strip() else [between]).strip()
+        before_system = with_system.partition(_ANSWER)[0] if _ANSWER in with_system else before
+        user, system = (_first_marker(start.removeprefix(self._bos)) for start in (before, before_system))
         if not after_question:
             return None
-        starts = [before, with_system.partition(_ANSWER)[0] if _ANSWER in with_system else ""]
-        markers = [_FIRST_MARKER.match(start.removeprefix(self._bos).lstrip())[0] for start in starts]  # type: ignore[index]
-        openings = tuple(filter(None, markers)) or (self._bos,)
-        return _Scaffold(bool(self._bos) and before.startswith(self._bos), openings, after_question)
+        return _Scaffold(
+            writes_bos=bool(self._bos) and before.startswith(self._bos),
+            openings=(user, system),
+            has_bare_system=not system,
+            # What follows a control token may depend on the template's arguments, as a <think> does.
+            after_question=_first_marker(after_question) if after_question[0] in "<[" else after_question,
+        )
 
     def _render(self, messages: list[dict[str, str]], **options: Any) -> str:
         """Empty if there is no template, or it refuses these turns."""
