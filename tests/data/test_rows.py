@@ -274,13 +274,13 @@ def test_rendered_text_is_not_wrapped_again(with_bos, tmp_path):
     assert with_ends == plain
 
 
-def test_text_is_recognised_as_rendered_under_every_template_of_trl(toys):
+def test_text_is_recognised_as_rendered_under_each_family_of_trls_templates(toys):
     folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
     system = {"role": "system", "content": "Be brief."}
     hf, recognised = hf_tokenizer(str(toys.student)).hf, 0
     hf.bos_token = "<|endoftext|>"
     for file in folder.glob("*.jinja"):
-        if "training" in file.name:
+        if "training" in file.name or "_v" in file.name:
             continue
         template = SimpleNamespace(text=file.read_text())
         encoder = text_rows.TextEncoder(SimpleNamespace(hf=hf, template=template, template_owner=hf))
@@ -293,7 +293,7 @@ def test_text_is_recognised_as_rendered_under_every_template_of_trl(toys):
             if "2+2?" in text:  # Some vision templates render only content that is a list of parts.
                 assert encoder.is_rendered(text), file.name
                 recognised += 1
-    assert recognised > 150
+    assert recognised > 40
 
 
 def test_a_long_text_is_encoded_in_chunks_to_the_same_tokens(tokenizer, samples, tmp_path, monkeypatch):

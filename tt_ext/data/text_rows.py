@@ -1,7 +1,7 @@
 """Tokens for rows that need no chat template: plain text, and text that a template has rendered already."""
 
 import functools
-import os
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -122,7 +122,8 @@ class TextEncoder:
         with_system = self._render([{"role": "system", "content": _ANSWER}, question])
         before, _, after = prompt.partition(_QUESTION)
         between = chat.partition(_QUESTION)[2].partition(_ANSWER)[0]
-        after_question = os.path.commonprefix([after, between] if after.strip() else [between]).strip()
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(after, between, strict=False))
+        after_question = ("".join(character for character, _ in shared) if after.strip() else between).strip()
         before_system = with_system.partition(_ANSWER)[0] if _ANSWER in with_system else before
         user, system = (_first_marker(start.removeprefix(self._bos)) for start in (before, before_system))
         if not after_question:
