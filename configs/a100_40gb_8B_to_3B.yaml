@@ -51,8 +51,8 @@ run_val_every_n_steps: 1000
 
 # Sized by `tt-ext plan --config a100_40gb_8B_to_3B`, with a tenth of the card and 1 GiB to spare.
 sized_for: {gpu: a100_40gb, ranks: 1}
-batch_size: 4
-gradient_accumulation_steps: 1
+batch_size: 2
+gradient_accumulation_steps: 2
 enable_activation_checkpointing: True
 
 device: cuda

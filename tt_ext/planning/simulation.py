@@ -129,8 +129,13 @@ def _safe_path_peak(engine: Engine, meter: Meter, share: list[list[Document]]) -
     # It checkpoints activations and takes the loss in smaller chunks, so only fp32 can make it the larger.
     if not guard.enabled or pair.route.precision != "fp16":
         return 0
-    TrainingStep(engine, 1, {0: share}, count_tokens(share), labelled=True).accumulate(safe_route(pair.route))
-    return meter.take_peak()
+    first, student = share[:1], pair.student
+    TrainingStep(engine, 1, {0: first}, count_tokens(first), labelled=True).accumulate(safe_route(pair.route))
+    # A later micro-batch also finds the gradients there. Those of adapters wait unsharded.
+    gradients = sum(
+        4 * (p if student.has_adapters else shards.local(p)).numel() for p in student.trained().values()
+    )
+    return meter.take_peak() + (gradients if len(share) > 1 else 0)
 
 
 def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
