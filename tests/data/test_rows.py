@@ -303,6 +303,22 @@ def test_a_long_text_is_encoded_in_chunks_to_the_same_tokens(tokenizer, samples,
     assert sample["tokens"] == [*tokenizer.hf.encode(text), tokenizer.eos_id]
 
 
+def test_training_on_input_trains_the_shared_prefix_of_a_split_chat_once(toys, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer = hf_tokenizer(str(toys.student), chat_template=str(tmp_path / "t.jinja"))
+    file = write_lines(
+        tmp_path / "a.jsonl", [chat("ONE", "<think>WHY</think>x", "TWO", "<think>HOW</think>y")]
+    )
+    documents = list(auto_dataset(tokenizer, str(file), train_on_input=True))
+    trained = tokenizer.decode([n for doc in documents for n in doc["labels"] if n != -100])
+    assert len(documents) == 2
+    assert [trained.count(word) for word in ("ONE", "WHY", "TWO", "HOW")] == [1, 1, 1, 1]
+
+
 def test_a_chat_too_long_to_tokenise_is_refused_by_its_row(samples, tmp_path):
     with pytest.raises(UserError, match="row 2: it is longer than the limit"):
         samples(write_lines(tmp_path / "a.jsonl", [chat("a", "b"), chat("a", "b" * LONGEST_CHAT)]))

@@ -129,11 +129,7 @@ class AutoDataset:
         if self.train_on_input:
             chat = dataclasses.replace(chat, trained=[m["role"] == "assistant" for m in chat.messages])
         encoder = self.tokenizer if self._text_encoder else stock.Encoder(self.tokenizer)
-        encoded: Any = encoder.encode_chat(chat)
-        if isinstance(encoded, Document):
-            spelled = self._text_encoder and self.tokenizer.control_text.occurs_in(chat)
-            return Encoded([encoded], True, ("spell a control token inside a message",) if spelled else ())
-        return encoded
+        return encoder.encode_chat(chat)
 
 
 def _check_length(chat: Chat) -> None:
