@@ -32,7 +32,7 @@ _NOTABLE_ROUNDING = 0.1  # of the update
 
 
 def export_dtype(student: Model) -> torch.dtype:
-    name = getattr(student.config, "export_dtype", None)
+    name = student.config.export_dtype
     return student.dtype if name is None else _DTYPES[name]
 
 
