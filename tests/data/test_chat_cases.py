@@ -24,7 +24,7 @@ from support.templates import (
 from torchtune.data import Message
 from torchtune.datasets import chat_dataset
 
-from tt_ext.data import chat_tokens, stock, turns
+from tt_ext.data import chat_tokens, hf_tokenizer, stock, turns
 from tt_ext.data.samples import BadRow, Chat
 from tt_ext.data.template import ChatTemplate
 from tt_ext.errors import UserError
@@ -82,6 +82,7 @@ CASES = [
     # With no generation config that names <|user|>, GLM can only stop on eos.
     ("glm4_7", REASONED, ["<|assistant|><think>⟦add</think>4</s>⟧"]),
     ("glm4_7", ADD, ["<|assistant|><think>⟦</think>4</s>⟧"]),
+    ("glm4_7", [user("2+2?"), answer("<think>Let me")], ["<|assistant|><think>⟦Let me</s>⟧"]),
     ("olmo3_think", INLINE, [QWEN + "<think>⟦add</think>4</s>⟧"]),
     (
         "gemma4",
@@ -145,6 +146,7 @@ def test_labels(toy, name, messages, expected):
         ("gptoss", [*ADD, system("Now be brief."), *ADD], None, "hold a system message"),
         ("gptoss", [user("?"), answer("Wait", call(1, "Oslo"), reasoning="Ask")], None, "hold text beside"),
         ("deepseek_r1_distill", [user("?"), answer("Use <think> and </think> so.")], None, "hold an answer"),
+        ("glm4_7", [user("?"), answer("<think>Let me")], None, "hold reasoning with no end tag"),
         ("qwen3_5_think", [system("Greet."), answer("Hello"), *ADD], None, "hold an answer for which"),
     ],
 )
@@ -287,6 +289,27 @@ def test_work_grows_with_the_length_of_a_chat_and_not_with_its_square(toy, monke
     assert work(chatml, ADD)[0] == work(qwen3, ADD)[0] == work(toy("deepseek_r1_distill"), ADD)[0] == 2
     assert work(chatml, long_chat(80, False))[1] < 2.2 * work(chatml, long_chat(40, False))[1]
     assert work(qwen3, long_chat(40, False))[2] < 2.2 * work(qwen3, long_chat(20, False))[2]
+
+
+def test_a_chat_whose_split_would_fill_the_memory_is_refused(toy, monkeypatch):
+    monkeypatch.setattr(turns, "_LONGEST_SPLIT", 2000)
+    assert len(encode(toy("qwen2_5"), long_chat(12, False)).documents) == 1
+    with pytest.raises(BadRow, match="Divide the chat"):
+        encode(toy("qwen3"), long_chat(12, False))
+
+
+def test_an_answer_that_nothing_ends_is_reported(tmp_path):
+    toy_for("{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}", tmp_path)
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token": None}))
+    (warning,) = encode(hf_tokenizer(str(tmp_path)), ADD).warnings
+    assert warning.startswith("hold an answer that no token ends")
+
+
+def test_text_beside_an_untrained_call_is_reported_too(toy):
+    messages = [user("?"), answer("Wait", call(1, "Oslo")), *CALL[2:]]
+    (warning,) = toy("llama3_1").encode_chat(Chat(messages, [False, False, False, True])).warnings
+    assert warning.startswith("hold text beside a tool call")
 
 
 def test_a_torchtune_data_set_reports_a_split_chat_and_our_recipe_trains_all_of_it(toy, tmp_path, capsys):

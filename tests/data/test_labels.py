@@ -100,3 +100,19 @@ def test_a_long_answer_is_cut_and_a_long_prompt_dropped_with_a_count(toys, tmp_p
     assert "1 cut at max_seq_len 16; 1 dropped for having no supervised token" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"No row .* is left"):
         len(auto_dataset(tokenizer, str(write_lines(tmp_path / "b.jsonl", [chat(long, "a")]))))
+
+
+def test_template_kwargs_reach_the_template_from_the_command_line_and_from_a_column(run, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        EACH + "{{ m.content }}{{ '7' * sevens if m.role == 'assistant' }}<|im_end|>{% endfor %}"
+    )
+
+    def supervised_tokens(name, row):
+        settings = [
+            f"tokenizer.chat_template={tmp_path / 't.jinja'}",
+            "tokenizer.chat_template_kwargs.sevens=3",
+        ]
+        return run(run.data([row]), *settings, "max_steps=1", into=name).steps[0]["tokens"]
+
+    assert supervised_tokens("config", chat("a", "b")) == 1 + 3 + 1
+    assert supervised_tokens("column", chat("a", "b") | {"chat_template_kwargs": {"sevens": 5}}) == 1 + 5 + 1

@@ -84,9 +84,8 @@ class ChatTokens:
                 # "<think>\n" and "\n</think>" give one token for both line breaks, which inference never sees.
                 head = encode(self._backend, text[token_start:start]).ids
                 tail = encode(self._backend, text[start:token_end]).ids
-                if "".join(map(self._backend.id_to_token, head + tail)) == self._backend.id_to_token(
-                    ids[first]
-                ):
+                whole, *parts = (self._backend.id_to_token(n) or "" for n in (ids[first], *head, *tail))
+                if "".join(parts) == whole:  # SentencePiece may have added a space to each part.
                     flags = [False] * len(head) + [True] * len(tail)
                     tokens = np.concatenate([tokens[:first], head + tail, tokens[first + 1 :]])
                     supervised = np.concatenate([supervised[:first], flags, supervised[first + 1 :]])

@@ -150,6 +150,9 @@ def continue_prompt(
         if turn.startswith(prefill.text):
             return "", turn.removeprefix(prefill.text)
         return "", turn.lstrip().removeprefix(tags.start).lstrip("\n")
+    if not reasoning.text and prefill.is_open and answer.lstrip().startswith(tags.start):
+        # The row's own block was cut off before its end tag. It continues the one that the prompt opened.
+        return "", answer.lstrip().removeprefix(tags.start).lstrip("\n")
     if not reasoning.text and not prefill.text:
         # Qwen3's empty block is its prompt for thinking off. Training it would teach the model not to think.
         return empty, answer

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tt_ext.data.template import ChatTemplate, Message, marker
+from tt_ext.data.reasoning import THINK, tags_of
+from tt_ext.data.template import ChatTemplate, Message, answer_end, marker
 from tt_ext.data.tool_calls import call_format
 
 _OTHER_TEMPLATE = "or pass a template that renders it as tokenizer.chat_template=FILE."
@@ -21,6 +22,10 @@ THINKING_TURNED_ON = (
     "hold reasoning, so they are rendered with {switch}=true, which is not the chat template's default. Serve "
     "the student with that setting, or set tokenizer.chat_template_kwargs.{switch}=false to leave the "
     "reasoning out."
+)
+UNCLOSED_REASONING = (
+    "hold reasoning with no end tag, which teaches the student to stop before it answers. To avoid that, "
+    "complete or remove those answers."
 )
 ANSWER_TEXT = (
     "hold an answer that the chat template shortens or rewrites, so it is not trained as written. To keep it, "
@@ -50,6 +55,10 @@ NAME = (
     "hold a speaker's name that the chat template leaves out, so the student does not see it. To keep it, "
     f"write it in the message's content, {_OTHER_TEMPLATE}"
 )
+NO_STOP_TOKEN = (
+    "hold an answer that no token ends, since the chat template writes none and the tokenizer has no eos. To "
+    "teach the student to stop, set eos_token in the checkpoint's tokenizer_config.json."
+)
 NO_PROMPT = (
     "hold an answer for which the chat template can build no prompt, so it is context and is not trained. To "
     "train it, put a user message before it."
@@ -74,23 +83,37 @@ def answer_losses(template: ChatTemplate, answer: Message, completion: str, rend
     calls = answer.get("tool_calls")
     if thought not in (completion if calls else before_content):
         yield REASONING
-    form = call_format(template) if calls else None
-    if form and content and not form.has_place_for_content(answer):
-        yield TEXT_BESIDE_CALLS
-    elif content not in completion:
+    tags = tags_of(template) or THINK
+    losses = list(call_losses(template, answer))
+    if content.startswith((tags.start, THINK.start)) and tags.end not in content and THINK.end not in content:
+        yield UNCLOSED_REASONING
+    elif content not in completion and TEXT_BESIDE_CALLS not in losses:
         yield ANSWER_TEXT
-    if calls and form is None:
+    if not all(_holds(completion, call["function"]["name"]) for call in calls or ()):
+        yield SOME_CALLS
+    yield from losses
+
+
+def call_losses(template: ChatTemplate, answer: Message) -> Iterator[str]:
+    """What the template's tool syntax has no place for, in a trained answer or in the history."""
+    if not answer.get("tool_calls"):
+        return
+    form = call_format(template)
+    if form is None:
         yield CALLS_AS_TEXT
-    elif calls and form:
-        names_survive = all(str(call["function"]["name"]) in completion for call in calls)
-        if not names_survive or (len(calls) > 1 and not form.keeps_parallel_calls):
-            yield SOME_CALLS
+        return
+    if answer["content"].strip() and not form.has_place_for_content(answer):
+        yield TEXT_BESIDE_CALLS
+    if len(answer["tool_calls"]) > 1 and not form.keeps_parallel_calls:
+        yield SOME_CALLS
 
 
 def context_losses(
     template: ChatTemplate, messages: list[Message], tools: list[Any] | None, prompt: str
 ) -> Iterator[str]:
     """`prompt` is the rendering of `messages`, which are all those before the last trained answer."""
+    if not answer_end(template).stop_token:
+        yield NO_STOP_TOKEN
     if any(name not in template.text for name in template.kwargs):
         yield UNREAD_KWARGS
     if tools:
@@ -118,7 +141,7 @@ def context_losses(
 def _is_doubtful(message: Message, prompt: str) -> bool:
     content = (message["content"] or "").strip()
     if not content or message.get("tool_calls"):
-        return False  # Inference also drops what came with an earlier call, and `answer_losses` has seen it.
+        return False  # Inference also drops what came with an earlier call, and `call_losses` has seen it.
     if message["role"] not in _KINDS:
         return True  # Answers repeat tool results, so finding the text proves nothing.
     return content not in prompt or (message["role"] == "system" and len(content) < _DISTINCTIVE_LENGTH)

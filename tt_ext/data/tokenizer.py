@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from tt_ext.data import control_text, reasoning
 from tt_ext.data.chat_tokens import ChatTokens, encode
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document
+from tt_ext.data.samples import BadRow, Chat, Encoded
 from tt_ext.data.template import RESERVED_KWARGS, ChatTemplate, answer_end
 from tt_ext.data.tool_calls import call_end
 from tt_ext.data.turns import render_chat
@@ -43,16 +43,16 @@ class HFTokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         revision: str | None = None,
     ) -> None:
-        self.source, self.max_seq_len, self.revision = source, max_seq_len, revision
+        self.source, self.max_seq_len = source, max_seq_len
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
-        self.folder = model_folder(source, revision=revision)
-        self.hf = _load(self.folder, source)
+        folder = model_folder(source, revision=revision)
+        self.hf = _load(folder, source)
         self._backend = self.hf.backend_tokenizer
         self._chat_tokens = ChatTokens(self._backend)
         self.bos_id: int | None = self.hf.bos_token_id
         self.eos_id: int | None = self.hf.eos_token_id
         self.pad_id: int = next((i for i in (self.hf.pad_token_id, self.eos_id) if i is not None), 0)
-        self._configured_stops = self._stops_of(self.folder, self.hf)
+        self._configured_stops = self._stops_of(folder, self.hf)
         self._warned: set[str] = set()
         self._recorded: list[Encoded] | None = None
         self.template: ChatTemplate | None = None
@@ -120,10 +120,6 @@ class HFTokenizer:
         if spelled:
             warnings.append(control_text.WARNING)
         return Encoded(list(self._chat_tokens.documents(rendered)), True, tuple(dict.fromkeys(warnings)))
-
-    def encode_text(self, text: str) -> Document:
-        ids = self.encode(text) if text.strip() else []
-        return document(ids, np.ones(len(ids)))
 
     def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
         ids: list[int] = encode(self._backend, text, add_special_tokens=add_bos).ids
@@ -243,6 +239,7 @@ def _checked_kwargs(kwargs: Any) -> dict[str, Any]:
 
 
 def _has_tokenizer(folder: Path) -> bool:
+    # tekken.json alone is not enough: transformers converts it to a tokenizer with no bos or eos.
     return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
 
 

@@ -5,11 +5,12 @@ Its completion is all that the model must then write, through its stop token. An
 long as each one's context and completion are a prefix of the next one's context.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tt_ext.data import reasoning, survival, tool_calls
-from tt_ext.data.samples import BadRow, Chat
+from tt_ext.data.samples import LONGEST_ROW, BadRow, Chat
 from tt_ext.data.template import (
     ANSWER,
     PROBE_ANSWER,
@@ -23,6 +24,8 @@ from tt_ext.data.template import (
 )
 
 _WINDOW = 8  # answers; see `_Renderer.in_windows`
+# Every document of a split chat repeats the history, so their total grows with the square of its length.
+_LONGEST_SPLIT = 8 * LONGEST_ROW  # characters
 
 
 class Completion(NamedTuple):
@@ -78,6 +81,8 @@ class _Renderer:
         for index, (answer, thought) in self.answers.items():
             if not thought.as_written or reasoning.reads_field(template):
                 history[index] = reasoning.with_reasoning(answer, thought)
+            if not chat.trained[index]:
+                self.warnings += survival.call_losses(template, history[index])
         self.history = tool_calls.adapt_messages(template, history)
 
     def documents(self) -> list[RenderedDocument]:
@@ -89,7 +94,7 @@ class _Renderer:
         self.warnings += survival.context_losses(self.template, before_last, self.tools, last_turn.context)
 
         whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
-        documents = [whole] if whole else _merge([*self.earlier_turns(earlier), last_turn])
+        documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
         if last + 1 < len(self.history):
             # Messages after the last answer count only where every token is supervised.
             text, completions = documents[-1]
@@ -178,10 +183,16 @@ class _Renderer:
 
 def _merge(turns: Iterable[_Turn]) -> list[RenderedDocument]:
     documents: list[RenderedDocument] = []
-    written = None
+    written, total = None, 0
     for turn in turns:
         continues = written is not None and turn.context.startswith(written)
         completions: Sequence[Completion] = documents.pop().completions if continues else []
+        total += 0 if continues else len(written or "")
+        if total > _LONGEST_SPLIT:
+            raise BadRow(
+                f"its answers each need a copy of the history, and together exceed {_LONGEST_SPLIT:,} "
+                "characters. Divide the chat into shorter ones"
+            )
         written = turn.context + turn.completion
         completion = Completion(len(turn.context), len(written), turn.starts_in_reasoning)
         documents.append(RenderedDocument(written + turn.trailer, [*completions, completion]))

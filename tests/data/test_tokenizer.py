@@ -58,3 +58,10 @@ def test_a_mistral_tokenizer_loads_beside_mistral_common(toys, tmp_path, monkeyp
     )
     assert auto._use_mistral_format(folder)
     assert hf_tokenizer(str(folder)).encode("Red.") == hf_tokenizer(str(toys.student)).encode("Red.")
+
+
+def test_the_revision_picks_the_folder(toys, tmp_path, monkeypatch):
+    folders = {None: toys.student, "v2": copy_with_ends(toys.student, tmp_path / "v2", generation_config=[9])}
+    monkeypatch.setattr("tt_ext.data.tokenizer.model_folder", lambda source, revision: folders[revision])
+    assert 9 in hf_tokenizer("owner/name", revision="v2").stop_tokens
+    assert 9 not in hf_tokenizer("owner/name").stop_tokens
