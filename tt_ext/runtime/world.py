@@ -105,8 +105,9 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
         yield world
         # Not on an error: the other ranks may be inside a collective, and shutting down would wait for them.
         world.barrier()
+        flush_warnings()
+        world.barrier()  # Flushing needs the store, which may end with rank 0.
     watchdog.groups = []
-    flush_warnings()
     if owns_group:
         dist.destroy_process_group()
 
