@@ -4,7 +4,7 @@ import shutil
 import transformers
 from support.runs import chat
 
-from tt_ext.data import hf_tokenizer
+from tt_ext.data import hf_tokenizer, stock
 from tt_ext.training.rollouts import Rollouts
 
 
@@ -65,3 +65,10 @@ def test_the_revision_picks_the_folder(toys, tmp_path, monkeypatch):
     monkeypatch.setattr("tt_ext.data.tokenizer.model_folder", lambda source, revision: folders[revision])
     assert 9 in hf_tokenizer("owner/name", revision="v2").stop_tokens
     assert 9 not in hf_tokenizer("owner/name").stop_tokens
+
+
+def test_the_stored_name_of_a_torchtune_data_set_has_no_password(tokenizer):
+    block = {"_component_": "my.dataset", "data_files": "https://kim:hunter2@example.com/chats.json"}
+    (part,) = stock.dataset_job([], block, tokenizer).parts
+    assert "example.com/chats.json" in part.name
+    assert "hunter2" not in part.name

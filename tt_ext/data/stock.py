@@ -11,6 +11,7 @@ from datasets.fingerprint import Hasher
 from torchtune.data import Message
 
 from tt_ext.compat.tune import dataset_fingerprint
+from tt_ext.config.secrets import without_credentials
 from tt_ext.data.samples import (
     IGNORE,
     BadRow,
@@ -82,7 +83,7 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
         )
 
     fingerprint = dataset_fingerprint(dataset) if name.startswith("torchtune.") else None
-    label = str(block.get("data_files") or block.get("source") or name)
+    label = without_credentials(str(block.get("data_files") or block.get("source") or name))
     part = Part(label, fingerprint, lambda: enumerate(range(len(dataset)), 1))
     settings = tokenizer_fingerprint(tokenizer)
     overlong = "split" if block.get("split_across_pack") else "truncate"
