@@ -1,13 +1,29 @@
+import errno
+import itertools
+import math
 import pickle
+import re
 import resource
+import shutil
 import signal
+import threading
 from contextlib import contextmanager
 
 import pytest
-from support.runs import ALL_WEIGHTS, Touches, assert_same_weights, demo_chats, edit_json
+import torch
+from support.processes import PATIENCE, REPOSITORY
+from support.runs import ALL_WEIGHTS, CONFIG, Touches, assert_same_weights, demo_chats, edit_json, inject
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from tt_ext.checkpoint.integrity import find_damage
+from tt_ext.checkpoint.safe_reader import SafeReader
+from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.evaluation.command import evaluate
 from tt_ext.runtime import files
+from tt_ext.runtime.exits import Stopped
+from tt_ext.training import distill
+from tt_ext.training.optimizing import Optimizing
 
 RESUME = "resume_from_checkpoint=True"
 
@@ -83,7 +99,124 @@ def test_a_newer_format_asks_for_an_upgrade(run):
         run(RESUME, into="run")
 
 
-def test_a_checkpoint_that_is_cut_short_is_named(run):
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "checksums.json"])
+@pytest.mark.parametrize("damage", ["flipped", "cut", "gone"])
+def test_a_damaged_checkpoint_is_named_and_passed_over(run, capsys, name, damage):
+    settings = ("max_steps=3", "save_every_n_steps=2")
+    output = run(*settings, into="run")
+    before, file = output.weights, output.folder / "checkpoints/step_3" / name
+    content, at = file.read_bytes(), file.stat().st_size // 2
+    flipped = bytes([content[at] ^ 1]) + content[at + 1 :]
+    file.unlink() if damage == "gone" else file.write_bytes(content[:at] + flipped * (damage == "flipped"))
+    torch.testing.assert_close(run(*settings, RESUME, into="run").weights, before, rtol=0, atol=0)
+    assert re.search(r"(?s)step_3 is damaged.*Resuming from \S+step_2", capsys.readouterr().out)
+    assert (output.folder / "checkpoints/damaged_step_3").is_dir()
+
+
+def test_damage_in_a_checkpoint_of_format_version_1_is_found(tmp_path):
+    folder = shutil.copytree(REPOSITORY / "tests/formats/v1/run/checkpoints/step_3", tmp_path / "step_3")
+    assert find_damage(folder, 0, 1) is None
+    dcp_to_torch_save(folder, tmp_path / "all.pt")
+    values = torch.load(tmp_path / "all.pt")["model.layers.0.mlp.w1.lora_a.weight"].numpy().tobytes()
+    file = folder / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(values, values[::-1]))
+    assert "checksum" in find_damage(folder, 0, 1)
+
+
+def test_a_damaged_run_record_does_not_block_a_resume(run, capsys):
+    (run(into="run").folder / "run.json").write_text("{")
+    assert run(RESUME, "max_steps=3", into="run").column("step") == [1, 2, 3]
+    assert "run.json is missing or damaged" in capsys.readouterr().out
+
+
+def test_it_saves_by_time(run):
+    output = run("max_steps=3", "save_every_n_minutes=1e-9", "keep_last_n_checkpoints=null")
+    assert sorted(path.name for path in output.folder.glob("checkpoints/*")) == ["step_1", "step_2", "step_3"]
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(run, monkeypatch):
+    two_steps_later, publish, update = threading.Event(), files.start_draft, Optimizing.update
+    updates = itertools.count(1)
+
+    def held_back(target):
+        assert two_steps_later.wait(PATIENCE)
+        return publish(target)
+
+    def counting(*args):
+        update(*args)
+        if next(updates) == 5:
+            two_steps_later.set()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tt_ext.checkpoint.writer.CheckpointWriter._start_draft", lambda _, t: held_back(t))
+        patch.setattr(Optimizing, "update", counting)
+        output = run("max_steps=5", "save_every_n_steps=3", into="run")
+    before = output.weights
+    shutil.rmtree(output.folder / "checkpoints/step_5")
+    torch.testing.assert_close(run("max_steps=5", RESUME, into="run").weights, before, rtol=0, atol=0)
+
+
+def test_a_routine_save_that_fails_does_not_end_the_run(run, monkeypatch, capsys):
+    def full_at_step_2(target, publish=files.publish):
+        if target.name == "step_2":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        publish(target)
+
+    monkeypatch.setattr(files, "publish", full_at_step_2)
+    output = run("max_steps=4", "save_every_n_steps=2")
+    assert [path.name for path in (output.folder / "checkpoints").iterdir()] == ["step_4"]
+    assert "No space left on device" in capsys.readouterr().out
+
+
+def test_out_of_memory_saves_the_last_good_step(run, monkeypatch):
+    monkeypatch.setattr("tt_ext.training.memory._ask", lambda *_, **__: None)
+    with pytest.raises(UserError, match="ran out of memory"):
+        run(inject("out_of_memory", step=4), "max_steps=5", into="run")
+    assert [path.name for path in run.root.glob("run/checkpoints/*")] == ["step_3"]
+    assert_same_weights(run("max_steps=5", RESUME, into="run"), run("max_steps=5"))
+
+
+def test_a_resume_that_would_corrupt_the_student_is_refused(run, toys, tmp_path):
+    student = f"student={shutil.copytree(toys.student, tmp_path / 'student')}"
+    run(student, into="run")
+    with pytest.raises(UserError, match=r"Cannot resume .*lora_alpha"):
+        run(student, "model.lora_alpha=8", RESUME, into="run")
+    edit_json(tmp_path / "student/config.json", lambda r: r["rope_parameters"].update(rope_theta=50.0))
+    with pytest.raises(UserError, match=r"Cannot resume .*rope"):
+        run(student, RESUME, into="run")
+
+
+def test_a_checkpoint_of_format_version_1_refuses_another_lora_alpha(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(REPOSITORY / "tests/formats/v1", tmp_path / "stored"))
+    with pytest.raises(UserError, match=r"Cannot resume .*lora_alpha"):
+        distill("config.yaml", ["model.lora_alpha=8", "max_steps=4", RESUME])
+
+
+def test_other_changes_are_announced_and_the_earlier_values_kept(run, toys, capsys):
+    run(into="run")
+    run(RESUME, "max_steps=3", "kd_ratio=0.9", "kd_loss.divergence=jsd", "batch_size=2", into="run")
+    said = capsys.readouterr().out
+    assert "kd_ratio has changed since the checkpoint: it was 0.5, and is 0.9" in said
+    output = run(RESUME, "max_steps=4", f"teacher={toys.student}", into="run")
+    first, second = files.read_json(output.folder / "run.json")["changes"]
+    assert (first["step"], second["step"]) == (2, 3)
+    assert first["settings"].keys() == {"max_steps", "kd_ratio", "kd_loss.divergence", "batch_size"}
+    assert second["settings"]["teacher_model.source"]["was"] == str(toys.teacher)
+    assert "teacher_weights" in second["settings"]
+
+
+def test_evaluation_scores_the_newest_weights_and_not_a_stale_export(run, toys):
+    settings = ("val_data=0.1", "optimizer.lr=0.01", "run_val_every_n_steps=1")
+    run(*settings, into="run")
+    with pytest.raises(Stopped):
+        run(*settings, RESUME, "max_steps=9", inject("signal", step=4), into="run")
+    newest = run(*settings, "max_steps=4").validations[-1]["val_class_loss"]
+    evaluate(load_config(CONFIG, toys.settings(run.root / "run", *settings)))
+    scores = files.read_json(run.root / "run/evaluation.json")["scores"]
+    assert math.log(scores["after"]["perplexity"]) == pytest.approx(newest, rel=1e-6)
+
+
+def test_the_only_checkpoint_of_a_finished_run_is_named_if_it_is_cut_short(run):
     (file,) = run(into="run").folder.glob("checkpoints/step_2/*.distcp")
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(UserError, match=r"Cannot load .*step_2"):
@@ -93,6 +226,8 @@ def test_a_checkpoint_that_is_cut_short_is_named(run):
 def test_a_checkpoint_runs_no_code(run):
     trap = pickle.dumps(Touches(run.root / "touched"))
     (run(into="run").folder / "checkpoints/step_2/.metadata").write_bytes(trap)
-    with pytest.raises(UserError, match="which no checkpoint of ours holds"):
+    with pytest.raises(UserError, match=r"the checksum of \.metadata is wrong"):
         run(RESUME, into="run")
+    with pytest.raises(pickle.UnpicklingError, match="which no checkpoint of ours holds"):
+        SafeReader(run.root / "run/checkpoints/step_2").read_metadata()
     assert not (run.root / "touched").exists()

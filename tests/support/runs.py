@@ -2,14 +2,17 @@
 
 import itertools
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from tt_ext.config.loading import load_config
 from tt_ext.drill.toys import DEMO_CHATS
+from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.training import distill
 from tt_ext.training.caching import cache_teacher
 
@@ -126,3 +129,19 @@ def edit_weights(folder, change):
 
 def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=0)
+
+
+@contextmanager
+def skipping(steps):
+    """Replaces the guard by one that skips exactly those steps: the oracle for a run that was disturbed."""
+
+    def run(guard, step, _history):
+        measure = step.attempt(guard.route)
+        guard.tally.updates += step.number not in steps
+        return Outcome(measure, update=step.number not in steps)
+
+    with (
+        mock.patch.object(Guard, "run", run),
+        mock.patch.object(Guard, "check_final_weights", lambda *_: None),
+    ):
+        yield

@@ -1,11 +1,9 @@
-"""checkpoints/step_N/: trained weights, optimizer state and state.json. docs/checkpoints.md has the format."""
+"""Finds, checks and loads checkpoints/step_N/. docs/checkpoints.md has the format."""
 
 import pickle
 import re
-import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,24 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
+from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime import files
+from tt_ext.runtime.console import warn
 from tt_ext.runtime.world import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoints:
-    def __init__(self, output_dir: Path, world: World, keep: int | None) -> None:
-        self.folder, self.world, self.keep = output_dir / "checkpoints", world, keep
+    """Methods that check or load are collectives. The others only read the disk."""
+
+    def __init__(self, output_dir: Path, world: World) -> None:
+        self.folder, self.world = output_dir / "checkpoints", world
 
     def steps(self) -> list[int]:
-        """Of the whole checkpoints, oldest first. A draft has another name."""
+        """Oldest first. A draft, and a checkpoint that was found damaged, have other names."""
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
         return sorted(int(found[1]) for found in names if found)
 
@@ -37,57 +39,60 @@ class Checkpoints:
     def state(self, step: int) -> dict[str, Any]:
         return files.read_versioned(self.path(step) / "state.json", FORMAT_VERSION)
 
-    def save(
-        self,
-        step: int,
-        state: dict[str, Any],
-        trained: dict[str, nn.Parameter],
-        optimizer: torch.optim.Optimizer,
-    ) -> None:
-        target = self.path(step)
-        tensors, slots = _gather_state(trained, optimizer)
-        way_out = "Earlier checkpoints are whole. Free some space, then add resume_from_checkpoint=True."
-        with files.writing(target, way_out), _quiet():
-            self.world.on_first(lambda: self._start(target))
-            try:
-                writer = dcp.FileSystemWriter(files.draft_of(target))
-                dcp.save(tensors, storage_writer=writer, **self._group())
-            except CheckpointException as error:
-                raise OSError(_cause(error)) from error
-            record = {"format_version": FORMAT_VERSION, "step": step, **state, "optimizer_slots": slots}
-            self.world.on_first(lambda: self._finish(target, record))
+    def last_good_step(self) -> int | None:
+        """The newest checkpoint that scored well when it was saved."""
+        for step in reversed(self.steps()):
+            with suppress(UserError, LookupError, TypeError):  # A damaged one is not good.
+                state = self.state(step)
+                # Format version 1 has no score, but says whether the steps before it were skipped.
+                if state["is_good"] if state["format_version"] > 1 else not state["guard"]["tally"]["streak"]:
+                    return step
+        return None
+
+    def damage(self, step: int) -> str | None:
+        found = self.world.gather(find_damage(self.path(step), self.world.rank, self.world.size))
+        return next(filter(None, found), None)
+
+    def newest_intact(self) -> tuple[int | None, dict[int, str]]:
+        """Its step, if there is one, and what is wrong with each newer checkpoint."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.world.on_first(self.steps)):
+            if (cause := self.damage(step)) is None:
+                return step, damaged
+            damaged[step] = cause
+        return None, damaged
+
+    def set_aside(self, step: int, cause: str) -> None:
+        """Renames a damaged checkpoint, so that it is neither loaded nor counted, and nothing is deleted."""
+        source = self.path(step)
+        target = source.with_name(f"damaged_{source.name}")
+        warn(f"the checkpoint {source} is damaged ({cause}), so it is passed over and renamed {target.name}.")
+        if self.world.is_first:
+            with files.writing(target, "Check the folder's permissions."):
+                files.remove(target)
+                source.rename(target)
+        self.world.barrier()
 
     def load(
         self, step: int, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
     ) -> None:
         """Onto any number of ranks. The optimizer keeps the config's settings, and gets only its state."""
-        folder, slots = self.path(step), self.state(step)["optimizer_slots"]
+        folder, world = self.path(step), self.world
         if optimizer is not None:
-            _make_state(optimizer, trained, slots)
-        tensors, _ = _gather_state(trained, optimizer)
+            _make_state(optimizer, trained, self.state(step)["optimizer_slots"])
+        tensors, _ = tensors_to_store(trained, optimizer)
         try:
             reader = SafeReader(folder)
             reader.read_metadata()  # Inside `load`, torch 2.11 swallows what is wrong with it.
-            with _quiet():
-                dcp.load(tensors, storage_reader=reader, **self._group())
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+                dcp.load(
+                    tensors, storage_reader=reader, process_group=world.hosts, no_dist=world.mesh is None
+                )
         except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
             raise UserError(
-                f"Cannot load {folder}: {_cause(error)}.\nDelete that folder to resume from the one before."
+                f"Cannot load {folder}: {cause_of(error)}.\nDelete that folder to resume from the one before."
             ) from error
-
-    def _group(self) -> dict[str, Any]:
-        return {"process_group": self.world.hosts, "no_dist": self.world.mesh is None}
-
-    def _start(self, target: Path) -> None:
-        for leftover in self.folder.glob(".step_*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        files.start_draft(target)
-
-    def _finish(self, target: Path, record: dict[str, Any]) -> None:
-        files.write_json(files.draft_of(target) / "state.json", record)
-        files.publish(target)
-        for step in self.steps()[: -self.keep] if self.keep else ():
-            files.remove(self.path(step))
 
 
 def _make_state(
@@ -103,10 +108,10 @@ def _make_state(
         optimizer.state[trained[name]].update(plain_values)
 
 
-def _gather_state(
+def tensors_to_store(
     trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
-    """The tensors to store, and for each parameter that has optimizer state, the part that is no tensor."""
+    """The tensors by stored name, and for each parameter that has optimizer state, the part that is no tensor."""
     tensors: dict[str, Tensor] = {f"model.{name}": parameter.detach() for name, parameter in trained.items()}
     slots: dict[str, dict[str, Any]] = {}
     for name, parameter in trained.items():
@@ -116,15 +121,8 @@ def _gather_state(
     return tensors, slots
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
     # torch's writer reports a full disk as a wrong position, with the real error behind it.
     return first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
-        yield

@@ -37,7 +37,6 @@ InjectedFault = Literal[
     "spike",
     "divergence",
     "no_labels",
-    "bad_data",
     "slow_divergence",
     "out_of_memory",
     "hang",

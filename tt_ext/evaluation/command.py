@@ -4,12 +4,14 @@ import dataclasses
 import tempfile
 import textwrap
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tt_ext.checkpoint.resume import Checkpoints
+from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.data.corpus import Corpus
 from tt_ext.errors import UserError
@@ -17,9 +19,9 @@ from tt_ext.evaluation.scores import score
 from tt_ext.models.model import Model
 from tt_ext.models.sampling import Prompt
 from tt_ext.report.page import write_report
-from tt_ext.report.run import EVALUATION_FORMAT_VERSION, SCORE_COLUMNS, score_rows
+from tt_ext.report.run import EVALUATION_FORMAT_VERSION, RUN_FORMAT_VERSION, SCORE_COLUMNS, score_rows
 from tt_ext.runtime import files
-from tt_ext.runtime.console import say, table
+from tt_ext.runtime.console import say, table, warn
 from tt_ext.runtime.machine import card_of
 from tt_ext.runtime.world import World, join_world
 from tt_ext.teacher.cached import CachedTeacher
@@ -36,19 +38,26 @@ def evaluate(config: Config) -> None:
             "There is no held-out data to score on. Set val_data to a file that the run did not train on."
         )
     folder, config = Path(config.output_dir).expanduser(), dataclasses.replace(config, compile=False)
-    with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
+    run = files.read_versioned(file, RUN_FORMAT_VERSION) if (file := folder / "run.json").is_file() else {}
+    with (
+        join_world(config.device, config.hang_timeout_minutes) as world,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        config, _ = world.on_first(partial(with_pinned_revisions, config, run.get("revisions")))
         pair = Pair(config, card_of(world.device))
         if isinstance(pair.teacher, CachedTeacher) and pair.teacher.top_k:
             raise UserError(
                 "A top-k cache cannot give the true KL. Add teacher_cache=null to run the teacher."
             )
         tokenizer = pair.checked_tokenizer()
-        data = prepare_data(config, tokenizer, Path(scratch) / "tokens", world)
+        # A fraction of the rows is held out by position, so it must be read as the run read it.
+        labels_version = run["data"].get("labels_version", 1) if run else None
+        data = prepare_data(config, tokenizer, Path(scratch) / "tokens", world, labels_version)
         assert data.validation is not None
-        _check_is_held_out(config, folder)
+        _check_is_held_out(config, run)
         pair.check_data(tokenizer, [data.validation.corpus])
         pair.choose_attention(world)
-        students = {"before": pair.student, "after": _trained_student(pair, folder, world)}
+        students = {"before": pair.student, "after": _trained_student(pair, folder, run, world)}
         pair.load(world, seed=0)
         scores = score(pair, students, data.validation, world)
         writers = students | ({"teacher": pair.teacher.model} if pair.teacher.model else {})
@@ -57,9 +66,9 @@ def evaluate(config: Config) -> None:
         world.on_first(lambda: _write(folder, record))
 
 
-def _check_is_held_out(config: Config, folder: Path) -> None:
-    if isinstance(config.val_data, float) and (folder / "run.json").is_file():
-        then = files.read_json(folder / "run.json")["config"]["val_data"]
+def _check_is_held_out(config: Config, run: dict[str, Any]) -> None:
+    if isinstance(config.val_data, float) and run:
+        then = run["config"]["val_data"]
         if not isinstance(then, float) or then < config.val_data:
             raise UserError(
                 f"val_data is {config.val_data}, but the run had {then}, so it trained on some of those rows. "
@@ -69,24 +78,31 @@ def _check_is_held_out(config: Config, folder: Path) -> None:
 
 def exported_student(pair: Pair, source: Path, world: World) -> Model:
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
-    dtype = pair.student.decoder.tok_embeddings.weight.dtype
-    model = Model(dataclasses.replace(pair.config, model=block, checkpointer=None), "model", dtype)
+    config = dataclasses.replace(pair.config, model=block, checkpointer=None)
+    model = Model(config, "model", pair.student.dtype, frozen=True)
     model.load(world, seed=0)
     return model
 
 
-def _trained_student(pair: Pair, folder: Path, world: World) -> Model:
-    """The exported model; or the last checkpoint, if the run has not ended or exported only an adapter."""
-    if (folder / "final").is_dir():
+def _trained_student(pair: Pair, folder: Path, run: dict[str, Any], world: World) -> Model:
+    """The newest weights: final/, unless the run has gone on since it was exported."""
+    checkpoints = Checkpoints(folder, world)
+    step, damaged = checkpoints.newest_intact()
+    for number, cause in damaged.items():
+        warn(f"the checkpoint {checkpoints.path(number)} is damaged ({cause}), so it is passed over.")
+    is_final_newest = step is None or (run.get("exported_step") or 0) >= step
+    # Loaded in the run's dtype, an export in another would be rounded a second time.
+    is_exported_whole = not (pair.config.save_adapter_weights_only or pair.config.export_dtype)
+    if (folder / "final").is_dir() and is_final_newest and (is_exported_whole or step is None):
         say(f"After: {folder / 'final'}")
         return exported_student(pair, folder / "final", world)
-    checkpoints = Checkpoints(folder, world, keep=None)
-    if not (steps := checkpoints.steps()):
+    if step is None:
         raise UserError(f"{folder} holds no trained student. Train first, or set output_dir to the run's.")
-    say(f"After: {checkpoints.path(steps[-1])}")
-    model = Model(pair.config, "model", pair.student.decoder.tok_embeddings.weight.dtype)
+    say(f"After: {checkpoints.path(step)}")
+    model = Model(pair.config, "model", pair.student.dtype)
+    model.train_token_ids = checkpoints.state(step)["run"].get("train_token_ids", [])
     model.load(world, seed=0)
-    checkpoints.load(steps[-1], model.trained(), optimizer=None)
+    checkpoints.load(step, model.trained(), optimizer=None)
     return model
 
 

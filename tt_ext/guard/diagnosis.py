@@ -55,6 +55,7 @@ class Diagnosis:
     trials: list[Trial] = field(default_factory=list)
     components: list[str] = field(default_factory=list)  # the fault needs these
     one_off: bool = False
+    weights_diverged: bool = False  # earlier weights score much better on batches that were healthy
     culprit: Culprit | None = None
     documents: list[str] = field(default_factory=list)  # the fault needs these
 
@@ -65,7 +66,7 @@ class Diagnosis:
             return "one_off"
         if self.components:
             return "+".join(self.components)
-        if self.symptoms.huge_weights:
+        if self.symptoms.huge_weights or self.weights_diverged:
             return "weights"
         if self.documents:
             return "document"
@@ -85,6 +86,11 @@ class Diagnosis:
             name = self.symptoms.huge_weights[0]
             return (
                 f"The weights have diverged: {name} holds values over {HUGE_WEIGHT:g}, which gives a {fault}."
+            )
+        if self.weights_diverged:
+            return (
+                f"The weights have diverged, which gives a {fault} (loss {self.measure.loss:.4g}): earlier "
+                "weights score much better on batches that were healthy."
             )
         if self.documents:
             more = f" and {len(self.documents) - 1} more" if len(self.documents) > 1 else ""

@@ -5,9 +5,10 @@ import statistics
 from collections import deque
 from typing import Any, Literal, NamedTuple
 
-Fault = Literal["non-finite loss", "non-finite gradient", "loss spike", "gradient spike"]
+Fault = Literal["non-finite loss", "non-finite gradient", "loss spike", "gradient spike", "rising loss"]
 
-_OPENING = 8  # healthy steps to see before anything is called a spike
+_OPENING = 8  # the run's first healthy steps
+_LOWEST_OPENING_NORM = 0.01
 _LOSS_MARGIN = 0.5  # nats per token for each unit of spike_factor
 
 
@@ -32,21 +33,34 @@ class Window:
         self.factor = factor
         self.recent: deque[Measure] = deque(maxlen=size)
         self.opening: list[Measure] = []
+        self.adopted: list[Measure] = []  # spikes that turned out to be a change in the data
 
     def judge(self, measure: Measure) -> Fault | None:
         if not math.isfinite(measure.loss):
             return "non-finite loss"
         if not math.isfinite(measure.grad_norm):
             return "non-finite gradient"
-        if self.factor is None or len(self.opening) < _OPENING:
+        if self.factor is None or not self.recent:
             return None
         # A mean over few tokens is noisier, by the square root.
         slack = math.sqrt(max(1, statistics.median(m.tokens for m in self.recent) / measure.tokens))
-        loss = self._usual("loss", opening_share=1)
-        if measure.loss > loss + slack * max(self.factor * _LOSS_MARGIN, abs(loss) * self.factor / 5):
+        if not self.is_usual(measure.loss, slack):
             return "loss spike"
         norm = self._usual("grad_norm", opening_share=0.5)
+        if len(self.opening) < _OPENING:
+            # Early norms vary widely, and start near zero if the student begins as a copy of the teacher.
+            norm = self.factor * max(norm, _LOWEST_OPENING_NORM)
         return "gradient spike" if norm > 0 and measure.grad_norm > slack * self.factor * norm else None
+
+    def is_usual(self, loss: float, slack: float = 1.0) -> bool:
+        if self.factor is None or not self.recent:
+            return math.isfinite(loss)
+        usual = self._usual("loss", opening_share=1)
+        return loss <= usual + slack * max(self.factor * _LOSS_MARGIN, abs(usual) * self.factor / 5)
+
+    def adopt(self, spikes: list[Measure]) -> None:
+        """Makes steps like these usual for good, however seldom they come."""
+        self.adopted = spikes
 
     def accept(self, measure: Measure) -> None:
         self.recent.append(measure)
@@ -56,15 +70,18 @@ class Window:
     def _usual(self, field: str, opening_share: float) -> float:
         recent = sorted(getattr(measure, field) for measure in self.recent)
         opening = statistics.median(getattr(measure, field) for measure in self.opening)
-        return max(recent[len(recent) * 3 // 4], opening_share * opening)
+        adopted = statistics.median([getattr(measure, field) for measure in self.adopted] or [-math.inf])
+        return max(recent[len(recent) * 3 // 4], opening_share * opening, opening_share * adopted)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": [m._asdict() for m in self.recent], "opening": [m._asdict() for m in self.opening]}
+        lists = {"recent": self.recent, "opening": self.opening, "adopted": self.adopted}
+        return {name: [measure._asdict() for measure in measures] for name, measures in lists.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.recent.clear()
         self.recent.extend(measure_from(record) for record in state["recent"])
         self.opening = [measure_from(record) for record in state["opening"]]
+        self.adopted = [measure_from(record) for record in state.get("adopted", ())]
 
 
 def measure_from(record: dict[str, Any]) -> Measure:

@@ -24,7 +24,7 @@ from tt_ext.runtime import files
 from tt_ext.runtime.console import warn
 from tt_ext.runtime.world import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FIELDS: dict[str, Any] = {
     "step": int,

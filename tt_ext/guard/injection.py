@@ -1,5 +1,8 @@
 """Makes the fault that `guard.inject` names, for the drill. Without that block it touches nothing."""
 
+import os
+import signal
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +18,7 @@ from tt_ext.models import shards
 from tt_ext.models.model import Model
 
 _SPIKE = 1e4
+_DRIFT = 0.1  # of a slow divergence: the noise that each step adds to the trained weights
 
 
 class Injector:
@@ -35,16 +39,29 @@ class Injector:
         self._attempts = 0
         if self._is_due(step, rank) and self.plan.fault == "poisoned_document" and share[0]:
             self.poisoned = [share[0][-1].origin]
-        if self._is_due(step, self.plan.rank) and self.plan.fault == "divergence":
+        if self._is_due(step, rank) and self.plan.fault == "signal":
+            os.kill(os.getpid(), signal.SIGUSR1)
+        if not self._is_due(step, self.plan.rank):
+            return share
+        # These strike all ranks alike.
+        if self.plan.fault == "divergence":
             for parameter in self.student.trained().values():
                 shards.local(parameter).fill_(1e30)
-        if self._is_due(step, self.plan.rank) and self.plan.fault == "no_labels":
+        if self.plan.fault == "slow_divergence":
+            generator = torch.Generator().manual_seed(self.plan.step + rank)
+            for weight in map(shards.local, self.student.trained().values()):
+                weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=_DRIFT)
+        if self.plan.fault == "no_labels":
             return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in share]
         return share
 
     def before_batch(self, step: int, rank: int, batch: Batch) -> None:
         is_due = self._is_due(step, rank) and not (self.plan.fault == "one_off" and self._attempts)
         self._fault, self._batch = self.plan.fault if is_due else None, batch
+        if self._fault == "out_of_memory":
+            raise torch.OutOfMemoryError("guard.inject.fault is out_of_memory")
+        if self._fault == "hang":
+            threading.Event().wait()
 
     def after_backward(self, step: int, ranks: Sequence[int]) -> None:
         if self.plan.fault == "gradient_inf" and any(self._is_due(step, rank) for rank in ranks):

@@ -38,6 +38,7 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
         world = World(pick_device(config.device))
         pair = Pair(config, card_of(world.device))
         pair.fit = dataclasses.replace(pair.fit, cut=record["vocabulary_cut"])
+        pair.student.train_token_ids = record.get("train_token_ids", [])
         _load(pair, incident, shares, world)
         injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
         injector.after_replay_starts(record["injected_into"])

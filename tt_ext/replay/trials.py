@@ -32,7 +32,9 @@ def investigate(step: TrainingStep, guard: Guard, route: Route, recorded: Fault,
     first = trials[0]
     diagnosis = Diagnosis(first.fault or recorded, first.measure, route, step.symptoms(), {}, trials)
     if is_gone:
-        diagnosis.one_off = True
+        # A rising loss is no fault of one step: the run found it by comparing checkpoints.
+        diagnosis.weights_diverged = recorded == "rising loss"
+        diagnosis.one_off = not diagnosis.weights_diverged
         return diagnosis
     plainest = _PLAINEST if is_half else dataclasses.replace(_PLAINEST, precision=route.precision)
     suspects = differences(route, plainest)

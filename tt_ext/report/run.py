@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tt_ext.config.secrets import safe_settings
 from tt_ext.errors import UserError
 from tt_ext.guard.incidents import Incident
 from tt_ext.report.metrics import Line, MetricsFile
 from tt_ext.runtime.files import read_versioned
 
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2
 EVALUATION_FORMAT_VERSION = 1
 SCORE_COLUMNS = ("model", "perplexity", "KL from the teacher", "top-1 agreement")
 
@@ -35,11 +36,14 @@ class Run:
         incidents = [
             Incident.open(file.parent).record for file in folder.glob("incidents/step_*/incident.json")
         ]
+        description = record("run.json", RUN_FORMAT_VERSION)
+        if "config" in description:  # Format version 1 may hold secrets.
+            description["config"] = safe_settings(description["config"])
         return cls(
             folder,
             [line for line in lines if "loss" in line],
             [line for line in lines if "val_loss" in line],
-            record("run.json", RUN_FORMAT_VERSION),
+            description,
             sorted(incidents, key=lambda incident: incident["step"]),
             record("evaluation.json", EVALUATION_FORMAT_VERSION),
         )

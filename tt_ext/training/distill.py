@@ -1,8 +1,8 @@
 """Assembles a run from its config, cheapest checks first, then trains and exports."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tt_ext.checkpoint.export import export
 from tt_ext.checkpoint.resume import Checkpoints
 from tt_ext.config import components
 from tt_ext.config.loading import load_config
+from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.stream import Dealer, Stream
@@ -21,12 +22,11 @@ from tt_ext.guard.incidents import Incidents
 from tt_ext.guard.injection import Injector
 from tt_ext.guard.policy import Guard
 from tt_ext.report.page import write_report
-from tt_ext.report.run import RUN_FORMAT_VERSION
-from tt_ext.runtime import files
 from tt_ext.runtime.compatibility import version_problems
 from tt_ext.runtime.console import say, warn
 from tt_ext.runtime.machine import card_of, versions
 from tt_ext.runtime.world import World, join_world
+from tt_ext.teacher.cached import CachedTeacher
 from tt_ext.training import output_dir
 from tt_ext.training.datasets import Data, prepare_data
 from tt_ext.training.disk import check_disk
@@ -37,7 +37,8 @@ from tt_ext.training.optimizing import Optimizing
 from tt_ext.training.pair import Pair
 from tt_ext.training.recording import IncidentRecorder
 from tt_ext.training.rollouts import Rollouts
-from tt_ext.training.state import RunState
+from tt_ext.training.run_record import RunRecord, changes_objective
+from tt_ext.training.state import RunState, find_resume_state
 from tt_ext.training.step import Engine
 
 
@@ -50,7 +51,10 @@ def distill(config: str, overrides: Sequence[str] = ()) -> None:
     """
     settings = load_config(config, overrides)
     folder = Path(settings.output_dir).expanduser()
-    with join_world(settings.device) as world, output_dir.claimed(folder, world):
+    with (
+        join_world(settings.device, settings.hang_timeout_minutes) as world,
+        output_dir.claimed(folder, world),
+    ):
         world.on_first(lambda: output_dir.check_is_free(folder, settings.resume_from_checkpoint))
         with advising_on_overflow(settings, world):
             _run(settings, folder, world)
@@ -59,15 +63,24 @@ def distill(config: str, overrides: Sequence[str] = ()) -> None:
 def _run(config: Config, folder: Path, world: World) -> None:
     for problem in version_problems():
         warn(problem)
+    checkpoints = Checkpoints(folder, world)
+    resumed = find_resume_state(checkpoints) if config.resume_from_checkpoint else {}
+    record = RunRecord(folder, world, is_resuming=bool(resumed))
+    recorded_revisions = resumed["run"].get("revisions") if resumed else None
+    config, revisions = world.on_first(partial(with_pinned_revisions, config, recorded_revisions))
     pair = Pair(config, card_of(world.device))
     tokenizer = pair.checked_tokenizer()
     objectives = pair.objectives(world.device)
     world.on_first(lambda: check_disk(pair))
     report_memory(config, world)
-    data = prepare_data(config, tokenizer, folder / ".tokens", world)
+    labels_version = resumed["run"].get("labels_version", 1) if resumed else None
+    data = prepare_data(config, tokenizer, folder / ".tokens", world, labels_version)
     pair.check_data(tokenizer, data.corpora)
-    checkpoints = Checkpoints(folder, world, config.keep_last_n_checkpoints)
-    state = RunState(config, checkpoints, data.train.digest, pair.student)
+    state = RunState(config, checkpoints, resumed, data, pair.student, revisions)
+    if resumed.get("format_version") == 1 and record.earlier:
+        state.check_lora_scale(record.earlier["config"]["model"], config.model)
+    recorded_ids = resumed["run"].get("train_token_ids", []) if resumed else None
+    pair.choose_train_tokens(tokenizer, [data.train.corpus], world, recorded_ids)
     dealer, order = Dealer(config.batch_size, world.rank, world.size), state.seed if config.shuffle else None
     stream = Stream(data.train, dealer, config.gradient_accumulation_steps, order, config.max_steps_per_epoch)
     total_steps = _total_steps(config, state, stream)
@@ -78,24 +91,40 @@ def _run(config: Config, folder: Path, world: World) -> None:
     pair.load(world, state.seed)
     optimizing, guard = Optimizing(config, pair.student, total_steps), Guard(config.guard, pair.route)
     state.attach(optimizing, guard)
-    world.on_first(lambda: _describe_run(folder, pair, data, world, state.seed, total_steps))
+    description = _describe_run(pair, data, world, state.seed, total_steps) | {"revisions": revisions}
+    if changes_objective(record.start(description, state.step)):
+        guard.forget_losses()
+    if state.step < total_steps:
+        # It scored weights that are about to change.
+        world.on_first(lambda: (folder / "evaluation.json").unlink(missing_ok=True))
     _announce(pair, world, total_steps)
 
-    with (
-        _reporting(folder, world),
-        _profiler(config, world) as after_batch,
-        Journal(config, folder, world, state.step, total_steps) as journal,
-    ):
-        injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
-        engine = Engine(pair, objectives, world, state.seed, injector, after_batch)
-        rollouts = Rollouts(pair, tokenizer, data.train.capacity, world, state.seed)
-        recorder = IncidentRecorder(Incidents(folder, world, config.guard.max_incident_gb, tokenizer.decode))
-        Trainer(
-            engine, data, stream, rollouts, guard, optimizing, state, recorder, journal, total_steps
-        ).train()
-
-    _check_is_worth_saving(state, guard, folder)
-    _conclude(journal, guard, export(pair.student, tokenizer, data.summary["chats"] > 0, folder, world))
+    with _reporting(folder, world):
+        with (
+            _profiler(config, world) as after_batch,
+            Journal(config, folder, world, state.step, total_steps) as journal,
+        ):
+            journal.validations = record.comparable(journal.validations)
+            injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
+            engine = Engine(pair, objectives, world, state.seed, injector, after_batch)
+            rollouts = Rollouts(pair, tokenizer, data.train.capacity, world, state.seed)
+            incidents = Incidents(folder, world, config.guard.max_incident_gb, tokenizer.decode)
+            recorder = IncidentRecorder(incidents)
+            try:
+                Trainer(
+                    engine, data, stream, rollouts, guard, optimizing, state, recorder, journal, total_steps
+                ).train()
+            finally:
+                journal.bar.close()
+                record.conclude(state.step, guard.tally, journal.validations, checkpoints)
+        if guard.tally.updates == 0:
+            raise UserError(
+                f"No model is saved: no step's update was kept. See {folder / 'incidents'} for the causes."
+            )
+        with world.watchdog.paused():
+            exported = export(pair.student, tokenizer, data.summary["chats"] > 0, folder, world)
+        record.note_export(state.step)
+    say(f"The student is in {' and '.join(map(str, exported))}")
 
 
 def _total_steps(config: Config, state: RunState, stream: Stream) -> int:
@@ -105,11 +134,14 @@ def _total_steps(config: Config, state: RunState, stream: Stream) -> int:
     return min(by_epochs, config.max_steps or by_epochs)
 
 
-def _describe_run(folder: Path, pair: Pair, data: Data, world: World, seed: int, total_steps: int) -> None:
-    record = {
-        "format_version": RUN_FORMAT_VERSION,
+def _describe_run(pair: Pair, data: Data, world: World, seed: int, total_steps: int) -> dict[str, Any]:
+    teacher = pair.teacher
+    return {
         "student": pair.student.weights.label,
-        "teacher": pair.teacher.profile.label,
+        "teacher": teacher.profile.label,
+        "teacher_weights": teacher.record["teacher"]["weights"]
+        if isinstance(teacher, CachedTeacher)
+        else pair.models["teacher"].weights.fingerprint,
         "seed": seed,
         "ranks": world.size,
         "total_steps": total_steps,
@@ -117,9 +149,6 @@ def _describe_run(folder: Path, pair: Pair, data: Data, world: World, seed: int,
         "config": without_secrets(pair.config),
         "versions": versions(world.device),
     }
-    with files.writing(folder / "run.json", "Free some space."):
-        (folder / "evaluation.json").unlink(missing_ok=True)  # It scored weights that are about to change.
-        files.write_json(folder / "run.json", record)
 
 
 @contextmanager
@@ -130,7 +159,8 @@ def _reporting(folder: Path, world: World) -> Iterator[None]:
     finally:
         try:
             if world.is_first:
-                say(f"The report is in {write_report([folder])}")
+                with world.watchdog.paused():
+                    say(f"The report is in {write_report([folder])}")
         except (UserError, ImportError) as error:
             warn(f"no report.html: {error}")
 
@@ -154,27 +184,3 @@ def _profiler(config: Config, world: World) -> Iterator[Any]:
     profiler, _ = components.instantiate("profiler", config.profiler, **absent)
     with profiler:
         yield profiler.step
-
-
-def _check_is_worth_saving(state: RunState, guard: Guard, folder: Path) -> None:
-    if name := state.non_finite_tensor():
-        raise UserError(
-            f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.how_to_go_on()}"
-        )
-    if guard.tally.updates == 0:
-        raise UserError(
-            f"No model is saved: no step's update was kept. See {folder / 'incidents'} for the causes."
-        )
-
-
-def _conclude(journal: Journal, guard: Guard, folders: list[Path]) -> None:
-    tally = guard.tally
-    if tally.skipped or tally.recovered or tally.unlabelled:
-        say(
-            f"Guard: {tally.recovered} steps recovered, {tally.skipped} skipped, {tally.unlabelled} with no "
-            f"supervised token, {tally.rollbacks} rollbacks."
-        )
-    if journal.validations:
-        before, after = (journal.validations[index]["val_loss"] or math.nan for index in (0, -1))
-        say(f"Validation loss: {before:.4f} before, {after:.4f} after.")
-    say(f"The student is in {' and '.join(map(str, folders))}")

@@ -3,23 +3,27 @@
 import dataclasses
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tt_ext.data.stream import Stream
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard, Outcome
-from tt_ext.runtime.console import warn
+from tt_ext.report.outcome import best_validation
+from tt_ext.runtime.console import say, warn
 from tt_ext.runtime.exits import Stopped, StopRequest
 from tt_ext.runtime.machine import peak_memory_gib
 from tt_ext.training.datasets import Data
+from tt_ext.training.emergency_save import saving_on_out_of_memory
 from tt_ext.training.journal import Journal
 from tt_ext.training.optimizing import Optimizing
 from tt_ext.training.recording import IncidentRecorder
 from tt_ext.training.rollouts import Rollouts
 from tt_ext.training.state import RunState
 from tt_ext.training.step import Engine, TrainingStep, count_tokens
-from tt_ext.training.validation import validate
+from tt_ext.training.validation import mean_losses
+from tt_ext.training.weight_history import CheckpointHistory
 
 
 @dataclass
@@ -36,28 +40,38 @@ class Trainer:
     total_steps: int
     stop: StopRequest = dataclasses.field(default_factory=StopRequest)
 
+    def __post_init__(self) -> None:
+        self.config, self.world = self.engine.pair.config, self.engine.world
+        self.history = CheckpointHistory(self.engine, self.stream, self.state)
+        self._last_save_time = time.monotonic()
+        self._is_updating = False
+
     def train(self) -> None:
-        config, state = self.engine.pair.config, self.state
-        with self.stop.listening():
+        state = self.state
+        with self.stop.listening(), saving_on_out_of_memory(self.world, self._emergency_save) as mark_updated:
+            outcome = None
             while True:
+                mark_updated()
                 is_last = state.step >= self.total_steps
-                if is_last or state.step == 0 or _is_due(state.step, config.run_val_every_n_steps):
+                is_stopped = outcome is not None and outcome.stop_reason is not None
+                if is_last or state.step == 0 or _is_due(state.step, self.config.run_val_every_n_steps):
                     self._validate()
-                signal_number = self._stop_signal()
-                # In a run of bad steps the weights are suspect, and must not push good checkpoints out.
-                is_routine = _is_due(state.step, config.save_every_n_steps) and not self.guard.tally.streak
-                if is_last or signal_number or is_routine:
-                    self.journal.sync()
-                    state.save()
+                signal_number, is_time_up = self._poll()
+                is_ending = is_last or is_stopped or signal_number != 0
+                if is_ending or is_time_up or self._is_worth_a_checkpoint(outcome):
+                    self._save(wait=is_ending)
+                if outcome is not None and is_stopped:
+                    raise self._stop_error(outcome)
                 if signal_number:
                     raise Stopped(f"Stopped after step {state.step}. {state.how_to_go_on()}", signal_number)
                 if is_last:
                     return
-                self._train_step()
+                outcome = self._train_step()
 
-    def _train_step(self) -> None:
-        engine, state, world, started = self.engine, self.state, self.engine.world, time.perf_counter()
+    def _train_step(self) -> Outcome:
+        engine, state, world, started = self.engine, self.state, self.world, time.perf_counter()
         number = state.step + 1
+        world.watchdog.progress(f"step {number}")
         share, cursor = self.stream.take(state.cursor)
         notes: dict[str, Any] = {}
         if on_policy := self.rollouts.is_due(number):
@@ -67,51 +81,111 @@ class Trainer:
         (tokens,) = world.sum_counts([count_tokens(share)])
         step = TrainingStep(engine, number, {world.rank: share}, tokens, labelled=not on_policy)
 
-        outcome = self.guard.run(step)
+        outcome = self.guard.run(step, self.history)
         if outcome.diagnosis is not None:
-            notes |= self.recorder.record(step, outcome, state.weights_version)
+            with world.watchdog.paused():
+                notes |= self.recorder.record(step, outcome, state.weights_version)
         lr = self.optimizing.lr
-        if outcome.action == "update":
+        self._is_updating = True
+        if outcome.update:
             self.optimizing.update(outcome.measure.grad_norm)
+            state.healthy_cursors.append(state.cursor)
         self.optimizing.advance()
         state.step, state.cursor = number, cursor
-        if outcome.action == "rollback":
-            notes["rolled_back_to"] = state.roll_back()
-
         seconds = time.perf_counter() - started
+        target = outcome.rollback_to
+        if target is None and number == self.total_steps and outcome.stop_reason is None:
+            target = self.guard.check_final_weights(self.history)
+        if target is not None:
+            with world.watchdog.paused():
+                state.roll_back(target, self._best_steps())
+            notes["rolled_back_to"] = target
+        self._is_updating = False
+
         self.journal.step(
-            {"step": number, **outcome.measure._asdict(), "lr": lr, "skipped": outcome.action != "update"}
+            {"step": number, **outcome.measure._asdict(), "lr": lr, "skipped": not outcome.update}
             | {"epoch": cursor.epoch, "seconds": seconds, "tokens_per_second": tokens / seconds}
             | {"peak_memory_gib": peak_memory_gib(world.device), **notes}
         )
         if tokens == 0:
             warn(f"step {number} has no supervised token, so it makes no update.")
-        if outcome.action == "stop":
-            raise self._diagnosis(outcome)
+        if outcome.is_new_normal:
+            warn(
+                f"by step {number} the spikes have lasted, yet the weights and the teacher still do well on earlier "
+                "batches. So the data has changed, and steps like these are trained on from now on."
+            )
+        return outcome
 
     def _validate(self) -> None:
-        if self.data.validation is not None and not self.journal.has_validation(self.state.step):
-            items, dealer = self.data.validation, self.stream.dealer
-            if losses := validate(
-                self.engine, items, dealer, self.guard.route, lambda: bool(self._stop_signal())
-            ):
-                self.journal.validation({"step": self.state.step, **losses})
-
-    def _stop_signal(self) -> int:
-        """A signal may reach one rank only. All get the same answer."""
-        received, total = self.engine.world.sum_counts(
-            [bool(self.stop.signal_number), self.stop.signal_number]
+        items, step = self.data.validation, self.state.step
+        if items is None or self.journal.has_validation(step):
+            return
+        losses = mean_losses(
+            self.engine,
+            lambda: self.stream.dealer.deal_all(items),
+            self.guard.route,
+            "Validating",
+            should_stop=lambda: self._poll()[0] != 0,
         )
-        return total // received if received else 0
+        if losses is not None:
+            self.journal.validation({"step": step} | {f"val_{name}": x for name, x in losses.items()})
 
-    def _diagnosis(self, outcome: Outcome) -> UserError:
+    def _poll(self) -> tuple[int, bool]:
+        """The stop signal, or 0, and whether a save is due by time. All ranks get the same answer."""
+        minutes = self.config.save_every_n_minutes
+        is_time_up = minutes is not None and time.monotonic() - self._last_save_time >= 60 * minutes
+        signalled, time_up = self.world.sum_counts([self.stop.signal_number != 0, is_time_up])
+        return max(self.world.gather(self.stop.signal_number)) if signalled else 0, time_up > 0
+
+    def _is_worth_a_checkpoint(self, outcome: Outcome | None) -> bool:
+        step = self.state.step
+        # Before new data is trained on, so that a rollback from it would lose nothing earlier.
+        is_turning_point = outcome is not None and (outcome.is_new_normal or outcome.rollback_to is not None)
+        return is_turning_point or step in self._best_steps() or _is_due(step, self.config.save_every_n_steps)
+
+    def _best_steps(self) -> list[int]:
+        """The trained checkpoint with the best validation loss, if there is one."""
+        best = best_validation([line for line in self.journal.validations if line["step"] > 0])
+        return [] if best is None else [best["step"]]
+
+    def _save(self, wait: bool) -> None:
+        state, self._last_save_time = self.state, time.monotonic()
+        is_good = state.needs_saving and self.history.is_good()
+        with self.world.watchdog.paused():
+            if state.needs_saving:
+                self.journal.sync()
+                state.start_save(is_good, self._best_steps())
+                self.world.barrier()  # An emergency save must find this write begun on every rank.
+            if wait:
+                if name := state.non_finite_tensor():
+                    state.finish_save(must_succeed=False)
+                    raise UserError(
+                        f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.how_to_go_on()}"
+                    )
+                state.finish_save(must_succeed=True)
+
+    def _emergency_save(self) -> None:
+        state = self.state
+        with suppress(UserError):  # The failed write has been warned of, and must not hide the first error.
+            state.finish_save(must_succeed=False)
+            is_consistent = not (self._is_updating or self.history.holds_earlier_weights)
+            if state.all_ranks_can_save(is_consistent) and state.needs_saving:
+                self.journal.sync()
+                state.start_save(
+                    is_good=False, keep=self._best_steps()
+                )  # There is no memory to score it with.
+                state.finish_save(must_succeed=True)
+                say(f"Saved {state.checkpoints.path(state.step)}.")
+
+    def _stop_error(self, outcome: Outcome) -> UserError:
         assert outcome.diagnosis is not None
         folder = self.recorder.last_folder
+        advice = "Lower optimizer.lr." if outcome.rollback_to is not None else "Remove the cause if you can."
         return UserError(
-            f"The guard stopped the run at step {self.state.step}: {self.guard.why_stopped()}.\n"
+            f"The guard stopped the run at step {self.state.step}: {outcome.stop_reason}.\n"
             f"{outcome.diagnosis.verdict}\n"
             + (f"To find out more: tt-ext replay {shlex.quote(str(folder))}\n" if folder else "")
-            + f"Remove the cause, or lower optimizer.lr if the weights diverged. {self.state.how_to_go_on()}"
+            + f"The healthy weights are saved. {advice} {self.state.how_to_go_on()}"
         )
 
 

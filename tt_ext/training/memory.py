@@ -28,14 +28,19 @@ def report_memory(config: Config, world: World) -> None:
             warn(f"{plan['verdict']} {plan['way_out']}")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 @contextmanager
 def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
-        plan = _ask(config, world, overflowed=True)
+        with world.watchdog.paused():
+            plan = _ask(config, world, overflowed=True)
         way_out = plan["way_out"] if plan else "Lower batch_size or tokenizer.max_seq_len."
         raise UserError(
             f"Rank {world.rank} ran out of memory ({'. '.join(first_line(error).split('. ')[:2])}).\n{way_out}\n"

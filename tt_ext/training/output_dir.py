@@ -34,15 +34,18 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
         yield
 
 
+def has_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("final", "adapter"))
+
+
 def check_is_free(folder: Path, resuming: bool) -> None:
     has_checkpoint = any(folder.glob("checkpoints/step_*"))
-    has_model = any((folder / name).exists() for name in ("final", "adapter"))
-    if resuming and has_model and not has_checkpoint:
+    if resuming and has_model(folder) and not has_checkpoint:
         raise UserError(
             f"{folder} holds a finished model but no checkpoint to resume from. Choose another output_dir."
         )
     if not resuming and (
-        has_checkpoint or has_model or any(line["step"] for line in MetricsFile(folder).read())
+        has_checkpoint or has_model(folder) or any(line["step"] for line in MetricsFile(folder).read())
     ):
         raise UserError(
             f"{folder} holds an earlier run. Add resume_from_checkpoint=True to continue it, "

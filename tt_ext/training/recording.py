@@ -37,6 +37,7 @@ class IncidentRecorder:
             },
             "history": diagnosis.history,
             "student_fingerprint": pair.student.weights.fingerprint,
+            "train_token_ids": pair.student.train_token_ids,
             "vocabulary_cut": pair.fit.cut,
             "injected_into": [origin for found in world.gather(engine.injector.poisoned) for origin in found],
             "dtype": dtype_name(pair.dtype),

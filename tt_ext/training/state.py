@@ -1,20 +1,31 @@
-"""How far a run has come: saved, resumed and rolled back."""
+"""How far a run has come: resumed, saved and rolled back."""
 
 import dataclasses
+import json
 import secrets
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
-from tt_ext.checkpoint.resume import Checkpoints
-from tt_ext.config.schema import Config
+from tt_ext.checkpoint.resume import FORMAT_VERSION, Checkpoints
+from tt_ext.checkpoint.writer import CheckpointWriter, SaveFailed
+from tt_ext.config.schema import Component, Config
 from tt_ext.data.stream import Cursor
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
 from tt_ext.models import shards
 from tt_ext.models.loading import is_finite
 from tt_ext.models.model import Model
+from tt_ext.runtime import files
 from tt_ext.runtime.console import say, warn
+from tt_ext.training.datasets import Data
 from tt_ext.training.optimizing import Optimizing
+from tt_ext.training.output_dir import has_model
 
+_HEALTHY_STEPS_KEPT = 3
+_MOST_FAILED_SAVES = 3  # in a row
 _MUST_MATCH = {
     "data": "the data, or how it is tokenised, packed or held out,",
     "shuffle": "shuffle",
@@ -25,91 +36,182 @@ _MUST_MATCH = {
 }
 
 
+def find_resume_state(checkpoints: Checkpoints) -> dict[str, Any]:
+    """The state.json of the newest intact checkpoint. Empty if the run must start from step 0."""
+    step, damaged = checkpoints.newest_intact()
+    if step is None and damaged and has_model(checkpoints.folder.parent):
+        newest = max(damaged)
+        files.read_versioned(
+            checkpoints.path(newest) / "state.json", FORMAT_VERSION
+        )  # Perhaps it is too new.
+        raise UserError(
+            f"Cannot load {checkpoints.path(newest)}: {damaged[newest]}. No older checkpoint is intact, and "
+            "starting again would replace the exported model. Restore that folder, or choose another output_dir."
+        )
+    state = {} if step is None else checkpoints.state(step)
+    for number, cause in damaged.items():
+        checkpoints.set_aside(number, cause)
+    if step is None:
+        say(f"No checkpoint in {checkpoints.folder} yet: starting from step 0.")
+    return state
+
+
 class RunState:
     """Knows where the run starts as soon as it is made. `attach` gives it the loaded parts."""
 
-    def __init__(self, config: Config, checkpoints: Checkpoints, data_digest: str, student: Model) -> None:
+    def __init__(
+        self,
+        config: Config,
+        checkpoints: Checkpoints,
+        resumed: dict[str, Any],
+        data: Data,
+        student: Model,
+        revisions: dict[str, str],
+    ) -> None:
         self.checkpoints, self.world, self.student = checkpoints, checkpoints.world, student
-        saved = self.world.on_first(checkpoints.steps) if config.resume_from_checkpoint else []
-        self._record: dict[str, Any] = checkpoints.state(saved[-1]) if saved else {}
-        if config.resume_from_checkpoint and not saved:
-            say(f"No checkpoint in {checkpoints.folder} yet: starting from step 0.")
-        self.step: int = self._record.get("step", 0)
-        self.cursor = Cursor(**self._record.get("cursor", {}))
-        self._saved_step = self.step
-        seed = self._record.get("run", {}).get("seed") if config.seed is None else config.seed
+        self._resumed = resumed
+        self.step: int = resumed.get("step", 0)
+        self.cursor = Cursor(**resumed.get("cursor", {}))
+        # Where the last few healthy steps took their batches, oldest first. The guard scores weights on them.
+        self.healthy_cursors = deque(
+            (Cursor(**cursor) for cursor in resumed.get("healthy_cursors", ())), _HEALTHY_STEPS_KEPT
+        )
+        seed = resumed.get("run", {}).get("seed") if config.seed is None else config.seed
         self.seed: int = self.world.on_first(lambda: secrets.randbits(32)) if seed is None else seed
-        self._run = {
-            "data": data_digest,
+        self._run: dict[str, Any] = {
+            "data": data.train.digest,
             "shuffle": config.shuffle,
             "seed": self.seed,
             "optimizer": config.optimizer["_component_"].rpartition(".")[2],
+            "labels_version": data.labels_version,
+            "revisions": revisions,
+            "model": student.identity(),
         }
         self._check_same_run()
+        self._writer = CheckpointWriter(checkpoints, config.keep_last_n_checkpoints)
+        self._saved_step = self.step
+        self._pending: tuple[int, Future[None]] | None = None
+        self._failed_saves = 0
 
     def attach(self, optimizing: Optimizing, guard: Guard) -> None:
         self.optimizer, self.guard = optimizing.optimizer, guard
-        shapes = {name: list(parameter.shape) for name, parameter in self.student.trained().items()}
+        # Taken now: during a forward pass, FSDP puts the gathered parameters in their place.
+        self.trained = self.student.trained()
+        shapes = {name: list(parameter.shape) for name, parameter in self.trained.items()}
         self._run |= {"trained": shapes, "student": self.student.weights.fingerprint}
+        self._run["train_token_ids"] = self.student.train_token_ids
         self._check_same_run()
-        if self._record:
-            self.checkpoints.load(self.step, self.student.trained(), self.optimizer)
+        if self._resumed:
+            self.checkpoints.load(self.step, self.trained, self.optimizer)
             optimizing.advance(self.step)
-            guard.load_state_dict(self._record["guard"])
+            guard.load_state_dict(self._resumed["guard"])
             say(f"Resuming from {self.checkpoints.path(self.step)}.")
 
     @property
     def weights_version(self) -> tuple[int, int]:
         return self.guard.tally.rollbacks, self.guard.tally.updates
 
-    def save(self) -> None:
-        if self.step == self._saved_step:
-            return
-        if name := self.non_finite_tensor():
-            warn(f"no checkpoint at step {self.step}: {name} is not finite.")
-            return
+    @property
+    def needs_saving(self) -> bool:
+        return self.step != (self._pending[0] if self._pending else self._saved_step)
+
+    def start_save(self, is_good: bool, keep: Collection[int]) -> None:
+        """Writes in the background. Only a checkpoint that `is_good` lets the last good one be deleted."""
+        self.finish_save(must_succeed=False)
         state = {
             "cursor": dataclasses.asdict(self.cursor),
+            "healthy_cursors": [dataclasses.asdict(cursor) for cursor in self.healthy_cursors],
             "run": self._run,
             "guard": self.guard.state_dict(),
+            "is_good": is_good,
         }
-        self.checkpoints.save(self.step, state, self.student.trained(), self.optimizer)
-        self._saved_step = self.step
+        future = self._writer.start(self.step, state, self.trained, self.optimizer, keep)
+        future.add_done_callback(_warn_of_failure)
+        self._pending = self.step, future
+
+    def finish_save(self, must_succeed: bool) -> None:
+        """Waits for the write in progress. Training outlasts a disk that is full for a while, but not for good."""
+        if self._pending is None:
+            return
+        (step, future), self._pending = self._pending, None
+        try:
+            future.result()
+        except SaveFailed as error:
+            self._failed_saves += 1
+            if must_succeed or self._failed_saves >= _MOST_FAILED_SAVES:
+                raise UserError(f"{error} {self.how_to_go_on()}") from error
+        else:
+            self._saved_step, self._failed_saves = step, 0
+
+    def all_ranks_can_save(self, can_save: bool) -> bool:
+        """Through the writer's process group, since the training thread may be stuck in the other."""
+        return all(self._writer.world.gather(can_save))
 
     def non_finite_tensor(self) -> str | None:
-        mine = [name for name, p in self.student.trained().items() if not is_finite(shards.local(p))]
+        mine = [name for name, p in self.trained.items() if not is_finite(shards.local(p))]
         return next((names[0] for names in self.world.gather(mine) if names), None)
 
-    def roll_back(self) -> int:
-        """Weights and optimizer go back. The step and the data go on, so the same path is not walked twice."""
-        tally = self.guard.tally
-        for step in reversed(self.world.on_first(self.checkpoints.steps)):
-            saved = self.checkpoints.state(step)["guard"]["tally"]
-            # A checkpoint that led straight back here, with no good step between, was already spoiled.
-            was_tried = step in tally.distrusted and saved["updates"] >= tally.updates
-            if not saved["streak"] and not was_tried:
-                self.checkpoints.load(step, self.student.trained(), self.optimizer)
-                tally.updates = saved["updates"]
-                tally.distrusted.append(step)
-                break
-        else:
-            self.student.forget_training(self.seed)
+    def load_weights(self, step: int, with_optimizer: bool) -> None:
+        """Of a checkpoint, or the initial ones for step 0."""
+        if step:
+            self.checkpoints.load(step, self.trained, self.optimizer if with_optimizer else None)
+            return
+        self.student.forget_training(self.seed)
+        if with_optimizer:
             self.optimizer.state.clear()
-            step, tally.updates = 0, 0
+
+    def roll_back(self, target: int, keep: Collection[int]) -> None:
+        """Weights and optimizer go back. The step and the data go on, so the same path is not taken twice."""
+        updates = self.guard.tally.updates
+        self.load_weights(target, with_optimizer=True)
+        self.guard.rewind(self.checkpoints.state(target)["guard"] if target else None)
+        self.world.on_first(lambda: self._remove_after(target, keep))
+        self._saved_step = target
+        source = f"the weights of step {target}" if target else "the initial weights"
         warn(
-            f"several bad steps in a row: back to the weights of step {step}, going on with step {self.step + 1}."
+            f"the weights had diverged at step {self.step}, so the run goes back to {source}, and loses "
+            f"{updates - self.guard.tally.updates:,} updates. If it happens again, lower optimizer.lr."
         )
-        return step
+
+    def check_lora_scale(self, recorded: Component, now: Component) -> None:
+        """For format version 1, whose checkpoints do not describe the model, so that run.json must."""
+        before, after = (
+            block.get("lora_alpha") or 2 * (block.get("lora_rank") or 0) for block in (recorded, now)
+        )
+        if recorded.get("lora_rank") == now.get("lora_rank") and before != after:
+            cause = f"model.lora_alpha has changed: it was {before}, and is {after}"
+            raise refusal_to_resume(self.checkpoints.path(self.step), cause)
 
     def how_to_go_on(self) -> str:
         if not self._saved_step:
             return "There is no checkpoint yet; add resume_from_checkpoint=True to start again in the same folder."
         return f"Add resume_from_checkpoint=True to go on from {self.checkpoints.path(self._saved_step)}."
 
+    def _remove_after(self, target: int, keep: Collection[int]) -> None:
+        for step in self.checkpoints.steps():
+            if step > target and step not in keep:
+                files.remove(self.checkpoints.path(step))
+
     def _check_same_run(self) -> None:
-        for key, value in self._run.items() if self._record else ():
-            if self._record["run"][key] != value:
-                raise UserError(
-                    f"Cannot resume from {self.checkpoints.path(self.step)}: {_MUST_MATCH[key]} has changed. "
-                    "Put it back as it was (run.json has that config), or start anew in another output_dir."
-                )
+        recorded = self._resumed.get("run", {})
+        for key, description in _MUST_MATCH.items():
+            if key in recorded and key in self._run and recorded[key] != self._run[key]:
+                raise refusal_to_resume(self.checkpoints.path(self.step), f"{description} has changed")
+        now = json.loads(files.to_json(self._run["model"]))
+        for key, value in recorded.get("model", {}).items():
+            if key in now and now[key] != value:
+                values = f": it was {value}, and is {now[key]}" if len(str(value)) < 80 else ""
+                raise refusal_to_resume(self.checkpoints.path(self.step), f"{key} has changed{values}")
+
+
+def refusal_to_resume(checkpoint: Path, cause: str) -> UserError:
+    return UserError(
+        f"Cannot resume from {checkpoint}: {cause}. "
+        "Put it back as it was (run.json has that config), or start anew in another output_dir."
+    )
+
+
+def _warn_of_failure(future: Future[None]) -> None:
+    """At once: the next save, which waits for this one, may be half an hour away."""
+    if isinstance(error := future.exception(), SaveFailed):
+        warn(f"{error} Earlier checkpoints are intact.")

@@ -106,9 +106,10 @@ class TrainingStep:
         gradients = {name: shards.local(p.grad) for name, p in trained.items() if p.grad is not None}
         bad = [name for name, rows in gradients.items() if not is_finite(rows)]
         largest = max(
-            ((_peak(rows), name) for name, rows in gradients.items() if name not in bad), default=(0, None)
+            ((largest_magnitude(rows), name) for name, rows in gradients.items() if name not in bad),
+            default=(0, None),
         )
-        huge = [name for name, p in trained.items() if not _peak(shards.local(p)) < HUGE_WEIGHT]
+        huge = [name for name, p in trained.items() if not largest_magnitude(shards.local(p)) < HUGE_WEIGHT]
         ranks = self.engine.world.gather((not is_finite(self._sums), bad, largest, huge))
         return Symptoms(
             ranks_with_bad_loss=[rank for rank, found in enumerate(ranks) if found[0]],
@@ -135,7 +136,7 @@ def seed_of(seed: int, step: int, rank: int) -> int:
     return xxhash.xxh32_intdigest(f"{seed} {step} {rank}".encode())
 
 
-def _peak(tensor: Tensor) -> float:
+def largest_magnitude(tensor: Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 

@@ -1,35 +1,39 @@
-"""The objective on held-out data, with each row counted once."""
+"""The objective on given batches, with no gradient."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from tt_ext.data.batch import Batch, supervised_count
-from tt_ext.data.corpus import Items
-from tt_ext.data.stream import Dealer
+from tt_ext.data.samples import Document
 from tt_ext.runtime.console import progress
 from tt_ext.runtime.route import Route, safe_route
 from tt_ext.training.step import Engine
 
 
-def validate(
-    engine: Engine, items: Items, dealer: Dealer, route: Route, should_stop: Callable[[], bool]
+def mean_losses(
+    engine: Engine,
+    batches: Callable[[], Iterable[list[Document]]],
+    route: Route,
+    description: str,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
-    """None if `should_stop`, which all ranks must answer alike, cut it short."""
+    """Per supervised token, over all ranks. None if `should_stop`, which all ranks must answer alike, says so."""
     world, ratio = engine.world, engine.pair.config.kd_ratio
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
     with engine.pair.student.evaluating():
-        for documents in progress("Validating", iterable=dealer.deal_all(items), leave=False, delay=2):
+        for documents in progress(description, iterable=batches(), leave=False, delay=2):
             if should_stop():
                 return None
+            world.watchdog.progress(description.lower())
             totals[:2] += engine.terms(Batch.of(documents, world.device), route, (0.0, 0.0)).sums
             totals[2] += supervised_count(documents)
     class_sum, kd_sum, tokens = world.sum(totals).tolist()
     if not math.isfinite(class_sum + kd_sum) and route != safe_route(route):
-        return validate(engine, items, dealer, safe_route(route), should_stop)
+        return mean_losses(engine, batches, safe_route(route), description, should_stop)
     return {
-        "val_loss": ((1 - ratio) * class_sum + ratio * kd_sum) / tokens,
-        "val_class_loss": class_sum / tokens,
-        "val_kd_loss": kd_sum / tokens,
+        "loss": ((1 - ratio) * class_sum + ratio * kd_sum) / tokens,
+        "class_loss": class_sum / tokens,
+        "kd_loss": kd_sum / tokens,
     }

@@ -1,0 +1,239 @@
+"""The guard rolls back only weights that have diverged. The student here has learned, so it has something to lose."""
+
+import json
+import math
+
+import pytest
+import torch
+from support.runs import (
+    ALL_WEIGHTS,
+    Output,
+    Runner,
+    Toys,
+    assert_same_weights,
+    chat,
+    demo_chats,
+    inject,
+    skipping,
+)
+
+from tt_ext.errors import UserError
+from tt_ext.guard.divergence import Score, rollback_target
+from tt_ext.guard.health import Measure
+from tt_ext.runtime.exits import Stopped
+from tt_ext.teacher.live import LiveTeacher
+from tt_ext.training.step import TrainingStep
+
+RESUME = "resume_from_checkpoint=True"
+PROSE = demo_chats(8)
+IN_ORDER = (ALL_WEIGHTS, "shuffle=False", "dataset.packed=False", "max_steps=null")
+ODD_ROW = chat("Draw a line", "=" * 60)
+
+
+@pytest.fixture(scope="module")
+def learned(toys, tmp_path_factory):
+    run = Runner(toys, tmp_path_factory.mktemp("learned"))
+    settings = (ALL_WEIGHTS, "kd_ratio=0", "optimizer.lr=0.02", "batch_size=2", "max_steps=60")
+    output = run(run.data(PROSE), *settings)
+    assert output.steps[-1]["loss"] < 1
+    return Toys(output.folder / "final", output.folder / "final")
+
+
+@pytest.fixture
+def run(learned, tmp_path):
+    return Runner(learned, tmp_path)
+
+
+def prose(count):
+    return (PROSE * count)[:count]
+
+
+def skipped(output):
+    return [line["step"] for line in output.steps if line["skipped"]]
+
+
+def rollbacks(output):
+    return [line["rolled_back_to"] for line in output.steps if "rolled_back_to" in line]
+
+
+def outcome(output):
+    return json.loads((output.folder / "run.json").read_text())["outcome"]
+
+
+def checkpoints(output):
+    return sorted(int(path.name.removeprefix("step_")) for path in output.folder.glob("checkpoints/step_*"))
+
+
+def spoil_teacher(monkeypatch, first_step, spoil):
+    """From that step on, for every batch: also for those on which the guard scores the weights."""
+    now, attempt, readout = [0], TrainingStep.attempt, LiveTeacher.readout
+
+    def noting(step, *args):
+        now[0] = step.number
+        return attempt(step, *args)
+
+    def spoiled(*args):
+        found = readout(*args)
+        if now[0] >= first_step:
+            spoil(found.hidden)
+        return found
+
+    monkeypatch.setattr(TrainingStep, "attempt", noting)
+    monkeypatch.setattr(LiveTeacher, "readout", spoiled)
+
+
+def test_five_odd_rows_cost_only_themselves(run, capsys):
+    data = run.data([*prose(20), *[ODD_ROW] * 5, *prose(2)])
+    output = run(data, *IN_ORDER)
+    assert (skipped(output), rollbacks(output)) == ([21, 22, 23, 24, 25], [])
+    assert "The model holds 22 updates from 27 steps: 0 lost, 5 skipped" in capsys.readouterr().out
+    with skipping(skipped(output)):
+        assert_same_weights(output, run(data, *IN_ORDER))
+
+
+def test_a_lasting_change_of_data_becomes_the_new_normal(run, capsys):
+    output = run(run.data([*prose(20), *[ODD_ROW] * 40, *prose(2)]), *IN_ORDER, "save_every_n_steps=10")
+    assert (skipped(output), rollbacks(output)) == ([21, 22, 23, 24, 25], [])
+    assert output.steps[59]["loss"] < output.steps[25]["loss"]
+    assert "the data has changed" in capsys.readouterr().out
+
+
+def test_spikes_that_keep_coming_between_healthy_steps_become_normal_too(run):
+    rows = [*prose(8), *[row for one in prose(8) for row in (*prose(3), one, ODD_ROW)]]
+    output = run(run.data(rows), *IN_ORDER, "guard={spike_window: 12, rollback_after: 3}")
+    assert skipped(output) == [13, 18, 23]
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x.fill_(math.nan), lambda x: x.mul_(-3)], ids=["NaN", "nonsense"]
+)
+def test_a_teacher_that_fails_in_the_last_steps_costs_only_those(run, monkeypatch, spoil):
+    data = run.data(prose(18))
+    clean = run(data, *IN_ORDER, "max_steps=12", "optimizer.lr=1e-4")
+    spoil_teacher(monkeypatch, 13, spoil)
+    output = run(data, *IN_ORDER, "optimizer.lr=1e-4")
+    assert (skipped(output), rollbacks(output)) == (list(range(13, 19)), [])
+    assert_same_weights(output, clean)
+
+
+def test_a_stop_saves_the_healthy_weights_and_the_run_goes_on_from_it(run):
+    settings = (run.data(prose(16)), *IN_ORDER, "guard={rollback_after: 2, max_rollbacks: 1}")
+    fault = inject("teacher_nan", step=6, steps=6)
+    with pytest.raises(UserError, match=r"(?s)at step 9: 4 steps in a row.*go on from .*step_9"):
+        run(*settings, fault, into="run")
+    output = run(*settings, fault, RESUME, into="run")
+    with skipping(range(6, 12)):
+        assert_same_weights(output, run(*settings))
+
+
+@pytest.mark.parametrize("save_every", [1, 500])
+def test_a_slow_divergence_is_rolled_back_to_weights_that_are_shown_to_be_good(run, monkeypatch, save_every):
+    monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.002)
+    fault = inject("slow_divergence", step=5, steps=36)
+    output = run(
+        run.data(prose(40)), *IN_ORDER, fault, f"save_every_n_steps={save_every}", "optimizer.lr=1e-5"
+    )
+    first = next(line for line in output.steps if "rolled_back_to" in line)
+    assert output.incident(first["step"])["fault"] == "rising loss"
+    assert output.incident(first["step"])["cause"] == "weights"
+    assert (first["rolled_back_to"] >= 4) == (save_every == 1)
+    assert output.steps[first["step"]]["loss"] < output.steps[0]["loss"] + 0.3 < first["loss"]
+    assert outcome(output)["lost_updates"] >= first["step"] - 1 - first["rolled_back_to"] > 0
+
+
+def test_a_blow_up_at_the_second_step_is_flagged(run):
+    with pytest.raises(UserError, match="no step's update was kept"):
+        run(run.data(prose(6)), *IN_ORDER, "optimizer.lr=3", into="run")
+    output = Output(run.root / "run")
+    assert output.incident(2)["fault"] == "loss spike"
+    assert rollbacks(output) == [0]
+
+
+def test_a_last_update_that_ruins_the_weights_is_not_exported(run):
+    settings = (run.data(prose(5)), *IN_ORDER, "save_every_n_steps=2")
+    with pytest.MonkeyPatch.context() as patch:
+        rates = iter([5e-4] * 4 + [3.0])
+        update = torch.optim.AdamW.step
+
+        def at_rate(optimizer):
+            optimizer.param_groups[0]["lr"] = next(rates, 0.0)
+            update(optimizer)
+
+        patch.setattr(torch.optim.AdamW, "step", at_rate)
+        output = run(*settings)
+    assert rollbacks(output) == [4]
+    assert_same_weights(output, run(*settings, "max_steps=4"))
+
+
+def test_a_rate_that_warms_up_too_far_is_caught_and_the_best_checkpoint_survives(run, capsys):
+    schedule = "{_component_: torchtune.training.get_cosine_schedule_with_warmup, num_warmup_steps: 100}"
+    data = run.data(prose(100))
+    settings = (data, f"val_{run.data(PROSE, 'held.jsonl')}", *IN_ORDER, f"lr_scheduler={schedule}")
+    with pytest.raises(UserError, match=r"(?s)max_rollbacks=3 is spent.*Lower optimizer.lr"):
+        run(*settings, "optimizer.lr=1", "run_val_every_n_steps=2", "keep_last_n_checkpoints=1", into="run")
+    output = Output(run.root / "run")
+    assert len(output.steps) < 50
+    best = min(output.validations[1:], key=lambda line: line["val_loss"])
+    assert outcome(output)["best_step"] in checkpoints(output)
+    assert output.validations[outcome(output)["best_step"] // 2]["val_loss"] == best["val_loss"]
+    assert "lost in 4 rollback(s)" in capsys.readouterr().out
+
+
+def test_a_run_that_ends_worse_says_so_in_the_log_and_the_report(run, capsys):
+    held_out = f"val_{run.data(PROSE, 'held.jsonl')}"
+    settings = ("kd_ratio=0", "run_val_every_n_steps=2", "keep_last_n_checkpoints=1", "optimizer.lr=0.003")
+    output = run(run.data(demo_chats(18)[8:]), held_out, *IN_ORDER, *settings)
+    for text in (capsys.readouterr().out, (output.folder / "report.html").read_text()):
+        assert "The run ended worse than it began" in text
+        assert f"The best checkpoint is kept, in {output.folder}/checkpoints/step_2" in text
+    assert checkpoints(output)[0] == 2
+
+
+def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):
+    settings = (run.data(prose(12)), *IN_ORDER, "save_every_n_steps=4", "keep_last_n_checkpoints=1")
+    with pytest.raises(Stopped), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tt_ext.training.loop.Trainer._poll", lambda self: (15 * (self.state.step == 5), False))
+        run(*settings, inject("divergence", step=5), into="run")
+    for step in (6, 7):
+        with pytest.raises(Stopped):
+            run(*settings, inject("signal", step=step), RESUME, into="run")
+    assert checkpoints(Output(run.root / "run")) == [4, 7]
+    assert rollbacks(run(*settings, RESUME, into="run")) == [4]
+
+
+def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, monkeypatch):
+    attempt = TrainingStep.attempt
+    monkeypatch.setattr("tt_ext.guard.incidents.Incidents.write", lambda *_: None)
+
+    def failing_unless(is_healthy):
+        def patched(step, *args):
+            measure = attempt(step, *args) if is_healthy(step.number) else None
+            step._sums = torch.zeros(2)
+            return measure or Measure(math.nan, math.nan, math.nan, math.nan, 1)
+
+        monkeypatch.setattr(TrainingStep, "attempt", patched)
+
+    settings = (run.data(prose(210)), *IN_ORDER, "guard.retry=False", "guard.spike_window=8")
+    failing_unless(lambda step: step % 2)
+    assert len(skipped(run(*settings))) == 105
+    with pytest.raises(UserError, match="max_skipped_steps=10 steps"):
+        run(*settings, "guard.max_skipped_steps=10")
+    failing_unless(lambda step: step % 3 == 1)
+    with pytest.raises(UserError, match="5 of the last 8 steps were skipped"):
+        run(*settings)
+
+
+@pytest.mark.parametrize(
+    ("current", "expected"),
+    [
+        (Score(1.0, 1.0), None),
+        (Score(4.0, 4.0), 20),
+        (Score(math.nan, math.nan), 20),
+        (Score(1.0, 1.0, largest_weight=1e30), 20),
+        (Score(1.0, 4.0), None),  # Distillation has raised the class loss alone.
+        (Score(4.0, 1.0), None),  # The teacher has raised the total alone.
+    ],
+)
+def test_the_rollback_target_is_the_newest_weights_that_score_well(current, expected):
+    earlier = {0: Score(2.0, 2.0), 10: Score(1.0, 1.0), 20: Score(1.1, 1.1), 30: Score(3.0, 3.0)}
+    assert rollback_target(current, earlier | {40: Score(math.nan, math.nan)}, 10.0) == expected

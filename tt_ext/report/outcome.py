@@ -1,0 +1,63 @@
+"""What a run achieved, in the sentences that its closing lines and its report share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tt_ext.report.metrics import Line
+
+_VISIBLE = 1e-4  # Losses are shown with four decimals.
+
+
+@dataclass(frozen=True)
+class UpdateCounts:
+    steps: int
+    updates: int  # that the model holds
+    skipped: int
+    unsupervised: int
+    recovered: int
+    rollbacks: int
+
+    @property
+    def lost(self) -> int:
+        return self.steps - self.updates - self.skipped - self.unsupervised
+
+    def __str__(self) -> str:
+        details = {
+            "skipped by the guard": self.skipped,
+            "with no supervised token": self.unsupervised,
+            "recovered by a rerun": self.recovered,
+        }
+        lost = f"{self.lost:,} lost" + (f" in {self.rollbacks} rollback(s)" if self.rollbacks else "")
+        rest = "".join(f", {count:,} {what}" for what, count in details.items() if count)
+        return f"The model holds {self.updates:,} updates from {self.steps:,} steps: {lost}{rest}."
+
+
+def best_validation(validations: Sequence[Line]) -> Line | None:
+    """The one with the lowest finite loss; of equals, the latest."""
+    finite = [line for line in validations if _loss(line) < float("inf")]
+    return min(reversed(finite), key=_loss, default=None)
+
+
+def regressions(validations: Sequence[Line]) -> list[str]:
+    """A sentence for each way in which the last validation is worse than an earlier one."""
+    if len(validations) < 2:
+        return []
+    first, last, best = validations[0], validations[-1], best_validation(validations)
+    found = []
+    if _loss(last) > _loss(first) + _VISIBLE:
+        found.append(
+            f"The run ended worse than it began: validation loss went from {_loss(first):.4f} at step "
+            f"{first['step']:,} to {_loss(last):.4f} at step {last['step']:,}. Try a lower optimizer.lr."
+        )
+    if best is not None and best is not first and _loss(last) > _loss(best) + _VISIBLE:
+        found.append(
+            f"The run ended worse than its best: validation loss was {_loss(best):.4f} at step {best['step']:,}, "
+            f"and is {_loss(last):.4f} at step {last['step']:,}."
+        )
+    return found
+
+
+def _loss(line: Line) -> float:
+    """NaN, which metrics.jsonl stores as null, counts as the worst loss."""
+    loss = line["val_loss"]
+    return float("inf") if loss is None or loss != loss else loss
