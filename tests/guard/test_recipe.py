@@ -1,6 +1,7 @@
 """The guard inside real runs."""
 
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from support.runs import (
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tt_ext.drill.command import drill
-from tt_ext.drill.run import FAULTS
+from tt_ext.drill.run import SCENARIOS
 from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
 from tt_ext.guard import policy
@@ -37,17 +38,17 @@ def checkpoint(output, step):
 
 def test_the_drill_on_one_rank(tmp_path, capsys):
     drill(None, [], 1, tmp_path)
-    assert capsys.readouterr().out.count("| pass ") == len(FAULTS) == 10
+    assert capsys.readouterr().out.count("| pass ") == len(SCENARIOS) == 17
 
 
 def test_the_drill_on_two_ranks(tmp_path):
     said = execute([*TT_EXT, "drill", "--ranks", "2", "--output-dir", tmp_path, "batch_size=1"])
-    assert said.count("| pass ") == len(FAULTS)
+    assert said.count("| pass ") == len(SCENARIOS)
     assert "is not, on rank 1" in said
 
 
 def test_the_drill_fails_without_the_guard(tmp_path, monkeypatch):
-    monkeypatch.setattr("tt_ext.drill.run.FAULTS", {"spike": FAULTS["spike"]})
+    monkeypatch.setattr("tt_ext.drill.run.SCENARIOS", {"spike": SCENARIOS["spike"]})
     with pytest.raises(UserError, match="mishandled: spike"):
         drill(None, ["guard.enabled=False"], 1, tmp_path)
 
@@ -172,11 +173,24 @@ def test_the_long_prompt_that_ruins_a_stock_run_trains_cleanly(run, capsys):
     assert all(x.isfinite().all() for x in output.weights.values())
 
 
-def test_the_check_is_one_small_collective(run, monkeypatch):
-    sizes = []
-    monkeypatch.setattr(World, "sum", lambda _, tensor: sizes.append(tensor.numel()) or tensor)
-    run("gradient_accumulation_steps=3")
-    assert sizes == [3, 3]
+def test_a_healthy_step_makes_three_small_collectives_beside_those_of_fsdp(run, monkeypatch):
+    calls = []
+
+    def noting(name, plain):
+        return lambda world, value: (
+            calls.append((name, len(value) if "sum" in name else None)) or plain(world, value)
+        )
+
+    for name in ("sum", "sum_counts", "gather", "on_first"):
+        monkeypatch.setattr(World, name, noting(name, getattr(World, name)))
+
+    def count(steps):
+        calls.clear()
+        run("gradient_accumulation_steps=3", f"max_steps={steps}")
+        return Counter(calls)
+
+    # On the device: both losses and the norm. On the host: the token count; and whether to stop or save.
+    assert count(3) - count(2) == {("sum", 3): 1, ("sum_counts", 1): 1, ("sum_counts", 2): 1}
 
 
 def test_an_incident_tells_what_happened_and_keeps_no_secret(run, tmp_path):
