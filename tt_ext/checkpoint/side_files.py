@@ -41,7 +41,7 @@ def write_tokenizer(folder: Path, source: Path, tokenizer: Any, trained_on_chats
         copy_matching(source / _NAMED_TEMPLATES, ["*.jinja"], folder / _NAMED_TEMPLATES)
     config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     config = read_json(config_file) if config_file.is_file() else {}
-    tokens, ids = {}, TokenIds([], None)
+    tokens, ids = dict[str, str](), TokenIds([], None)
     if is_ours:
         learned_template = trained_on_chats and tokenizer.template is not None
         tokens, ids = _special_tokens(tokenizer, learned_template)
@@ -50,12 +50,11 @@ def write_tokenizer(folder: Path, source: Path, tokenizer: Any, trained_on_chats
             template_file.write_text(tokenizer.template.text, encoding="utf-8")
             (folder / "chat_template.json").unlink(missing_ok=True)
     # transformers prefers the .jinja file, while ollama and older tools read only tokenizer_config.json.
+    changes = dict(tokens)
     if template_file.is_file():
-        tokens_and_template = tokens | {"chat_template": template_file.read_text(encoding="utf-8")}
-    else:
-        tokens_and_template = tokens
-    if tokens_and_template:
-        write_json(config_file, config | tokens_and_template)
+        changes["chat_template"] = template_file.read_text(encoding="utf-8")
+    if changes:
+        write_json(config_file, config | changes)
     if tokens and (map_file := folder / "special_tokens_map.json").is_file():
         write_json(map_file, read_json(map_file) | tokens)
     return ids

@@ -40,12 +40,12 @@ def builder_identity(block: Component) -> dict[str, Any]:
     arguments = dict(block)
     builder = arguments.pop("_component_")
     builder = arguments.pop("builder", builder)  # tt_ext.attention.device_aware wraps the real one.
-    defaults = {
+    defaults: dict[str, Any] = {
         name: parameter.default
         for name, parameter in components.parameters("model", {"_component_": builder}).items()
         if isinstance(parameter.default, bool | int | float | str | None)
     }
-    identity = {"model._component_": builder.rpartition(".")[2]}
+    identity: dict[str, Any] = {"model._component_": builder.rpartition(".")[2]}
     for name, value in (defaults | arguments).items():
         if name not in _HARMLESS_ARGUMENTS and not name.endswith("dropout"):
             identity[f"model.{name}"] = sorted(value) if name == "lora_attn_modules" else value
