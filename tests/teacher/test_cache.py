@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, de
 
 from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
+from tt_ext.teacher import cache_identity
 from tt_ext.teacher.live import LiveTeacher
 
 ROWS = demo_chats(6)
@@ -127,3 +129,17 @@ def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run
         run.cache()
     shard.rename(run.root / "cache/shard_000000.safetensors")
     assert len(run(cache).steps) == 2
+
+
+def test_a_hub_teacher_is_known_by_its_revision(toys, monkeypatch):
+    on_disk = {"a" * 40: toys.teacher, "b" * 40: toys.student}
+    monkeypatch.setattr(cache_identity, "downloaded_folder", lambda _source, commit: on_disk.get(commit))
+    stored, other, absent = (
+        cache_identity.teacher_identity(
+            SimpleNamespace(teacher_model={"source": "o/n", "revision": letter * 40})
+        )
+        for letter in "abc"
+    )
+    assert "other weights" in cache_identity.teacher_differences(stored, other)[0]
+    assert "teacher_model.revision" in cache_identity.teacher_differences(stored, absent)[0]
+    assert cache_identity.teacher_differences(stored, stored | {"weights": None, "config": None}) == []

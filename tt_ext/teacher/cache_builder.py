@@ -124,6 +124,7 @@ class CacheBuilder:
         done: list[list[Tensor]] = []
         with progress("Caching", total=len(mine), unit=" shards") as bar:
             while True:
+                world.watchdog.progress("caching")
                 shard, documents = next(work, (-1, []))
                 if not world.sum_counts([len(documents)])[0]:
                     break

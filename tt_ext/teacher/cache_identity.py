@@ -1,5 +1,6 @@
 """What a teacher cache was made from, so that a mismatch can be named."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def teacher_identity(config: Config) -> dict[str, Any]:
     """From what is on this disk. Training from a cache must not need the teacher's files."""
     block = config.teacher_model
     source = str(block.get("source") or (config.teacher_checkpointer or {}).get("checkpoint_dir"))
-    folder = downloaded_folder(source)
+    folder = downloaded_folder(source, block.get("revision"))
     settings = weights = None
     if folder is not None:
         if (folder / "config.json").is_file():
@@ -29,7 +30,13 @@ def teacher_identity(config: Config) -> dict[str, Any]:
         except UserError:
             weights = None
     name = str(Path(source).resolve()) if Path(source).is_dir() else source
-    return {"name": name, "config": settings, "weights": weights, "quantize": block.get("quantize")}
+    return {
+        "name": name,
+        "revision": block.get("revision"),
+        "config": settings,
+        "weights": weights,
+        "quantize": block.get("quantize"),
+    }
 
 
 def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -39,6 +46,9 @@ def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str
             found.append(f"the teacher: it holds {stored['name']}, and {now['name']} has other weights")
     elif stored["name"] not in (now["name"], str(Path(now["name"]).resolve())):
         found.append(f"the teacher: it holds {stored['name']}, not {now['name']}")
+    elif _is_commit(now["revision"]) and stored.get("revision") not in (None, now["revision"]):
+        # The cache records a commit. With the weights gone, only another commit can be told from it.
+        found.append(f"teacher_model.revision: it was {stored['revision']}, and is {now['revision']}")
     if not found and stored["config"] and now["config"] and stored["config"] != now["config"]:
         keys = sorted(
             k for k in stored["config"] | now["config"] if stored["config"].get(k) != now["config"].get(k)
@@ -47,6 +57,10 @@ def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str
     if stored["quantize"] != now["quantize"]:
         found.append(f"teacher_model.quantize: it was {stored['quantize']}, and is {now['quantize']}")
     return found
+
+
+def _is_commit(revision: str | None) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
 def data_identity(tokenizer: Any, corpora: list[Corpus]) -> dict[str, Any]:

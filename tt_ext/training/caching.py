@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import say
@@ -20,8 +21,11 @@ def cache_teacher(config: Config) -> None:
     if config.teacher_cache is None:
         raise UserError("Name the folder for the cache: teacher_cache=DIR")
     folder = Path(config.teacher_cache).expanduser()
-    with join_world(config.device) as world, output_dir.claimed(folder, world):
-        pair = Pair(dataclasses.replace(config, teacher_cache=None), card_of(world.device))
+    with join_world(config.device, config.hang_timeout_minutes) as world, output_dir.claimed(folder, world):
+        unpinned = dataclasses.replace(config, teacher_cache=None)
+        live, _ = world.on_first(lambda: with_pinned_revisions(unpinned, None))
+        config = dataclasses.replace(live, teacher_cache=config.teacher_cache)
+        pair = Pair(live, card_of(world.device))
         assert isinstance(pair.teacher, LiveTeacher)
         tokenizer = pair.checked_tokenizer()
         data = prepare_data(config, tokenizer, folder / ".tokens", world)
