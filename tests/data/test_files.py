@@ -139,7 +139,7 @@ def test_a_number_keeps_its_spelling(answers, tmp_path):
 
 
 def test_another_code_page_is_refused_until_it_is_named(answers, tmp_path):
-    word = "\u041f\u0440\u0438\u0432\u0435\u0442"
+    word = " ".join(["\u041f\u0440\u0438\u0432\u0435\u0442"] * 4)
     (tmp_path / "a.csv").write_bytes(table(pairs=[("Hi", word)]).encode("cp1251"))
     with pytest.raises(UserError, match=r"line 2: not UTF-8.*dataset.encoding"):
         answers(tmp_path / "a.csv")
@@ -182,3 +182,9 @@ def test_random_text_survives_every_format(answers, tmp_path, monkeypatch, seed)
         data = text.encode(dice.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
         (tmp_path / name).write_bytes(dice.choice([bytes, gzip.compress])(data))
         assert answers(tmp_path / name) == [f"{answer}<|im_end|>" for _, answer in pairs]
+
+
+def test_text_that_is_read_as_windows_1252_is_quoted_as_it_was_read(samples, tmp_path, capsys):
+    (tmp_path / "a.csv").write_bytes(table(pairs=[("Hi", "Caf\u00e9")]).encode("cp1252"))
+    samples(tmp_path / "a.csv")
+    assert "read as Windows-1252, as in 'Hi,Caf\u00e9" in capsys.readouterr().out

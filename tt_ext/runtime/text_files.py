@@ -16,7 +16,7 @@ from typing import IO, Any, TextIO
 import charset_normalizer
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.console import say
+from tt_ext.runtime.console import warn
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -33,11 +33,7 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 _BLOCK = 1 << 20
-# Nearly any bytes decode as Windows-1252, so charset-normalizer accepts short Cyrillic text as that. These
-# would be trained on as nonsense: UTF-8 letters, undefined bytes, and a run of accented letters.
-_NOT_WINDOWS_1252 = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}"
-)
+_MOST_CHAOS = 0.2  # charset-normalizer's own default for a plausible decoding
 # Up to an offset that is inside no character, in UTF-8, UTF-16 and UTF-32 alike.
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb][\x00-\x7f]", re.DOTALL)
 
@@ -67,9 +63,13 @@ def detect_encoding(path: Path, way_out: str = "Save it as UTF-8.") -> str:
     if unicode := [match.encoding for match in matches if match.encoding != "cp1252"]:
         return codecs.lookup(unicode[0]).name
     line = first_undecodable_line(path, "utf-8") or 1
-    if not matches or any(_NOT_WINDOWS_1252.search(block) for block in _blocks(path)):
+    if not matches or matches[0].chaos > _MOST_CHAOS:
         raise UserError(f"{path}, line {line}: not UTF-8, and the file is not Windows-1252 either. {way_out}")
-    say(f"{path} is not UTF-8 (line {line}), so it is read as Windows-1252.")
+    example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", str(matches[0]))
+    warn(
+        f"{path} is not UTF-8 (line {line}), so it is read as Windows-1252, as in {example and example[0]!r}. "
+        f"If that looks wrong: {way_out}"
+    )
     return "cp1252"
 
 
