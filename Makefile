@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= outputs/gpu-results.jsonl
 
-.PHONY: install demo lint pytest gpu-rehearsal test gpu-test bench tile-table check-tile-table
+.PHONY: install demo lint pytest gpu-rehearsal test gpu-test soak bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ test-torch2.11: NUMPY_PIN = 'numpy<2.4'
 gpu-test:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, run make gpu-rehearsal.")'
 	PYTHONPATH="$$PWD:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -v tests/gpu --results $(GPU_RESULTS)
+
+soak: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/python tests/soak/soak.py $(if $(SEED),--seed $(SEED))
 
 bench: install
 	@test -n "$(DATA)" || { echo "Name GSM8K's train.jsonl: make bench DATA=FILE"; exit 1; }

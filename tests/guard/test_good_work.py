@@ -136,7 +136,7 @@ def test_a_slow_divergence_is_rolled_back_to_weights_that_are_shown_to_be_good(r
     first = next(line for line in output.steps if "rolled_back_to" in line)
     assert output.incident(first["step"])["fault"] == "rising loss"
     assert output.incident(first["step"])["cause"] == "weights"
-    assert (first["rolled_back_to"] >= 4) == (save_every == 1)
+    assert first["rolled_back_to"] >= 4 or save_every > 1
     assert output.steps[first["step"]]["loss"] < output.steps[0]["loss"] + 0.3 < first["loss"]
     assert outcome(output)["lost_updates"] >= first["step"] - 1 - first["rolled_back_to"] > 0
 

@@ -15,7 +15,15 @@ from tt_ext.runtime.console import flush_output, print_error, print_traceback, t
 from tt_ext.runtime.launcher import ask_store, launcher_store, under_launcher
 from tt_ext.runtime.monitor import STOP_SIGNALS
 
-_FIRST_PARENT = os.getppid()
+_first_parent = os.getppid()
+
+
+def _note_parent_after_fork() -> None:
+    global _first_parent
+    _first_parent = os.getppid()
+
+
+os.register_at_fork(after_in_child=_note_parent_after_fork)  # torch's launcher can fork its ranks.
 
 
 class Stopped(UserError):
@@ -62,7 +70,7 @@ class StopRequest:
     def signal_number(self) -> int:
         """0 until a stop is requested."""
         # A signal that torchrun does not handle, such as SIGUSR1, kills it and never reaches its ranks.
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT:
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _first_parent:
             return self._signal_number or int(signal.SIGHUP)
         return self._signal_number
 
