@@ -14,6 +14,15 @@ from tt_ext.config.schema import Config
 from tt_ext.config.shipped import shipped_configs
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+# hf_tokenizer accepts these, so that a block that named one of torchtune's tokenizers may keep them.
+FROM_TORCHTUNE = (
+    "path",
+    "merges_file",
+    "merges_path",
+    "vocab_path",
+    "special_tokens_path",
+    "prompt_template",
+)
 COMPONENTS = {
     "model": "tt_ext.models.from_pretrained",
     "teacher_model": "tt_ext.teacher.from_pretrained",
@@ -39,7 +48,7 @@ def test_the_config_reference_is_in_step_with_the_schema():
     expected = dict(defaults(Config))
     for key, path in COMPONENTS.items():
         for name, parameter in inspect.signature(pkgutil.resolve_name(path)).parameters.items():
-            if name != "tokenizer" and parameter.kind is not parameter.KEYWORD_ONLY:
+            if name != "tokenizer" and name not in FROM_TORCHTUNE:
                 expected[f"{key}.{name}"] = parameter.default
     listed = dict(re.findall(r"^\| `([\w.]+)` \| ([^|]*?) ?\|", page("config.md"), re.MULTILINE))
     assert listed.keys() == expected.keys()
