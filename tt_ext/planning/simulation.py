@@ -104,6 +104,10 @@ def _measure(engine: Engine, meter: Meter, loss: "_MeteredLoss") -> Footprint:
     optimizing.update(0.0)  # Every step but the first finds the optimizer's state there.
     parts["optimizer"] = meter.held - sum(parts.values())
     optimizing.advance()
+    # Saving a checkpoint copies the trained weights and the optimizer's state to the host's memory.
+    trained_bytes = sum(shards.local(parameter).nbytes for parameter in optimizing.parameters)
+    saved_bytes = trained_bytes + meter.held - parts["student"] - parts["teacher"]
+    peak_of_saving = meter.held + saved_bytes if pair.card is None else 0
 
     length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
     # A third micro-batch holds no more than the second.
@@ -117,7 +121,7 @@ def _measure(engine: Engine, meter: Meter, loss: "_MeteredLoss") -> Footprint:
         _start_sampling(pair, length)
     outside = max(loss.peak_outside, meter.take_peak())
     parts |= {"activations": max(0, outside - sum(parts.values())), "loss": loss.own}
-    peak = max(outside, loss.peak)
+    peak = max(outside, loss.peak, peak_of_saving)
     parts["extra for the guard's safe path"] = extra = max(0, _safe_path_peak(engine, meter, share) - peak)
     tokens = length * config.batch_size * accumulation * engine.world.size
     return Footprint(parts, peak + extra, tokens, operations)
