@@ -1,4 +1,4 @@
-"""What each release has stored still opens, whole."""
+"""What each release has stored still opens, whole. Only public commands are used, so no refactor changes this."""
 
 import shutil
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from support.runs import Output, assert_same_weights
 
-from tt_ext.replay.command import replay
-from tt_ext.report.page import write_report
+from tt_ext.cli import main
 from tt_ext.training import distill
 
 
@@ -34,9 +33,11 @@ def test_the_caches_teach():
 
 
 def test_the_incident_replays():
-    assert replay(Path("run/incidents/step_2")).cause == "student_forward"
+    main(["replay", "run/incidents/step_2"])
+    assert ": student forward\n" in Path("run/incidents/step_2/bug_report.md").read_text()
 
 
 def test_the_report_shows_the_run():
-    page = write_report([Path("run")]).read_text()
+    main(["report", "run"])
+    page = Path("run/report.html").read_text()
     assert all(part in page for part in ("Step 2, skipped.", "top-1 agreement", "3 of 3"))
