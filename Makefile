@@ -52,7 +52,7 @@ bench: install
 	$(BIN)/python -m benchmarks "$(DATA)" $(if $(ONLY),--only $(ONLY))
 
 tile-table: install
-	$(BIN)/python -m tt_ext.attention.tile_search write
+	$(BIN)/python -m tools.tile_table write
 
 check-tile-table: install
-	$(BIN)/python -m tt_ext.attention.tile_search check
+	$(BIN)/python -m tools.tile_table check

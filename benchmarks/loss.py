@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from benchmarks.common import DEVICE, agree, in_child, reply, wait
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import Readout
+from tt_ext.losses.objective import HiddenStates
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
-from tt_ext.runtime.peaks import tensor_peak
-from tt_ext.runtime.route import Route, computing_on
+from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.utils.memory import tensor_peak
 
 _ROWS, _VOCABULARY, _WIDTHS = 2048, 128_256, (576, 960)
 
@@ -39,10 +39,10 @@ def _ours(student, student_head, teacher, teacher_head, labels):
 
     def readout(hidden, weight):
         def head(rows):
-            with computing_on(Route(), DEVICE):
+            with computing_on(ExecutionMode(), DEVICE):
                 return F.linear(rows, weight)
 
-        return Readout(hidden[labels != -100], head)
+        return HiddenStates(hidden[labels != -100], head)
 
     targets = labels[labels != -100]
     weights = (0.5 / len(targets),) * 2

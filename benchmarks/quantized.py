@@ -10,10 +10,10 @@ from benchmarks.common import DEVICE, read_lines, wait, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.batch import Batch
+from tt_ext.distributed.world import World
 from tt_ext.losses.reference import Divergence, divergence_by_row
-from tt_ext.runtime.route import Route
-from tt_ext.runtime.world import World
 from tt_ext.teacher.live import LiveTeacher
+from tt_ext.utils.execution_mode import ExecutionMode
 
 
 def measure(data, scratch: Path):
@@ -29,7 +29,7 @@ def measure(data, scratch: Path):
         batch, plain = Batch.of(items[number], DEVICE), None
         for name, teacher in teachers.items():
             started = time.perf_counter()
-            logits = teacher.readout(batch, Route()).logits()
+            logits = teacher.readout(batch, ExecutionMode()).logits()
             wait()
             seconds[name].append(time.perf_counter() - started)
             plain = logits if plain is None else plain

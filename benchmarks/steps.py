@@ -12,7 +12,7 @@ from benchmarks.common import DEVICE, STUDENT, TEACHER, agree, in_child, read_li
 from tt_ext import models
 from tt_ext.compat import onednn
 from tt_ext.data import auto_dataset, hf_tokenizer
-from tt_ext.runtime.route import Route, computing_on
+from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 
 _ROWS, _STEPS, _ROUNDS = 54, 3, 2  # The first step of each run is a warm-up.
 _PACKS = "tokenizer.max_seq_len=2048"
@@ -93,8 +93,8 @@ def _matrix_peak():
     """The best of torch's default fp32 product and the one that the recipe uses."""
     size, times = 2048 if DEVICE.type == "cpu" else 8192, []
     x = torch.randn(size, size, device=DEVICE)
-    for route in [Route(), Route(compile=True)] * 20:
-        with computing_on(route, DEVICE):
+    for mode in [ExecutionMode(), ExecutionMode(compile=True)] * 20:
+        with computing_on(mode, DEVICE):
             started = time.perf_counter()
             F.linear(x, x)
             wait()

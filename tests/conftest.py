@@ -10,7 +10,7 @@ import pytest
 import torch
 from support.runs import Runner, Toys
 
-from tt_ext.drill.toys import write_toy
+from tt_ext.commands.drill.toys import write_toy
 from tt_ext.report import charts
 
 

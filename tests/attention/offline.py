@@ -7,12 +7,14 @@ import torch
 from support.attention_cases import dense
 from triton.runtime.errors import OutOfResources
 
-from tt_ext.attention import choice, flex, kernel_options, ladder, tile_search
-from tt_ext.compat import offline_flex
+from tools import offline_flex, tile_table
+from tt_ext.attention import candidates
+from tt_ext.attention import flex, kernel_options
+from tt_ext.attention import selection as choice
+from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
-from tt_ext.planning.hardware import listed_card
 
-CARD = listed_card("a6000")
+CARD = listed_gpu("a6000")
 OVERSIZED = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64, "num_stages": 3}
 
 
@@ -47,14 +49,14 @@ class Launcher:
 
 
 ours = kernel_options(CARD.capability, 256, torch.bfloat16)
-found = {"torch": shared_bytes(tile_search.packed_attention(256, "bf16"), {})}
+found = {"torch": shared_bytes(tile_table.packed_attention(256, "bf16"), {})}
 graphs = our_own_kernel(256)
 found["ours"] = shared_bytes(graphs, ours, to_machine_code=True)
 
-graphs = tile_search.packed_attention(128, "bf16")
-ladder.Flex, choice.machine.card_of = Launcher, lambda _: CARD
+graphs = tile_table.packed_attention(128, "bf16")
+candidates.Flex, choice.machine.gpu_info = Launcher, lambda _: CARD
 forced = AttentionConfig(kernel_options={f"bwd_{name}": value for name, value in OVERSIZED.items()})
-made = choice.choose(ladder.Heads(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced)
-found |= {"choice": str(made), "kind": made.rung.kind}
+made = choice.choose(candidates.AttentionSpec(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced)
+found |= {"choice": str(made), "kind": made.candidate.kind}
 print(f"\n{json.dumps(found)}", flush=True)
 os._exit(0)

@@ -7,10 +7,10 @@ from support.attention_cases import assert_matches_dense, dense
 from torch.nn.attention.flex_attention import create_block_mask
 
 from tt_ext.attention import flex, varlen
-from tt_ext.attention.documents import Documents
-from tt_ext.attention.ladder import Heads, Rung
+from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
+from tt_ext.attention.packed import PackedAttention
 from tt_ext.cli import main
-from tt_ext.runtime.peaks import tensor_peak
+from tt_ext.utils.memory import tensor_peak
 
 LAYOUTS = [[5], [127], [128], [129], [1, 1, 2], [130, 1, 257, 40], [200] * 5 + [25]]
 CPU = torch.device("cpu")
@@ -19,21 +19,21 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("window", [None, 3, 100])
 @pytest.mark.parametrize("lengths", LAYOUTS, ids=str)
 def test_sdpa_per_document_matches_dense(lengths, window):
-    assert_matches_dense(Documents, lengths, Heads(9, 3, 96, torch.float32, True, window))
+    assert_matches_dense(PackedAttention, lengths, AttentionSpec(9, 3, 96, torch.float32, True, window))
 
 
 def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     counters = torch._dynamo.utils.counters["stats"]
-    before, backend = counters["unique_graphs"], Rung("flex", "").backend(torch.float32)
+    before, backend = counters["unique_graphs"], BackendCandidate("flex", "").backend(torch.float32)
     for lengths in [*LAYOUTS[:-1], [512], [300, 211], [64, 64], [77]]:
         for window in (None, 100):
-            assert_matches_dense(backend, lengths, Heads(9, 3, 96, torch.float32, False, window))
+            assert_matches_dense(backend, lengths, AttentionSpec(9, 3, 96, torch.float32, False, window))
     assert counters["unique_graphs"] - before == 1
 
 
 def test_flex_stays_fused_inside_a_compiled_model():
     layout, q, k = (
-        Rung("flex", "").backend(torch.float32)([70, 30]),
+        BackendCandidate("flex", "").backend(torch.float32)([70, 30]),
         *(torch.randn(1, n, 100, 96) for n in (9, 3)),
     )
     layer = torch.compile(lambda x: layout.attend(2 * x, k, k, 0.0) + 1, backend="eager", dynamic=True)
@@ -49,8 +49,8 @@ def test_a_few_shapes_serve_every_length():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_block_mask_is_the_one_that_torch_would_build(seed):
-    dice = np.random.RandomState(seed)
-    lengths, window = dice.randint(1, 700, 4).tolist(), [None, 300][seed % 2]
+    rng = np.random.RandomState(seed)
+    lengths, window = rng.randint(1, 700, 4).tolist(), [None, 300][seed % 2]
     size = flex.padded_length(sum(lengths))
     ours = flex.block_mask(lengths, size, window, CPU)
     theirs = create_block_mask(ours.mask_mod, 1, None, size, size, CPU)
@@ -72,13 +72,15 @@ def test_varlen_hands_torch_the_right_bounds_and_window(monkeypatch, window):
 
     monkeypatch.setattr(varlen, "varlen_attn", stand_in)
     assert_matches_dense(
-        Rung("varlen", "").backend(torch.float32), [20, 1, 9], Heads(4, 2, 8, torch.float32, True, window)
+        BackendCandidate("varlen", "").backend(torch.float32),
+        [20, 1, 9],
+        AttentionSpec(4, 2, 8, torch.float32, True, window),
     )
 
 
 def test_no_mask_of_length_squared_is_built():
     lengths, q = [512] * 16, torch.randn(1, 1, 8192, 8)
-    assert tensor_peak(lambda: Documents(lengths).attend(q, q, q, 0.0), CPU) < 8192**2 / 16
+    assert tensor_peak(lambda: PackedAttention(lengths).attend(q, q, q, 0.0), CPU) < 8192**2 / 16
     assert tensor_peak(lambda: flex.block_mask(lengths, 8192, None, CPU), CPU) < 8192**2 / 16
 
 

@@ -38,7 +38,7 @@ def test_the_reported_failure_at_head_dim_128_ends_on_tiles_that_fit(compiled):
 )
 def test_a_sample_of_the_table_comes_out_the_same():
     keys = ["7.5 64 fp16", "9.0 128 bf16", "12.0 256 bf16"]
-    said = execute([sys.executable, "-m", "tt_ext.attention.tile_search", "check", *keys])
+    said = execute([sys.executable, "-m", "tools.tile_table", "check", *keys])
     assert said.count("as in the table") == len(keys)
 
 

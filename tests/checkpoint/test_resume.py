@@ -17,13 +17,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
+from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
+from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
-from tt_ext.evaluation.command import evaluate
-from tt_ext.runtime import files
-from tt_ext.runtime.exits import Stopped
 from tt_ext.training import distill
-from tt_ext.training.optimizing import Optimizing
+from tt_ext.training.optimizer import Optimizing
+from tt_ext.utils import files
 
 RESUME = "resume_from_checkpoint=True"
 
@@ -169,7 +169,7 @@ def test_a_routine_save_that_fails_does_not_end_the_run(run, monkeypatch, capsys
 
 
 def test_out_of_memory_saves_the_last_good_step(run, monkeypatch):
-    monkeypatch.setattr("tt_ext.training.memory._ask", lambda *_, **__: None)
+    monkeypatch.setattr("tt_ext.training.preflight.memory._ask", lambda *_, **__: None)
     with pytest.raises(UserError, match="ran out of memory"):
         run(inject("out_of_memory", step=4), "max_steps=5", into="run")
     assert [path.name for path in run.root.glob("run/checkpoints/*")] == ["step_3"]

@@ -15,7 +15,8 @@ from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
-from tt_ext.runtime import compatibility, hub
+from tt_ext.utils import hub
+from tt_ext.utils import versions as compatibility
 
 
 def check(capsys, *overrides):

@@ -24,9 +24,10 @@ from support.templates import (
 from torchtune.data import Message
 from torchtune.datasets import chat_dataset
 
-from tt_ext.data import chat_tokens, hf_tokenizer, stock, turns
+from tt_ext.data import hf_tokenizer, stock
+from tt_ext.data.chat import chat_tokens, turns
+from tt_ext.data.chat.template import ChatTemplate
 from tt_ext.data.samples import BadRow, Chat
-from tt_ext.data.template import ChatTemplate
 from tt_ext.errors import UserError
 
 ADD = [user("2+2?"), answer("4")]
@@ -180,8 +181,8 @@ def test_calls_get_ids_where_the_template_needs_them(tmp_path):
 
 
 def test_sentencepiece_s_lone_space_before_a_digit_is_supervised(tmp_path):
-    pieces = [LOW, *"[]/INST24+?"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({text: n for n, text in enumerate(pieces)}, []))
+    docs = [LOW, *"[]/INST24+?"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({text: n for n, text in enumerate(docs)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer = toy_for(template_text("mistral"), tmp_path, backend)
     (doc,) = encode(tokenizer, ADD).documents

@@ -11,7 +11,7 @@ import datasets
 import pytest
 from support.runs import chat, write_lines
 
-from tt_ext.data import readers
+from tt_ext.data.io import readers
 from tt_ext.data.samples import LONGEST_ROW
 from tt_ext.errors import UserError
 
@@ -170,17 +170,17 @@ def test_an_endless_row_is_refused_in_little_memory(samples, tmp_path, name, sta
 @pytest.mark.parametrize("seed", range(25))
 def test_random_text_survives_every_format(answers, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(readers, "_BLOCK", 16)  # So that rows straddle the reads.
-    dice, letters = random.Random(seed), 'ab ,;"\\\t\n{}[]\u00e9\u2028\u0085\u4f60\U0001f600'
-    pairs = [["x" + "".join(dice.choices(letters, k=dice.randrange(40))) for _ in "qa"] for _ in range(6)]
+    rng, letters = random.Random(seed), 'ab ,;"\\\t\n{}[]\u00e9\u2028\u0085\u4f60\U0001f600'
+    pairs = [["x" + "".join(rng.choices(letters, k=rng.randrange(40))) for _ in "qa"] for _ in range(6)]
     rows = [{"question": question, "answer": answer} for question, answer in pairs]
     texts = {
         "a.jsonl": jsonl(rows),
         "a.json": json.dumps(rows),
-        "a.csv": table(dice.choice(",;\t"), pairs=pairs),
+        "a.csv": table(rng.choice(",;\t"), pairs=pairs),
     }
     for name, text in texts.items():
-        data = text.encode(dice.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
-        (tmp_path / name).write_bytes(dice.choice([bytes, gzip.compress])(data))
+        data = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        (tmp_path / name).write_bytes(rng.choice([bytes, gzip.compress])(data))
         assert answers(tmp_path / name) == [f"{answer}<|im_end|>" for _, answer in pairs]
 
 

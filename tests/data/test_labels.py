@@ -44,12 +44,10 @@ def test_tokens_are_those_of_transformers_and_labels_those_of_the_definition(toy
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_random_chats_supervise_each_answer_and_its_end(toys, tmp_path, name):
-    tokenizer, dice = with_template(toys, tmp_path, TEMPLATES[name]), random.Random(0)
+    tokenizer, rng = with_template(toys, tmp_path, TEMPLATES[name]), random.Random(0)
     words = ["assistant", "user", "\n", " ", "7", "[INST]", "\u4f60", "<|im", "{{ x }}"]
     for _ in range(60):
-        texts = [
-            f"#{''.join(dice.choices(words, k=dice.randrange(6)))}#" for _ in range(2 * dice.randint(1, 3))
-        ]
+        texts = [f"#{''.join(rng.choices(words, k=rng.randrange(6)))}#" for _ in range(2 * rng.randint(1, 3))]
         expected = "".join(f"{answer}<|im_end|>" for answer in texts[1::2])
         assert supervised_text(tokenizer, chat(*texts)["messages"]) == expected
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from support.runs import CONFIG, chat, write_lines
 
+from tt_ext.commands.cache import cache_teacher
 from tt_ext.config import components
 from tt_ext.config.loading import load_config
-from tt_ext.runtime.world import World
-from tt_ext.training.caching import cache_teacher
-from tt_ext.training.datasets import prepare_data
+from tt_ext.data.prepare import prepare_data
+from tt_ext.distributed.world import World
 
 STORED = Path(__file__).parents[1] / "formats/v1"
 DROPS_REASONING = (

@@ -16,9 +16,9 @@ def ids(length, start=3):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_every_document_is_in_one_pack_and_none_overflows(seed):
-    dice = np.random.RandomState(seed)
-    capacity = int(dice.randint(2, 300))
-    lengths = dice.randint(1, dice.randint(1, capacity) + 2, dice.randint(1, 400))
+    rng = np.random.RandomState(seed)
+    capacity = int(rng.randint(2, 300))
+    lengths = rng.randint(1, rng.randint(1, capacity) + 2, rng.randint(1, 400))
     order, ends = pack(lengths.tolist(), capacity)
     assert sorted(order) == list(range(len(lengths)))
     assert all(0 < lengths[numbers].sum() <= capacity for numbers in np.split(order, ends[:-1]))
@@ -33,7 +33,7 @@ def test_packs_are_98_percent_full(capacity, median):
 
 def test_no_target_crosses_a_boundary_and_labels_shift_once():
     batch = Batch.of([document([5, 6, 7], [1] * 3), document([8, 9, 10], [1] * 3)], torch.device("cpu"))
-    assert batch.tokens[0, batch.rows].tolist() == [5, 6, 8, 9]
+    assert batch.tokens[0, batch.loss_indices].tolist() == [5, 6, 8, 9]
     assert batch.targets.tolist() == [6, 7, 9, 10]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2]]
 

@@ -19,15 +19,18 @@ import torch
 from support.runs import CONFIG, chat, write_lines
 
 from tt_ext.config.loading import load_config
-from tt_ext.data import auto_dataset, formats, hf_tokenizer, readers, text_rows
-from tt_ext.data.corpus import Corpus, Items
+from tt_ext.data import auto_dataset, hf_tokenizer
+from tt_ext.data.chat import layouts as formats
+from tt_ext.data.chat import text_rows
+from tt_ext.data.corpus import Corpus, PackedDataset
+from tt_ext.data.io import readers
+from tt_ext.data.io.sources import Part
+from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import LONGEST_CHAT, Encoded, document
-from tt_ext.data.sources import Part
 from tt_ext.data.tokenising import Job, tokenise
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.runtime import text_files
-from tt_ext.runtime.world import World
-from tt_ext.training.datasets import prepare_data
+from tt_ext.utils import text_files
 
 END = "<|im_end|>"
 RENDERED = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"
@@ -403,7 +406,7 @@ def test_the_documents_of_a_row_are_counted_held_out_and_packed_together(tmp_pat
     assert (corpus.counts.rows, corpus.counts.cut, len(corpus)) == (21, 1, 62)
     trained, held = ({part[n].origin for n in range(len(part))} for part in corpus.hold_out(0.25))
     assert (len(trained), len(held), trained & held) == (16, 5, set())
-    items = Items(corpus, 24, mix=True)
+    items = PackedDataset(corpus, 24, mix=True)
     packs = [items[number] for number in range(len(items))]
     assert sum(map(len, packs)) == 62
     assert all(sum(len(doc.tokens) for doc in pack) <= 24 for pack in packs)

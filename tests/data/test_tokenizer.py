@@ -5,7 +5,7 @@ import transformers
 from support.runs import chat
 
 from tt_ext.data import hf_tokenizer, stock
-from tt_ext.training.rollouts import Rollouts
+from tt_ext.generation.rollouts import Rollouts
 
 
 def copy_with_ends(source, folder, **ends):
@@ -62,7 +62,7 @@ def test_a_mistral_tokenizer_loads_beside_mistral_common(toys, tmp_path, monkeyp
 
 def test_the_revision_picks_the_folder(toys, tmp_path, monkeypatch):
     folders = {None: toys.student, "v2": copy_with_ends(toys.student, tmp_path / "v2", generation_config=[9])}
-    monkeypatch.setattr("tt_ext.data.tokenizer.model_folder", lambda source, revision: folders[revision])
+    monkeypatch.setattr("tt_ext.data.chat.tokenizer.model_folder", lambda source, revision: folders[revision])
     assert 9 in hf_tokenizer("owner/name", revision="v2").stop_tokens
     assert 9 not in hf_tokenizer("owner/name").stop_tokens
 

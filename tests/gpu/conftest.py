@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tt_ext.runtime.machine import versions
+from tt_ext.utils.device import versions
 
 HERE = Path(__file__).parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

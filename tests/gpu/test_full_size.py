@@ -16,22 +16,22 @@ from torchtune.models import llama3, llama3_2
 from torchtune.modules import loss, peft
 
 from tt_ext.attention.tiles import DTYPES
+from tt_ext.commands.patch.new_files.tiny_kd import recipe_globals
+from tt_ext.commands.plan.hardware import GIB, Hardware
+from tt_ext.commands.plan.known_models import KNOWN
+from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.data.stock import as_pack
+from tt_ext.distributed.world import World
 from tt_ext.guard.injection import Injector
-from tt_ext.models import loading
-from tt_ext.planning.hardware import GIB, Hardware
-from tt_ext.planning.known_models import KNOWN
-from tt_ext.planning.simulation import simulate
-from tt_ext.runtime.files import write_json
-from tt_ext.runtime.machine import card_of
-from tt_ext.runtime.peaks import tensor_peak
-from tt_ext.runtime.world import World
-from tt_ext.training.optimizing import Optimizing
-from tt_ext.training.pair import Pair
+from tt_ext.models.torchtune import loading
+from tt_ext.training.optimizer import Optimizing
+from tt_ext.training.setup import Pair
 from tt_ext.training.step import Engine, TrainingStep, count_tokens
-from tt_ext.upstream.new_files.tiny_kd import recipe_globals
+from tt_ext.utils.device import gpu_info
+from tt_ext.utils.files import write_json
+from tt_ext.utils.memory import tensor_peak
 
 TINY = {
     "vocab_size": 500,
@@ -45,19 +45,19 @@ TINY = {
 @pytest.fixture
 def config(device, tmp_path):
     """With checkpointing, without which torchtune's step does not fit."""
-    card, overrides = (
-        card_of(device),
+    gpu, overrides = (
+        gpu_info(device),
         ["enable_activation_checkpointing=True", "gradient_accumulation_steps=1"],
     )
-    if card and card.memory < 70 * GIB:
+    if gpu and gpu.memory < 70 * GIB:
         pytest.skip("needs a card of 80 GB")
     for role in ("student", "teacher"):
         (tmp_path / role).mkdir()
-        fields = KNOWN[getattr(load_config("h100_8B_to_3B"), role)] | ({} if card else TINY)
+        fields = KNOWN[getattr(load_config("h100_8B_to_3B"), role)] | ({} if gpu else TINY)
         extra = {"rms_norm_eps": 1e-5, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
         write_json(tmp_path / role / "config.json", fields | extra)
         overrides.append(f"{role}={tmp_path / role}")
-    small = [] if card else ["tokenizer.max_seq_len=256", "model.lora_rank=8"]
+    small = [] if gpu else ["tokenizer.max_seq_len=256", "model.lora_rank=8"]
     return load_config("h100_8B_to_3B", [*overrides, *small, f"device={device.type}"])
 
 
@@ -78,8 +78,8 @@ def documents(config, supervised_from):
     ]
 
 
-def our_step(config, device, pieces):
-    pair, world = Pair(config, card_of(device)), World(device)
+def our_step(config, device, docs):
+    pair, world = Pair(config, gpu_info(device)), World(device)
     pair.choose_attention(world)
     for model in pair.models.values():
         randomise(model.decoder, device)
@@ -90,15 +90,15 @@ def our_step(config, device, pieces):
     optimizing = Optimizing(config, pair.student, 1000)
 
     def step():
-        measure = TrainingStep(engine, 1, {0: [pieces]}, count_tokens([pieces]), True).attempt(pair.route)
-        optimizing.update(measure.grad_norm)
+        metrics = TrainingStep(engine, 1, {0: [docs]}, count_tokens([docs]), True).attempt(pair.mode)
+        optimizing.update(metrics.grad_norm)
         optimizing.advance()
-        return measure.class_loss
+        return metrics.class_loss
 
     return step
 
 
-def stock_step(config, device, pieces):
+def stock_step(config, device, docs):
     length, rank = config.tokenizer["max_seq_len"], config.model["lora_rank"]
     sizes = [
         builder_sizes(Path(source)) | {"max_seq_len": length} for source in (config.student, config.teacher)
@@ -125,9 +125,7 @@ def stock_step(config, device, pieces):
     loss_step = recipe_globals("single_device")["KDRecipeSingleDevice"]._loss_step
 
     def step():
-        batch = {
-            name: x.to(device) for name, x in padded_collate_packed([as_pack(pieces, length, 0)]).items()
-        }
+        batch = {name: x.to(device) for name, x in padded_collate_packed([as_pack(docs, length, 0)]).items()}
         class_loss, kd_loss = loss_step(recipe, batch)
         (class_loss + kd_loss).backward()
         optimizer.step()
@@ -137,12 +135,12 @@ def stock_step(config, device, pieces):
     return step
 
 
-def measure(build, config, device, pieces):
+def metrics(build, config, device, docs):
     """The last step's class loss and seconds, and the peak of it all."""
     found = {}
 
     def work():
-        step = build(config, device, pieces)
+        step = build(config, device, docs)
         for _ in range(3):
             started = time.perf_counter()
             found["class_loss"] = step()
@@ -156,15 +154,15 @@ def measure(build, config, device, pieces):
 
 def test_the_planner_against_the_allocator(config, device, record_property):
     eager = replace(config, compile=False)
-    measured = measure(our_step, eager, device, documents(config, 0))["peak_gib"]
-    estimate = simulate(eager, Hardware(card_of(device), 1)).peak / GIB
+    measured = metrics(our_step, eager, device, documents(config, 0))["peak_gib"]
+    estimate = simulate(eager, Hardware(gpu_info(device), 1)).peak / GIB
     record_property("figures", {"estimate_gib": estimate, "measured_gib": measured})
     assert estimate == pytest.approx(measured, rel=0.1 if device.type == "cuda" else 0.5)
 
 
 def test_a_step_beside_stock_torchtune(config, device, record_property):
-    pieces = documents(config, 0.5)
-    ours, stock = (measure(build, config, device, pieces) for build in (our_step, stock_step))
+    docs = documents(config, 0.5)
+    ours, stock = (metrics(build, config, device, docs) for build in (our_step, stock_step))
     record_property(
         "figures", {"tt_ext": ours, "torchtune": stock, "times_as_fast": stock["seconds"] / ours["seconds"]}
     )

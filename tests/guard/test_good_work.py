@@ -17,10 +17,10 @@ from support.runs import (
     skipping,
 )
 
+from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
 from tt_ext.guard.divergence import Score, rollback_target
-from tt_ext.guard.health import Measure
-from tt_ext.runtime.exits import Stopped
+from tt_ext.guard.health import StepMetrics
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.training.step import TrainingStep
 
@@ -192,7 +192,9 @@ def test_a_run_that_ends_worse_says_so_in_the_log_and_the_report(run, capsys):
 def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):
     settings = (run.data(prose(12)), *IN_ORDER, "save_every_n_steps=4", "keep_last_n_checkpoints=1")
     with pytest.raises(Stopped), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tt_ext.training.loop.Trainer._poll", lambda self: (15 * (self.state.step == 5), False))
+        patch.setattr(
+            "tt_ext.training.trainer.Trainer._poll", lambda self: (15 * (self.state.step == 5), False)
+        )
         run(*settings, inject("divergence", step=5), into="run")
     for step in (6, 7):
         with pytest.raises(Stopped):
@@ -207,9 +209,9 @@ def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, mo
 
     def failing_unless(is_healthy):
         def patched(step, *args):
-            measure = attempt(step, *args) if is_healthy(step.number) else None
+            metrics = attempt(step, *args) if is_healthy(step.number) else None
             step._sums = torch.zeros(2)
-            return measure or Measure(math.nan, math.nan, math.nan, math.nan, 1)
+            return metrics or StepMetrics(math.nan, math.nan, math.nan, math.nan, 1)
 
         monkeypatch.setattr(TrainingStep, "attempt", patched)
 

@@ -18,15 +18,15 @@ from support.runs import (
 )
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tt_ext.drill.command import drill
-from tt_ext.drill.run import SCENARIOS
-from tt_ext.drill.toys import write_toy
+from tt_ext.commands.drill.command import drill
+from tt_ext.commands.drill.run import SCENARIOS
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard import policy
 from tt_ext.guard.injection import Injector
 from tt_ext.guard.scaler import LossScaler
 from tt_ext.losses import closed_form
-from tt_ext.runtime.world import World
 
 RESUME = "resume_from_checkpoint=True"
 
@@ -48,7 +48,7 @@ def test_the_drill_on_two_ranks(tmp_path):
 
 
 def test_the_drill_fails_without_the_guard(tmp_path, monkeypatch):
-    monkeypatch.setattr("tt_ext.drill.run.SCENARIOS", {"spike": SCENARIOS["spike"]})
+    monkeypatch.setattr("tt_ext.commands.drill.run.SCENARIOS", {"spike": SCENARIOS["spike"]})
     with pytest.raises(UserError, match="mishandled: spike"):
         drill(None, ["guard.enabled=False"], 1, tmp_path)
 
@@ -181,7 +181,7 @@ def test_a_healthy_step_makes_three_small_collectives_beside_those_of_fsdp(run, 
             calls.append((name, len(value) if "sum" in name else None)) or plain(world, value)
         )
 
-    for name in ("sum", "sum_counts", "gather", "on_first"):
+    for name in ("sum", "sum_counts", "gather", "on_main"):
         monkeypatch.setattr(World, name, noting(name, getattr(World, name)))
 
     def count(steps):

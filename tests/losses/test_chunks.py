@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.losses import DistillLoss, closed_form, reference
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import Readout
+from tt_ext.losses.objective import HiddenStates
 from tt_ext.losses.reference import Divergence
 
 IMPLEMENTATIONS = pytest.mark.parametrize(
@@ -25,12 +25,12 @@ def _small_blocks(monkeypatch):
 @IMPLEMENTATIONS
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_and_settings_match_float64(chunk_loss, seed):
-    dice = random.Random(seed)
-    real = dice.randint(2, 700)
-    widths = [real + dice.choice([0, 0, 5]) for _ in range(2)]
+    rng = random.Random(seed)
+    real = rng.randint(2, 700)
+    widths = [real + rng.choice([0, 0, 5]) for _ in range(2)]
     cut = None if widths[0] == widths[1] else real
-    settings = Divergence(NAMES[seed % 4], dice.choice([1.0, 0.7, 3.0]), dice.uniform(0.05, 0.95), cut)
-    assert_matches_float64(chunk_loss, *random_logits(dice.randint(1, 9), widths, seed), settings)
+    settings = Divergence(NAMES[seed % 4], rng.choice([1.0, 0.7, 3.0]), rng.uniform(0.05, 0.95), cut)
+    assert_matches_float64(chunk_loss, *random_logits(rng.randint(1, 9), widths, seed), settings)
 
 
 @IMPLEMENTATIONS
@@ -68,7 +68,7 @@ def test_jsd_equals_that_of_trl(beta):
 def fused_step(rows, chunk, is_trained):
     heads = [torch.randn(32_000, 16, requires_grad=flag) for flag in (is_trained, False)]
     student, teacher = (
-        Readout(
+        HiddenStates(
             torch.randn(rows, 16, requires_grad=flag), lambda x, w=head: x @ w.T, [head] * head.requires_grad
         )
         for head, flag in zip(heads, (True, False), strict=True)

@@ -6,8 +6,8 @@ from support import oracle
 from support.runs import Touches, edit_json, edit_weights, weights_in
 
 from tt_ext import models
+from tt_ext.commands.drill.toys import write_toy
 from tt_ext.compat import onednn
-from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
 from tt_ext.models.weights import HFWeights
 

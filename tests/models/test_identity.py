@@ -7,7 +7,7 @@ from support.runs import CONFIG, edit_json
 from support.stock import stock_config
 
 from tt_ext.config.loading import load_config
-from tt_ext.models.model import Model
+from tt_ext.models.torchtune.causal_lm import Model
 
 
 def identity(config, overrides):

@@ -20,15 +20,15 @@ from support.runs import (
 )
 from support.stock import stock_config
 
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.drill.toys import write_toy
-from tt_ext.models.model import Model
-from tt_ext.replay.command import replay
-from tt_ext.runtime.world import World
+from tt_ext.distributed.world import World
+from tt_ext.models.torchtune.causal_lm import Model
 from tt_ext.training import distill
-from tt_ext.training.pair import Pair
+from tt_ext.training.setup import Pair
 
 LORA = "model.lora_rank=16"
 
@@ -62,7 +62,7 @@ def test_only_trained_tensors_are_fp32_and_compute_is_bf16(toys, trained):
     for module in pair.student.decoder.layers.modules():
         module.register_forward_hook(lambda _module, _args, output: outputs.add(output[0].dtype))
     batch = Batch.of([document(list(range(9)), [True] * 9)], torch.device("cpu"))
-    logits = pair.student.readout(batch, pair.route).logits()
+    logits = pair.student.readout(batch, pair.mode).logits()
     logits.sum().backward()
     assert outputs | {logits.dtype} == {torch.bfloat16}
     for model in pair.models.values():

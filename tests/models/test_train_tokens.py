@@ -9,13 +9,13 @@ from support import oracle
 from support.runs import CONFIG, PLAIN_SGD, chat, demo_chats, edit_weights, weights_in
 
 from tt_ext import models
+from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import write_toy
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.models.weights import HFWeights
-from tt_ext.runtime.world import World
-from tt_ext.training.pair import Pair
+from tt_ext.training.setup import Pair
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 WORLD = World(torch.device("cpu"))

@@ -4,8 +4,8 @@ import pytest
 from support.runs import ALL_WEIGHTS, chat, edit_json, inject
 
 from tt_ext.cli import main
+from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
-from tt_ext.replay.command import replay
 
 
 def incident(run, fault, *overrides, step=2):
@@ -28,13 +28,13 @@ def incident(run, fault, *overrides, step=2):
 def test_it_names_the_injected_cause_and_the_first_bad_module(run, fault, cause, module):
     diagnosis = replay(incident(run, fault))
     assert diagnosis.cause == cause
-    assert (diagnosis.culprit and diagnosis.culprit.module) == module
+    assert (diagnosis.first_bad_module and diagnosis.first_bad_module.module) == module
 
 
 def test_it_reproduces_the_figures_with_dropout_and_trained_weights(run):
     output = run(inject("spike", step=10), "max_steps=10", "model.lora_dropout=0.3", "optimizer.lr=0.01")
-    measure = replay(output.folder / "incidents/step_10").measure
-    assert (measure.loss, measure.grad_norm) == (output.steps[-1]["loss"], output.steps[-1]["grad_norm"])
+    metrics = replay(output.folder / "incidents/step_10").metrics
+    assert (metrics.loss, metrics.grad_norm) == (output.steps[-1]["loss"], output.steps[-1]["grad_norm"])
 
 
 def test_it_varies_one_thing_at_a_time_and_writes_a_report_in_which_text_stays_text(run, capsys):

@@ -8,9 +8,9 @@ from support.processes import TUNE, execute
 from support.runs import CONFIG, chat, demo_chats, inject
 
 from tt_ext.cli import main
+from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.evaluation.command import evaluate
 from tt_ext.report.charts import CHARTS, COLOURS
 
 MARKUP = '</pre><script>alert(1)</script><img src="x">{{ 7 * 7 }}'

@@ -26,11 +26,11 @@ import torch
 from support.runs import ALL_WEIGHTS, CONFIG, Output, Runner, Toys, chat, demo_chats, inject, skipping
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tt_ext.drill.toys import write_toy
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.distributed.exits import plain_errors
 from tt_ext.report import charts
-from tt_ext.runtime.exits import plain_errors
 from tt_ext.training import distill
-from tt_ext.training.loop import Trainer
+from tt_ext.training.trainer import Trainer
 
 SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 STRIKES = ("signal", "signal", "kill", "kill", "stop", "flipped byte", "full disk", "out_of_memory")

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tt_ext.runtime import console
-from tt_ext.runtime.exits import Stopped, StopRequest, plain_errors
-from tt_ext.runtime.world import join_world
+from tt_ext.distributed.exits import Stopped, StopRequest, plain_errors
+from tt_ext.distributed.world import join_world
+from tt_ext.utils import console
+from tt_ext.utils.logging import logger
 
 TIMEOUT = 3  # seconds
 
@@ -52,7 +53,7 @@ def slow_work(world):
         time.sleep(1.5 * TIMEOUT)
         return graph
 
-    world.on_first(lambda: time.sleep(1.5 * TIMEOUT))
+    world.on_main(lambda: time.sleep(1.5 * TIMEOUT))
     torch.compiler.reset()
     world.watchdog.progress("step 1")
     if world.rank == 1:
@@ -60,7 +61,7 @@ def slow_work(world):
     dist.all_reduce(torch.ones(1))
     with join_world("cpu", TIMEOUT / 60) as inner:
         inner.watchdog.progress("the export")
-        if inner.is_first:
+        if inner.is_main:
             with inner.watchdog.paused():
                 time.sleep(1.5 * TIMEOUT)
 
@@ -78,10 +79,10 @@ def suspended(world):
 
 
 def warnings(world):
-    console.warn("from every rank")
+    logger.warning("from every rank")
     if world.rank == 1:
-        console.warn("from one rank")
-    console.say(f"Gloo uses {os.environ['GLOO_SOCKET_IFNAME']}")
+        logger.warning("from one rank")
+    logger.info(f"Gloo uses {os.environ['GLOO_SOCKET_IFNAME']}")
 
 
 def closed_output(world):
@@ -91,7 +92,7 @@ def closed_output(world):
     os.dup2(writer, 2)
     print("a library's own line", flush=True)
     for _ in console.progress("Working", iterable=range(3)):
-        console.warn("nobody reads this")
+        logger.warning("nobody reads this")
     sys.stdout.flush()
 
 

@@ -8,28 +8,28 @@ from unittest import mock
 
 import torch
 
-from tt_ext.attention.choice import Choice
-from tt_ext.attention.ladder import Rung
+from tt_ext.attention.candidates import BackendCandidate
+from tt_ext.attention.selection import Choice
+from tt_ext.commands.cache import cache_teacher
+from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
+from tt_ext.distributed.world import join_world
 from tt_ext.errors import UserError
-from tt_ext.evaluation.command import evaluate
 from tt_ext.report import charts
-from tt_ext.runtime.console import say
-from tt_ext.runtime.world import join_world
 from tt_ext.training import distill
-from tt_ext.training.caching import cache_teacher
+from tt_ext.utils.logging import logger
 
 
 def expect_stop(config, overrides):
     try:
         distill(config, overrides)
     except UserError as error:
-        say(f"Stopped: {error}")
+        logger.info(f"Stopped: {error}")
 
 
 def with_unlike_attention(config, overrides):
-    own = Choice(Rung("sdpa", f"the back end of card {os.environ['RANK']}"), "it differs")
-    with mock.patch("tt_ext.training.pair.choose", return_value=own):
+    own = Choice(BackendCandidate("sdpa", f"the back end of card {os.environ['RANK']}"), "it differs")
+    with mock.patch("tt_ext.training.setup.choose", return_value=own):
         distill(config, overrides)
 
 

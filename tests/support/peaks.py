@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from support.runs import CONFIG
+from tt_ext.distributed.world import join_world
 from tt_ext.report import charts
-from tt_ext.runtime.console import say
-from tt_ext.runtime.peaks import tensor_peak
-from tt_ext.runtime.world import join_world
 from tt_ext.training import distill
+from tt_ext.utils.logging import logger
+from tt_ext.utils.memory import tensor_peak
 
 
 def measured_peak(overrides, device):
@@ -24,4 +24,4 @@ if __name__ == "__main__":
         peaks = [
             measured_peak(overrides, world.device) for overrides in json.loads(Path(sys.argv[1]).read_text())
         ]
-        say(f"PEAKS {peaks}")
+        logger.info(f"PEAKS {peaks}")

@@ -20,7 +20,9 @@ PATIENCE = 600
 @contextmanager
 def started(command, cwd=None, **environment):
     """It and its children are killed on the way out, so that a hang cannot outlive its test."""
-    path = os.pathsep.join(filter(None, [str(REPOSITORY / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(REPOSITORY / "tests"), str(REPOSITORY), os.environ.get("PYTHONPATH")])
+    )
     with subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
+from tt_ext.commands.cache import cache_teacher
+from tt_ext.commands.drill.toys import DEMO_CHATS
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import DEMO_CHATS
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.training import distill
-from tt_ext.training.caching import cache_teacher
 
 CONFIG = "cpu_360M_to_135M"
 # With these, one step subtracts exactly the gradient from the weights.
@@ -136,9 +136,9 @@ def skipping(steps):
     """Replaces the guard by one that skips exactly those steps: the oracle for a run that was disturbed."""
 
     def run(guard, step, _history):
-        measure = step.attempt(guard.route)
-        guard.tally.updates += step.number not in steps
-        return Outcome(measure, update=step.number not in steps)
+        metrics = step.attempt(guard.mode)
+        guard.stats.updates += step.number not in steps
+        return Outcome(metrics, update=step.number not in steps)
 
     with (
         mock.patch.object(Guard, "run", run),

@@ -13,8 +13,8 @@ from support.runs import Toys, chat, demo_chats, edit_json, weights_in
 from support.stock import KD, logged, stock_config, swaps
 from torchtune._cli.tune import main as tune
 
-from tt_ext.attention.documents import Documents
-from tt_ext.drill.toys import write_toy
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.commands.drill.toys import write_toy
 from tt_ext.errors import UserError
 
 RECIPES = [KD, "lora_finetune_single_device", "full_finetune_single_device"]
@@ -66,8 +66,10 @@ def test_all_swaps_together_in_a_real_process(plain, toys, tmp_path):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_packed_attention_is_swapped_and_gives_the_same_losses(toys, tmp_path, monkeypatch, recipe):
-    calls, attend = [], Documents.attend
-    monkeypatch.setattr(Documents, "attend", lambda *args: calls.append(args[0].lengths) or attend(*args))
+    calls, attend = [], PackedAttention.attend
+    monkeypatch.setattr(
+        PackedAttention, "attend", lambda *args: calls.append(args[0].lengths) or attend(*args)
+    )
     packed = {"rows": demo_chats(12), "batch_size": 2, "enable_activation_checkpointing": True}
     for name in ("stock", "ours"):
         changes = swaps(toys, tmp_path / name, recipe)

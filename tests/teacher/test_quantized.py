@@ -5,12 +5,12 @@ from support.runs import CONFIG
 from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
-from tt_ext.planning.hardware import listed_card
-from tt_ext.runtime.peaks import tensor_peak
-from tt_ext.training.pair import Pair
+from tt_ext.training.setup import Pair
+from tt_ext.utils.memory import tensor_peak
 
 
 @pytest.mark.parametrize(("scheme", "most"), [("int8", 2e-4), ("fp8", 4e-3), ("nf4", 4e-2)])
@@ -45,4 +45,4 @@ def test_the_full_precision_model_never_exists(tmp_path):
 )
 def test_what_the_card_lacks_is_refused_with_the_way_out(toys, setting, gpu, message):
     with pytest.raises(UserError, match=message):
-        Pair(load_config(CONFIG, toys.settings("unused", setting)), listed_card(gpu))
+        Pair(load_config(CONFIG, toys.settings("unused", setting)), listed_gpu(gpu))

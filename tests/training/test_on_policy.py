@@ -4,14 +4,14 @@ import torch
 from support import oracle
 from support.runs import CONFIG, assert_same_weights, chat, edit_weights
 
+from tt_ext.commands.drill.toys import TOKENS, write_toy
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import TOKENS, write_toy
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.models.model import Model
-from tt_ext.models.sampling import Prompt, Sampler
-from tt_ext.runtime.route import Route
-from tt_ext.runtime.world import World
-from tt_ext.training.rollouts import Rollouts
+from tt_ext.generation.rollouts import Rollouts
+from tt_ext.generation.sampler import Prompt, Sampler
+from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.utils.execution_mode import ExecutionMode
 
 HALF = "on_policy={fraction: 0.5, max_new_tokens: 12}"
 
@@ -27,10 +27,10 @@ def test_batched_greedy_decoding_equals_that_of_transformers(toys, tmp_path, fam
     folder = write_toy(tmp_path, family, **fields)
     prompts = [Prompt(np.arange(5, 5 + n), np.zeros(room)) for n, room in ((9, 3), (1, 12), (4, 8))]
     with torch.no_grad():
-        found = sampler(toys, folder, 0.0).complete(prompts, Route())
+        found = sampler(toys, folder, 0.0).complete(prompts, ExecutionMode())
     for prompt, completion in zip(prompts, found, strict=True):
         tokens = torch.tensor(prompt.tokens)[None]
-        whole = oracle.load(folder).generate(tokens, max_new_tokens=len(prompt.dice), eos_token_id=None)
+        whole = oracle.load(folder).generate(tokens, max_new_tokens=len(prompt.uniforms), eos_token_id=None)
         assert completion == whole[0, len(prompt.tokens) :].tolist()
 
 
@@ -38,17 +38,21 @@ def test_samples_follow_the_tempered_distribution(toys):
     count, tokens = 4000, np.array([5, 6])
     prompts = [Prompt(tokens, np.array([(n + 0.5) / count])) for n in range(count)]
     with torch.no_grad():
-        drawn = torch.tensor(sampler(toys, toys.student, 0.3).complete(prompts, Route()))[:, 0]
+        drawn = torch.tensor(sampler(toys, toys.student, 0.3).complete(prompts, ExecutionMode()))[:, 0]
         expected = (oracle.load(toys.student)(torch.tensor(tokens)[None]).logits[0, -1] / 0.3).softmax(-1)
     assert (drawn.bincount(minlength=TOKENS) / count - expected).abs().max() <= 1.01 / count
 
 
 def test_only_generated_tokens_are_scored_at_the_temperature_of_the_loss(run, toys, monkeypatch):
-    shares, replace = [], Rollouts.replace_answers
-    monkeypatch.setattr(Rollouts, "replace_answers", lambda *a: shares.append(replace(*a)) or shares[-1])
+    microbatches_by_rank, replace = [], Rollouts.replace_answers
+    monkeypatch.setattr(
+        Rollouts,
+        "replace_answers",
+        lambda *a: microbatches_by_rank.append(replace(*a)) or microbatches_by_rank[-1],
+    )
     data = run.data([chat("Name a colour", "Red, for one.")])
     (line,) = run(data, HALF, "on_policy={fraction: 1, temperature: 0.7}", "max_steps=1").steps
-    ((sample,),) = shares[0][0]
+    ((sample,),) = microbatches_by_rank[0][0]
     tokens, count = torch.tensor(sample.tokens)[None].long(), line["tokens"]
     logits = [
         oracle.load(folder)(tokens).logits[0, -count - 1 : -1] for folder in (toys.student, toys.teacher)

@@ -10,11 +10,11 @@ from support.runs import PLAIN_SGD, Output, demo_chats, weights_in, write_lines
 from support.stock import RECIPES, as_tiktoken, builder_sizes, model_block, stock_config
 from torchao.dtypes.nf4tensor import NF4Tensor
 
+from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import write_toy
 from tt_ext.errors import UserError
 from tt_ext.training import distill
-from tt_ext.training.pair import Pair
+from tt_ext.training.setup import Pair
 
 SHIPPED = sorted(RECIPES.glob("configs/*/*KD*.yaml"))
 # torchtune's configs say `seed: null`, which draws new adapters at each run.

@@ -23,10 +23,10 @@ from support.runs import (
 )
 from support.stock import stock_config
 
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.evaluate.command import evaluate
+from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
-from tt_ext.drill.toys import write_toy
-from tt_ext.evaluation.command import evaluate
-from tt_ext.replay.command import replay
 from tt_ext.training import distill
 
 ROWS = demo_chats(7)
@@ -170,7 +170,7 @@ def test_an_incident_from_two_ranks_replays_in_one_process(ran):
     assert {entry["rank"] for entry in record["documents"]} == {0, 1}
     diagnosis = replay(ran.incident.folder / "incidents/step_2")
     assert diagnosis.documents == record["injected_into"] == record["blamed"]
-    assert diagnosis.culprit.rank == 1
+    assert diagnosis.first_bad_module.rank == 1
 
 
 def test_all_ranks_stop_for_a_fault_that_one_saw(ran):

@@ -1,6 +1,7 @@
 """Attention over a row of concatenated documents."""
 
-from tt_ext.attention.swap import device_aware
 from tt_ext.attention.tiles import kernel_options
+from tt_ext.utils.exports import lazy_exports
 
+__getattr__, __dir__ = lazy_exports(__name__, device_aware="tt_ext.swaps.attention")
 __all__ = ["device_aware", "kernel_options"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from tt_ext.attention.documents import Documents
+from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.tiles import Options
 from tt_ext.compat.pytorch import allow_recompiles
 
@@ -17,7 +17,7 @@ _BLOCK = 128
 _SHORTEST = 512
 
 
-class Flex(Documents):
+class Flex(PackedAttention):
     """Computes in `dtype`, which the tiles were chosen for, whatever it is given."""
 
     def __init__(self, lengths: Sequence[int], dtype: torch.dtype, options: Options, autotune: bool) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tt_ext.attention.documents import Backend, Documents
-from tt_ext.attention.ladder import Heads
+from tt_ext.attention.candidates import AttentionSpec
+from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.compat.pytorch import kernel_limit_errors
 from tt_ext.errors import first_line
 
@@ -22,7 +22,7 @@ _LIMIT = re.compile(
 )
 
 
-def probe(backend: Backend, heads: Heads, device: torch.device) -> str | None:
+def probe(backend: AttentionFactory, heads: AttentionSpec, device: torch.device) -> str | None:
     """Why the back end cannot be used; None if it can. An error that is no kernel's limit goes through."""
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (
@@ -31,7 +31,7 @@ def probe(backend: Backend, heads: Heads, device: torch.device) -> str | None:
         )
         for count in (heads.queries, heads.keys, heads.keys, heads.queries)
     )
-    expected = list(_passes(Documents, [x.float() for x in inputs], upstream.float(), heads))
+    expected = list(_passes(PackedAttention, [x.float() for x in inputs], upstream.float(), heads))
     found = _passes(backend, inputs, upstream, heads)
     for direction, references in zip(("forward", "backward"), expected, strict=False):
         try:
@@ -47,7 +47,9 @@ def probe(backend: Backend, heads: Heads, device: torch.device) -> str | None:
     return None
 
 
-def _passes(backend: Backend, inputs: list[Tensor], upstream: Tensor, heads: Heads) -> Iterator[list[Tensor]]:
+def _passes(
+    backend: AttentionFactory, inputs: list[Tensor], upstream: Tensor, heads: AttentionSpec
+) -> Iterator[list[Tensor]]:
     q, k, v = (x.detach().requires_grad_(heads.backward) for x in inputs)
     with torch.set_grad_enabled(heads.backward):
         out = backend(_LENGTHS).attend(q, k, v, 0.0, heads.window)

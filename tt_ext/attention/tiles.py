@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.machine import card_of
+from tt_ext.utils.device import gpu_info
 
 Capability = tuple[int, int]
 Options = dict[str, Any]
@@ -100,5 +100,5 @@ def _number(capability: Capability) -> int:
 
 
 def _reported_limit(capability: Capability) -> int:
-    card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    return card.shared_memory if card and card.capability == capability else min(LISTED.values())
+    gpu = gpu_info(torch.device("cuda")) if torch.cuda.is_available() else None
+    return gpu.shared_memory if gpu and gpu.capability == capability else min(LISTED.values())

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from tt_ext.attention.documents import Documents, repeat_key_heads
+from tt_ext.attention.packed import PackedAttention, repeat_key_heads
 
 
-class Varlen(Documents):
+class Varlen(PackedAttention):
     def __init__(self, lengths: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(lengths)
         self.dtype = dtype

@@ -14,10 +14,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
-from tt_ext.runtime import files
-from tt_ext.runtime.console import warn
-from tt_ext.runtime.world import World
+from tt_ext.utils import files
+from tt_ext.utils.logging import logger
 
 FORMAT_VERSION = 2
 
@@ -56,7 +56,7 @@ class Checkpoints:
     def newest_intact(self) -> tuple[int | None, dict[int, str]]:
         """Its step, if there is one, and what is wrong with each newer checkpoint."""
         damaged: dict[int, str] = {}
-        for step in reversed(self.world.on_first(self.steps)):
+        for step in reversed(self.world.on_main(self.steps)):
             if (cause := self.damage(step)) is None:
                 return step, damaged
             damaged[step] = cause
@@ -66,8 +66,10 @@ class Checkpoints:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted, and nothing is deleted."""
         source = self.path(step)
         target = source.with_name(f"damaged_{source.name}")
-        warn(f"the checkpoint {source} is damaged ({cause}), so it is passed over and renamed {target.name}.")
-        if self.world.is_first:
+        logger.warning(
+            f"the checkpoint {source} is damaged ({cause}), so it is passed over and renamed {target.name}."
+        )
+        if self.world.is_main:
             with files.writing(target, "Check the folder's permissions."):
                 files.remove(target)
                 source.rename(target)
@@ -87,7 +89,7 @@ class Checkpoints:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
                 dcp.load(
-                    tensors, storage_reader=reader, process_group=world.hosts, no_dist=world.mesh is None
+                    tensors, storage_reader=reader, process_group=world.cpu_group, no_dist=world.mesh is None
                 )
         except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
             raise UserError(

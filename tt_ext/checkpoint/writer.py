@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
 from tt_ext.checkpoint.resume import FORMAT_VERSION, Checkpoints, cause_of, tensors_to_store
-from tt_ext.models import shards
-from tt_ext.models.loading import is_finite
-from tt_ext.runtime import files
+from tt_ext.distributed import shards
+from tt_ext.models.torchtune.loading import is_finite
+from tt_ext.utils import files
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class CheckpointWriter:
         if world.mesh is not None:
             # A process group of its own: its collectives interleave with those of the training thread.
             group: Any = dist.new_group(backend="gloo")
-            self.world = replace(world, hosts=group)
+            self.world = replace(world, cpu_group=group)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 
@@ -63,14 +63,16 @@ class CheckpointWriter:
         if bad := next(filter(None, world.gather([n for n, x in weights.items() if not is_finite(x)])), None):
             raise SaveFailed(f"No checkpoint at step {step}: {bad[0].removeprefix('model.')} is not finite.")
         try:
-            self._on_all(lambda: world.is_first and self._start_draft(target))
+            self._on_all(lambda: world.is_main and self._start_draft(target))
             # No copying ahead: that would use a CUDA stream, on this thread's default GPU.
             storage = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
-            dcp.save(tensors, storage_writer=storage, process_group=world.hosts, no_dist=world.mesh is None)
+            dcp.save(
+                tensors, storage_writer=storage, process_group=world.cpu_group, no_dist=world.mesh is None
+            )
             by_rank = self._on_all(lambda: checksums_of(draft.glob(f"__{world.rank}_*.distcp")))
-            self._on_all(lambda: world.is_first and self._publish(target, record, by_rank, keep))
+            self._on_all(lambda: world.is_main and self._publish(target, record, by_rank, keep))
         except (OSError, CheckpointException) as error:
-            if world.is_first:
+            if world.is_main:
                 shutil.rmtree(draft, ignore_errors=True)
             raise SaveFailed(f"Cannot write {target}: {cause_of(error)}. Free some space.") from error
         finally:

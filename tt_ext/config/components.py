@@ -44,8 +44,8 @@ def check(key: str, block: Component) -> None:
     path = block["_component_"]
     for name, value in _arguments(block).items():
         if name not in named and not takes_anything:
-            way_out = suggest(name, named) if named else "It takes no arguments."
-            raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {way_out}")
+            hint = suggest(name, named) if named else "It takes no arguments."
+            raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {hint}")
         # Only our own annotations are known to be exact.
         if name in named and path.startswith("tt_ext.") and named[name].annotation is not typing.Any:
             check_type(f"{key}.{name}", value, named[name].annotation)

@@ -16,7 +16,7 @@ from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, Environm
 from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.errors import UserError, first_line
-from tt_ext.runtime.text_files import detect_encoding, open_text
+from tt_ext.utils.text_files import detect_encoding, open_text
 
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
 _KEYS = {field.name for field in dataclasses.fields(Config)}

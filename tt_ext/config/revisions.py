@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
 from tt_ext.errors import UserError
-from tt_ext.runtime import hub
-from tt_ext.runtime.console import warn
+from tt_ext.utils import hub
+from tt_ext.utils.logging import logger
 
 _BLOCKS = ("model", "teacher_model", "tokenizer")
 
@@ -67,7 +67,7 @@ def _is_students_own(config: Config) -> bool:
 def _announce_move(key: str, source: str, requested: str | None, commit: str) -> None:
     with suppress(UserError):  # A resume needs neither the hub nor the branch.
         if (current := hub.current_commit(source, requested)) != commit:
-            warn(
+            logger.warning(
                 f"{source} has moved to commit {current} on the hub. This run stays on {commit}, with which it "
                 f"began. Set {key}.revision to use another."
             )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tt_ext.attention.documents import Documents, SharedStarts
+from tt_ext.attention.packed import PackedAttention, SharedPrefix
 from tt_ext.data.samples import Document, document
 
 # A rank with no data still joins every collective of the forward and backward pass.
@@ -25,36 +25,43 @@ class Batch:
     lengths: list[int]
     tokens: Tensor  # [1, s]
     positions: Tensor  # [1, s], from 0 in each document
-    rows: Tensor  # [n]: the places whose next token is supervised
+    loss_indices: Tensor  # [n]: the places whose next token is supervised
     targets: Tensor  # [n]: those next tokens
-    places: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
-    held: Tensor  # [s]: the reverse
+    expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
+    unique_index: Tensor  # [s]: the reverse
 
     @classmethod
     def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":
         filled = documents or [_FILLER]
-        lengths = [len(piece.tokens) for piece in filled]
-        tokens = np.concatenate([piece.tokens for piece in filled])
+        lengths = [len(doc.tokens) for doc in filled]
+        tokens = np.concatenate([doc.tokens for doc in filled])
         positions = np.concatenate([np.arange(length) for length in lengths])
         # A document's first token is never supervised, so this shift crosses no boundary.
-        rows = np.flatnonzero(np.concatenate([piece.supervised for piece in filled])) - 1
-        held, places = np.unique(_twins(filled), return_inverse=True)
-        if len(held) > (1 - _WORTH_SHARING) * len(tokens):
-            held = places = np.arange(len(tokens))
-        arrays = (tokens[None, held], positions[None, held], places[rows], tokens[rows + 1], places, held)
+        loss_indices = np.flatnonzero(np.concatenate([doc.supervised for doc in filled])) - 1
+        unique_index, expand_index = np.unique(_twins(filled), return_inverse=True)
+        if len(unique_index) > (1 - _WORTH_SHARING) * len(tokens):
+            unique_index = expand_index = np.arange(len(tokens))
+        arrays = (
+            tokens[None, unique_index],
+            positions[None, unique_index],
+            expand_index[loss_indices],
+            tokens[loss_indices + 1],
+            expand_index,
+            unique_index,
+        )
         return cls(
             documents, lengths, *(torch.from_numpy(a).long().to(device, non_blocking=True) for a in arrays)
         )
 
-    def layout(self, by_document: Documents) -> Documents:
+    def layout(self, by_document: PackedAttention) -> PackedAttention:
         """The layers' `mask`, from one that was made for `lengths`."""
-        is_shared = len(self.held) < len(self.places)
-        return SharedStarts(by_document, self.places, self.held) if is_shared else by_document
+        is_shared = len(self.unique_index) < len(self.expand_index)
+        return SharedPrefix(by_document, self.expand_index, self.unique_index) if is_shared else by_document
 
 
 def _twins(documents: Sequence[Document]) -> np.ndarray:
     """For each token of the documents end to end: the one that stands for all with the same text up to it."""
-    ends = np.cumsum([len(piece.tokens) for piece in documents])
+    ends = np.cumsum([len(doc.tokens) for doc in documents])
     twins = np.arange(ends[-1])
     by_document = np.split(twins, ends[:-1])  # views
     # In this order, a document shares no more with any earlier one than with the one before it.
@@ -67,25 +74,25 @@ def _twins(documents: Sequence[Document]) -> np.ndarray:
 
 
 def supervised_count(documents: Sequence[Document]) -> int:
-    return sum(int(piece.supervised.sum()) for piece in documents)
+    return sum(int(doc.supervised.sum()) for doc in documents)
 
 
 def in_batches(documents: Iterable[Document], most_tokens: int) -> Iterator[list[Document]]:
     """Whole documents, in order. One that is longer than `most_tokens` goes alone."""
     batch: list[Document] = []
     tokens = 0
-    for piece in documents:
-        if batch and tokens + len(piece.tokens) > most_tokens:
+    for doc in documents:
+        if batch and tokens + len(doc.tokens) > most_tokens:
             yield batch
             batch, tokens = [], 0
-        batch.append(piece)
-        tokens += len(piece.tokens)
+        batch.append(doc)
+        tokens += len(doc.tokens)
     yield batch
 
 
 def in_parts(documents: list[Document], tokens: int) -> list[list[Document]]:
     """Whole documents, in order, in parts of about equal length and about that many tokens at most."""
-    lengths = np.array([len(piece.tokens) for piece in documents], dtype=np.int64)
+    lengths = np.array([len(doc.tokens) for doc in documents], dtype=np.int64)
     count = math.ceil(lengths.sum() / tokens)
     if count <= 1:
         return [documents]

@@ -52,7 +52,7 @@ class Corpus:
         return Corpus(self.stores, self.numbers[~is_held]), Corpus(self.stores, self.numbers[is_held])
 
 
-class Items:
+class PackedDataset:
     """Packs of up to `capacity` tokens, or single documents if that is None."""
 
     def __init__(

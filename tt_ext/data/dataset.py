@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torchtune.datasets import PackedDataset
+from torchtune.datasets import PackedDataset as StockPackedDataset
 
-from tt_ext.data import formats, stock
+from tt_ext.data import stock
 from tt_ext.data.accounting import counted_corpus
-from tt_ext.data.corpus import Corpus, Items
+from tt_ext.data.chat import layouts as formats
+from tt_ext.data.chat.messages import EMPTY_ANSWER, Findings
+from tt_ext.data.chat.text_rows import TextEncoder, foreign_marker_warnings
+from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.corpus import Corpus, PackedDataset
+from tt_ext.data.io.readers import Reading
+from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
 from tt_ext.data.labels_v1 import jobs as jobs_v1
 from tt_ext.data.labels_v1 import layouts as layouts_v1
 from tt_ext.data.labels_v1.tokenizer import Tokenizer as TokenizerV1
-from tt_ext.data.messages import EMPTY_ANSWER, Findings
-from tt_ext.data.readers import Reading
 from tt_ext.data.samples import LABELS_VERSION, LONGEST_CHAT, BadRow, Chat, Document, Encoded, document
-from tt_ext.data.sources import TRAINING_SPLITS, find_parts
-from tt_ext.data.text_rows import TextEncoder, foreign_marker_warnings
 from tt_ext.data.tokenising import Job, Overlong
-from tt_ext.data.tokenizer import HFTokenizer
 from tt_ext.errors import UserError
 
 
@@ -74,11 +75,11 @@ class AutoDataset:
         return stock.as_sample(documents[0])
 
     @functools.cached_property
-    def items(self) -> Items:
+    def items(self) -> PackedDataset:
         with tempfile.TemporaryDirectory() as scratch:  # A mapped file outlives its name.
             corpus: Corpus = counted_corpus("Data", [self.job()], Path(scratch))
         capacity = self.tokenizer.max_seq_len if self.packed else None
-        return Items(corpus, capacity, mix=True, keep_rows_together=self.labels_version > 1)
+        return PackedDataset(corpus, capacity, mix=True, keep_rows_together=self.labels_version > 1)
 
     @functools.cached_property
     def _text_encoder(self) -> TextEncoder | None:
@@ -151,7 +152,7 @@ def _supervise_inputs(documents: Sequence[Document]) -> list[Document]:
     return result
 
 
-class _PackedAutoDataset(AutoDataset, PackedDataset):
+class _PackedAutoDataset(AutoDataset, StockPackedDataset):
     """In a list of data sets, torchtune tells a packed one by its class."""
 
 

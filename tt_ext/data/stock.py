@@ -12,6 +12,8 @@ from torchtune.data import Message
 
 from tt_ext.compat.tune import dataset_fingerprint
 from tt_ext.config.secrets import without_credentials
+from tt_ext.data.chat.tokenizer import ONLY_LAST_DOCUMENT, HFTokenizer
+from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import (
     IGNORE,
     BadRow,
@@ -22,9 +24,7 @@ from tt_ext.data.samples import (
     from_token_ids,
     text_with_calls,
 )
-from tt_ext.data.sources import Part
 from tt_ext.data.tokenising import Job
-from tt_ext.data.tokenizer import ONLY_LAST_DOCUMENT, HFTokenizer
 from tt_ext.errors import UserError, first_line
 
 
@@ -77,10 +77,8 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
             doc = from_token_ids(tokens, labels, item.get("attention_mask"), pad_id)
             return _with_split_answers(doc, chats) if chats else Encoded([doc], "mask" in item)
         cuts = np.cumsum(np.asarray(item["seq_lens"]))[:-1]
-        pieces = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
-        return Encoded(
-            [piece for pair in pieces if len((piece := from_token_ids(*pair, None, pad_id)).tokens)]
-        )
+        docs = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
+        return Encoded([doc for pair in docs if len((doc := from_token_ids(*pair, None, pad_id)).tokens)])
 
     fingerprint = dataset_fingerprint(dataset) if name.startswith("torchtune.") else None
     label = without_credentials(str(block.get("data_files") or block.get("source") or name))
@@ -90,18 +88,18 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
     return Job([part], encode, settings and repr((settings, block)), tokenizer.max_seq_len, overlong)  # type: ignore[arg-type]
 
 
-def as_sample(piece: Document) -> dict[str, Any]:
+def as_sample(doc: Document) -> dict[str, Any]:
     """An item as torchtune's recipes take it. They shift the labels themselves."""
     return {
-        "tokens": piece.tokens.tolist(),
-        "labels": np.where(piece.supervised, piece.tokens, IGNORE).tolist(),
+        "tokens": doc.tokens.tolist(),
+        "labels": np.where(doc.supervised, doc.tokens, IGNORE).tolist(),
     }
 
 
 def as_pack(documents: list[Document], length: int, pad_id: int) -> dict[str, torch.Tensor]:
-    if room := length - sum(len(piece.tokens) for piece in documents):
+    if room := length - sum(len(doc.tokens) for doc in documents):
         documents = [*documents, document([pad_id] * room, [False] * room)]
-    samples, lengths = [as_sample(piece) for piece in documents], [len(piece.tokens) for piece in documents]
+    samples, lengths = [as_sample(doc) for doc in documents], [len(doc.tokens) for doc in documents]
     pack = {key: torch.tensor([n for sample in samples for n in sample[key]]) for key in ("tokens", "labels")}
     return pack | {
         "input_pos": torch.cat([torch.arange(n) for n in lengths]),

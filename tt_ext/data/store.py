@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from tt_ext.data.samples import Document
-from tt_ext.runtime.files import read_json, write_json
+from tt_ext.utils.files import read_json, write_json
 
 VERSION = 3  # Part of the cache key: raise it when the same rows would give other files.
 

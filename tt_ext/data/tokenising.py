@@ -17,13 +17,14 @@ import numpy as np
 import xxhash
 
 from tt_ext.data import store
-from tt_ext.data.readers import Note
+from tt_ext.data.io.readers import Note
+from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import BadRow, Document, Encoded, document
-from tt_ext.data.sources import Part
 from tt_ext.data.store import Chunk, Counts, TokenStore
 from tt_ext.errors import UserError
-from tt_ext.runtime.console import progress, warn
-from tt_ext.runtime.files import atomic_folder, cache_root, locked, writing
+from tt_ext.utils.console import progress
+from tt_ext.utils.files import atomic_folder, cache_root, locked, writing
+from tt_ext.utils.logging import logger
 
 Overlong = Literal["truncate", "split", "drop"]
 Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its rows
@@ -44,7 +45,7 @@ class Job:
     left_out: dict[str, str] = field(default_factory=dict)  # files beside the parts, and why each is not read
 
     @property
-    def way_out(self) -> str:
+    def hint(self) -> str:
         return "" if self.skip_bad_rows is None else "\nFix the row, or set dataset.skip_bad_rows=True."
 
 
@@ -55,12 +56,12 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
     key = repr((store.VERSION, sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows))
     folder = (cache_root() / "tokens" if known else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
     if not store.is_whole(folder):
-        way_out = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
-        with writing(folder, way_out), locked(folder.with_suffix(".lock")):
+        hint = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
+        with writing(folder, hint), locked(folder.with_suffix(".lock")):
             if not store.is_whole(folder):
                 if folder.exists():
-                    warn(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
-                with atomic_folder(folder, way_out) as draft:
+                    logger.warning(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
+                with atomic_folder(folder, hint) as draft:
                     store.write_store(draft, [part.name for part in job.parts], _chunks(job))
     return TokenStore(folder)
 
@@ -139,7 +140,7 @@ def _encode(job: Job, task: Task) -> Chunk:
             encoded = job.encode(value)
         except BadRow as error:
             if not job.skip_bad_rows:
-                raise UserError(f"{origin}: {error}.{job.way_out}") from None
+                raise UserError(f"{origin}: {error}.{job.hint}") from None
             counts.bad += 1
             counts.first_bad = counts.first_bad or f"{origin}: {error}"
             continue
@@ -151,11 +152,11 @@ def _encode(job: Job, task: Task) -> Chunk:
         counts.add_unread_columns(encoded.unread_columns)
         counts.chats += encoded.is_chat
         rule = job.overlong or ("truncate" if encoded.is_chat else "split")
-        pieces = _fit_row(encoded.documents, job.max_seq_len, rule, counts)
-        row_hash = xxhash.xxh3_64_intdigest(b"".join(piece.tokens.tobytes() for piece in pieces)) >> 1
-        kept += pieces
-        index += [(len(piece.tokens), part, number, row_hash) for piece in pieces]
-    tokens, supervised = (np.concatenate([piece[column] for piece in kept]) for column in (0, 1))
+        docs = _fit_row(encoded.documents, job.max_seq_len, rule, counts)
+        row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1
+        kept += docs
+        index += [(len(doc.tokens), part, number, row_hash) for doc in docs]
+    tokens, supervised = (np.concatenate([doc[column] for doc in kept]) for column in (0, 1))
     counts.supervised_tokens = int(supervised.sum())
     return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 4), counts)
 
@@ -168,14 +169,14 @@ def _fit_row(
     if overlong and rule == "drop":
         counts.too_long += 1
         return []
-    pieces = [piece for whole in documents for piece in _pieces(whole, limit, rule) if piece.supervised.any()]
-    if not pieces:
+    docs = [doc for whole in documents for doc in _pieces(whole, limit, rule) if doc.supervised.any()]
+    if not docs:
         counts.unsupervised += 1
     elif overlong and rule == "split":
         counts.split += 1
     elif overlong:
         counts.cut += 1
-    return pieces
+    return docs
 
 
 def _pieces(whole: Document, limit: int | None, rule: Overlong) -> list[Document]:

@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from tt_ext.guard.health import Fault, Measure
-from tt_ext.guard.tracing import Culprit
-from tt_ext.runtime.route import Route
+from tt_ext.guard.health import Fault, StepMetrics
+from tt_ext.guard.tracing import FirstBadModule
+from tt_ext.utils.execution_mode import ExecutionMode
 
 COMPONENTS = {
     "fast_attention": "the fast attention path",
@@ -17,13 +17,13 @@ COMPONENTS = {
 HUGE_WEIGHT = 1e4  # No healthy trained weight comes near it.
 
 
-def taking(route: Route, component: str, other: Route) -> Route:
-    """`route`, with that one component as `other` has it."""
-    return dataclasses.replace(route, **{component: getattr(other, component)})
+def taking(mode: ExecutionMode, component: str, other: ExecutionMode) -> ExecutionMode:
+    """`mode`, with that one component as `other` has it."""
+    return dataclasses.replace(mode, **{component: getattr(other, component)})
 
 
-def differences(route: Route, other: Route) -> list[str]:
-    return [name for name in COMPONENTS if getattr(route, name) != getattr(other, name)]
+def differences(mode: ExecutionMode, other: ExecutionMode) -> list[str]:
+    return [name for name in COMPONENTS if getattr(mode, name) != getattr(other, name)]
 
 
 @dataclass(frozen=True)
@@ -40,23 +40,23 @@ class Symptoms:
 @dataclass(frozen=True)
 class Trial:
     name: str
-    route: Route
-    measure: Measure
+    mode: ExecutionMode
+    metrics: StepMetrics
     fault: Fault | None
 
 
 @dataclass
 class Diagnosis:
     fault: Fault
-    measure: Measure
-    route: Route
+    metrics: StepMetrics
+    mode: ExecutionMode
     symptoms: Symptoms
     history: dict[str, Any]  # the window that judged it
     trials: list[Trial] = field(default_factory=list)
     components: list[str] = field(default_factory=list)  # the fault needs these
     one_off: bool = False
     weights_diverged: bool = False  # earlier weights score much better on batches that were healthy
-    culprit: Culprit | None = None
+    first_bad_module: FirstBadModule | None = None
     documents: list[str] = field(default_factory=list)  # the fault needs these
 
     @property
@@ -70,8 +70,8 @@ class Diagnosis:
             return "weights"
         if self.documents:
             return "document"
-        if self.culprit:
-            return f"{self.culprit.model}_{self.culprit.direction}"
+        if self.first_bad_module:
+            return f"{self.first_bad_module.model}_{self.first_bad_module.direction}"
         return {"non-finite loss": "loss", "non-finite gradient": "gradient"}.get(self.fault, "spike")
 
     @property
@@ -89,27 +89,29 @@ class Diagnosis:
             )
         if self.weights_diverged:
             return (
-                f"The weights have diverged, which gives a {fault} (loss {self.measure.loss:.4g}): earlier "
+                f"The weights have diverged, which gives a {fault} (loss {self.metrics.loss:.4g}): earlier "
                 "weights score much better on batches that were healthy."
             )
         if self.documents:
             more = f" and {len(self.documents) - 1} more" if len(self.documents) > 1 else ""
             return f"The {fault} comes from the document at {self.documents[0]}{more}{place}."
-        if self.culprit:
-            return f"The {fault} comes from the {self.culprit.model}'s {self.culprit.direction} pass{place}."
+        if found := self.first_bad_module:
+            return f"The {fault} comes from the {found.model}'s {found.direction} pass{place}."
         if fault == "non-finite loss":
             return "The loss itself is non-finite, though no module of either model gave a non-finite value."
         if fault == "non-finite gradient":
             return f"The loss is finite, but {self._bad_gradient()}."
         return (
-            f"A finite {fault}: loss {self.measure.loss:.4g} and gradient norm {self.measure.grad_norm:.4g}, "
+            f"A finite {fault}: loss {self.metrics.loss:.4g} and gradient norm {self.metrics.grad_norm:.4g}, "
             f"largest in {self.symptoms.largest_gradient}."
         )
 
     def _place(self) -> str:
-        culprit = self.culprit
+        first_bad_module = self.first_bad_module
         return (
-            f"; it starts in the {culprit.model}'s {culprit.module}, {culprit.direction}" if culprit else ""
+            f"; it starts in the {first_bad_module.model}'s {first_bad_module.module}, {first_bad_module.direction}"
+            if first_bad_module
+            else ""
         )
 
     def _bad_gradient(self) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.compat.pytorch import norms
-from tt_ext.models import shards
+from tt_ext.distributed import shards
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ _LOWEST_OPENING_NORM = 0.01
 _LOSS_MARGIN = 0.5  # nats per token for each unit of spike_factor
 
 
-class Measure(NamedTuple):
+class StepMetrics(NamedTuple):
     """One pass over a step's batches, on all ranks."""
 
     loss: float
@@ -22,7 +22,7 @@ class Measure(NamedTuple):
     tokens: int
 
 
-class Window:
+class SpikeDetector:
     """The recent healthy steps, and the run's first few.
 
     Against recent steps alone, new data after a stretch of easy data is a spike. But new data costs about
@@ -31,26 +31,26 @@ class Window:
 
     def __init__(self, size: int, factor: float | None) -> None:
         self.factor = factor
-        self.recent: deque[Measure] = deque(maxlen=size)
-        self.opening: list[Measure] = []
-        self.adopted: list[Measure] = []  # spikes that turned out to be a change in the data
+        self.recent: deque[StepMetrics] = deque(maxlen=size)
+        self.opening: list[StepMetrics] = []
+        self.adopted: list[StepMetrics] = []  # spikes that turned out to be a change in the data
 
-    def judge(self, measure: Measure) -> Fault | None:
-        if not math.isfinite(measure.loss):
+    def judge(self, metrics: StepMetrics) -> Fault | None:
+        if not math.isfinite(metrics.loss):
             return "non-finite loss"
-        if not math.isfinite(measure.grad_norm):
+        if not math.isfinite(metrics.grad_norm):
             return "non-finite gradient"
         if self.factor is None or not self.recent:
             return None
         # A mean over few tokens is noisier, by the square root.
-        slack = math.sqrt(max(1, statistics.median(m.tokens for m in self.recent) / measure.tokens))
-        if not self.is_usual(measure.loss, slack):
+        slack = math.sqrt(max(1, statistics.median(m.tokens for m in self.recent) / metrics.tokens))
+        if not self.is_usual(metrics.loss, slack):
             return "loss spike"
         norm = self._usual("grad_norm", opening_share=0.5)
         if len(self.opening) < _OPENING:
             # Early norms vary widely, and start near zero if the student begins as a copy of the teacher.
             norm = self.factor * max(norm, _LOWEST_OPENING_NORM)
-        return "gradient spike" if norm > 0 and measure.grad_norm > slack * self.factor * norm else None
+        return "gradient spike" if norm > 0 and metrics.grad_norm > slack * self.factor * norm else None
 
     def is_usual(self, loss: float, slack: float = 1.0) -> bool:
         if self.factor is None or not self.recent:
@@ -58,32 +58,34 @@ class Window:
         usual = self._usual("loss", opening_share=1)
         return loss <= usual + slack * max(self.factor * _LOSS_MARGIN, abs(usual) * self.factor / 5)
 
-    def adopt(self, spikes: list[Measure]) -> None:
+    def adopt(self, spikes: list[StepMetrics]) -> None:
         """Makes steps like these usual for good, however seldom they come."""
         self.adopted = spikes
 
-    def accept(self, measure: Measure) -> None:
-        self.recent.append(measure)
+    def accept(self, metrics: StepMetrics) -> None:
+        self.recent.append(metrics)
         if len(self.opening) < _OPENING:
-            self.opening.append(measure)
+            self.opening.append(metrics)
 
     def _usual(self, field: str, opening_share: float) -> float:
-        recent = sorted(getattr(measure, field) for measure in self.recent)
-        opening = statistics.median(getattr(measure, field) for measure in self.opening)
-        adopted = statistics.median([getattr(measure, field) for measure in self.adopted] or [-math.inf])
+        recent = sorted(getattr(metrics, field) for metrics in self.recent)
+        opening = statistics.median(getattr(metrics, field) for metrics in self.opening)
+        adopted = statistics.median([getattr(metrics, field) for metrics in self.adopted] or [-math.inf])
         return max(recent[len(recent) * 3 // 4], opening_share * opening, opening_share * adopted)
 
     def state_dict(self) -> dict[str, Any]:
         lists = {"recent": self.recent, "opening": self.opening, "adopted": self.adopted}
-        return {name: [measure._asdict() for measure in measures] for name, measures in lists.items()}
+        return {name: [metrics._asdict() for metrics in measures] for name, measures in lists.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.recent.clear()
-        self.recent.extend(measure_from(record) for record in state["recent"])
-        self.opening = [measure_from(record) for record in state["opening"]]
-        self.adopted = [measure_from(record) for record in state.get("adopted", ())]
+        self.recent.extend(metrics_from_json(record) for record in state["recent"])
+        self.opening = [metrics_from_json(record) for record in state["opening"]]
+        self.adopted = [metrics_from_json(record) for record in state.get("adopted", ())]
 
 
-def measure_from(record: dict[str, Any]) -> Measure:
+def metrics_from_json(record: dict[str, Any]) -> StepMetrics:
     """Strict JSON has null for what was not finite."""
-    return Measure(*(math.nan if record[field] is None else record[field] for field in Measure._fields))  # type: ignore[arg-type]
+    return StepMetrics(
+        *(math.nan if record[field] is None else record[field] for field in StepMetrics._fields)
+    )  # type: ignore[arg-type]

@@ -15,14 +15,14 @@ from safetensors.torch import load_file as load_tensors
 from safetensors.torch import save_file as save_tensors
 from torch import Tensor
 
+from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
-from tt_ext.data.stream import Share
+from tt_ext.distributed import shards
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.diagnosis import Diagnosis
-from tt_ext.models import shards
-from tt_ext.runtime import files
-from tt_ext.runtime.console import warn
-from tt_ext.runtime.world import World
+from tt_ext.utils import files
+from tt_ext.utils.logging import logger
 
 FORMAT_VERSION = 2
 
@@ -53,27 +53,36 @@ class Incidents:
         self._last_weights: tuple[Any, Path] | None = None
 
     def write(
-        self, step: int, record: dict[str, Any], share: Share, trained: dict[str, Any], weights_version: Any
+        self,
+        step: int,
+        record: dict[str, Any],
+        microbatches: Microbatches,
+        trained: dict[str, Any],
+        weights_version: Any,
     ) -> Path | None:
         """Every rank calls it. Trouble with the disk costs the incident, never the run.
 
         Incidents with equal `weights_version` share one copy of the weights.
         """
-        target, shares = self.folder / f"step_{step}", self.world.gather(share)
+        target, microbatches_by_rank = self.folder / f"step_{step}", self.world.gather(microbatches)
         last = self._last_weights
         twin = last[1] if last and last[0] == weights_version else None
         needed = 0 if twin else sum(p.numel() * p.element_size() for p in trained.values())
-        room = self.world.on_first(self._room)
+        room = self.world.on_main(self._room)
         if room < _RECORD_BYTES:
-            warn(f"no incident is written for step {step}: guard.max_incident_gb is used up, or the disk is.")
+            logger.warning(
+                f"no incident is written for step {step}: guard.max_incident_gb is used up, or the disk is."
+            )
             return None
         with_weights = needed <= room - _RECORD_BYTES
         wanted = trained if with_weights and not twin else {}
         tensors = ((name, shards.whole(parameter)) for name, parameter in wanted.items())
-        written = self.world.is_first and self._store(target, record, shares, tensors, twin, with_weights)
+        written = self.world.is_main and self._store(
+            target, record, microbatches_by_rank, tensors, twin, with_weights
+        )
         for _ in tensors:  # The other ranks only lend their rows.
             pass
-        if not self.world.on_first(lambda: written):
+        if not self.world.on_main(lambda: written):
             return None
         if with_weights:
             self._last_weights = (weights_version, target)
@@ -88,28 +97,28 @@ class Incidents:
         self,
         target: Path,
         record: dict[str, Any],
-        shares: list[Share],
+        microbatches_by_rank: list[Microbatches],
         tensors: Iterator[tuple[str, Tensor]],
         twin: Path | None,
         with_weights: bool,
     ) -> bool:
         placed = [
-            (r, m, piece)
-            for r, share in enumerate(shares)
-            for m, batch in enumerate(share)
-            for piece in batch
+            (r, m, doc)
+            for r, microbatches in enumerate(microbatches_by_rank)
+            for m, batch in enumerate(microbatches)
+            for doc in batch
         ]
         documents = [
-            {"rank": rank, "micro_batch": micro, "origin": piece.origin, "tokens": len(piece.tokens)}
-            | {"supervised": int(piece.supervised.sum()), "is_blamed": piece.origin in record["blamed"]}
-            | {"text": self.decode(piece.tokens.tolist())}
-            for rank, micro, piece in placed
+            {"rank": rank, "micro_batch": micro, "origin": doc.origin, "tokens": len(doc.tokens)}
+            | {"supervised": int(doc.supervised.sum()), "is_blamed": doc.origin in record["blamed"]}
+            | {"text": self.decode(doc.tokens.tolist())}
+            for rank, micro, doc in placed
         ]
         arrays = {
             name: np.concatenate([getattr(p, name) for _, _, p in placed])
             for name in ("tokens", "supervised")
         }
-        extra = {"ranks": len(shares), "has_weights": with_weights, "documents": documents}
+        extra = {"ranks": len(microbatches_by_rank), "has_weights": with_weights, "documents": documents}
         try:
             with files.atomic_folder(target, "The run goes on.") as draft:
                 files.write_json(
@@ -120,7 +129,7 @@ class Incidents:
                 for file in twin.glob("weights-*") if twin else ():
                     _link(file, draft / file.name)
         except UserError as error:
-            warn(str(error))
+            logger.warning(str(error))
             return False
         return True
 
@@ -142,12 +151,12 @@ def describe(diagnosis: Diagnosis) -> dict[str, Any]:
         "verdict": diagnosis.verdict,
         "cause": diagnosis.cause,
         "fault": diagnosis.fault,
-        "measure": diagnosis.measure._asdict(),
-        "first_bad_module": diagnosis.culprit and dataclasses.asdict(diagnosis.culprit),
+        "measure": diagnosis.metrics._asdict(),
+        "first_bad_module": diagnosis.first_bad_module and dataclasses.asdict(diagnosis.first_bad_module),
         "blamed": diagnosis.documents,
         "symptoms": dataclasses.asdict(diagnosis.symptoms),
-        "route": dataclasses.asdict(diagnosis.route),
-        "trials": [{"name": t.name, "fault": t.fault, **t.measure._asdict()} for t in diagnosis.trials],
+        "route": dataclasses.asdict(diagnosis.mode),
+        "trials": [{"name": t.name, "fault": t.fault, **t.metrics._asdict()} for t in diagnosis.trials],
     }
 
 
@@ -179,7 +188,7 @@ class Incident:
                 f"{self.folder / 'incident.json'} is damaged ({error!r}). Copy the whole folder again."
             ) from error
 
-    def shares(self) -> dict[int, Share]:
+    def microbatches_by_rank(self) -> dict[int, Microbatches]:
         """By rank, as they ran."""
         file = self.folder / "batch.safetensors"
         try:
@@ -191,13 +200,15 @@ class Incident:
         entries = self.record["documents"]
         if sum(entry["tokens"] for entry in entries) != len(arrays["tokens"]):
             raise UserError(f"{file} does not belong to its incident.json. Copy the whole folder again.")
-        shares: dict[int, dict[int, list[Document]]] = {}
+        microbatches_by_rank: dict[int, dict[int, list[Document]]] = {}
         start = 0
         for entry in entries:
             span = slice(start, start := start + entry["tokens"])
-            piece = Document(arrays["tokens"][span], arrays["supervised"][span], entry["origin"])
-            shares.setdefault(entry["rank"], {}).setdefault(entry["micro_batch"], []).append(piece)
-        return {rank: list(batches.values()) for rank, batches in shares.items()}
+            doc = Document(arrays["tokens"][span], arrays["supervised"][span], entry["origin"])
+            microbatches_by_rank.setdefault(entry["rank"], {}).setdefault(entry["micro_batch"], []).append(
+                doc
+            )
+        return {rank: list(batches.values()) for rank, batches in microbatches_by_rank.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for file in sorted(self.folder.glob("weights-*.safetensors")):

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tt_ext.attention.documents import Backend, Documents
+from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.schema import Injection
 from tt_ext.data.batch import Batch
-from tt_ext.data.stream import Share
+from tt_ext.data.loader import Microbatches
+from tt_ext.distributed import shards
 from tt_ext.guard.gradients import local_gradients
-from tt_ext.models import shards
-from tt_ext.models.model import Model
+from tt_ext.models.torchtune.causal_lm import Model
 
 _SPIKE = 1e4
 _DRIFT = 0.1  # of a slow divergence: the noise that each step adds to the trained weights
@@ -35,14 +35,14 @@ class Injector:
         elif plan.fault is not None:
             student.decoder.layers[-1].register_forward_hook(self._spoil)
 
-    def before_step(self, step: int, rank: int, share: Share) -> Share:
+    def before_step(self, step: int, rank: int, microbatches: Microbatches) -> Microbatches:
         self._attempts = 0
-        if self._is_due(step, rank) and self.plan.fault == "poisoned_document" and share[0]:
-            self.poisoned = [share[0][-1].origin]
+        if self._is_due(step, rank) and self.plan.fault == "poisoned_document" and microbatches[0]:
+            self.poisoned = [microbatches[0][-1].origin]
         if self._is_due(step, rank) and self.plan.fault == "signal":
             os.kill(os.getpid(), signal.SIGUSR1)
         if not self._is_due(step, self.plan.rank):
-            return share
+            return microbatches
         # These strike all ranks alike.
         if self.plan.fault == "divergence":
             for parameter in self.student.trained().values():
@@ -52,8 +52,8 @@ class Injector:
             for weight in map(shards.local, self.student.trained().values()):
                 weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=_DRIFT)
         if self.plan.fault == "no_labels":
-            return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in share]
-        return share
+            return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in microbatches]
+        return microbatches
 
     def before_batch(self, step: int, rank: int, batch: Batch) -> None:
         is_due = self._is_due(step, rank) and not (self.plan.fault == "one_off" and self._attempts)
@@ -83,17 +83,17 @@ class Injector:
             return _ScaleGradient.apply(output, _SPIKE if self._fault == "spike" else torch.nan)
         if self._fault == "poisoned_document" and self._batch.documents:
             factors = output.new_full((output.shape[1], 1), torch.nan)
-            by_document = self._batch.places.split(self._batch.lengths)
-            for piece, places in zip(self._batch.documents, by_document, strict=True):
-                if piece.origin not in self.poisoned:
+            by_document = self._batch.expand_index.split(self._batch.lengths)
+            for doc, places in zip(self._batch.documents, by_document, strict=True):
+                if doc.origin not in self.poisoned:
                     factors[places] = 1
             return output * factors
         return output
 
-    def _spoiled(self, backend: Backend) -> Backend:
+    def _spoiled(self, backend: AttentionFactory) -> AttentionFactory:
         injector = self
 
-        class Spoiled(Documents):
+        class Spoiled(PackedAttention):
             @torch.compiler.disable
             def attend(self, *args: Any, **kwargs: Any) -> Tensor:
                 output = backend(self.lengths).attend(*args, **kwargs)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tt_ext.guard.health import Measure
+from tt_ext.guard.health import StepMetrics
 
 _HIGHEST = 2.0**16
 _GROW_AFTER = 1000  # steps with no overflow
@@ -15,17 +15,17 @@ class LossScaler:
     scale: float = _HIGHEST
     calm_steps: int = 0
 
-    def run(self, attempt: Callable[[float], Measure]) -> Measure:
+    def run(self, attempt: Callable[[float], StepMetrics]) -> StepMetrics:
         """Lowers the scale until the gradient is finite. If no scale helps, that is a real fault."""
         scale = self.scale
         while True:
-            measure = attempt(scale)
-            if math.isfinite(measure.grad_norm) or not math.isfinite(measure.loss) or scale == 1:
+            metrics = attempt(scale)
+            if math.isfinite(metrics.grad_norm) or not math.isfinite(metrics.loss) or scale == 1:
                 break
             scale = max(1.0, scale / 4)
-        if math.isfinite(measure.grad_norm):
+        if math.isfinite(metrics.grad_norm):
             self.calm_steps = self.calm_steps + 1 if scale == self.scale else 0
             self.scale = scale
             if self.calm_steps >= _GROW_AFTER:
                 self.scale, self.calm_steps = min(_HIGHEST, 2 * scale), 0
-        return measure
+        return metrics

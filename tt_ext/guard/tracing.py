@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from tt_ext.data.batch import Batch
-from tt_ext.models.loading import is_finite
+from tt_ext.models.torchtune.loading import is_finite
 
 
 @dataclass(frozen=True)
-class Culprit:
+class FirstBadModule:
     model: str  # student or teacher
     module: str
     direction: Literal["forward", "backward"]
@@ -25,9 +25,13 @@ class Culprit:
     )  # those that it touched, if it spared others beside them
 
 
-def earliest(culprits: Iterable[Culprit | None]) -> Culprit | None:
+def earliest(culprits: Iterable[FirstBadModule | None]) -> FirstBadModule | None:
     """Of the ranks' findings: a forward pass comes before any backward pass."""
-    return min(filter(None, culprits), key=lambda culprit: culprit.direction == "backward", default=None)
+    return min(
+        filter(None, culprits),
+        key=lambda first_bad_module: first_bad_module.direction == "backward",
+        default=None,
+    )
 
 
 class Tracer:
@@ -35,7 +39,7 @@ class Tracer:
 
     batch: Batch
     rank: int
-    first: Culprit | None = None
+    first: FirstBadModule | None = None
 
     @contextmanager
     def watching(self, models: Mapping[str, nn.Module]) -> Iterator[None]:
@@ -73,7 +77,7 @@ class Tracer:
         if self.first is None and tensor.is_floating_point() and not is_finite(tensor.detach()):
             # The head is a function, not a module, when it is tied.
             name = module.replace("output.linear", "output") or "loss"
-            self.first = Culprit(model, name, direction, self.rank, self._documents(tensor))
+            self.first = FirstBadModule(model, name, direction, self.rank, self._documents(tensor))
 
     def _documents(self, tensor: Tensor) -> list[str]:
         batch = self.batch
@@ -82,7 +86,7 @@ class Tracer:
         places = (
             torch.isfinite(tensor[0])
             .flatten(1)
-            .all(1)[batch.places]
+            .all(1)[batch.expand_index]
             .logical_not()
             .nonzero()[:, 0]
             .cpu()

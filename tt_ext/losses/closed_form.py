@@ -28,7 +28,7 @@ def loss_and_gradient(
     log_t = at_least_fp32(teacher[:, :width])
     log_t = _log_softmax_(log_t if temperature == 1 else log_t.div_(temperature))
 
-    rows, slope = _DIVERGENCES[divergence.name](
+    rows, grad_logits = _DIVERGENCES[divergence.name](
         s, log_s.clamp_(min=LOG_ZERO), log_t.clamp_(min=LOG_ZERO), divergence.beta
     )
     kd_rows = rows * temperature**2
@@ -36,7 +36,7 @@ def loss_and_gradient(
         return class_rows, kd_rows, None
     class_weight, kd_weight = weights
     gradient = p.scatter_add_(1, targets[:, None], p.new_full((len(p), 1), -1.0)).mul_(class_weight)
-    gradient[:, :width].add_(slope, alpha=kd_weight * temperature)
+    gradient[:, :width].add_(grad_logits, alpha=kd_weight * temperature)
     return class_rows, kd_rows, gradient
 
 
@@ -78,9 +78,9 @@ def _jsd(s: Tensor, log_s: Tensor, log_t: Tensor, beta: float) -> tuple[Tensor, 
     t = log_t.exp()
     # Where the mixture underflows, s and t are 0 too, so any finite log will do.
     log_m = s.mul(1 - beta).add_(t, alpha=beta).clamp_(min=torch.finfo(s.dtype).tiny).log_()
-    student_rows, slope = _expectation(s, log_s.sub_(log_m))
+    student_rows, grad_logits = _expectation(s, log_s.sub_(log_m))
     teacher_rows = -log_m.sub_(log_t).mul_(t).sum(-1)
-    return beta * teacher_rows + (1 - beta) * student_rows, slope.mul_(1 - beta)
+    return beta * teacher_rows + (1 - beta) * student_rows, grad_logits.mul_(1 - beta)
 
 
 def _tvd(s: Tensor, log_s: Tensor, log_t: Tensor, _beta: float) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torchtune.modules import loss as stock
 
 from tt_ext.losses import reference
-from tt_ext.losses.cross_entropy import CEWithChunkedOutputLoss
 from tt_ext.losses.distill_loss import DistillLoss
 from tt_ext.losses.fused import ChunkLoss, FusedObjective
-from tt_ext.losses.objective import LossWeights, Objective, Readout, Terms
+from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective
 from tt_ext.losses.reference import Divergence
-from tt_ext.runtime.console import say
+from tt_ext.utils.logging import logger
 
 Loss = Callable[..., Tensor]
 
@@ -36,15 +35,19 @@ def choose_objectives(
     ours = _as_distill_loss(kd_loss)
     if ours is None or not _is_plain_cross_entropy(class_loss):
         other = kd_loss if ours is None else class_loss
-        say(f"Loss: {_name(other)} has no fused form, so it gets whole logits, which take more memory.")
+        logger.info(
+            f"Loss: {_name(other)} has no fused form, so it gets whole logits, which take more memory."
+        )
         on_logits = LogitsObjective(class_loss, ours or kd_loss, vocabulary)
         return Objectives(on_logits, on_logits)
     if ours is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
-        say(
+        logger.info(
             f"Loss: using the fused loss, which has the gradient of {_name(class_loss)} and {_name(kd_loss)}."
         )
     if type(kd_loss) in _STOCK_FORWARD_KL:
-        say("Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy.")
+        logger.info(
+            "Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy."
+        )
     divergence = dataclasses.replace(ours.divergence, vocabulary=vocabulary)
     fused = FusedObjective(divergence, ours.chunk_size, fastest(divergence))
     # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
@@ -60,11 +63,13 @@ class LogitsObjective:
     kd_loss: Loss
     vocabulary: int | None
 
-    def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
+    def __call__(
+        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+    ) -> LossOutput:
         logits = student.logits().float()
         if len(targets) == 0:
             # Many losses give NaN for no rows. This zero still reaches every trained weight.
-            return Terms(logits.sum(), logits.new_zeros(2, dtype=torch.float64))
+            return LossOutput(logits.sum(), logits.new_zeros(2, dtype=torch.float64))
         with torch.no_grad():
             teacher_logits = teacher.logits(student=logits).float()
         means = [
@@ -72,7 +77,7 @@ class LogitsObjective:
             _call(self.kd_loss, [x[:, : self.vocabulary] for x in (logits, teacher_logits)], targets),
         ]
         sums = torch.stack([mean.double() for mean in means]) * len(targets)
-        return Terms(weights[0] * sums[0] + weights[1] * sums[1], sums.detach())
+        return LossOutput(weights[0] * sums[0] + weights[1] * sums[1], sums.detach())
 
 
 def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:
@@ -95,7 +100,10 @@ def _is_plain_cross_entropy(loss: Loss) -> bool:
         return False  # It leaves out a real token.
     if type(loss) is nn.CrossEntropyLoss:
         return loss.weight is None and loss.label_smoothing == 0 and loss.reduction == "mean"
-    return type(loss) in (stock.CEWithChunkedOutputLoss, CEWithChunkedOutputLoss)
+    # Read from the class itself, since a subclass inherits the attribute but may compute anything.
+    return type(loss) is stock.CEWithChunkedOutputLoss or vars(type(loss)).get(
+        "is_plain_cross_entropy", False
+    )
 
 
 def _name(loss: Loss) -> str:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from tt_ext.errors import UserError, suggest
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import Readout
+from tt_ext.losses.objective import HiddenStates
 from tt_ext.losses.reference import Divergence, DivergenceName
-from tt_ext.runtime.console import warn
+from tt_ext.utils.logging import logger
 
 Logits = Tensor | list[Tensor]
 
@@ -72,7 +72,7 @@ class DistillLoss(nn.Module):
             kept = targets != self.ignore_index
             cut = _real_tokens(student.shape[1], teacher.shape[1])
             objective = FusedObjective(dataclasses.replace(self.divergence, vocabulary=cut), self.chunk_size)
-            ours, theirs = (Readout(logits[kept], torch.clone) for logits in (student, teacher.detach()))
+            ours, theirs = (HiddenStates(logits[kept], torch.clone) for logits in (student, teacher.detach()))
             shares.append(objective(ours, theirs, targets[kept], (0.0, 1 / count)).loss)
         return torch.stack(shares).sum().to(torch.promote_types(student.dtype, torch.float32))
 
@@ -91,7 +91,7 @@ def _real_tokens(student_rows: int, teacher_rows: int) -> int | None:
         return None
     if (student_rows, teacher_rows) not in REAL_TOKENS:
         REAL_TOKENS[student_rows, teacher_rows] = min(student_rows, teacher_rows)
-        warn(
+        logger.warning(
             f"the heads have {student_rows:,} and {teacher_rows:,} rows, and the wider one is cut on trust. "
             "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
         )

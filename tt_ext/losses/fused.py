@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.losses import closed_form
-from tt_ext.losses.objective import ChunkResult, LossWeights, Readout, Terms
+from tt_ext.losses.objective import ChunkResult, HiddenStates, LossOutput, LossWeights
 from tt_ext.losses.reference import Divergence, at_least_fp32
 
 GPU_CHUNK_SIZE, _CPU_CHUNK_SIZE = 1024, 256
@@ -23,7 +23,9 @@ class FusedObjective:
     chunk_loss: ChunkLoss = closed_form.loss_and_gradient
     chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each row
 
-    def __call__(self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights) -> Terms:
+    def __call__(
+        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+    ) -> LossOutput:
         """The weights come in here and not in backward, so half-precision gradients form at their final size."""
         hidden = student.hidden
         inputs = [hidden, *student.trained]
@@ -37,12 +39,12 @@ class FusedObjective:
             rows = slice(start, start + size)
             sums += self._chunk(student, teacher, targets, rows, weights, gradients)
         loss = weights[0] * sums[0] + weights[1] * sums[1]
-        return Terms(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, sums)
+        return LossOutput(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, sums)
 
     def _chunk(
         self,
-        student: Readout,
-        teacher: Readout,
+        student: HiddenStates,
+        teacher: HiddenStates,
         targets: Tensor,
         rows: slice,
         weights: LossWeights,
@@ -52,16 +54,16 @@ class FusedObjective:
         hidden = student.hidden[rows].detach().requires_grad_(bool(gradients))
         logits = student.head(hidden)
         with torch.no_grad():
-            class_rows, kd_rows, slope = self.chunk_loss(
+            class_rows, kd_rows, grad_logits = self.chunk_loss(
                 logits.detach(),
                 teacher.logits(rows, logits),
                 targets[rows],
                 self.divergence,
                 weights if gradients else None,
             )
-        if slope is not None:
+        if grad_logits is not None:
             # Autograd takes it through the head, so a LoRA head works and a frozen one costs nothing.
-            shares = torch.autograd.grad(logits, [hidden, *student.trained], slope.to(logits.dtype))
+            shares = torch.autograd.grad(logits, [hidden, *student.trained], grad_logits.to(logits.dtype))
             for total, share in zip([gradients[0][rows], *gradients[1:]], shares, strict=True):
                 total.add_(share)
         return torch.stack([class_rows, kd_rows]).sum(1, dtype=torch.float64)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Readout:
+class HiddenStates:
     """A model's logits at the supervised tokens, not yet multiplied out."""
 
     hidden: Tensor  # [rows, dim]
@@ -27,12 +27,12 @@ ChunkResult = tuple[Tensor, Tensor, Tensor | None]
 """The class loss and the divergence by row, and the gradient in the student's logits if it was asked for."""
 
 
-class Terms(NamedTuple):
+class LossOutput(NamedTuple):
     loss: Tensor  # the weighted sum of the two sums; call backward on it
     sums: Tensor  # float64 [2], detached: class loss and divergence, summed over the rows
 
 
 class Objective(Protocol):
     def __call__(
-        self, student: Readout, teacher: Readout, targets: Tensor, weights: LossWeights
-    ) -> Terms: ...
+        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+    ) -> LossOutput: ...

@@ -10,14 +10,14 @@ from tt_ext.losses import closed_form
 from tt_ext.losses.fused import ChunkLoss
 from tt_ext.losses.objective import ChunkResult, LossWeights
 from tt_ext.losses.reference import Divergence
-from tt_ext.runtime.console import say, warn
+from tt_ext.utils.logging import logger
 
 
 def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
     """As `reference.loss_and_gradient`, but the gradient takes the place of the student's logits."""
-    from tt_ext.kernels import distill_loss
+    from tt_ext.losses import triton_kernel as distill_loss
 
     student, teacher, targets = (
         x if x.stride(-1) == 1 else x.contiguous() for x in (student, teacher, targets)
@@ -49,9 +49,11 @@ def fastest_chunk_loss(
     except Exception as error:  # No Triton, no C compiler, an old driver: each has errors of its own.
         failure = first_line(error)
     if failure:
-        warn(f"the Triton loss kernel failed its self-check ({failure}), so the loss runs in PyTorch.")
+        logger.warning(
+            f"the Triton loss kernel failed its self-check ({failure}), so the loss runs in PyTorch."
+        )
         return closed_form.loss_and_gradient
-    say("Loss: the Triton kernel passed its self-check.")
+    logger.info("Loss: the Triton kernel passed its self-check.")
     return loss_and_gradient
 
 

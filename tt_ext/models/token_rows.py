@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tt_ext.models.weights import Weights
-from tt_ext.runtime.files import read_json
+from tt_ext.utils.files import read_json
 
 TrainTokens = Literal["auto"] | list[str | int] | None
 

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.models.names import hf_name, without_wrappers
-from tt_ext.runtime.files import read_json
-from tt_ext.runtime.hub import downloaded_folder, model_folder
+from tt_ext.models.torchtune.names import hf_name, without_wrappers
+from tt_ext.utils.files import read_json
+from tt_ext.utils.hub import downloaded_folder, model_folder
 
 Shape = tuple[int, ...]
 
@@ -46,18 +46,16 @@ class Weights(abc.ABC):
     def check_fit(self, wanted: Mapping[str, Shape], spare: Iterable[str] = ()) -> None:
         """Refuse a checkpoint whose tensors are not those that the model has."""
         stored = {self.stored_name(name): shape for name, shape in wanted.items()}
-        way_out = (
-            "The model's settings and its weights do not belong together: check both, or download again."
-        )
+        hint = "The model's settings and its weights do not belong together: check both, or download again."
         for name, shape in stored.items():
             if name not in self.shapes:
-                raise UserError(f"{self.label} has no tensor {name}. {way_out}")
+                raise UserError(f"{self.label} has no tensor {name}. {hint}")
             if self.shapes[name] != shape:
-                raise UserError(f"{self.label}: {name} has shape {self.shapes[name]}, not {shape}. {way_out}")
+                raise UserError(f"{self.label}: {name} has shape {self.shapes[name]}, not {shape}. {hint}")
         unused = self.shapes.keys() - stored.keys() - {self.stored_name(name) for name in spare}
         if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
             raise UserError(
-                f"{self.label} has a tensor {min(unused)} that the model has no place for. {way_out}"
+                f"{self.label} has a tensor {min(unused)} that the model has no place for. {hint}"
             )
 
     @functools.cached_property

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.errors import first_line
-from tt_ext.runtime import files
-from tt_ext.runtime.console import warn
+from tt_ext.utils import files
+from tt_ext.utils.logging import logger
 
 Line = dict[str, Any]
 
@@ -26,7 +26,7 @@ class MetricsFile:
     def read(self) -> list[Line]:
         lines, damaged = self._parse()
         if damaged:
-            warn(f"{self._describe(damaged)} Left out.")
+            logger.warning(f"{self._describe(damaged)} Left out.")
         return lines
 
     def cut_back(self, step: int) -> list[Line]:
@@ -38,7 +38,7 @@ class MetricsFile:
                 aside = self.path.with_name(f"{self.path.name}.damaged")
                 with aside.open("ab") as file:
                     file.writelines(text + b"\n" for text in damaged.values())
-                warn(f"{self._describe(damaged)} Moved to {aside}.")
+                logger.warning(f"{self._describe(damaged)} Moved to {aside}.")
             files.write_text(self.path, _as_text(kept))
         self._unwritten, self._torn_at = [], None
         return kept
@@ -52,13 +52,15 @@ class MetricsFile:
         try:
             files.sync(self.path)
         except OSError as error:
-            warn(f"cannot flush {self.path} to the disk: {first_line(error)}.")
+            logger.warning(f"cannot flush {self.path} to the disk: {first_line(error)}.")
 
     def close(self) -> None:
         self._flush()
         if self._unwritten:
             first, last = self._unwritten[0]["step"], self._unwritten[-1]["step"]
-            warn(f"the metrics of steps {first} to {last} are lost: {self.path} could not be written.")
+            logger.warning(
+                f"the metrics of steps {first} to {last} are lost: {self.path} could not be written."
+            )
 
     def _flush(self) -> None:
         if not self._unwritten:
@@ -76,7 +78,7 @@ class MetricsFile:
                 with suppress(OSError):  # So that a reader meets no half line in the meantime.
                     os.truncate(self.path, self._torn_at)
             if not is_retry:
-                warn(
+                logger.warning(
                     f"cannot write {self.path}: {first_line(error)}. Training goes on, and the lines wait in memory. "
                     "Free some space before the next checkpoint."
                 )

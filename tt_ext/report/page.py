@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from tt_ext.report.run import SCORE_COLUMNS, Run, score_rows
-from tt_ext.runtime import files
+from tt_ext.utils import files
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Protocol
 
 from tt_ext.data.batch import Batch
-from tt_ext.losses.objective import Readout
-from tt_ext.models.model import Model
-from tt_ext.runtime.route import Route
-from tt_ext.runtime.world import World
+from tt_ext.distributed.world import World
+from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.utils.execution_mode import ExecutionMode
 
 
 @dataclass(frozen=True)
-class Profile:
+class ModelProfile:
     """What is known of a model before any weight loads."""
 
     label: str
@@ -22,15 +22,17 @@ class Profile:
     context: int | None
 
 
-def profile_of(model: Model) -> Profile:
+def profile_of(model: Model) -> ModelProfile:
     weights = model.weights
-    return Profile(weights.label, weights.folder, model.vocabulary, model.size, model.decoder.max_seq_len)
+    return ModelProfile(
+        weights.label, weights.folder, model.vocabulary, model.size, model.decoder.max_seq_len
+    )
 
 
 class Teacher(Protocol):
-    profile: Profile
+    profile: ModelProfile
     model: Model | None  # None if no body runs
 
     def load(self, world: World) -> None: ...
 
-    def readout(self, batch: Batch, route: Route) -> Readout: ...
+    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates: ...

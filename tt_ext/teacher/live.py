@@ -5,15 +5,15 @@ from torchtune.modules import TransformerDecoder
 
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
-from tt_ext.losses.objective import Readout
-from tt_ext.models.architecture import read_architecture
-from tt_ext.models.model import Model
-from tt_ext.models.pretrained import build_pretrained
-from tt_ext.models.quantized import Scheme
+from tt_ext.distributed.world import World
+from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.quantize import Scheme
+from tt_ext.models.torchtune.architecture import read_architecture
+from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.models.torchtune.pretrained import build_pretrained
 from tt_ext.models.weights import HFWeights
-from tt_ext.runtime.route import Route
-from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import profile_of
+from tt_ext.utils.execution_mode import ExecutionMode
 
 
 def from_pretrained(
@@ -41,5 +41,5 @@ class LiveTeacher:
         self.body.load(world, seed=0)
 
     @torch.no_grad()
-    def readout(self, batch: Batch, route: Route) -> Readout:
-        return self.body.readout(batch, route)
+    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        return self.body.readout(batch, mode)

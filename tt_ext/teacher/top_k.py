@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tt_ext.losses.objective import Readout
+from tt_ext.losses.objective import HiddenStates
 from tt_ext.losses.reference import LOG_ZERO
 
 
@@ -18,7 +18,7 @@ def truncate(logits: Tensor, k: int, temperature: float) -> tuple[Tensor, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopKReadout(Readout):
+class TopKReadout(HiddenStates):
     """`hidden` holds the log-probabilities.
 
     The tail's mass is spread in the student's own proportions. Every divergence then equals, in value and

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.console import say, warn
-from tt_ext.teacher.interface import Profile
+from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
+from tt_ext.utils.logging import logger
 
 _PROBES = (
     "The quick brown fox doesn't jump; I'LL say it's 1234567890 o'clock, or 3.14159 in 2024.",
@@ -16,11 +16,11 @@ _PROBES = (
     "caf\u00e9 cafe\u0301 \ufb01n \uff21\uff22 Stra\u00dfe"
     " \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \U0001f600",
 )
-_WAY_OUT = "Choose a teacher from the student's own family, with the same tokenizer."
+_HINT = "Choose a teacher from the student's own family, with the same tokenizer."
 
 
 @dataclass(frozen=True)
-class Fit:
+class VocabMatch:
     """A teacher that can teach this student."""
 
     cut: int | None  # take the divergence over this many tokens; None for both whole heads
@@ -28,7 +28,9 @@ class Fit:
     conflicts: dict[int, str] = field(default_factory=dict)  # ids that the data must not use, and why
 
 
-def check_pair(student: Profile, teacher: Profile, ours: Vocabulary | None, max_seq_len: int | None) -> Fit:
+def check_pair(
+    student: ModelProfile, teacher: ModelProfile, ours: Vocabulary | None, max_seq_len: int | None
+) -> VocabMatch:
     """Reads configs and tokenizer files only. `ours` is the vocabulary that the data is tokenised with."""
     theirs = read_vocabulary(teacher.folder)
     narrower = min(student.vocabulary, teacher.vocabulary)
@@ -39,7 +41,7 @@ def check_pair(student: Profile, teacher: Profile, ours: Vocabulary | None, max_
         sizes = [v.size for v in (ours, theirs) if v.special] or [narrower]
         real = min(narrower, *sizes)
     elif same_width:
-        warn(
+        logger.warning(
             f"{(teacher if ours else student).label} has no tokenizer files, so only the sizes were compared."
         )
         conflicts, real = {}, narrower
@@ -50,16 +52,16 @@ def check_pair(student: Profile, teacher: Profile, ours: Vocabulary | None, max_
             "that the rest is padding. Download its tokenizer into that folder."
         )
     if not same_width:
-        say(
+        logger.info(
             f"Vocabulary: the same tokens, but heads of {student.vocabulary:,} (student) and "
             f"{teacher.vocabulary:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
         )
     if conflicts:
-        warn(
+        logger.warning(
             f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_few(conflicts)}."
         )
     _warn_of_odd_pairs(student, teacher, max_seq_len)
-    return Fit(None if same_width else real, real, conflicts)
+    return VocabMatch(None if same_width else real, real, conflicts)
 
 
 def compare(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str) -> dict[int, str]:
@@ -82,7 +84,7 @@ def compare(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str
             f"The tokenizers differ: {our_name} has {len(ours.tokens):,} tokens, {their_name} has "
             f"{len(theirs.tokens):,}, and {len(ordinary):,} ids mean different things:\n"
             + "".join(f"  {difference(number)}\n" for number in ordinary[:4])
-            + _WAY_OUT
+            + _HINT
         )
     _compare_splitting(ours, theirs, our_name, their_name)
     is_listed = all(v.special or v.kind != "tiktoken" for v in (ours, theirs))
@@ -98,7 +100,7 @@ def _compare_splitting(ours: Vocabulary, theirs: Vocabulary, our_name: str, thei
     same_rules = not comparable or ours.rules is None or theirs.rules is None or ours.rules == theirs.rules
     if ours.kind != theirs.kind or ours.encode is None or theirs.encode is None:
         if not same_rules and {ours.kind, theirs.kind} == {"tokenizer.json", "vocab.json"}:
-            raise UserError(f"The tokenizers differ: {refusal}: their merges are not the same.\n{_WAY_OUT}")
+            raise UserError(f"The tokenizers differ: {refusal}: their merges are not the same.\n{_HINT}")
         return
     for text in _probe_texts(ours, thorough=not same_rules):
         if (mine := ours.encode(text)) != (other := theirs.encode(text)):
@@ -106,9 +108,9 @@ def _compare_splitting(ours: Vocabulary, theirs: Vocabulary, our_name: str, thei
             shown = [
                 [v.tokens.get(n) for n in ids[at : at + 4]] for v, ids in ((ours, mine), (theirs, other))
             ]
-            raise UserError(f"The tokenizers differ: {refusal}:\n  {shown[0]} against {shown[1]}\n{_WAY_OUT}")
+            raise UserError(f"The tokenizers differ: {refusal}:\n  {shown[0]} against {shown[1]}\n{_HINT}")
     if not same_rules:
-        warn(
+        logger.warning(
             f"the merges in {ours.file} and {theirs.file} differ, though no text was found that they split apart."
         )
 
@@ -125,21 +127,23 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
         yield from (vocabulary.decode([number]) for number in ordinary)
 
 
-def _warn_of_odd_pairs(student: Profile, teacher: Profile, max_seq_len: int | None) -> None:
+def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
     if student.folder.resolve() == teacher.folder.resolve():
-        warn(f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach.")
+        logger.warning(
+            f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach."
+        )
     elif teacher.size and student.size and teacher.size < student.size:
-        warn(
+        logger.warning(
             f"the teacher ({teacher.size:,} parameters) is smaller than the student ({student.size:,}). "
             "Are they the wrong way round?"
         )
     templates = [read_chat_template(model.folder) for model in (student, teacher)]
     if all(templates) and templates[0] != templates[1]:
-        warn(
+        logger.warning(
             "the chat templates differ. Both models read chats in the student's, which is new to the teacher."
         )
     if max_seq_len and teacher.context and teacher.context < max_seq_len:
-        warn(
+        logger.warning(
             f"the teacher's context is {teacher.context:,} tokens, less than max_seq_len {max_seq_len:,}. "
             "It will teach badly past that point: lower tokenizer.max_seq_len."
         )

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from tt_ext.compat.pytorch import multiply_
 from tt_ext.data.batch import Batch, in_parts, supervised_count
-from tt_ext.data.stream import Share
+from tt_ext.data.loader import Microbatches
+from tt_ext.distributed import shards
+from tt_ext.distributed.world import World
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
 from tt_ext.guard.gradients import local_gradients, squared_norm
-from tt_ext.guard.health import Measure
+from tt_ext.guard.health import StepMetrics
 from tt_ext.guard.injection import Injector
-from tt_ext.guard.tracing import Culprit, Tracer, earliest
+from tt_ext.guard.tracing import FirstBadModule, Tracer, earliest
 from tt_ext.losses.components import Objectives
-from tt_ext.losses.objective import LossWeights, Terms
-from tt_ext.models import shards
-from tt_ext.models.loading import is_finite
-from tt_ext.runtime.route import Route
-from tt_ext.runtime.world import World
-from tt_ext.training.pair import Pair
+from tt_ext.losses.objective import LossOutput, LossWeights
+from tt_ext.models.torchtune.loading import is_finite
+from tt_ext.training.setup import Pair
+from tt_ext.utils.execution_mode import ExecutionMode
 
 # Longer rows make a CPU no faster, so there a micro-batch's documents go through in parts, in less memory.
 _CPU_ROW = 1024
@@ -39,29 +39,39 @@ class Engine:
     injector: Injector
     after_batch: Callable[[], None] = lambda: None
 
-    def terms(self, batch: Batch, route: Route, weights: LossWeights) -> Terms:
-        teacher = self.pair.teacher.readout(batch, route)
-        student = self.pair.student.readout(batch, route)
-        objective = self.objectives.fast if route.fused_loss else self.objectives.safe
+    def terms(self, batch: Batch, mode: ExecutionMode, weights: LossWeights) -> LossOutput:
+        teacher = self.pair.teacher.readout(batch, mode)
+        student = self.pair.student.readout(batch, mode)
+        objective = self.objectives.fast if mode.fused_loss else self.objectives.safe
         return objective(student, teacher, batch.targets, weights)
 
 
 class TrainingStep:
     def __init__(
-        self, engine: Engine, number: int, shares: dict[int, Share], tokens: int, labelled: bool
+        self,
+        engine: Engine,
+        number: int,
+        microbatches_by_rank: dict[int, Microbatches],
+        tokens: int,
+        labelled: bool,
     ) -> None:
         """`shares` is by rank: this rank's own, or in a replay everyone's. `tokens` counts all ranks.
 
         The student's own samples are not `labelled`: they have no right answer, so no class loss.
         """
-        self.engine, self.number, self.shares, self.tokens = engine, number, shares, tokens
+        self.engine, self.number, self.microbatches_by_rank, self.tokens = (
+            engine,
+            number,
+            microbatches_by_rank,
+            tokens,
+        )
         ratio = engine.pair.config.kd_ratio
         self._mix, self.labelled = ((1 - ratio) * labelled, ratio), labelled
         self._tracer: Tracer | None = None
 
-    def attempt(self, route: Route, loss_scale: float = 1.0) -> Measure:
+    def attempt(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
         world, student = self.engine.world, self.engine.pair.student
-        self.accumulate(route, loss_scale)
+        self.accumulate(mode, loss_scale)
         gradients = local_gradients(student.trained().values())
         if loss_scale != 1 and gradients:
             multiply_(gradients, 1 / loss_scale)
@@ -70,9 +80,9 @@ class TrainingStep:
         class_sum, kd_sum, squares = totals.tolist()
         class_loss, kd_loss = class_sum / self.tokens if self.labelled else 0.0, kd_sum / self.tokens
         loss = self._mix[0] * class_loss + self._mix[1] * kd_loss
-        return Measure(loss, class_loss, kd_loss, math.sqrt(squares), self.tokens)
+        return StepMetrics(loss, class_loss, kd_loss, math.sqrt(squares), self.tokens)
 
-    def accumulate(self, route: Route, loss_scale: float = 1.0) -> None:
+    def accumulate(self, mode: ExecutionMode, loss_scale: float = 1.0) -> None:
         """Forward and backward over every micro-batch. It reads no value, so it runs on fake tensors too."""
         engine, world, student = self.engine, self.engine.world, self.engine.pair.student
         student.backbone.zero_grad()
@@ -81,25 +91,25 @@ class TrainingStep:
         self._sums = torch.zeros(2, dtype=torch.float64, device=world.device)
         for batch, is_last in self._batches():
             student.reduce_gradients(now=is_last)
-            terms = engine.terms(batch, route, (scale * self._mix[0], scale * self._mix[1]))
+            terms = engine.terms(batch, mode, (scale * self._mix[0], scale * self._mix[1]))
             terms.loss.backward()
             self._sums += terms.sums
             engine.after_batch()
-        engine.injector.after_backward(self.number, list(self.shares))
+        engine.injector.after_backward(self.number, list(self.microbatches_by_rank))
 
     def _batches(self) -> Iterator[tuple[Batch, bool]]:
         engine = self.engine
-        for rank, share in self.shares.items():
+        for rank, microbatches in self.microbatches_by_rank.items():
             # Dropout follows from this alone, so a rerun, a resume and a replay need no saved random state.
             torch.manual_seed(seed_of(engine.seed, self.number, rank))
-            if engine.pair.card is None and engine.world.mesh is None:
-                share = [part for documents in share for part in in_parts(documents, _CPU_ROW)]
-            for index, documents in enumerate(share, 1):
+            if engine.pair.gpu is None and engine.world.mesh is None:
+                microbatches = [part for documents in microbatches for part in in_parts(documents, _CPU_ROW)]
+            for index, documents in enumerate(microbatches, 1):
                 batch = Batch.of(documents, engine.world.device)
                 engine.injector.before_batch(self.number, rank, batch)
                 if self._tracer is not None:
                     self._tracer.batch, self._tracer.rank = batch, rank
-                yield batch, index == len(share)
+                yield batch, index == len(microbatches)
 
     def symptoms(self) -> Symptoms:
         trained = self.engine.pair.student.trained()
@@ -119,17 +129,17 @@ class TrainingStep:
             huge_weights=_first_few([found[3] for found in ranks]),
         )
 
-    def locate(self, route: Route) -> Culprit | None:
+    def locate(self, mode: ExecutionMode) -> FirstBadModule | None:
         engine = self.engine
         self._tracer = tracer = Tracer()
         with tracer.watching({name: model.decoder for name, model in engine.pair.models.items()}):
-            self.attempt(replace(route, compile=False))  # Hooks do not run inside a compiled layer.
+            self.attempt(replace(mode, compile=False))  # Hooks do not run inside a compiled layer.
         self._tracer = None
         return earliest(engine.world.gather(tracer.first))
 
 
-def count_tokens(share: Share) -> int:
-    return sum(supervised_count(documents) for documents in share)
+def count_tokens(microbatches: Microbatches) -> int:
+    return sum(supervised_count(documents) for documents in microbatches)
 
 
 def seed_of(seed: int, step: int, rank: int) -> int:

@@ -7,15 +7,15 @@ import torch
 
 from tt_ext.data.batch import Batch, supervised_count
 from tt_ext.data.samples import Document
-from tt_ext.runtime.console import progress
-from tt_ext.runtime.route import Route, safe_route
 from tt_ext.training.step import Engine
+from tt_ext.utils.console import progress
+from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 
 
 def mean_losses(
     engine: Engine,
     batches: Callable[[], Iterable[list[Document]]],
-    route: Route,
+    mode: ExecutionMode,
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
@@ -27,11 +27,11 @@ def mean_losses(
             if should_stop():
                 return None
             world.watchdog.progress(description.lower())
-            totals[:2] += engine.terms(Batch.of(documents, world.device), route, (0.0, 0.0)).sums
+            totals[:2] += engine.terms(Batch.of(documents, world.device), mode, (0.0, 0.0)).sums
             totals[2] += supervised_count(documents)
     class_sum, kd_sum, tokens = world.sum(totals).tolist()
-    if not math.isfinite(class_sum + kd_sum) and route != safe_route(route):
-        return mean_losses(engine, batches, safe_route(route), description, should_stop)
+    if not math.isfinite(class_sum + kd_sum) and mode != safe_mode(mode):
+        return mean_losses(engine, batches, safe_mode(mode), description, should_stop)
     return {
         "loss": ((1 - ratio) * class_sum + ratio * kd_sum) / tokens,
         "class_loss": class_sum / tokens,

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tt_ext.data.stream import Cursor, Stream
+from tt_ext.checkpoint.state import RunState
+from tt_ext.data.loader import Cursor, DataLoader
+from tt_ext.distributed import shards
 from tt_ext.guard.divergence import Score
-from tt_ext.models import shards
-from tt_ext.training.state import RunState
 from tt_ext.training.step import Engine, largest_magnitude
 from tt_ext.training.validation import mean_losses
 
@@ -15,8 +15,8 @@ _NEWEST_CHECKPOINTS = 3  # scored beside the last good one and the initial weigh
 class CheckpointHistory:
     """Implements `WeightHistory`."""
 
-    def __init__(self, engine: Engine, stream: Stream, state: RunState) -> None:
-        self.engine, self.stream, self.state = engine, stream, state
+    def __init__(self, engine: Engine, loader: DataLoader, state: RunState) -> None:
+        self.engine, self.loader, self.state = engine, loader, state
         self.holds_earlier_weights = False  # True while the student must not be saved
 
     def score_current(self) -> Score:
@@ -29,7 +29,7 @@ class CheckpointHistory:
     def _score_earlier(self) -> dict[int, Score]:
         state, checkpoints = self.state, self.state.checkpoints
         state.finish_save(must_succeed=False)
-        candidates = state.world.on_first(
+        candidates = state.world.on_main(
             lambda: {*checkpoints.steps()[-_NEWEST_CHECKPOINTS:], checkpoints.last_good_step() or 0, 0}
         )
         current = {name: shards.local(p).to("cpu", copy=True) for name, p in state.trained.items()}
@@ -55,8 +55,8 @@ class CheckpointHistory:
         return list(self.state.healthy_cursors) or [Cursor()]
 
     def _score(self, cursors: Sequence[Cursor]) -> Score:
-        batches = [documents for cursor in cursors for documents in self.stream.take(cursor)[0]]
-        losses = mean_losses(self.engine, lambda: batches, self.state.guard.route, "Scoring the weights")
+        batches = [documents for cursor in cursors for documents in self.loader.take(cursor)[0]]
+        losses = mean_losses(self.engine, lambda: batches, self.state.guard.mode, "Scoring the weights")
         assert losses is not None
         config = self.engine.pair.config
         # The score is compared with training losses, and on-policy steps have no class loss.

@@ -8,12 +8,12 @@ import numpy as np
 from torchtune.data import Message
 
 from tt_ext.data import stock
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.labels_v1 import layouts
 from tt_ext.data.labels_v1.template import text_with_calls
 from tt_ext.data.labels_v1.tokenizer import Tokenizer
 from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, from_token_ids
 from tt_ext.data.tokenising import Job
-from tt_ext.data.tokenizer import HFTokenizer
 from tt_ext.errors import first_line
 
 
@@ -72,10 +72,8 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
                 [from_token_ids(tokens, labels, item.get("attention_mask"), pad_id)], "mask" in item
             )
         cuts = np.cumsum(np.asarray(item["seq_lens"]))[:-1]
-        pieces = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
-        return Encoded(
-            [piece for pair in pieces if len((piece := from_token_ids(*pair, None, pad_id)).tokens)]
-        )
+        docs = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
+        return Encoded([doc for pair in docs if len((doc := from_token_ids(*pair, None, pad_id)).tokens)])
 
     parts = stock.dataset_job(dataset, block, tokenizer).parts
     known = fingerprint(tokenizer)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tt_ext.data.json_rows import Decimal, JsonText, from_json
+from tt_ext.data.io.json_rows import Decimal, JsonText, from_json
 from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow, Chat, Document, from_token_ids
 
 Sample = Chat | str | Document

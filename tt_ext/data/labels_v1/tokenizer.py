@@ -126,12 +126,12 @@ class ControlText:
         pairs: list[tuple[int, Span]] = []
         for number, span in zip(ids, offsets, strict=True):
             is_spelled = number in spellings and _MASK in masked_text[slice(*span)]
-            pieces = (
+            docs = (
                 self._plain.encode(spellings[number], add_special_tokens=False).ids
                 if is_spelled
                 else [number]
             )
-            pairs += [(piece, span) for piece in pieces]
+            pairs += [(doc, span) for doc in docs]
         return [number for number, _ in pairs], [span for _, span in pairs]
 
     @functools.cached_property

@@ -1,0 +1,45 @@
+"""The loss kernel, launched as the recipe does but only compiled, for each GPU. tests/gpu runs it."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tt_ext.attention.tiles import LISTED
+from tt_ext.losses import on_triton
+from tt_ext.losses.reference import Divergence
+from tt_ext.losses.triton_kernel import DIVERGENCES, WARPS, distill_loss_kernel
+
+
+@pytest.mark.parametrize("name", DIVERGENCES)
+@pytest.mark.parametrize("capability", LISTED, ids=str)
+def test_it_fits_shared_memory_and_spills_no_register(capability, name, tmp_path, monkeypatch):
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: target.arch,
+        get_current_stream=lambda _: 0,
+    )
+    kernels, run = [], distill_loss_kernel.run
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(
+        distill_loss_kernel, "run", lambda *a, **k: kernels.append(run(*a, **k | {"warmup": True}))
+    )
+    dtype = torch.float16 if capability < (8, 0) else torch.bfloat16
+    logits = [torch.empty(2, width, dtype=dtype) for width in (151_936, 152_064)]
+    for settings in (Divergence(name, 2.0, vocabulary=151_665), Divergence(name)):
+        on_triton.loss_and_gradient(*logits, torch.zeros(2).long(), settings, (0.5, 0.5))
+
+    assert len(kernels) == 2
+    for kernel in kernels:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        assert kernel.metadata.target == target
+        assert kernel.metadata.shared <= LISTED[capability]
+        assert (usage["STACK"], usage["LOCAL"]) == ("0", "0")
+        assert int(usage["REG"]) * 32 * WARPS <= 2**16

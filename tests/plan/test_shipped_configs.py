@@ -1,0 +1,63 @@
+import json
+import re
+
+import pytest
+import torch
+from support.processes import REPOSITORY
+from support.runs import CONFIG
+
+from tt_ext.cli import main
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.plan.hardware import GIB, hardware_for
+from tt_ext.commands.plan.known_models import KNOWN
+from tt_ext.commands.plan.plan import make_plan
+from tt_ext.config.loading import load_config
+from tt_ext.config.shipped import shipped_configs
+from tt_ext.errors import UserError
+from tt_ext.training.step import TrainingStep
+
+FOR_GPUS = [name for name in shipped_configs() if name != CONFIG]
+
+
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_it_fits_its_card_with_no_network_and_uses_it_as_the_docs_say(name):
+    config = load_config(name)
+    plan = make_plan(config, hardware_for(config, config.sized_for.gpu), look_for_spare=False)
+    assert plan.fits
+    assert plan.footprint.peak > 0.6 * plan.hardware.budget
+    stated = re.search(rf"`{name}`.*\| ([\d.]+) of ", (REPOSITORY / "docs/gpus.md").read_text())
+    assert plan.footprint.peak / GIB == pytest.approx(float(stated[1]), rel=0.03)
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
+    config = load_config(name)
+    pair = [
+        f"{role}={write_toy(tmp_path / role, KNOWN[getattr(config, role)]['model_type'], seed)}"
+        for seed, role in enumerate(("student", "teacher"))
+    ]
+    rows = [{"question": f"Is {n} odd?", "answer": "It may be."} for n in range(4)]
+    output = run(*pair, run.data(rows), "device=cpu", "on_policy.max_new_tokens=8", config=name)
+    assert output.column("skipped") == [False, False]
+    assert all(x.isfinite().all() for x in output.weights.values())
+
+
+def test_the_advice_for_a_smaller_card_makes_it_fit(capsys):
+    def plan(*overrides):
+        main(["plan", "--config", "t4_1.5B_to_0.5B", "--gpu", "t4", "--json", "batch_size=4", *overrides])
+        return json.loads(capsys.readouterr().out)
+
+    before = plan("enable_activation_checkpointing=False")
+    assert not before["fits"]
+    after = plan("enable_activation_checkpointing=False", *before["advice"]["overrides"])
+    assert after["fits"]
+    assert (after["peak"], after["tokens"]) == (before["advice"]["peak"], before["tokens"])
+
+
+def test_running_out_of_memory_ends_with_advice(run, monkeypatch):
+    monkeypatch.setattr(TrainingStep, "accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(
+        UserError, match=r"(?s)ran out of memory.*add batch_size=\d gradient_accumulation_steps"
+    ):
+        run("batch_size=2")

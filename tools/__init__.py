@@ -1,0 +1,1 @@
+"""Scripts for working on tt_ext. They are not in the wheel."""

@@ -1,0 +1,91 @@
+"""The ways to attend, from the fastest to the one that always works."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch.nn.attention.flex_attention import FlexKernelOptions
+
+from tt_ext.attention.flex import Flex
+from tt_ext.attention.packed import AttentionFactory, PackedAttention
+from tt_ext.attention.tiles import Options, kernel_options, uniform_tiles
+from tt_ext.attention.varlen import Varlen
+from tt_ext.config.schema import AttentionConfig
+from tt_ext.errors import UserError, suggest
+from tt_ext.utils.device import GpuInfo
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """What one model asks of attention."""
+
+    queries: int
+    keys: int
+    dim: int
+    dtype: torch.dtype
+    backward: bool
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class BackendCandidate:
+    kind: Literal["flex", "flex_autotune", "varlen", "sdpa"]
+    name: str
+    options: Options = field(default_factory=dict)
+
+    def backend(self, dtype: torch.dtype) -> AttentionFactory:
+        if self.kind == "sdpa":
+            return PackedAttention
+        if self.kind == "varlen":
+            return functools.partial(Varlen, dtype=dtype)
+        return functools.partial(Flex, dtype=dtype, options=self.options, autotune=self.kind != "flex")
+
+    def unsupported_reason(self, heads: AttentionSpec, gpu: GpuInfo | None) -> str | None:
+        """What rules it out, where no probe is needed to tell."""
+        if self.kind == "varlen" and (gpu is None or gpu.capability < (8, 0)):
+            return "it needs a GPU of capability 8.0 or later"
+        if self.kind == "varlen" and heads.dtype == torch.float32:
+            return "it has no fp32"
+        if self.kind.startswith("flex") and gpu is None and heads.backward:
+            return "it has no backward pass on the CPU"
+        return None
+
+
+SDPA = BackendCandidate("sdpa", "causal SDPA per document")
+
+
+def candidates(
+    heads: AttentionSpec, gpu: GpuInfo | None, settings: AttentionConfig
+) -> list[BackendCandidate]:
+    backends = []
+    if settings.kernel_options is not None:
+        _check_names(settings.kernel_options)
+        backends.append(
+            BackendCandidate("flex", "flex with attention.kernel_options", settings.kernel_options)
+        )
+    if gpu is None:
+        backends.append(BackendCandidate("flex", "flex"))
+    else:
+        options = kernel_options(gpu.capability, heads.dim, heads.dtype, gpu.shared_memory)
+        tiles = f"tiles for {gpu.shared_memory:,} bytes" if options else "torch's own tiles"
+        backends.append(BackendCandidate("flex", f"flex with {tiles}", options))
+        backends += [
+            BackendCandidate("flex", f"flex with tiles of {n}", uniform_tiles(n, n // 16)) for n in (32, 16)
+        ]
+    backends += [
+        BackendCandidate("flex_autotune", "flex with max-autotune"),
+        BackendCandidate("varlen", "varlen flash attention"),
+        SDPA,
+    ]
+    if settings.backend != "auto":
+        return [candidate for candidate in backends if candidate.kind == settings.backend]
+    return [SDPA] if gpu is None else backends
+
+
+def _check_names(options: Options) -> None:
+    """inductor takes any name, and ignores those that it does not know."""
+    known = [prefix + name for prefix in ("", "fwd_", "bwd_") for name in FlexKernelOptions.__annotations__]
+    for name in options:
+        if name not in known:
+            raise UserError(f"Unknown config key 'attention.kernel_options.{name}'. {suggest(name, known)}")

@@ -1,0 +1,53 @@
+"""Takes hold of `output_dir`, so that no run overwrites another."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.report.metrics import MetricsFile
+from tt_ext.utils import files
+
+
+@contextmanager
+def claimed(folder: Path, world: World) -> Iterator[None]:
+    """One process at a time may write to the folder, and every rank must see it."""
+    mark = folder / ".lock"
+    with ExitStack() as stack:
+
+        def claim() -> str:
+            with files.writing(folder, "Choose another folder."):
+                if not stack.enter_context(files.locked(mark, wait=False)):
+                    raise UserError(f"Another run is using {folder}. Stop it, or choose another folder.")
+                (folder / (name := f".{uuid.uuid4().hex}")).touch()
+            return name
+
+        name = world.on_main(claim)
+        seen = world.gather((folder / name).exists())
+        world.on_main((folder / name).unlink)
+        if not all(seen):
+            raise UserError(
+                f"Rank {seen.index(False)} cannot see {folder}. Use a folder that all nodes share."
+            )
+        yield
+
+
+def has_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("final", "adapter"))
+
+
+def check_is_free(folder: Path, resuming: bool) -> None:
+    has_checkpoint = any(folder.glob("checkpoints/step_*"))
+    if resuming and has_model(folder) and not has_checkpoint:
+        raise UserError(
+            f"{folder} holds a finished model but no checkpoint to resume from. Choose another output_dir."
+        )
+    if not resuming and (
+        has_checkpoint or has_model(folder) or any(line["step"] for line in MetricsFile(folder).read())
+    ):
+        raise UserError(
+            f"{folder} holds an earlier run. Add resume_from_checkpoint=True to continue it, "
+            "or choose another output_dir."
+        )

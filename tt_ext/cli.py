@@ -1,0 +1,107 @@
+"""The commands and their flags. Each command's code is imported only when it runs: torch takes seconds."""
+
+import argparse
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tt_ext.errors import UserError
+from tt_ext.utils.console import print_error, print_traceback
+from tt_ext.utils.recipe_arguments import ArgumentParser
+from tt_ext.utils.versions import version_problems
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    namespace, rest = parser.parse_known_args(argv)
+    arguments = vars(namespace)
+    if "overrides" in arguments and not any(word.startswith("-") for word in rest):
+        arguments["overrides"] += rest  # argparse takes only the first run of words between flags.
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        pkgutil.resolve_name(f"tt_ext.commands.{arguments.pop('run')}")(**arguments)
+    except UserError as error:
+        print_error(f"Error: {error}")
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except Exception as error:
+        sys.excepthook = print_traceback
+        if isinstance(error, ImportError) and (problems := version_problems()):
+            raise SystemExit(
+                "Error: the installed libraries do not work together.\n" + "\n".join(problems)
+            ) from None
+        raise
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = ArgumentParser(prog="tt-ext", description="Knowledge distillation for torchtune.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: str, summary: str) -> argparse.ArgumentParser:
+        found = commands.add_parser(name, help=summary, description=summary)
+        found.set_defaults(run=run)
+        return found
+
+    def with_overrides(found: argparse.ArgumentParser) -> None:
+        found.add_argument("overrides", nargs="*", metavar="key=value")
+
+    command("ls", "configs:list_configs", "list the shipped configs")
+
+    copy = command("cp", "configs:copy_config", "copy a shipped config, to change it")
+    copy.add_argument("name", metavar="NAME")
+    copy.add_argument("file", metavar="FILE", type=Path)
+
+    check = command("check", "check:check", "check a run before it starts; status 0 means go")
+    plan = command("plan", "plan.plan:plan", "estimate a run's memory, with no GPU and no weights")
+    plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090")
+    for each in (check, plan):
+        each.add_argument("--config", required=True, help="a YAML file, or a name from `tt-ext ls`")
+        each.add_argument("--ranks", type=_count, help="how many GPUs; sized_for.ranks unless given")
+        each.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
+        with_overrides(each)
+
+    replay = command("replay", "replay.command:replay", "run an incident again and find its cause")
+    replay.add_argument("folder", metavar="INCIDENT_DIR", type=Path)
+    replay.add_argument(
+        "--trust-components", action="store_true", help="let it import the code that it names"
+    )
+    with_overrides(replay)
+
+    report = command("report", "report:report", "write report.html; several runs are overlaid")
+    report.add_argument("folders", metavar="OUTPUT_DIR", type=Path, nargs="+")
+    report.add_argument("--output", metavar="FILE", type=Path)
+
+    drill = command(
+        "drill", "drill.command:drill", "inject each kind of fault, and check the guard's verdicts"
+    )
+    drill.add_argument("--config", help="toy models unless given")
+    drill.add_argument("--ranks", type=_count, default=1)
+    drill.add_argument("--output-dir", type=Path, help="a temporary folder unless given")
+    with_overrides(drill)
+
+    bench = command("bench", "bench:bench", "time the attention back ends on this device")
+    bench.add_argument("subject", choices=["attention"])
+    bench.add_argument("--lengths", type=_count, nargs="+", default=[2048, 8192])
+    bench.add_argument("--document", type=_count, default=500, help="the typical document's tokens")
+    bench.add_argument("--heads", type=_count, nargs=3, default=[9, 3, 64], metavar=("QUERY", "KEY", "DIM"))
+    bench.add_argument("--dtype", choices=["bf16", "fp16", "fp32"])
+    bench.add_argument("--repeats", type=_count, default=3)
+
+    patch = command("patch", "patch.command:patch", "commit our fixes to a torchtune checkout")
+    patch.add_argument("checkout", metavar="CHECKOUT", type=Path)
+    patch.add_argument("--only", nargs="+", metavar="FIX", help="all unless given")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

@@ -1,3 +1,0 @@
-from tt_ext.cli import main
-
-main()

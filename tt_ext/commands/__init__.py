@@ -1,0 +1,1 @@
+"""What each `tt-ext` command and each recipe other than training does."""

@@ -1,0 +1,116 @@
+"""`tt-ext bench attention`: every back end that runs on this device, beside torchtune's dense mask."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchtune.modules.attention_utils import create_block_causal_mask
+
+from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate
+from tt_ext.attention.packed import repeat_key_heads
+from tt_ext.attention.selection import choose
+from tt_ext.config.schema import AttentionConfig
+from tt_ext.distributed.world import pick_device
+from tt_ext.errors import UserError
+from tt_ext.utils.console import table
+from tt_ext.utils.device import choose_dtypes, gpu_info
+from tt_ext.utils.logging import logger
+from tt_ext.utils.memory import tensor_peak
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_COLUMNS = ("length", "back end", "forward ms", "with backward ms", "peak MB", "times as fast as dense")
+
+
+def bench_attention(
+    heads: AttentionSpec, device: torch.device, lengths: Sequence[int], document: int, repeats: int
+) -> None:
+    """Each mask is built once, outside the timing, as it is once for all layers of a model."""
+    backends, rows = _usable_backends(heads, device), []
+    for length in lengths:
+        documents = _documents(length, document)
+        contenders: dict[str, tuple[Attend, bool]] = {
+            "torchtune's dense-mask SDPA": (_dense(documents, device), True)
+        }
+        for candidate, backward in backends:
+            contenders[candidate.name] = (
+                partial(candidate.backend(heads.dtype)(documents).attend, dropout=0.0),
+                backward,
+            )
+        sizes = [(1, count, length, heads.dim) for count in (heads.queries, heads.keys, heads.keys)]
+        inputs = [torch.randn(size, device=device, dtype=heads.dtype) for size in sizes]
+        dense: list[float] = []
+        for name, (attend, backward) in contenders.items():
+            passes = [partial(_run, attend, inputs, both) for both in (False, True)[: 1 + backward]]
+            times = [_milliseconds(work, device, repeats) for work in passes]
+            dense = dense or times
+            peak, ratio = tensor_peak(passes[-1], device) / 1e6, dense[len(times) - 1] / times[-1]
+            both = f"{times[1]:.1f}" if backward else "no backward"
+            rows.append((f"{length:,}", name, f"{times[0]:.1f}", both, f"{peak:.0f}", f"{ratio:.1f}"))
+    gpu = gpu_info(device)
+    logger.info(
+        f"{gpu.name if gpu else 'CPU'}, {heads.dtype}, {heads.queries} heads ({heads.keys} for keys) of "
+        f"{heads.dim}, documents of about {document} tokens, median of {repeats}:\n\n{table(_COLUMNS, rows)}"
+    )
+
+
+def _usable_backends(heads: AttentionSpec, device: torch.device) -> list[tuple[BackendCandidate, bool]]:
+    """Each with whether it has a backward pass."""
+    on_gpu, found = device.type == "cuda", []
+    for kind in ("flex", "flex_autotune", "varlen") if on_gpu else ("flex",):
+        try:
+            choice = choose(
+                dataclasses.replace(heads, backward=on_gpu), device, AttentionConfig(backend=kind)
+            )  # type: ignore[arg-type]
+            found.append((choice.candidate, on_gpu))
+        except UserError as error:
+            logger.info(f"Left out: {str(error).partition('but ')[2].rpartition('. ')[0]}.")
+    return [*found, (SDPA, True)]
+
+
+def _documents(length: int, typical: int) -> list[int]:
+    ends = np.random.RandomState(0).randint(max(1, typical // 2), typical * 3 // 2 + 1, length).cumsum()
+    return np.diff([0, *ends[ends < length], length]).tolist()
+
+
+def _dense(documents: list[int], device: torch.device) -> Attend:
+    mask = create_block_causal_mask([torch.tensor(documents)]).to(device)[:, None]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = repeat_key_heads(q, k, v)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    return attend
+
+
+def _run(attend: Attend, inputs: list[Tensor], backward: bool) -> None:
+    with torch.set_grad_enabled(backward):
+        out = attend(*(x.detach().requires_grad_(backward) for x in inputs))
+    if backward:
+        out.backward(torch.ones_like(out))
+
+
+def _milliseconds(work: Callable[[], None], device: torch.device, repeats: int) -> float:
+    times = []
+    for _ in range(1 + repeats):  # The first one compiles.
+        started = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times[1:])
+
+
+def bench(
+    subject: str, lengths: list[int], document: int, heads: list[int], dtype: str | None, repeats: int
+) -> None:
+    queries, keys, dim = heads
+    if queries % keys:
+        raise UserError(f"--heads: {queries} query heads cannot share {keys} key heads. Give a multiple.")
+    device = pick_device(None)
+    shape = AttentionSpec(queries, keys, dim, choose_dtypes(dtype, gpu_info(device))[1], backward=True)
+    bench_attention(shape, device, lengths, document, repeats)

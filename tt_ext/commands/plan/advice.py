@@ -1,0 +1,79 @@
+"""Overrides that make a run fit, or use its spare memory. Each is tried by simulation."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tt_ext.commands.plan.hardware import Hardware
+from tt_ext.commands.plan.simulation import Footprint, max_seq_len, simulate
+from tt_ext.config.loading import with_overrides
+from tt_ext.config.schema import Config
+
+_SHORTEST = 1024
+
+
+@dataclass(frozen=True)
+class Advice:
+    overrides: list[str]
+    ranks: int
+    peak: int
+
+
+def to_fit(config: Config, hardware: Hardware, footprint: Footprint, budget: int) -> Advice | None:
+    """Changes that leave the result as it is come first. None if even all of them are too little."""
+    overrides: dict[str, object] = {}
+    while footprint.peak > budget:
+        if change := next(_savings(config, footprint, budget), None):
+            overrides |= change
+            config = with_overrides(config, _spelled(change))
+        elif hardware.gpu is not None and hardware.ranks < 64:
+            hardware = dataclasses.replace(hardware, ranks=2 * hardware.ranks)
+        else:
+            return None
+        footprint = simulate(config, hardware)
+    return Advice(_spelled(overrides), hardware.ranks, footprint.peak)
+
+
+def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Advice | None:
+    """Neither change alters the tokens of a step."""
+    accumulation, spare = config.gradient_accumulation_steps, hardware.budget - footprint.peak
+    changes: list[dict[str, object]] = []
+    if config.enable_activation_checkpointing and spare > footprint.parts["activations"]:
+        changes.append({"enable_activation_checkpointing": False})
+    if accumulation % 2 == 0:
+        changes.append(
+            {"batch_size": 2 * config.batch_size, "gradient_accumulation_steps": accumulation // 2}
+        )
+    for change in changes:
+        peak = simulate(with_overrides(config, _spelled(change)), hardware).peak
+        if peak <= hardware.budget:
+            return Advice(_spelled(change), hardware.ranks, peak)
+    return None
+
+
+def _savings(config: Config, footprint: Footprint, budget: int) -> Iterator[dict[str, object]]:
+    parts, batch, accumulation = footprint.parts, config.batch_size, config.gradient_accumulation_steps
+    weights_fit = parts["student"] + parts["teacher"] + parts["optimizer"] < budget
+    if batch > 1:
+        smaller = max(n for n in range(1, batch) if batch % n == 0) if weights_fit else 1
+        yield {"batch_size": smaller, "gradient_accumulation_steps": accumulation * batch // smaller}
+    if not config.enable_activation_checkpointing:
+        yield {"enable_activation_checkpointing": True}
+    if (
+        config.kd_loss["_component_"].endswith(".DistillLoss")
+        and (config.kd_loss.get("chunk_size") or 257) > 256
+    ):
+        yield {"kd_loss.chunk_size": 256}
+    if config.on_policy.fraction and config.on_policy.batch_size > 8 and weights_fit:
+        yield {"on_policy.batch_size": config.on_policy.batch_size // 2}
+    can_quantize = (
+        config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained" and not config.teacher_cache
+    )
+    if can_quantize and (scheme := config.teacher_model.get("quantize")) != "nf4":
+        yield {"teacher_model.quantize": "nf4" if scheme else "int8"}
+    if weights_fit and (length := max_seq_len(config)) > _SHORTEST:
+        yield {"tokenizer.max_seq_len": length // 2, "gradient_accumulation_steps": 2 * accumulation}
+
+
+def _spelled(change: dict[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in change.items()]

@@ -1,0 +1,72 @@
+"""The hardware to plan for."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tt_ext.attention.tiles import LISTED
+from tt_ext.config.schema import Config
+from tt_ext.distributed.world import pick_device
+from tt_ext.errors import UserError, suggest
+from tt_ext.utils.device import GpuInfo, gpu_info
+
+GIB = 2**30
+# The capability, and the GiB that torch can see, rounded down.
+GPUS = {
+    "t4": ((7, 5), 14.5),
+    "a100": ((8, 0), 79),
+    "a100_40gb": ((8, 0), 39),
+    "a10": ((8, 6), 22),
+    "a6000": ((8, 6), 47),
+    "rtx3090": ((8, 6), 23.5),
+    "l4": ((8, 9), 22),
+    "l40s": ((8, 9), 44),
+    "rtx4090": ((8, 9), 23.5),
+    "h100": ((9, 0), 79),
+    "h200": ((9, 0), 139),
+    "b200": ((10, 0), 178),
+    "rtx5090": ((12, 0), 31),
+}
+_HEADROOM, _CONTEXT = 0.1, GIB
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpu: GpuInfo | None  # None is this machine's CPU
+    ranks: int
+
+    @property
+    def memory(self) -> int:
+        """Of one rank."""
+        return self.gpu.memory if self.gpu else psutil.virtual_memory().total // self.ranks
+
+    @property
+    def budget(self) -> int:
+        """For tensors. The rest is headroom for what the planner cannot see."""
+        return int(self.memory * (1 - _HEADROOM)) - _CONTEXT
+
+    def __str__(self) -> str:
+        return f"{self.ranks} x {self.gpu.name if self.gpu else 'CPU'}"
+
+
+def listed_gpu(name: str) -> GpuInfo:
+    if name.lower() not in GPUS:
+        raise UserError(f"The planner knows no GPU '{name}'. {suggest(name.lower(), GPUS)}")
+    capability, gib = GPUS[name.lower()]
+    return GpuInfo(name.lower(), capability, LISTED[capability], int(gib * GIB))
+
+
+def hardware_for(config: Config, gpu: str | None = None, ranks: int | None = None) -> Hardware:
+    """What was asked for; else this machine's GPU; else what the config was sized for; else the CPU."""
+    ranks = config.sized_for.ranks if ranks is None else ranks
+    if ranks < 1:
+        raise UserError(f"--ranks is {ranks}, but it must be at least 1.")
+    if gpu is None and (config.device == "cpu" or torch.cuda.is_available()):
+        return Hardware(gpu_info(pick_device(config.device)), ranks)
+    name = gpu or config.sized_for.gpu
+    if name is None and config.device is not None:
+        raise UserError(
+            f"The config runs on {config.device}, and there is no GPU here. Name one, as in --gpu h100."
+        )
+    return Hardware(listed_gpu(name) if name else None, ranks)

@@ -1,0 +1,85 @@
+"""`tt-ext plan`: the memory of a run, whether it fits, and what to change."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from tt_ext.commands.plan.advice import Advice, to_fit, to_use_spare
+from tt_ext.commands.plan.hardware import GIB, Hardware, hardware_for
+from tt_ext.commands.plan.simulation import Footprint, simulate
+from tt_ext.config.loading import load_config
+from tt_ext.config.schema import Config
+from tt_ext.utils.console import table
+from tt_ext.utils.files import to_json
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    footprint: Footprint
+    fits: bool
+    advice: Advice | None
+
+    @property
+    def verdict(self) -> str:
+        hardware = self.hardware
+        return (
+            f"An estimated peak of {_gib(self.footprint.peak)} GiB a rank {'fits' if self.fits else 'does not fit'} "
+            f"{hardware}: {_gib(hardware.budget)} of its {_gib(hardware.memory)} GiB are for tensors."
+        )
+
+    @property
+    def hint(self) -> str:
+        advice = self.advice
+        if advice is None:
+            return "" if self.fits else "No override makes it fit. Use a larger GPU, a teacher_cache or LoRA."
+        steps = [f"add {' '.join(advice.overrides)}"] * bool(advice.overrides)
+        steps += [f"run on {advice.ranks} GPUs"] * (advice.ranks != self.hardware.ranks)
+        aim = "To use the spare memory" if self.fits else "To make it fit"
+        return f"{aim} ({_gib(advice.peak)} GiB), {' and '.join(steps)}"
+
+    def __str__(self) -> str:
+        footprint = self.footprint
+        rows = [(name, _gib(size)) for name, size in (footprint.parts | {"peak": footprint.peak}).items()]
+        lines = [
+            table(("part", "GiB a rank"), rows) + "\n",
+            self.verdict,
+            self.hint,
+            f"A step has up to {footprint.tokens:,} tokens and {footprint.operations / 1e12:,.1f} TFLOP of matrix "
+            "products, attention aside.",
+            "Not seen: the CUDA context, fragmentation, and what compile, offloading and the Triton loss save.",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def as_json(self) -> dict[str, Any]:
+        gpu = self.hardware.gpu
+        return dataclasses.asdict(self.footprint) | {
+            "gpu": gpu and gpu.name,
+            "ranks": self.hardware.ranks,
+            "budget": self.hardware.budget,
+            "fits": self.fits,
+            "advice": self.advice and dataclasses.asdict(self.advice),
+        }
+
+
+def make_plan(
+    config: Config, hardware: Hardware, look_for_spare: bool = True, overflowed: bool = False
+) -> Plan:
+    """If the run has `overflowed`, it does not fit whatever the estimate says, and must shrink by a fifth."""
+    footprint = simulate(config, hardware)
+    budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
+    if footprint.peak > budget:
+        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget))
+    return Plan(
+        hardware, footprint, True, to_use_spare(config, hardware, footprint) if look_for_spare else None
+    )
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f}"
+
+
+def plan(config: str, overrides: list[str], gpu: str | None, ranks: int | None, as_json: bool) -> None:
+    settings = load_config(config, overrides)
+    found = make_plan(settings, hardware_for(settings, gpu, ranks))
+    print(to_json(found.as_json(), indent=2) if as_json else found)

@@ -1,0 +1,280 @@
+"""From a row in any of the usual layouts to a chat, a text or token ids."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tt_ext.data.chat.messages import (
+    Findings,
+    Turn,
+    as_list,
+    by_plain_name,
+    is_blank,
+    is_empty,
+    is_message,
+    is_text_parts,
+    quote,
+    text_of,
+    turn_of,
+    turns_of,
+)
+from tt_ext.data.io.json_rows import Cell, JsonText, from_json, nested
+from tt_ext.data.samples import BadRow, Chat, Document, from_token_ids
+from tt_ext.errors import UserError, suggest
+
+Row = Mapping[str, Any]
+
+# Other names for our columns, as they come together in the usual layouts.
+_CHATS = ("messages", "conversations", "conversation")
+_ANSWERED: list[dict[str, str]] = [
+    *({"messages": name} for name in _CHATS),
+    {"prompt": "instruction", "completion": "output"},
+    {"prompt": "instruction", "completion": "response"},
+    {"prompt": "prompt", "completion": "completion"},
+    {"prompt": "prompt", "completion": "response"},
+    {"prompt": "question", "completion": "answer"},
+    {"prompt": "question", "completion": "response"},
+    {"prompt": "input", "completion": "output"},
+]
+_PREFERENCES: list[dict[str, str]] = [
+    {"prompt": name, "completion": "chosen"}
+    for name in (*_CHATS, "prompt", "instruction", "question", "input")
+]
+_UNLABELLED = [{"text": "text"}, {"input_ids": "input_ids"}]
+_LAYOUTS = [*_ANSWERED, *_PREFERENCES, *_UNLABELLED, {"completion": "chosen"}]
+
+_OPTIONAL = {
+    "system": ("system", "system_prompt"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "tools": ("functions", "tools"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "label": ("kto_tag", "label"),
+    "labels": ("labels",),
+}
+COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
+# With explicit columns, these are still found by their own names.
+_ALWAYS_DETECTED = ("chat_template_kwargs", "label")
+_SYNONYMS = {
+    "conversations": "messages",
+    "instruction": "prompt",
+    "question": "prompt",
+    "output": "completion",
+    "answer": "completion",
+    "response": "completion",
+    "chosen": "completion",
+}
+_STARTS_NESTED = re.compile(r"""\s*\[?\s*\{\s*["']""")
+
+LABEL_ZERO = (
+    "have the label 0, and are trained on. If 0 marks a bad answer, write false, which leaves the row out."
+)
+EMPTY_PROMPT = "have an empty prompt, and are trained as answers to nothing. Fill it in, or remove the row."
+MESSAGES_AS_TEXT = (
+    "hold a list of messages inside a string, which is trained as that text. "
+    "Store it as a list to train it as a chat."
+)
+
+
+class Parsed(NamedTuple):
+    sample: Chat | str | Document | None  # None for a row that its label leaves out
+    findings: Findings
+    is_text_pair: bool = False  # The chat is one prompt and one answer, which may be rendered already.
+
+
+def explicit_columns(columns: Mapping[str, str]) -> dict[str, str]:
+    """The user's `dataset.columns`, checked, under our names."""
+    ours = {_SYNONYMS.get(role, role): str(column).strip().lower() for role, column in columns.items()}
+    for role in ours:
+        if role not in COLUMNS:
+            raise UserError(f"Unknown config key 'dataset.columns.{role}'. {suggest(role, COLUMNS)}")
+    if not (ours.keys() & {"messages", "text", "input_ids"} or ours.keys() >= {"prompt", "completion"}):
+        raise UserError("dataset.columns must name messages, or text, or both prompt and completion.")
+    return ours
+
+
+def is_header(cells: list[str], columns: Mapping[str, str] | None) -> bool:
+    names = {cell.strip().lower() for cell in cells}
+    return any(names >= set(layout.values()) for layout in ([columns] if columns else _LAYOUTS))
+
+
+def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
+    """With no `columns`, each row is detected for itself, so files of several layouts mix."""
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, JsonText):
+        value = from_json(value, "the row")
+    if not isinstance(value, Mapping):
+        raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
+    row = by_plain_name(value)
+    for role, column in (columns or {}).items():
+        if row.get(column) is None and role not in _OPTIONAL:
+            raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
+    layout = dict(columns or _detect(row))
+    spare = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
+    optional = _ALWAYS_DETECTED if columns else _OPTIONAL
+    layout = {role: name for role in optional for name in _OPTIONAL[role] if name in spare} | layout
+    # Each step below removes the cells that it reads, so those that remain are the unread ones.
+    cells = {
+        role: row[name]
+        for role, name in layout.items()
+        if role not in _OPTIONAL or not is_blank(row.get(name))
+    }
+    findings, read = Findings(), set(layout.values())
+    if "messages" in cells or "completion" in cells:
+        parsed = _chat(cells, layout, findings)
+    elif "text" in cells:
+        parsed = Parsed(text_of(cells.pop("text"), "its text"), findings)
+    else:
+        lists = (cells.pop("input_ids") or [], cells.pop("labels", None), row.get("attention_mask") or None)
+        parsed = Parsed(from_token_ids(*(nested(each, "its token ids") for each in lists)), findings)
+        read.add("attention_mask")
+    read -= {layout[role] for role in cells}
+    # pandas writes its index as a column with no name.
+    findings.unread_columns += [
+        name or "(no name)" for name in row if name not in read and not is_blank(row[name])
+    ]
+    return parsed
+
+
+def _detect(row: Row) -> dict[str, str]:
+    # Beside `rejected`, a `messages` or `response` column is the prompt or one candidate, not the answer.
+    layouts = [*_PREFERENCES, *_LAYOUTS] if not is_blank(row.get("rejected")) else _LAYOUTS
+    present = [layout for layout in layouts if row.keys() >= set(layout.values())]
+    complete = [layout for layout in present if all(row[name] is not None for name in layout.values())]
+    if complete:
+        # A table that mixes layouts has empty cells under the columns of the others.
+        return min(complete, key=lambda layout: _emptiness([row[name] for name in layout.values()]))
+    if present:
+        raise BadRow(f"'{next(name for name in present[0].values() if row[name] is None)}' has no value")
+    raise BadRow(
+        f"its columns ({', '.join(row)}) match no known layout. Name them, for example "
+        "dataset.columns.prompt=MY_QUESTION dataset.columns.completion=MY_ANSWER"
+    )
+
+
+def _emptiness(values: list[Any]) -> tuple[bool, bool]:
+    return all(map(is_blank, values)), any(map(is_blank, values))
+
+
+def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) -> Parsed:
+    is_text_pair = False
+    if "messages" in cells:
+        turns = turns_of(cells.pop("messages") or [], findings)
+    elif "prompt" not in cells and not isinstance(_decoded(cells["completion"]), list):
+        return Parsed(text_of(cells.pop("completion"), "its text"), findings)
+    else:
+        turns, is_text_pair = _exchange(cells, layout.get("prompt") in _CHATS, findings)
+    if _is_marked_bad(cells, findings):
+        return Parsed(None, Findings())
+    opening = turns[:1] if turns and turns[0].message["role"] == "system" else []
+    turns = turns[len(opening) :]
+    if "system" in cells:
+        system = turn_of({"role": "system", "content": cells["system"]}, "its system prompt", findings)
+        if opening in ([], [system]):
+            opening = [system]
+            del cells["system"]
+    history = _history(cells, findings)
+    turns = [*opening, *history, *turns]
+    while turns and turns[-1].message["role"] == "assistant" and is_empty(turns[-1].message):
+        turns.pop()
+    tools = [nested(tool, "its tools") for tool in as_list(nested(cells.pop("tools", []), "its tools") or [])]
+    if layout.get("tools") == "functions" or "conversations" in layout.values():
+        # ShareGPT and OpenAI's older layout list bare functions. Templates take them as tools.
+        tools = [
+            {"type": "function", "function": t} if isinstance(t, Mapping) and "name" in t else t
+            for t in tools
+        ]
+    kwargs = nested(cells.pop("chat_template_kwargs", None), "its chat_template_kwargs")
+    if kwargs is not None and not isinstance(kwargs, dict):
+        raise BadRow(f"its chat_template_kwargs are {quote(kwargs)}, but they must be an object")
+    chat = Chat(
+        [turn.message for turn in turns], [turn.trained for turn in turns], tools or None, kwargs or None
+    )
+    return Parsed(chat, findings, is_text_pair and not history and any(chat.trained))
+
+
+def _exchange(cells: dict[str, Any], is_chat_column: bool, findings: Findings) -> tuple[list[Turn], bool]:
+    """The turns of a prompt and its completion, and whether both are plain text."""
+    given = cells.pop("prompt", []), cells.pop("completion")
+    prompt, completion = decoded = [_decoded(value) for value in given]
+    if not all(isinstance(value, list) for value in decoded):
+        # Where a format has lists of its own, one such string may well be meant as text.
+        prompt, completion = (
+            new if isinstance(old, Cell) else old for old, new in zip(given, decoded, strict=True)
+        )
+        if [prompt, completion] != decoded and not is_chat_column:
+            findings.warnings.append(MESSAGES_AS_TEXT)
+    prompt_is_text = not (is_chat_column or _holds_messages(prompt))
+    if prompt_is_text:
+        parts = [text_of(prompt, "its prompt"), text_of(cells.pop("input", ""), "its input")]
+        before = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+    else:
+        before = [turn.message for turn in turns_of(prompt, findings)]
+    if _holds_messages(completion):
+        after = turns_of(completion, findings)
+    else:
+        after = [turn_of({"role": "assistant", "content": completion}, "its answer", findings)]
+    if is_chat_column and before and before[-1]["role"] == "assistant":
+        before.pop()  # `chosen` takes the place of the chat's own last answer.
+    # In preference data the completion is often the whole chat, prompt included.
+    messages = [turn.message for turn in after]
+    starts = range(len(after)) if prompt_is_text else [0]
+    if (
+        before
+        and (start := next((n for n in starts if messages[n : n + len(before)] == before), None)) is not None
+    ):
+        before, after = messages[: start + len(before)], after[start + len(before) :]
+    elif prompt_is_text and messages and messages[0]["role"] in ("system", "user"):
+        findings.unread_columns.append("the prompt, where the completion is a whole chat")
+        before = []
+    if prompt_is_text and before and not before[-1]["content"].strip():
+        findings.warnings.append(EMPTY_PROMPT)
+    is_text_pair = prompt_is_text and not _holds_messages(completion)
+    return [*(Turn(message, False) for message in before), *after], is_text_pair
+
+
+def _decoded(value: Any) -> Any:
+    """The messages or text parts that a string spells; any other value as it is."""
+    if isinstance(value, str) and _STARTS_NESTED.match(value):
+        try:
+            items = as_list(nested(value, "a cell"))
+        except BadRow:
+            return value
+        has_content = all(is_message(i) and i.keys() & {"content", "value", "tool_calls"} for i in items)
+        return items if has_content or (is_text_parts(items) and value.lstrip().startswith("[")) else value
+    return value
+
+
+def _holds_messages(value: Any) -> bool:
+    return is_message(value) or (isinstance(value, list) and not is_text_parts(value))
+
+
+def _history(cells: dict[str, Any], findings: Findings) -> list[Turn]:
+    """Alpaca's earlier exchanges. Their answers are trained, as those of any chat are."""
+    history = cells.get("history", [])
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = nested(history, "its history")
+    if not isinstance(history, list):
+        return []  # A column of prose by that name stays unread, and is reported.
+    cells.pop("history", None)
+    messages = []
+    for item in history:
+        if isinstance(item, list) and len(item) == 2:
+            messages += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+        elif is_message(item):
+            messages.append(item)
+        else:
+            raise BadRow(
+                f"its history holds {quote(item)}, but it must list [prompt, answer] pairs or messages"
+            )
+    return turns_of(messages, findings)
+
+
+def _is_marked_bad(cells: dict[str, Any], findings: Findings) -> bool:
+    label = str(cells.get("label")).strip().lower()
+    if label in ("true", "false"):
+        del cells["label"]
+    elif label in ("0", "0.0"):
+        findings.warnings.append(LABEL_ZERO)
+    return label == "false"

@@ -1,0 +1,197 @@
+"""From messages as OpenAI, ShareGPT and others write them to those that chat templates take."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tt_ext.data.io.json_rows import Decimal, nested
+from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"),
+    "tool": ("tool", "function", "ipython", "observation", "function_response", "tool_response"),
+}
+_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_FIELDS = {
+    "role",
+    "from",
+    "content",
+    "value",
+    "name",
+    "tool_call_id",
+    "tool_calls",
+    "function_call",
+    "weight",
+    *_REASONING,
+}
+_LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+UNREADABLE_CALL = (
+    "have a function_call turn that is not JSON with a name and arguments, so it is trained as plain text. "
+    "Correct it to train the template's own call syntax."
+)
+EMPTY_ANSWER = (
+    "have an empty answer, which is not trained, since it would teach the model to stop at once. "
+    "Fill it in, or remove it."
+)
+
+
+class Turn(NamedTuple):
+    message: dict[str, Any]
+    trained: bool
+
+
+@dataclass
+class Findings:
+    """What the user must hear about one row."""
+
+    warnings: list[str] = field(default_factory=list)
+    unread_columns: list[str] = field(default_factory=list)
+
+
+def turns_of(messages: Any, findings: Findings) -> list[Turn]:
+    messages = nested(messages, "its messages")
+    if isinstance(messages, Mapping) and is_message(messages):
+        messages = [messages]
+    if not isinstance(messages, list):
+        raise BadRow(f"its messages are {quote(messages)}, but they must be a list")
+    return [turn_of(message, f"message {number}", findings) for number, message in enumerate(messages, 1)]
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(str(key).strip().lower() in ("role", "from") for key in value)
+
+
+def turn_of(given: Any, what: str, findings: Findings) -> Turn:
+    if isinstance(given, str) and given.startswith("{"):
+        given = nested(given, what)
+    if not isinstance(given, Mapping):
+        raise BadRow(f"{what} is {quote(given)}, but it must be an object with a role and content")
+    fields = {key: value for key, value in by_plain_name(given).items() if value is not None}
+    findings.unread_columns += [
+        f"{key} (in a message)" for key in fields if key not in _FIELDS and not is_blank(fields[key])
+    ]
+    name = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if name not in _ROLE_OF:
+        raise BadRow(f"{what} has the role {quote(name)}, which is none of: {', '.join(_ROLES)}")
+    role, content = _ROLE_OF[name], fields.get("content", fields.get("value"))
+    calls = _tool_calls(fields.get("tool_calls") or fields.get("function_call") or [], what)
+    reasoning = [fields[key] for key in _REASONING if fields.get(key)][:1]
+    if name in ("function_call", "tool_call") and content and not calls:
+        content, calls = _calls_in(content, what, findings)
+    elif role == "tool" and isinstance(content, Mapping | list) and not is_text_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
+    elif isinstance(content, list):
+        thoughts = [part for part in content if isinstance(part, Mapping) and part.get("type") in _REASONING]
+        reasoning += [part.get(part["type"]) or _part_text({**part, "type": "text"}) for part in thoughts]
+        content = [part for part in content if part not in thoughts]
+    if content is None and not calls and not reasoning:
+        raise BadRow(f"{what} has no content")
+    message: dict[str, Any] = {"role": role, "content": text_of("" if content is None else content, what)}
+    message |= {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
+    if reasoning:
+        message["reasoning_content"] = text_of(reasoning, f"{what}'s reasoning")
+    if calls:
+        message["tool_calls"] = calls
+    trained = role == "assistant" and fields.get("weight") not in (0, "0")
+    if trained and is_empty(message):
+        findings.warnings.append(EMPTY_ANSWER)
+        trained = False
+    return Turn(message, trained)
+
+
+def is_empty(message: Mapping[str, Any]) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def _calls_in(content: Any, what: str, findings: Findings) -> tuple[Any, list[dict[str, Any]]]:
+    """ShareGPT writes a call as the JSON text of a turn, perhaps after reasoning. Returns the rest, and the calls."""
+    thought, written = "", [content]
+    if isinstance(content, str):
+        thought = found[0] if (found := _LEADING_THOUGHT.match(content)) else ""
+        body = content.removeprefix(thought)
+        written = [body] if _TAGGED_CALL.sub("", body).strip() else _TAGGED_CALL.findall(body)
+    try:
+        return thought, [call for calls in written for call in _tool_calls(calls, what)]
+    except BadRow:
+        findings.warnings.append(UNREADABLE_CALL)
+        return content, []
+
+
+def _tool_calls(given: Any, what: str) -> list[dict[str, Any]]:
+    calls = []
+    for item in as_list(nested(given, f"{what}'s calls")):
+        call = nested(item, f"{what}'s calls")
+        function = call.get("function") or call if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not function.get("name"):
+            raise BadRow(f"{what} has a tool call with no function name")
+        # OpenAI stores the arguments as text; chat templates want the object.
+        written = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+        plain = {"name": function["name"], "arguments": nested(written, f"{what}'s tool arguments")}
+        identity = {"id": call["id"]} if call.get("id") else {}
+        calls.append(identity | {"type": "function", "function": plain})
+    return calls
+
+
+def text_of(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        if len(value) > LONGEST_ROW:
+            raise BadRow(f"{what} {TOO_LONG}")
+        return str(value)
+    if isinstance(value, Decimal):
+        return value.text
+    if isinstance(value, int | float) and value == value:
+        return json.dumps(value)
+    if isinstance(value, list):
+        return "".join(text_of(_part_text(part), what) for part in value)
+    if is_text_parts([value]):
+        return text_of(_part_text(value), what)
+    raise BadRow(f"{what} holds {quote(value)}, which is not text")
+
+
+def is_text_parts(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS for part in value)
+        and all(_part_text(part) is not part for part in value)
+    )
+
+
+def _part_text(part: Any) -> Any:
+    if not isinstance(part, Mapping) or (part.get("type") or "text") not in _TEXT_PARTS:
+        return part
+    return next((part[key] for key in ("text", "content", "value") if part.get(key) is not None), part)
+
+
+def by_plain_name(given: Mapping[Any, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for name, value in given.items():
+        key = str(name).strip().lower()
+        if isinstance(value, float) and value != value:
+            value = None  # NaN is how pandas says that a value is missing.
+        if key not in plain or (is_blank(plain[key]) and value is not None):
+            plain[key] = value
+        elif not is_blank(value) and value != plain[key]:
+            raise BadRow(f"it has two values for {key!r}, under names that differ only in case or spaces")
+    return plain
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def quote(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,224 @@
+"""Decides what is supervised in a chat, as text.
+
+There is one rule. An answer's context is the prompt that inference would build from the messages before it.
+Its completion is all that the model must then write, through its stop token. Answers share a document for as
+long as each one's context and completion are a prefix of the next one's context.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tt_ext.data.chat import reasoning, survival, tool_calls
+from tt_ext.data.chat.template import (
+    ANSWER,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    QUESTION,
+    ChatTemplate,
+    Message,
+    answer_end,
+    cached_probe,
+    text_after,
+)
+from tt_ext.data.samples import LONGEST_ROW, BadRow, Chat
+
+_WINDOW = 8  # answers; see `_Renderer.in_windows`
+# Every document of a split chat repeats the history, so their total grows with the square of its length.
+_LONGEST_SPLIT = 8 * LONGEST_ROW  # characters
+
+
+class Completion(NamedTuple):
+    """Where a supervised stretch lies in a document's text."""
+
+    start: int
+    end: int
+    starts_in_reasoning: bool  # the prompt opened a reasoning block
+
+
+class RenderedDocument(NamedTuple):
+    text: str
+    completions: list[Completion]
+
+
+class _Turn(NamedTuple):
+    context: str
+    completion: str
+    trailer: str
+    starts_in_reasoning: bool
+
+
+def render_chat(template: ChatTemplate, chat: Chat) -> tuple[list[RenderedDocument], list[str]]:
+    """The chat's documents, and a warning for each kind of thing that they do not hold."""
+    renderer = _Renderer(template, chat)
+    return renderer.documents(), renderer.warnings
+
+
+class _Renderer:
+    """Renders one chat."""
+
+    def __init__(self, template: ChatTemplate, chat: Chat) -> None:
+        self.chat = chat
+        self.warnings: list[str] = []
+        self.trained = [
+            i for i, m in enumerate(chat.messages) if m["role"] == "assistant" and chat.trained[i]
+        ]
+        self.answers = {
+            index: reasoning.split_reasoning(template, message)
+            for index, message in enumerate(chat.messages)
+            if message["role"] == "assistant"
+        }
+        has_reasoning = any(self.answers[index][1].text for index in self.trained)
+        if has_reasoning and (switch := reasoning.thinking_switch(template)):
+            template = template.with_kwargs({switch: True})
+            self.warnings.append(survival.THINKING_TURNED_ON.format(switch=switch))
+        self.template = template
+        self.tools = tool_calls.adapt_tools(template, chat.tools)
+
+        # In the history, reasoning is in its field, as a server would pass it. It stays inline only if it is
+        # in the model's own tags and the template reads no field: the template then keeps or deletes it.
+        history = list(chat.messages)
+        for index, (answer, thought) in self.answers.items():
+            if not thought.as_written or reasoning.reads_field(template):
+                history[index] = reasoning.with_reasoning(answer, thought)
+            if not chat.trained[index]:
+                self.warnings += survival.call_losses(template, history[index])
+        self.history = tool_calls.adapt_messages(template, history)
+
+    def documents(self) -> list[RenderedDocument]:
+        if not self.trained:
+            return [RenderedDocument(self.template.render(self.history, self.tools), [])]
+        *earlier, last = self.trained
+        before_last = self.history[:last]
+        last_turn = self.turn(before_last, last)
+        self.warnings += survival.context_losses(self.template, before_last, self.tools, last_turn.context)
+
+        whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
+        documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
+        if last + 1 < len(self.history):
+            # Messages after the last answer count only where every token is supervised.
+            text, completions = documents[-1]
+            whole_chat = self.template.probe(self.history, self.tools)
+            if whole_chat.startswith(text[: completions[-1].end]):
+                documents[-1] = RenderedDocument(whole_chat, completions)
+        return documents
+
+    def earlier_turns(self, indices: list[int]) -> Iterable[_Turn]:
+        for index in indices:
+            try:
+                yield self.turn(self.history[:index], index)
+            except BadRow:
+                # The template takes the whole chat, but not this start of it: a greeting before any question.
+                self.warnings.append(survival.NO_PROMPT)
+
+    def in_windows(self, last_turn: _Turn) -> RenderedDocument | None:
+        """A long chat as one document, in linear time; None if it must be rendered answer by answer.
+
+        Rendering each answer after all messages before it takes quadratic time. Here a few answers at a time
+        are rendered right after the chat's opening messages, and what each window adds is joined. The result
+        stands only if it is exactly the last answer's true context and completion.
+        """
+        opening = self.history[: min(self.answers)]
+        text = ""
+        completions: list[Completion] = []
+        for at in range(0, len(self.trained) - 1, _WINDOW):
+            window = self.trained[at : at + _WINDOW + 1]  # It starts with the previous window's last answer.
+            first = window[0] if at else len(opening)
+            try:
+                merged = _merge(self.turn(opening + self.history[first:index], index) for index in window)
+            except BadRow:
+                return None
+            if len(merged) > 1:
+                return None
+            window_text, found = merged[0]
+            known = found.pop(0).end if at else 0
+            shift = len(text) - known
+            text += window_text[known : found[-1].end]
+            completions += [c._replace(start=c.start + shift, end=c.end + shift) for c in found]
+        if text != last_turn.context + last_turn.completion:
+            return None
+        return RenderedDocument(text + last_turn.trailer, completions)
+
+    def turn(self, before: list[Message], index: int) -> _Turn:
+        template = self.template
+        prompt = self.prompt(before)
+        prefill = reasoning.prefill_of(template, prompt)
+        answer, thought = self.answers[index]
+        if thought.text and prefill.is_closed:
+            thought = reasoning.Reasoning()
+            self.warnings.append(survival.THINKING_OFF)
+
+        given = reasoning.with_reasoning(answer, thought)
+        (message,) = tool_calls.adapt_messages(template, [given])
+        has_calls = bool(message.get("tool_calls"))
+        if has_calls:
+            message["tool_calls"] = self.history[index]["tool_calls"]  # Their ids count through the chat.
+        rendered = template.render([*before, message], self.tools)
+        stem = prompt.removesuffix(prefill.text)
+        turn = rendered.removeprefix(stem) if rendered.startswith(stem) else self.turn_alone(message)
+
+        is_rendered = bool(thought.text) and reasoning.renders_field(template, has_calls)
+        masked, completion = reasoning.continue_prompt(template, prefill, turn, thought, is_rendered)
+        completion, trailer = _through_stop_token(template, completion, has_calls)
+        self.warnings += survival.answer_losses(template, given, completion, rendered)
+        return _Turn(prompt + masked, completion, trailer, prefill.is_open)
+
+    def prompt(self, before: list[Message]) -> str:
+        if before:
+            prompt = self.template.render(before, self.tools, add_generation_prompt=True)
+            return prompt + _missing_header(self.template)
+        # Inference builds no prompt from no messages, so an opening answer follows what precedes it.
+        return self.template.render([PROBE_ANSWER], self.tools).partition(ANSWER)[0].rstrip(" ")
+
+    def turn_alone(self, message: Message) -> str:
+        """An assistant turn after its header, for a template that rewrites the history once it is added.
+
+        Mistral v0.3 then drops the system text, and gpt-oss the reasoning of earlier tool calls.
+        """
+        header = text_after(QUESTION, self.prompt([PROBE_QUESTION]))
+        header = header.removesuffix(reasoning.prefill_of(self.template, header).text)
+        turn = text_after(QUESTION, self.template.render([PROBE_QUESTION, message], self.tools))
+        return turn[self.template.common_prefix_length(turn, header) :]
+
+
+def _merge(turns: Iterable[_Turn]) -> list[RenderedDocument]:
+    documents: list[RenderedDocument] = []
+    written, total = None, 0
+    for turn in turns:
+        continues = written is not None and turn.context.startswith(written)
+        completions: Sequence[Completion] = documents.pop().completions if continues else []
+        total += 0 if continues else len(written or "")
+        if total > _LONGEST_SPLIT:
+            raise BadRow(
+                f"its answers each need a copy of the history, and together exceed {_LONGEST_SPLIT:,} "
+                "characters. Divide the chat into shorter ones"
+            )
+        written = turn.context + turn.completion
+        completion = Completion(len(turn.context), len(written), turn.starts_in_reasoning)
+        documents.append(RenderedDocument(written + turn.trailer, [*completions, completion]))
+    return documents
+
+
+def _through_stop_token(template: ChatTemplate, turn: str, has_calls: bool) -> tuple[str, str]:
+    """The turn through its stop token, which is added if the template omits it; and the text after that."""
+    end = answer_end(template)
+    stop, closing = tool_calls.call_end(template) if has_calls else (end.stop_token, end.stop_token)
+    if closing != stop:
+        # Such a template closes the turn after every call but the first. The model closes it once.
+        return turn.replace(closing, "") + closing, ""
+    completion = turn.removesuffix(end.trailer).rstrip()
+    if completion.endswith((stop, *template.configured_stops)):
+        return completion, turn[len(completion) :]
+    return turn + closing, ""
+
+
+@cached_probe
+def _missing_header(template: ChatTemplate) -> str:
+    """The assistant's header, if the template has no generation prompt: its users append that themselves."""
+    if "add_generation_prompt" in template.text:
+        return ""
+    after_question = text_after(QUESTION, template.probe([PROBE_QUESTION]))
+    before_answer = text_after(QUESTION, template.probe([PROBE_QUESTION, PROBE_ANSWER]).partition(ANSWER)[0])
+    header = before_answer[template.common_prefix_length(before_answer, after_question) :]
+    # A space before the answer is part of its first token.
+    return header.removesuffix(reasoning.prefill_of(template, header).text).rstrip(" ")

@@ -1,0 +1,1 @@
+"""From a file, folder or hub id to rows."""

@@ -1,0 +1,82 @@
+"""What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import xxhash
+
+from tt_ext.compat.tune import arrow_fingerprint
+from tt_ext.data.io import folders
+from tt_ext.data.io.arrow_rows import arrow_rows
+from tt_ext.data.io.readers import Reading, Rows, kind_of, read_rows
+from tt_ext.data.labels_v1 import folders as folders_v1
+from tt_ext.errors import UserError, first_line, suggest
+from tt_ext.utils.hub import looks_like_hub_id
+
+TRAINING_SPLITS = ("train",)
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file or one Arrow data set."""
+
+    name: str
+    fingerprint: str | None  # changes whenever the rows do; None if that cannot be known
+    rows: Callable[[], Rows]
+
+
+def find_parts(source: str, subset: str | None, reading: Reading) -> tuple[list[Part], dict[str, str]]:
+    """What to read, and why each other file of a folder is left out."""
+    path = Path(source).expanduser()
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), reading)], {}
+    if path.is_dir():
+        choose = folders_v1.choose_files if reading.labels_version == 1 else folders.choose_files
+        files, left_out = choose(path, reading.splits)
+        return [_file_part(file, reading) for file in files], left_out
+    if path.is_file():
+        return [_file_part(path, reading)], {}
+    if kind_of(path) or not looks_like_hub_id(source):
+        raise UserError(f"The data '{source}' is no file, folder or hub id (owner/name). Check the path.")
+    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), reading)], {}
+
+
+def _file_part(path: Path, reading: Reading) -> Part:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    return Part(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, reading))
+
+
+def _arrow_part(source: str, load: Callable[[], Any], reading: Reading) -> Part:
+    splits = reading.splits
+    try:
+        table = load()
+    except Exception as error:  # datasets lets the errors of Arrow and of its HTTP library through.
+        raise UserError(
+            f"Cannot load the data set '{source}': {first_line(error)}.\n"
+            "Check the path or name and the connection; for a private one run `hf auth login`."
+        ) from error
+    if isinstance(table, datasets.DatasetDict):
+        split = next((name for name in splits if name in table), None)
+        if split is None:
+            raise UserError(
+                f"'{source}' has no split '{splits[0]}'. Set dataset.split. {suggest(splits[0], table)}"
+            )
+        table, source = table[split], f"{source} ({split})"
+    table = table.with_format(None)
+    files = [Path(file["filename"]).stat() for file in table.cache_files]
+    # Arrow's fingerprint is only as good as whoever saved it, so the files vouch for it too.
+    fingerprint = str([arrow_fingerprint(table), *((file.st_size, file.st_mtime_ns) for file in files)])
+    if reading.labels_version == 1:
+        return Part(source, fingerprint, lambda: enumerate(table, 1))
+    return Part(source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1))

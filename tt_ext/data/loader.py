@@ -1,0 +1,86 @@
+"""Which items each step trains on. The order is the same for any number of ranks."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tt_ext.data.corpus import PackedDataset, permutation
+from tt_ext.data.samples import Document
+
+Microbatches = list[list[Document]]
+"""One rank's part of a step: the documents of each micro-batch."""
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """All that a resume needs to know of the data."""
+
+    epoch: int = 0
+    items: int = 0  # taken in this epoch
+    steps: int = 0  # taken in this epoch
+
+    def to_json(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "items": self.items, "steps": self.steps}
+
+    @classmethod
+    def from_json(cls, record: dict[str, int]) -> "Cursor":
+        return cls(record["epoch"], record["items"], record["steps"])
+
+
+@dataclass(frozen=True)
+class DistributedBatchSampler:
+    batch_size: int
+    rank: int
+    ranks: int
+
+    def microbatches(self, items: PackedDataset, numbers: Sequence[int]) -> Iterator[list[Document]]:
+        """Every rank gets as many micro-batches, though at the end of the data some may be empty."""
+        width = self.batch_size * self.ranks
+        for start in range(0, len(numbers), width):
+            mine = numbers[start : start + width][self.rank :: self.ranks]
+            yield [doc for number in mine for doc in items[number]]
+
+    def all_microbatches(self, items: PackedDataset) -> Iterator[list[Document]]:
+        return self.microbatches(items, range(len(items)))
+
+
+class DataLoader:
+    def __init__(
+        self,
+        items: PackedDataset,
+        batch_sampler: DistributedBatchSampler,
+        accumulation: int,
+        seed: int | None,
+        steps_per_epoch: int | None,
+    ) -> None:
+        """With `seed` None the order is the data's own."""
+        self.items, self.batch_sampler, self.seed = items, batch_sampler, seed
+        self.per_step = batch_sampler.batch_size * batch_sampler.ranks * accumulation
+        self.step_limit = steps_per_epoch or math.inf
+        self._order = functools.lru_cache(maxsize=1)(self._order_in)
+
+    def take(self, cursor: Cursor) -> tuple[Microbatches, Cursor]:
+        """This rank's share of the step at `cursor`, and the cursor after it."""
+        if self._steps_left_in_epoch(cursor) == 0:
+            cursor = Cursor(cursor.epoch + 1)
+        numbers = self._order(cursor.epoch)[cursor.items : cursor.items + self.per_step].tolist()
+        after = Cursor(cursor.epoch, cursor.items + len(numbers), cursor.steps + 1)
+        return list(self.batch_sampler.microbatches(self.items, numbers)), after
+
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        if cursor.epoch >= epochs:
+            return 0
+        return self._steps_left_in_epoch(cursor) + (epochs - cursor.epoch - 1) * self._steps_left_in_epoch(
+            Cursor()
+        )
+
+    def _steps_left_in_epoch(self, cursor: Cursor) -> int:
+        by_data = math.ceil((len(self.items) - cursor.items) / self.per_step)
+        return int(max(0, min(by_data, self.step_limit - cursor.steps)))
+
+    def _order_in(self, epoch: int) -> np.ndarray:
+        count = len(self.items)
+        return np.arange(count) if self.seed is None else permutation(count, self.seed, epoch)

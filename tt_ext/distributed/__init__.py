@@ -1,0 +1,1 @@
+"""The ranks of a job: their collectives, sharded tensors, signals and hangs."""

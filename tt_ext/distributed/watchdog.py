@@ -1,0 +1,207 @@
+"""Ends a job that hangs, and names the rank at fault, so that the launcher can restart it.
+
+A job hangs when a rank sends no heartbeat for the timeout, or when no rank makes progress for that long.
+Progress is judged over all ranks, because one rank may compile or export while the others wait for it.
+"""
+
+import itertools
+import os
+import socket
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import psutil
+import torch.distributed as dist
+from torch._dynamo import callback_handler
+
+from tt_ext.compat.collectives import collectives_started
+from tt_ext.distributed.exits import print_once
+from tt_ext.distributed.heartbeats import Heartbeat, HeartbeatExchange, describe_ranks, stack_of
+from tt_ext.distributed.monitor import Monitor, dump_stacks_and_kill
+from tt_ext.utils.console import flush_output
+from tt_ext.utils.launcher import name_ranks, store_is_in_rank_zero, under_launcher
+from tt_ext.utils.logging import flush_warnings
+
+_watch_numbers = itertools.count()  # The same on every rank, so it keeps the watches apart in the store.
+
+
+class Watchdog:
+    """`progress`, `paused` and `waiting` only take notes. Nothing reads them outside `watching`."""
+
+    def __init__(self) -> None:
+        self.groups: list[dist.ProcessGroup] = []  # Their counts of collectives show which rank is behind.
+        self._label: str | None = None
+        self._progress = 0
+        self._pauses: list[None] = []  # A list, because any thread may append and pop.
+        self._waiting: set[int] = set()  # thread ids
+        self._is_compiling = self._is_watching = False
+
+    def progress(self, label: str) -> None:
+        """This rank begins `label`, and must call again within the timeout. Until the first call it is paused."""
+        self._label = label
+        self._progress += 1
+        if self._is_watching:
+            self._follow_compiles()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work of unknown length. A rank that stops sending heartbeats is still found."""
+        self._pauses.append(None)
+        try:
+            yield
+        finally:
+            self._pauses.pop()
+            self._progress += 1
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Waiting for other ranks is no work, even while paused: one of them has to make the progress."""
+        self._waiting.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._waiting.discard(threading.get_ident())
+
+    @contextmanager
+    def watching(self, rank: int, size: int, minutes: float | None) -> Iterator[None]:
+        if minutes is None:
+            yield
+            return
+        self._follow_compiles()
+        self._is_watching = True
+        watch = _Watch(self, rank, size, 60 * minutes)
+        try:
+            yield
+        finally:
+            watch.close()
+            self._is_watching = False
+            if self._compile_started in callback_handler.start_callbacks:
+                callback_handler.remove_start_callback(self._compile_started)
+                callback_handler.remove_end_callback(self._compile_ended)
+
+    def status(self, thread_id: int) -> tuple[int, int, str]:
+        """The progress count, the count of collectives, and the label."""
+        is_paused = self._label is None or bool(self._pauses)
+        if self._is_compiling or (is_paused and thread_id not in self._waiting):
+            self._progress += 1
+        return self._progress, sum(map(collectives_started, self.groups)), self._label or "setup"
+
+    def _follow_compiles(self) -> None:
+        if (
+            self._compile_started not in callback_handler.start_callbacks
+        ):  # torch.compiler.reset() drops them.
+            callback_handler.register_start_callback(self._compile_started)
+            callback_handler.register_end_callback(self._compile_ended)
+
+    def _compile_started(self, _arguments: object) -> None:
+        self._is_compiling = True
+
+    def _compile_ended(self, _arguments: object) -> None:
+        self._is_compiling = False
+        self._progress += 1
+
+
+class _Watch:
+    """The thread that looks at the heartbeats, and ends the process if they show a hang."""
+
+    def __init__(self, watchdog: Watchdog, rank: int, size: int, timeout: float) -> None:
+        self.watchdog, self.rank, self.size, self.timeout = watchdog, rank, size, timeout
+        self.interval = min(timeout / 10, 5)
+        self._thread_id = threading.get_ident()
+        self._process = (socket.gethostname(), os.getpid(), psutil.Process().create_time())
+        self._own = Heartbeat(0, *watchdog.status(self._thread_id), *self._process)
+        self._unchanged: dict[Hashable, tuple[object, float]] = {}
+        self._closed = threading.Event()
+        # Among several ranks the others report a silent one, so its monitor gives them time. If all ranks are
+        # stopped, or the only process is, someone has suspended the job.
+        self._monitor = Monitor(
+            rank, timeout if size == 1 else 2 * timeout, self.interval, size == 1 and under_launcher()
+        )
+        self._exchange = HeartbeatExchange(f"watch/{next(_watch_numbers)}", rank, size, self.interval)
+        if size > 1:
+            self._exchange.start(lambda: self._own, lambda: stack_of(self._thread_id))
+        self._thread = threading.Thread(target=self._run, name="tt_ext watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._monitor.close()
+        if self.size > 1:
+            self._exchange.close()
+
+    def _run(self) -> None:
+        while not self._closed.wait(self.interval):
+            self._monitor.heartbeat()
+            self._own = Heartbeat(
+                self._own.number + 1, *self.watchdog.status(self._thread_id), *self._process
+            )
+            self._check(self._exchange.latest | {self.rank: self._own})
+
+    def _check(self, heartbeats: dict[int, Heartbeat]) -> None:
+        duration = f"{self.timeout / 60:g} minutes"
+        # While the store gives no answer, the other ranks' heartbeats are old through no fault of theirs.
+        store_silence = self._seconds_unchanged("store", self._exchange.rounds) if self.size > 1 else 0
+        silent = []
+        for rank in range(self.size):
+            number = heartbeats[rank].number if rank in heartbeats else None
+            if self._seconds_unchanged(rank, number, is_known=not store_silence) >= self.timeout:
+                silent.append(rank)
+        if store_silence >= self.timeout and store_is_in_rank_zero() and self.rank != 0:
+            silent = [0]
+        if silent:
+            self._end(heartbeats, silent, f"no heartbeat for {duration}, so it is stopped or frozen", True)
+
+        progress = sum(heartbeat.progress for heartbeat in heartbeats.values())
+        if self._seconds_unchanged("progress", progress) < self.timeout:
+            return
+        if store_silence >= self.timeout / 2:
+            cause = (
+                f"no progress for {duration}, and no answer from the launcher at {os.environ['MASTER_ADDR']}"
+            )
+            self._end({self.rank: self._own}, [self.rank], cause)
+        # A rank that falls silent stops the others' progress first. Wait until its silence is certain.
+        if any(self._unchanged[rank][1] >= self.timeout / 2 for rank in range(self.size)):
+            return
+        fewest = min(heartbeat.collectives for heartbeat in heartbeats.values())
+        behind = [rank for rank in sorted(heartbeats) if heartbeats[rank].collectives == fewest]
+        cause = f"no progress in {heartbeats[behind[0]].label} for {duration}"
+        if len(behind) < self.size:
+            cause += ", while the other ranks wait in a collective"
+        elif self.size > 1:
+            cause += ", and no rank is behind the others"
+        self._end(heartbeats, behind, cause)
+
+    def _seconds_unchanged(self, key: Hashable, value: object, is_known: bool = True) -> float:
+        """Counted in intervals, not read from a clock, which would run on while the job is suspended."""
+        before, seconds = self._unchanged.get(key, (value, 0))
+        seconds = seconds + self.interval * is_known if value == before else 0
+        self._unchanged[key] = value, seconds
+        return seconds
+
+    def _end(
+        self, heartbeats: dict[int, Heartbeat], suspects: list[int], cause: str, are_silent: bool = False
+    ) -> NoReturn:
+        try:
+            self._monitor.close()  # Asking a dead store takes a while, and this thread sends no more heartbeats.
+            stacks = self._exchange.stacks() if self.size > 1 else {}
+            stacks[self.rank] = stack_of(self._thread_id)
+            print_once(  # On a new line, since the progress bar is still open.
+                f"\nError: {name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}. Ending the job, "
+                "so that it can restart with resume_from_checkpoint=True. If the work was only slow, raise "
+                f"hang_timeout_minutes.\n{describe_ranks(heartbeats, stacks, suspects)}"
+            )
+            for rank in suspects if are_silent else ():
+                if rank in heartbeats and heartbeats[rank].is_on_this_machine():
+                    dump_stacks_and_kill(heartbeats[rank].pid)
+            flush_warnings()
+            flush_output()
+            if (
+                self.size > 1
+            ):  # Other nodes need a moment to reach the verdict, and to end their stopped ranks.
+                time.sleep(3 * self.interval)
+        finally:
+            os._exit(1)  # The main thread is stuck, so no exception would reach it.

@@ -1,0 +1,145 @@
+"""The device, and the ranks that train together."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tt_ext.distributed.watchdog import Watchdog
+from tt_ext.errors import UserError
+from tt_ext.utils.launcher import choose_gloo_interface, launcher_store, start_attempt
+from tt_ext.utils.launcher import under_launcher as under_launcher
+from tt_ext.utils.logging import flush_warnings
+
+T = TypeVar("T")
+
+# One rank may download, tokenise or export for hours while the others wait. The watchdog can tell that from
+# a hang and a collective's own timeout cannot, so that timeout must come last.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+_LEAST_START_SECONDS = 120  # Ranks finish importing at different times, however short the hang timeout is.
+
+_watchdogs: list[Watchdog] = []  # One for each `join_world` that is open, the innermost last.
+
+
+@dataclass(frozen=True)
+class World:
+    """One process with no launcher, unless `mesh` is set."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    mesh: DeviceMesh | None = None
+    cpu_group: dist.ProcessGroup | None = None  # gloo: agreeing through it never waits for a GPU
+    watchdog: Watchdog = field(default_factory=Watchdog, compare=False)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up a tensor on the device over all ranks, in place."""
+        if self.size > 1:
+            with self.watchdog.waiting():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def sum_counts(self, counts: Sequence[int]) -> list[int]:
+        totals = torch.tensor(counts, device="cpu")
+        if self.size > 1:
+            with self.watchdog.waiting():
+                dist.all_reduce(totals, group=self.cpu_group)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self.watchdog.waiting():
+                dist.all_gather_object(values, value, group=self.cpu_group)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank while the others wait for its result."""
+        result: list[Any] = [work() if self.is_main else None]
+        if self.size > 1:
+            with self.watchdog.waiting():
+                dist.broadcast_object_list(result, src=0, group=self.cpu_group)
+        return result[0]
+
+    def barrier(self) -> None:
+        self.sum_counts([0])
+
+
+@contextmanager
+def join_world(device_name: str | None, hang_timeout_minutes: float | None = None) -> Iterator[World]:
+    """With a timeout, `world.watchdog` ends the process if the job hangs."""
+    device = pick_device(device_name)
+    if not under_launcher():
+        with _watched(0, 1, hang_timeout_minutes) as watchdog:
+            yield World(device, watchdog=watchdog)
+        return
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    hang_timeout = timedelta(minutes=hang_timeout_minutes or 0)
+    timeout = _COLLECTIVE_TIMEOUT + hang_timeout
+    owns_group = not dist.is_initialized()
+    if owns_group:
+        start_attempt(rank, size, max((hang_timeout or timeout).total_seconds(), _LEAST_START_SECONDS))
+    with _watched(rank, size, hang_timeout_minutes) as watchdog:
+        if owns_group:
+            store = launcher_store()
+            store.set_timeout(timeout)
+            choose_gloo_interface(store, rank, size)
+            backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        cpu_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        mesh = init_device_mesh(device.type, (size,))
+        watchdog.groups = [cpu_group, mesh.get_group()]
+        world = World(device, rank, size, mesh, cpu_group, watchdog)
+        yield world
+        # Not on an error: the other ranks may be inside a collective, and shutting down would wait for them.
+        world.barrier()
+        flush_warnings()
+        world.barrier()  # Flushing needs the store, which may end with rank 0.
+    watchdog.groups = []
+    if owns_group:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _watched(rank: int, size: int, minutes: float | None) -> Iterator[Watchdog]:
+    # The work inside a nested `join_world` reports to the inner watchdog only.
+    with _watchdogs[-1].paused() if _watchdogs else nullcontext():
+        _watchdogs.append(watchdog := Watchdog())
+        try:
+            with watchdog.watching(rank, size, minutes):
+                yield watchdog
+        finally:
+            _watchdogs.pop()
+
+
+def pick_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or (index and not index.isdigit()):
+        raise UserError(f"device is '{name}', but tt_ext runs on cuda, cuda:N or cpu.")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"device is '{name}', but torch sees no GPU. Check `nvidia-smi`, or add device=cpu dtype=fp32."
+        )
+    number = int(os.environ.get("LOCAL_RANK", index or 0))
+    if number >= torch.cuda.device_count():
+        raise UserError(
+            f"GPU {number} is needed, but this machine shows {torch.cuda.device_count()}. "
+            "Lower --nproc_per_node, or check device and CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)

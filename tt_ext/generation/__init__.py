@@ -1,0 +1,1 @@
+"""Sampling from a model, for on-policy steps and evaluation."""

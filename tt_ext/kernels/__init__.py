@@ -1,1 +1,0 @@
-"""Triton kernels. Import them only where they are about to run: Triton may be absent."""

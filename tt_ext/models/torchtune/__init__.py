@@ -1,0 +1,1 @@
+"""`CausalLM` on torchtune's modules."""

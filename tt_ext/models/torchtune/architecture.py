@@ -1,0 +1,158 @@
+"""What config.json says of a model. Whatever we do not implement is refused by name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tt_ext.errors import UserError, first_line
+from tt_ext.utils.files import read_json
+
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+# The others change their frequencies with the length of the row, which for a pack means nothing.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_UNIMPLEMENTED = (
+    "quantization_config",
+    "dual_chunk_attention_config",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "llama_4_scaling",
+    "rope_interleaved",
+    "num_local_experts",
+    "num_experts",
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # by layer: its sliding window
+    context: int
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    attention_dropout: float
+    rope_parameters: dict[str, Any]  # rope_theta, rope_type and that type's settings
+    rope_frequencies: tuple[float, ...]
+    rope_gain: float  # YaRN scales cos and sin
+
+
+def read_architecture(folder: Path, label: str) -> Architecture:
+    if not (folder / "config.json").is_file():
+        is_adapter = (folder / "adapter_config.json").is_file()
+        hint = "It is an adapter: use the merged model, final/." if is_adapter else "Check the path."
+        raise UserError(f"{label} has no config.json, so it is no Hugging Face model folder. {hint}")
+    return architecture_of(read_json(folder / "config.json"), label)
+
+
+def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
+    config = _parse(fields, label)
+    family = config.model_type
+    bias = family in ("llama", "qwen3") and config.attention_bias
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    frequencies, gain = _rope(config, head_dim)
+    return Architecture(
+        vocabulary=config.vocab_size,
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        windows=_windows(config),
+        context=config.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        qkv_bias=bias or family == "qwen2",
+        output_bias=bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+        attention_dropout=config.attention_dropout,
+        # `type` is an older spelling of rope_type, and partial_rotary_factor is 1 if it is there.
+        rope_parameters={
+            name: value
+            for name, value in config.rope_parameters.items()
+            if name not in ("type", "partial_rotary_factor")
+        },
+        rope_frequencies=frequencies,
+        rope_gain=gain,
+    )
+
+
+def _parse(fields: dict[str, Any], label: str) -> Any:
+    """transformers knows each family's defaults, and the older spellings of its fields."""
+    from transformers import CONFIG_MAPPING  # Slow to import, and stock configs may never need it.
+
+    def refuse(field: str, value: Any, supported: str) -> UserError:
+        return UserError(
+            f"{label}: config.json has {field} = {value!r}, which tt_ext does not implement. {supported}"
+        )
+
+    family = fields.get("model_type") if isinstance(fields, dict) else None
+    if family not in FAMILIES:
+        hint = f"It builds {', '.join(FAMILIES)}; for others use a torchtune builder and checkpointer."
+        raise refuse("model_type", family, hint)
+    if FAMILIES[family] not in (fields.get("architectures") or [FAMILIES[family]]):
+        raise refuse("architectures", fields["architectures"], f"Use a {FAMILIES[family]} checkpoint.")
+    for field in _UNIMPLEMENTED:
+        if fields.get(field):
+            raise refuse(field, fields[field], "Use a plain, unquantized checkpoint of this model.")
+    try:
+        config = CONFIG_MAPPING[family].from_dict(dict(fields))
+    except Exception as error:  # Its validators raise types of their own.
+        reason = " ".join(str(error).split()) or first_line(error)
+        raise UserError(
+            f"{label}: transformers refuses its config.json: {reason}. Restore the file."
+        ) from error
+    rope = config.rope_parameters
+    if config.hidden_act not in ("silu", "swish"):
+        raise refuse("hidden_act", config.hidden_act, "It implements silu.")
+    if rope.get("rope_type") not in _ROPE_TYPES:
+        raise refuse(
+            "rope_scaling.rope_type", rope.get("rope_type"), f"It implements {', '.join(_ROPE_TYPES)}."
+        )
+    if (share := rope.get("partial_rotary_factor", fields.get("partial_rotary_factor"))) not in (None, 1):
+        raise refuse("partial_rotary_factor", share, "It rotates whole heads.")
+    if kinds := set(fields.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        raise refuse("layer_types", sorted(kinds), "It implements full and sliding attention.")
+    if config.model_type == "mistral" and fields.get("layer_types"):
+        raise refuse(
+            "layer_types", fields["layer_types"][:4], "A Mistral model has one window for all layers."
+        )
+    return config
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    if config.model_type in ("qwen2", "qwen3"):
+        return tuple(
+            config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
+        )
+    return (config.sliding_window if config.model_type == "mistral" else None,) * config.num_hidden_layers
+
+
+def _rope(config: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = config.rope_parameters
+    with torch.device("cpu"):
+        if rope["rope_type"] == "default":
+            frequencies, gain = (
+                1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim),
+                1.0,
+            )
+        else:
+            frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
+    return tuple(frequencies.tolist()), float(gain)

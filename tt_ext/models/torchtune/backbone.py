@@ -1,0 +1,160 @@
+"""A decoder run up to, but not through, its head."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+from torchtune.modules import TiedLinear, TransformerDecoder
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.compat.pytorch import allow_recompiles
+from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.token_rows import TokenRows
+from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+
+
+class Backbone(nn.Module):
+    """FSDP's root. It keeps the head gathered after its forward pass, so that the loss can use it.
+
+    Trained parameters are fp32 master weights, and each module runs on copies in `dtype`. Under FSDP2 its
+    MixedPrecisionPolicy makes those copies. On one rank `_casts` does, so the two compute the same values.
+    """
+
+    def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.decoder, self.dtype = decoder, dtype
+        self.has_master_weights = any(p.requires_grad and p.dtype != dtype for p in decoder.parameters())
+        self._is_sharded = False
+        self._kept_casts: dict[nn.Module, dict[str, Tensor]] | None = None
+        self.checkpointing = False
+        self.offloading = False
+        self.compiled = False
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor, layout: PackedAttention, mode: ExecutionMode
+    ) -> Tensor:
+        """tokens and positions: [1, s]; returns the normed hidden states at `rows`: [n, width]."""
+        hidden = self.decoder.tok_embeddings(tokens).to(self.dtype)
+        if (token_rows := self._token_rows("embedding_rows")) is not None:
+            hidden = token_rows.add_to_embeddings(hidden, tokens)
+        checkpointing = (self.checkpointing or mode.needs_checkpointing) and torch.is_grad_enabled()
+        if mode.precision != "stored":
+            hidden = hidden.float()  # The residual stream is what outgrows fp16 first.
+        for layer in self.decoder.layers:
+            if checkpointing:
+                with self._saving_inputs(hidden):
+                    hidden = checkpoint(
+                        self._run, layer, hidden, positions, layout, mode, use_reentrant=False
+                    )
+            else:
+                hidden = self._run(layer, hidden, positions, layout, mode)
+        return self._call(self.decoder.norm, hidden[0].index_select(0, rows))
+
+    def readout(self, hidden: Tensor, mode: ExecutionMode) -> HiddenStates:
+        """Pairs the result of `forward` with the head. Its weights are cast once, for all chunks of the loss."""
+        head = self.decoder.output
+        is_tied = isinstance(head, TiedLinear)
+        owner = head.tied_module if is_tied else head
+        casts = self._casts(owner)
+        weights = dict(owner.named_parameters()) | casts
+        token_rows = self._token_rows("embedding_rows" if is_tied else "head_rows")
+
+        def logits(chunk: Tensor) -> Tensor:
+            with computing_on(mode, chunk.device):
+                if is_tied:
+                    out = head.linear(chunk, weights["weight"])
+                else:
+                    out = functional_call(head, casts, (chunk,)) if casts else head(chunk)
+                return out if token_rows is None else token_rows.add_to_logits(out, chunk)
+
+        used = [*weights.values(), *(() if token_rows is None else token_rows.parameters())]
+        return HiddenStates(hidden, logits, [tensor for tensor in used if tensor.requires_grad])
+
+    def _token_rows(self, name: str) -> TokenRows | None:
+        return getattr(self.decoder, name, None)
+
+    def _call(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        if casts := self._casts(module):
+            return functional_call(module, casts, args, kwargs, tie_weights=False)
+        return module(*args, **kwargs)
+
+    def _casts(self, module: nn.Module) -> dict[str, Tensor]:
+        """Autograd takes their gradients back through the cast, and so accumulates them in fp32."""
+        if self._is_sharded or not self.has_master_weights:
+            return {}
+        kept = {} if self._kept_casts is None else self._kept_casts
+        if module not in kept:
+            kept[module] = {
+                name: p.to(self.dtype) for name, p in module.named_parameters() if p.requires_grad
+            }
+        return kept[module]
+
+    @contextmanager
+    def keeping_casts(self) -> Iterator[None]:
+        """For sampling, which would otherwise cast every trained weight again for each token."""
+        self._kept_casts = {}
+        try:
+            yield
+        finally:
+            self._kept_casts = None
+
+    def _run(
+        self,
+        layer: nn.Module,
+        hidden: Tensor,
+        positions: Tensor,
+        layout: PackedAttention,
+        mode: ExecutionMode,
+    ) -> Tensor:
+        switch = {"compiled": mode.compile} if self.compiled else {}
+        with computing_on(mode, hidden.device):
+            return self._call(layer, hidden, mask=layout, input_pos=positions, **switch)
+
+    def _saving_inputs(self, hidden: Tensor) -> AbstractContextManager[Any]:
+        return (
+            torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda) if self.offloading else nullcontext()
+        )
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        head = self.decoder.output
+        return list((head.tied_module if isinstance(head, TiedLinear) else head).parameters())
+
+    def compile_layers(self) -> None:
+        """Only `forward`: FSDP's hooks stay outside the graph, and a route can still ask for eager code."""
+        # Two models, training and validation, and the first layer, whose input may need no gradient.
+        allow_recompiles(32)
+        backend = os.environ.get("TORCH_COMPILE_BACKEND", "inductor")
+        for layer in self.decoder.layers:
+            layer.forward = _either(
+                layer.forward, torch.compile(layer.forward, backend=backend, dynamic=True)
+            )
+        self.compiled = True
+
+    def shard(self, mesh: DeviceMesh, reshard_after_forward: bool, cpu_offload: bool) -> None:
+        offload = CPUOffloadPolicy() if cpu_offload and mesh.device_type != "cpu" else OffloadPolicy()
+        precision = MixedPrecisionPolicy()
+        if self.has_master_weights:
+            # Inputs stay as they are, since the fp32 route passes fp32 hidden states.
+            precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        options: dict[str, Any] = {"mesh": mesh, "offload_policy": offload, "mp_policy": precision}
+        units = list(self.decoder.layers)
+        if not isinstance(self.decoder.output, TiedLinear):
+            units.append(self.decoder.tok_embeddings)
+        for unit in units:
+            fully_shard(unit, reshard_after_forward=reshard_after_forward, **options)
+        fully_shard(self, reshard_after_forward=False, **options)
+        self._is_sharded = True
+
+
+def _either(eager: Callable[..., Tensor], fast: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(*args: Any, compiled: bool = True, **kwargs: Any) -> Tensor:
+        return (fast if compiled else eager)(*args, **kwargs)
+
+    return forward

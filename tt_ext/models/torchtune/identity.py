@@ -1,0 +1,52 @@
+"""The settings that give trained tensors their meaning. With others, the same tensors are another model."""
+
+import dataclasses
+from typing import Any
+
+from tt_ext.config import components
+from tt_ext.config.schema import Component
+from tt_ext.models.torchtune.architecture import Architecture
+from tt_ext.models.torchtune.builder import Lora
+
+_CONFIG_JSON_NAMES = {
+    "vocabulary": "vocab_size",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "windows": "sliding_window by layer",
+    "norm_eps": "rms_norm_eps",
+    "tied": "tie_word_embeddings",
+}
+# The RoPE frequencies are left out, since their last bits vary by machine. `rope_parameters` defines them.
+_NOT_IN_IDENTITY = ("context", "attention_dropout", "rope_frequencies", "rope_gain", "rope_parameters")
+_HARMLESS_ARGUMENTS = ("max_seq_len", "attention_backend", "kernel_options")
+
+
+def pretrained_identity(architecture: Architecture, lora: Lora | None) -> dict[str, Any]:
+    fields = dataclasses.asdict(architecture) | architecture.rope_parameters
+    identity = {
+        f"config.json: {_CONFIG_JSON_NAMES.get(name, name)}": list(value) if type(value) is tuple else value
+        for name, value in fields.items()
+        if name not in _NOT_IN_IDENTITY
+    }
+    if lora is not None:
+        identity |= {"model.lora_rank": lora.rank, "model.lora_alpha": lora.alpha}
+    return identity
+
+
+def builder_identity(block: Component) -> dict[str, Any]:
+    """For a torchtune builder: its arguments, with their defaults filled in."""
+    arguments = dict(block)
+    builder = arguments.pop("_component_")
+    builder = arguments.pop("builder", builder)  # tt_ext.attention.device_aware wraps the real one.
+    defaults: dict[str, Any] = {
+        name: parameter.default
+        for name, parameter in components.parameters("model", {"_component_": builder}).items()
+        if isinstance(parameter.default, bool | int | float | str | None)
+    }
+    identity: dict[str, Any] = {"model._component_": builder.rpartition(".")[2]}
+    for name, value in (defaults | arguments).items():
+        if name not in _HARMLESS_ARGUMENTS and not name.endswith("dropout"):
+            identity[f"model.{name}"] = sorted(value) if name == "lora_attn_modules" else value
+    return identity

@@ -1,0 +1,85 @@
+"""Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only the first rank writes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from tt_ext.config import components
+from tt_ext.config.loading import escaped
+from tt_ext.config.schema import Config
+from tt_ext.config.secrets import without_credentials, without_secrets
+from tt_ext.distributed.world import World
+from tt_ext.errors import first_line
+from tt_ext.report.metrics import Line, MetricsFile
+from tt_ext.utils.console import progress
+from tt_ext.utils.logging import logger
+
+
+class MetricsLogger:
+    def __init__(self, config: Config, output_dir: Path, world: World, step: int, total_steps: int) -> None:
+        self.config, self.is_writer, self.file = config, world.is_main, MetricsFile(output_dir)
+        # With no checkpoint, a step-0 validation may be that of another config.
+        kept = world.on_main(lambda: [x for x in self.file.cut_back(step or -1) if "val_loss" in x])
+        self.validations: list[Line] = kept
+        self.logger: Any = None
+        self._logger_has_failed = False
+        if self.is_writer and config.metric_logger is not None:
+            with self._surviving_logger():
+                self.logger = components.instantiate("metric_logger", config.metric_logger)
+                self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
+        self.bar = progress("Distilling", total=total_steps, initial=step, unit="step")
+
+    def __enter__(self) -> "MetricsLogger":
+        return self
+
+    def __exit__(self, _kind: object, _error: object, _traceback: TracebackType | None) -> None:
+        self.bar.close()
+        self.file.close()
+        if self.logger is not None:
+            with self._surviving_logger():
+                self.logger.close()
+
+    def step(self, line: Line) -> None:
+        self._write(line, to_logger=line["step"] % self.config.log_every_n_steps == 0)
+        self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
+        self.bar.update()
+
+    def validation(self, line: Line) -> None:
+        self.validations.append(line)
+        self._write(line, to_logger=True)
+        logger.info(f"Step {line['step']}: validation loss {line['val_loss']:.4f}")
+
+    def has_validation(self, step: int) -> bool:
+        return bool(self.validations) and self.validations[-1]["step"] == step
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        if self.is_writer:
+            self.file.sync()
+
+    def _write(self, line: Line, to_logger: bool) -> None:
+        if self.is_writer:
+            self.file.append(line)
+        if self.logger is not None and to_logger:
+            numbers = {k: float(v) for k, v in line.items() if k != "step" and isinstance(v, int | float)}
+            with self._surviving_logger():
+                self.logger.log_dict(numbers, step=line["step"])
+
+    @contextmanager
+    def _surviving_logger(self) -> Iterator[None]:
+        """A logging service may be down for a while, so the logger is called again at the next step."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self.logger is None and isinstance(error.__cause__ or error, ImportError | TypeError):
+                raise  # A missing package or a wrong argument: better to stop now than to run with no logger.
+            if not self._logger_has_failed:
+                logger.warning(
+                    f"metric_logger failed ({type(error).__name__}: {without_credentials(first_line(error))}). "
+                    f"Training goes on, and {self.file.path} has every figure. Further failures are not shown."
+                )
+            self._logger_has_failed = True

@@ -1,0 +1,134 @@
+"""Writes run.json: what a run is, which settings changed when it was resumed, and how it ended."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tt_ext.checkpoint.resume import Checkpoints
+from tt_ext.config.secrets import safe_settings
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.guard.policy import GuardStats
+from tt_ext.report.metrics import Line
+from tt_ext.report.outcome import UpdateCounts, best_validation, regressions
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.utils import files
+from tt_ext.utils.logging import logger
+
+# Losses from before a change of one of these cannot be compared with losses after it.
+_OBJECTIVE = ("teacher_weights", "teacher_model.", "teacher_checkpointer.", "kd_ratio", "kd_loss.", "loss.")
+_NO_EFFECT_ON_LOSSES = ("kd_loss.chunk_size", "teacher_model.source", "teacher_model.revision")
+# How the command was spelled, not what it does. The short names repeat what their blocks hold.
+_NOT_SETTINGS = ("resume_from_checkpoint", "output_dir", "student", "teacher", "data")
+
+Changes = dict[str, dict[str, Any]]  # by dotted key: {"was": ..., "is": ...}
+
+
+class RunRecord:
+    def __init__(self, folder: Path, world: World, is_resuming: bool) -> None:
+        self.file, self.world = folder / "run.json", world
+        self.earlier: dict[str, Any] = world.on_main(self._read) if is_resuming else {}
+        self._record: dict[str, Any] = {}
+
+    def start(self, description: dict[str, Any], step: int) -> Changes:
+        """Announces and records what differs from the run that is resumed at `step`, and returns that."""
+        changes = _changes(self.earlier, description) if self.earlier else {}
+        for key, change in changes.items():
+            logger.warning(
+                f"{key} has changed since the checkpoint: it was {change['was']!r}, and is {change['is']!r}."
+            )
+        history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
+        self._record = {"format_version": RUN_FORMAT_VERSION, **description, "changes": history}
+        self._record["exported_step"] = self.earlier.get("exported_step")
+        self.world.on_main(self._write)
+        return changes
+
+    def comparable(self, validations: Sequence[Line]) -> list[Line]:
+        """Those since the objective or the validation data last changed."""
+        resumes = [
+            entry["step"]
+            for entry in self._record["changes"]
+            if changes_objective(entry["settings"]) or "val_data" in entry["settings"]
+        ]
+        return [line for line in validations if line["step"] > max(resumes, default=-1)]
+
+    def conclude(
+        self, step: int, stats: GuardStats, validations: Sequence[Line], checkpoints: Checkpoints
+    ) -> None:
+        """The closing lines, however the run ends. They go into run.json too, for the report."""
+        counts = UpdateCounts(
+            step, stats.updates, stats.skipped, stats.unlabelled, stats.recovered, stats.rollbacks
+        )
+        logger.info(str(counts))
+        if len(validations) > 1:
+            before, after = (validations[index]["val_loss"] for index in (0, -1))
+            before, after = (math.nan if loss is None else loss for loss in (before, after))
+            logger.info(f"Validation loss: {before:.4f} before, {after:.4f} after.")
+        warnings = regressions(validations)
+        best = best_validation([line for line in validations if line["step"] > 0])
+        if warnings and best is not None and best["step"] != step and checkpoints.path(best["step"]).is_dir():
+            warnings[-1] += f" The best checkpoint is kept, in {checkpoints.path(best['step'])}."
+        for sentence in warnings:
+            logger.warning(sentence)
+        outcome = {"summary": str(counts), "updates": counts.updates, "lost_updates": counts.lost}
+        self._record["outcome"] = outcome | {"best_step": best and best["step"], "warnings": warnings}
+        if self.world.is_main:
+            self._write()
+
+    def note_export(self, step: int) -> None:
+        self._record["exported_step"] = step
+        self.world.on_main(self._write)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            record = files.read_versioned(self.file, RUN_FORMAT_VERSION)
+            record["config"] = safe_settings(record["config"])  # Format version 1 may hold secrets.
+            dict(_settings(record))
+        except (UserError, LookupError, AttributeError):
+            # The checkpoint holds all that a resume needs, so a requeued job must not stop here.
+            logger.warning(f"{self.file} is missing or damaged, so changes of settings cannot be announced.")
+            if self.file.is_file():
+                self.file.replace(self.file.with_name("damaged_run.json"))
+            return {}
+        return record
+
+    def _write(self) -> None:
+        try:
+            files.write_json(self.file, self._record)
+        except OSError as error:  # The checkpoints and the model matter more, and may still fit.
+            logger.warning(f"cannot write {self.file}: {error.strerror}.")
+
+
+def changes_objective(changes: Changes) -> bool:
+    return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in changes)
+
+
+def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
+    before, after = (dict(_settings(record)) for record in (earlier, now))
+    # Format version 1 lacks the keys that came later. Their defaults are no change of the user's.
+    keys = before.keys() & after.keys() if earlier["format_version"] == 1 else before.keys() | after.keys()
+    if earlier["format_version"] == 1:
+        keys |= {key for key in after if key.startswith(("kd_loss.", "optimizer.", "lr_scheduler."))}
+        if (before["guard.max_skipped_steps"], after["guard.max_skipped_steps"]) == (100, None):
+            keys.remove("guard.max_skipped_steps")  # each version's default
+    return {
+        key: {"was": before.get(key), "is": after.get(key)}
+        for key in sorted(keys)
+        if before.get(key) != after.get(key)
+    }
+
+
+def _settings(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield "ranks", record["ranks"]
+    if "teacher_weights" in record:
+        yield "teacher_weights", record["teacher_weights"]
+    yield from _flatten({key: x for key, x in record["config"].items() if key not in _NOT_SETTINGS})
+
+
+def _flatten(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in block.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,1 +1,0 @@
-"""The process: its device, its peers, its console and its files."""

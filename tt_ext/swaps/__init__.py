@@ -1,0 +1,1 @@
+"""Components that serve only torchtune's own recipes. docs/swaps.md shows how to use them."""

@@ -1,0 +1,88 @@
+"""Optimizers for stock recipes that leave out a bad step. They see only the gradients."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tt_ext.compat.pytorch import is_in_backward
+from tt_ext.config import components
+from tt_ext.errors import UserError
+from tt_ext.guard.gradients import local_gradients, squared_norm
+from tt_ext.guard.health import SpikeDetector, StepMetrics
+from tt_ext.utils.logging import logger
+
+_WINDOW = 128
+_SPIKES_IN_A_ROW = 5  # More than these are the run's new level, and skipping them would stall it.
+
+
+class Skipping:
+    """Goes before an optimizer class among a class's bases. It adds nothing to the state dict."""
+
+    param_groups: list[dict[str, Any]]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        *args: Any,
+        spike_factor: float | None = 10.0,
+        max_skipped_steps: int = 100,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(params, *args, **kwargs)  # type: ignore[call-arg]
+        self.window, self.max_skipped_steps = SpikeDetector(_WINDOW, spike_factor), max_skipped_steps
+        self.steps_seen = self.skipped_steps = self._spikes = 0
+        self.is_guarding = True
+
+    def step(self, closure: Any = None) -> Any:
+        if is_in_backward():
+            raise UserError(
+                "optimizer_in_bwd updates each weight during the backward pass, so no whole step can be skipped. "
+                "Set optimizer_in_bwd: False, or use the plain optimizer."
+            )
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if not self.is_guarding or self._is_healthy():
+            super().step()  # type: ignore[misc]
+        return loss
+
+    def _is_healthy(self) -> bool:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        squares = squared_norm(local_gradients(parameters), parameters[0].device)
+        if dist.is_initialized():
+            dist.all_reduce(squares)
+        metrics = StepMetrics(0.0, 0.0, 0.0, squares.sqrt().item(), 1)
+        fault = self.window.judge(metrics)
+        self.steps_seen += 1
+        self._spikes = self._spikes + 1 if fault == "gradient spike" else 0
+        if fault is None or self._spikes > _SPIKES_IN_A_ROW:
+            self.window.accept(metrics)
+            return True
+        self.skipped_steps += 1
+        logger.warning(
+            f"optimizer step {self.steps_seen} is skipped: {fault} (norm {metrics.grad_norm:.4g})."
+        )
+        if self.skipped_steps > self.max_skipped_steps:
+            raise UserError(
+                f"More than optimizer.max_skipped_steps={self.max_skipped_steps} steps have been skipped. "
+                "Lower optimizer.lr, or raise that limit. `tune run tt_ext/kd_distributed` names the cause."
+            )
+        return False
+
+
+class AdamW(Skipping, torch.optim.AdamW):  # type: ignore[misc]
+    """`torch.optim.AdamW` that skips non-finite and spiking steps, on all ranks together.
+
+    It also takes `spike_factor` (None skips only non-finite steps) and `max_skipped_steps`.
+    """
+
+
+def guarded(params: Iterable[Any], optimizer: str, **arguments: Any) -> torch.optim.Optimizer:
+    """Any optimizer class, by its dotted path, made to skip as `AdamW` does."""
+    plain = components.resolve("optimizer", {"_component_": optimizer})
+    if not (isinstance(plain, type) and issubclass(plain, torch.optim.Optimizer)):
+        raise UserError(
+            f"optimizer.optimizer is '{optimizer}', but it must name a torch.optim.Optimizer class."
+        )
+    return type(plain.__name__, (Skipping, plain), {})(params, **arguments)

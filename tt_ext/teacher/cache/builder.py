@@ -1,0 +1,241 @@
+"""Runs the teacher once over all of the data. Each shard is whole or absent, so a kill costs one a rank."""
+
+import filecmp
+import itertools
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tt_ext.config.schema import Config
+from tt_ext.data.batch import Batch, in_batches
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.samples import Document
+from tt_ext.distributed import shards as rows_of
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.torchtune.loading import is_finite
+from tt_ext.teacher import top_k
+from tt_ext.teacher.cache import identity as cache_identity
+from tt_ext.teacher.cache.cached_teacher import fields_of, keys_of, refusal
+from tt_ext.teacher.cache.storage import (
+    FORMAT_VERSION,
+    REBUILD,
+    Damaged,
+    Shards,
+    checksum,
+    load_checked,
+    save_checked,
+)
+from tt_ext.teacher.live import LiveTeacher
+from tt_ext.utils import files
+from tt_ext.utils.console import progress, size_in_words
+from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
+from tt_ext.utils.logging import logger
+
+_SIDE_FILES = (
+    "config.json",
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "*tokens*.json",
+    "*.jinja",
+    "*.tiktoken",
+)
+_FEWEST_SHARDS = 64
+_MOST_SHARD_TOKENS = 2**17
+
+
+class CacheBuilder:
+    def __init__(
+        self,
+        config: Config,
+        teacher: LiveTeacher,
+        corpus: Corpus,
+        real_tokens: int,
+        world: World,
+        labels_version: int,
+    ) -> None:
+        self.config, self.teacher, self.corpus, self.world = config, teacher, corpus, world
+        self.folder = Path(str(config.teacher_cache)).expanduser()
+        self.labels_version = labels_version
+        self.keys = keys_of(corpus)
+        self._by_key = dict(zip(self.keys.tolist(), itertools.count()))  # Equal samples are stored once.
+        self.top_k: dict[str, Any] | None = None
+        if config.teacher_cache_top_k:
+            k, temperature = (
+                min(config.teacher_cache_top_k, real_tokens),
+                config.kd_loss.get("temperature", 1.0),
+            )
+            self.top_k = {"k": k, "temperature": temperature, "width": real_tokens}
+
+    def plan(self, tokenizer: Any) -> list[int]:
+        """Starts the cache or checks the one that is there, and states its size. Returns the shards to make."""
+        self.world.on_main(lambda: self._start(tokenizer))
+        self.record = files.read_versioned(self.folder / "cache.json", FORMAT_VERSION)
+        self.shards = Shards(self.folder, fields_of(self.top_k))
+        mine = [
+            n for n in range(self.world.rank, self.shards.count, self.world.size) if not self._is_whole(n)
+        ]
+        missing = sorted(itertools.chain(*self.world.gather(mine)))
+        logger.info(
+            f"Teacher cache: {len(self.shards.keys):,} samples and {self.shards.rows.sum():,} supervised tokens take "
+            f"{size_in_words(self.record['bytes'])} in {self.folder}. "
+            f"{self.shards.count - len(missing)} of {self.shards.count} shards are there already."
+        )
+        needed, free = (
+            self.record["bytes"] * len(missing) / self.shards.count,
+            shutil.disk_usage(self.folder).free,
+        )
+        if needed > free:
+            raise UserError(
+                f"The teacher cache needs {size_in_words(needed)} more, but the disk has {size_in_words(free)} free. "
+                "Choose another teacher_cache folder, or the small cache: teacher_cache_top_k=64."
+            )
+        return missing
+
+    def needs_teacher(self, missing: list[int]) -> bool:
+        if missing or not self.record["complete"]:
+            return True
+        try:
+            if not self.top_k:
+                load_checked(self.folder / "head.safetensors")
+        except Damaged:
+            return True
+        return False
+
+    def build(self, missing: list[int], mode: ExecutionMode, batch_tokens: int) -> None:
+        """The teacher must be loaded. Sharded, it needs every rank in every pass, so an idle rank runs filler."""
+        world, body = self.world, self.teacher.body
+        head = {
+            name: rows_of.whole(p).cpu()
+            for name, p in zip(("weight", "bias"), body.backbone.head_parameters(), strict=False)
+        }
+        if world.is_main and not self.top_k:
+            save_checked(head, self.folder / "head.safetensors")
+        mine = missing[world.rank :: world.size]
+        work = (
+            (shard, batch) for shard in mine for batch in in_batches(self._documents(shard), batch_tokens)
+        )
+        done: list[list[Tensor]] = []
+        with progress("Caching", total=len(mine), unit=" shards") as bar:
+            while True:
+                world.watchdog.progress("caching")
+                shard, documents = next(work, (-1, []))
+                if not world.sum_counts([len(documents)])[0]:
+                    break
+                done += self._values(Batch.of(documents, world.device), mode)
+                if documents and len(done) == len(self.shards.samples_in(shard)):
+                    self.shards.write(shard, done)
+                    done = []
+                    bar.update()
+        world.on_main(lambda: files.write_json(self.folder / "cache.json", self.record | {"complete": True}))
+
+    def _start(self, tokenizer: Any) -> None:
+        self.teacher.body.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
+        teacher = cache_identity.teacher_identity(self.config)
+        data = cache_identity.data_identity(tokenizer, [self.corpus])
+        is_started = (self.folder / "cache.json").is_file()
+        if is_started:
+            self._check_same(files.read_versioned(self.folder / "cache.json", FORMAT_VERSION), teacher, data)
+        elif {path.name for path in self.folder.glob("[!.]*")} - {"teacher", "index.safetensors"}:
+            raise UserError(
+                f"teacher_cache is {self.folder}, which holds other files. Choose an empty folder."
+            )
+        profile = self.teacher.profile
+        names = [
+            file.name for pattern in _SIDE_FILES for file in profile.folder.glob(pattern) if file.is_file()
+        ]
+        _, changed, absent = filecmp.cmpfiles(profile.folder, self.folder / "teacher", names, shallow=False)
+        if changed or absent or not is_started:
+            with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
+                files.copy_matching(profile.folder, _SIDE_FILES, draft)
+        index = self._index()
+        save_checked(index, self.folder / "index.safetensors")
+        if is_started:
+            return  # The record stays as it is, so that a finished cache is usable whenever this process dies.
+        record = {
+            "format_version": FORMAT_VERSION,
+            "labels_version": self.labels_version,
+            "complete": False,
+            "teacher": teacher,
+            "profile": {"vocabulary": profile.vocabulary, "size": profile.size, "context": profile.context},
+            "data": data | {"samples": self._samples_digest()},
+            "top_k": self.top_k,
+            "bytes": self._bytes(int(index["rows"].sum())),
+        }
+        files.write_json(self.folder / "cache.json", record)
+
+    def _check_same(self, record: dict[str, Any], teacher: dict[str, Any], data: dict[str, Any]) -> None:
+        differences = cache_identity.teacher_differences(record["teacher"], teacher)
+        if record["data"]["samples"] != self._samples_digest():
+            differences += cache_identity.data_differences(record["data"], data)
+        if record["top_k"] != self.top_k:
+            differences.append(f"teacher_cache_top_k or kd_loss.temperature: it has {record['top_k']}")
+        if differences:
+            raise refusal(self.folder, differences)
+
+    def _samples_digest(self) -> int:
+        return checksum([torch.tensor(sorted(self._by_key))])
+
+    def _index(self) -> dict[str, Tensor]:
+        """In order of key, so that it is the same for any order of rows and any number of ranks."""
+        keys = sorted(self._by_key)
+        numbers = [self._by_key[key] for key in keys]
+        lengths = self.corpus.lengths[numbers]
+        per_shard = min(_MOST_SHARD_TOKENS, max(4096, math.ceil(lengths.sum() / _FEWEST_SHARDS)))
+        _, shard_of = np.unique((lengths.cumsum() - lengths) // per_shard, return_inverse=True)
+        rows = [int(self.corpus[number].supervised.sum()) for number in numbers]
+        return {"keys": torch.tensor(keys), "shards": torch.from_numpy(shard_of), "rows": torch.tensor(rows)}
+
+    def _bytes(self, rows: int) -> int:
+        if self.top_k:
+            return rows * (8 * self.top_k["k"] + 4)
+        head = self.teacher.body.backbone.head_parameters()[0]
+        return (rows + head.shape[0]) * head.shape[1] * head.element_size()
+
+    def _is_whole(self, shard: int) -> bool:
+        try:
+            self.shards.verify(shard, every_sample=True)
+        except Damaged:
+            return False
+        return True
+
+    def _documents(self, shard: int) -> Iterator[Document]:
+        for sample in self.shards.samples_in(shard):
+            yield self.corpus[self._by_key[int(self.shards.keys[sample])]]
+
+    def _values(self, batch: Batch, mode: ExecutionMode) -> list[list[Tensor]]:
+        """For each document, one tensor for each field."""
+        readout = self.teacher.readout(batch, mode)
+        if self.world.sum_counts([not is_finite(readout.hidden)])[0]:
+            readout = self.teacher.readout(batch, safe_mode(mode))
+        counts = [int(doc.supervised.sum()) for doc in batch.documents]
+        for doc, hidden in zip(batch.documents, readout.hidden.split(counts) if counts else (), strict=True):
+            if not is_finite(hidden):
+                raise UserError(
+                    f"The teacher gives NaN or infinity on {doc.origin}. Remove that row, or use dtype=fp32."
+                )
+        if not counts:
+            return []
+        dtype = self.teacher.body.backbone.head_parameters()[0].dtype
+        columns = self._top_k(readout) if self.top_k else [readout.hidden.to(dtype)]
+        return [
+            list(sample) for sample in zip(*(column.cpu().split(counts) for column in columns), strict=True)
+        ]
+
+    @torch.no_grad()
+    def _top_k(self, readout: HiddenStates) -> list[Tensor]:
+        assert self.top_k is not None
+        k, temperature, width = (self.top_k[name] for name in ("k", "temperature", "width"))
+        starts = range(0, len(readout.hidden), 256)
+        chunks = [
+            top_k.truncate(readout.logits(slice(at, at + 256))[:, :width], k, temperature) for at in starts
+        ]
+        return [torch.cat([log_p for _, log_p in chunks]), torch.cat([ids for ids, _ in chunks])]

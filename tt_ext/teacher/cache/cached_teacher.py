@@ -1,0 +1,115 @@
+"""A teacher that answers from a cache, with no body loaded."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tt_ext.config.schema import Config
+from tt_ext.data.batch import Batch
+from tt_ext.data.corpus import Corpus
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.teacher.cache import identity as cache_identity
+from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked
+from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.top_k import TopKReadout
+from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.utils.files import read_versioned
+from tt_ext.utils.logging import logger
+
+_VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
+
+
+def fields_of(top_k: dict[str, Any] | None) -> tuple[str, ...]:
+    return ("log_probabilities", "ids") if top_k else ("hidden",)
+
+
+def keys_of(corpus: Corpus) -> np.ndarray:
+    return np.fromiter((key_of(corpus[n]) for n in range(len(corpus))), np.int64, len(corpus))
+
+
+def refusal(folder: Path, differences: list[str]) -> UserError:
+    return UserError(
+        f"The teacher cache {folder} was made for another run. What differs:\n"
+        + "".join(f"  {difference}\n" for difference in differences)
+        + "Build a new one in another folder with `tune run tt_ext/cache_teacher`, or set teacher_cache=null."
+    )
+
+
+class CachedTeacher:
+    model: Model | None = None
+
+    def __init__(self, config: Config, dtype: torch.dtype) -> None:
+        self.folder, self.dtype = Path(str(config.teacher_cache)).expanduser(), dtype
+        if not (self.folder / "cache.json").is_file():
+            raise UserError(
+                f"teacher_cache is {self.folder}, which holds no cache. Build it first: "
+                "`tune run tt_ext/cache_teacher` with the same config."
+            )
+        self.record = record = read_versioned(self.folder / "cache.json", FORMAT_VERSION)
+        if not record["complete"]:
+            raise UserError(f"The teacher cache {self.folder} is not finished. {REBUILD}")
+        if differences := cache_identity.teacher_differences(
+            record["teacher"], cache_identity.teacher_identity(config)
+        ):
+            raise refusal(self.folder, differences)
+        self.top_k: dict[str, Any] | None = record["top_k"]
+        if (
+            self.top_k
+            and (temperature := config.kd_loss.get("temperature", 1.0)) != self.top_k["temperature"]
+        ):
+            stored = self.top_k["temperature"]
+            raise refusal(
+                self.folder,
+                [f"kd_loss.temperature: a top-k cache serves only its own, {stored}, not {temperature}"],
+            )
+        self.profile = ModelProfile(record["teacher"]["name"], self.folder / "teacher", **record["profile"])
+        self.shards = Shards(self.folder, fields_of(self.top_k))
+
+    def check_covers(self, tokenizer: Any, corpora: list[Corpus]) -> None:
+        for corpus in corpora:
+            missing = np.flatnonzero(self.shards.find(keys_of(corpus)) < 0)
+            if len(missing):
+                now = cache_identity.data_identity(tokenizer, corpora)
+                reasons = cache_identity.data_differences(self.record["data"], now)
+                first = corpus[missing[0]].origin
+                count = f"{len(missing):,} of {len(corpus):,} samples are not in it, such as {first}"
+                raise refusal(self.folder, [*reasons, count])
+
+    def load(self, world: World) -> None:
+        for shard in range(world.rank, self.shards.count, world.size):
+            self.shards.verify(shard, every_sample=self.record["bytes"] <= _VERIFY_AT_START)
+        self._head: list[Tensor] = []
+        if not self.top_k:
+            head = load_checked(self.folder / "head.safetensors")
+            self._head = [
+                head[name].to(world.device, self.dtype) for name in ("weight", "bias") if name in head
+            ]
+        kind = f"top {self.top_k['k']} tokens" if self.top_k else "exact"
+        logger.info(f"Teacher: from the cache {self.folder} ({kind}), with no body loaded.")
+
+    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        device = batch.tokens.device
+        keys = np.array([key_of(doc) for doc in batch.documents if doc.supervised.any()], dtype=np.int64)
+        samples = [self.shards.read(number) for number in self.shards.find(keys)]
+        columns = [torch.cat(column).to(device, non_blocking=True) for column in zip(*samples, strict=True)]
+        if self.top_k and samples:
+            width, temperature = self.top_k["width"], self.top_k["temperature"]
+            return TopKReadout(hidden=columns[0], ids=columns[1], width=width, temperature=temperature)
+        return head_readout(columns[0] if samples else torch.empty(0, device=device), self._head, mode)
+
+
+def head_readout(hidden: Tensor, head: list[Tensor], mode: ExecutionMode) -> HiddenStates:
+    """`head` is a weight, and perhaps a bias."""
+
+    def logits(rows: Tensor) -> Tensor:
+        with computing_on(mode, rows.device):
+            return F.linear(rows.to(head[0].dtype) if mode.precision == "stored" else rows.float(), *head)
+
+    return HiddenStates(hidden, logits)

@@ -1,0 +1,93 @@
+"""What a teacher cache was made from, so that a mismatch can be named."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tt_ext.config.schema import Config
+from tt_ext.data.corpus import Corpus
+from tt_ext.errors import UserError
+from tt_ext.models.weights import HFWeights
+from tt_ext.utils.files import read_json
+from tt_ext.utils.hub import downloaded_folder
+
+_NO_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+
+
+def teacher_identity(config: Config) -> dict[str, Any]:
+    """From what is on this disk. Training from a cache must not need the teacher's files."""
+    block = config.teacher_model
+    source = str(block.get("source") or (config.teacher_checkpointer or {}).get("checkpoint_dir"))
+    folder = downloaded_folder(source, block.get("revision"))
+    settings = weights = None
+    if folder is not None:
+        if (folder / "config.json").is_file():
+            settings = {k: v for k, v in read_json(folder / "config.json").items() if k not in _NO_EFFECT}
+        try:
+            weights = HFWeights(str(folder)).fingerprint
+        except UserError:
+            weights = None
+    name = str(Path(source).resolve()) if Path(source).is_dir() else source
+    return {
+        "name": name,
+        "revision": block.get("revision"),
+        "config": settings,
+        "weights": weights,
+        "quantize": block.get("quantize"),
+    }
+
+
+def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    found = []
+    if stored["weights"] and now["weights"]:
+        if stored["weights"] != now["weights"]:
+            found.append(f"the teacher: it holds {stored['name']}, and {now['name']} has other weights")
+    elif stored["name"] not in (now["name"], str(Path(now["name"]).resolve())):
+        found.append(f"the teacher: it holds {stored['name']}, not {now['name']}")
+    elif _is_commit(now["revision"]) and stored.get("revision") not in (None, now["revision"]):
+        # The cache records a commit. With the weights gone, only another commit can be told from it.
+        found.append(f"teacher_model.revision: it was {stored['revision']}, and is {now['revision']}")
+    if not found and stored["config"] and now["config"] and stored["config"] != now["config"]:
+        keys = sorted(
+            k for k in stored["config"] | now["config"] if stored["config"].get(k) != now["config"].get(k)
+        )
+        found.append(f"the teacher's config.json: {', '.join(keys)}")
+    if stored["quantize"] != now["quantize"]:
+        found.append(f"teacher_model.quantize: it was {stored['quantize']}, and is {now['quantize']}")
+    return found
+
+
+def _is_commit(revision: str | None) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
+
+
+def data_identity(tokenizer: Any, corpora: list[Corpus]) -> dict[str, Any]:
+    def digest(text: str) -> str:
+        return xxhash.xxh3_64_hexdigest(text.encode())
+
+    template = getattr(tokenizer, "template", None)
+    return {
+        "tokenizer": digest(
+            repr(tokenizer.encode("Is 12 + 345 = 357?  Yes,\nit's so: caf\u00e9 \u4f60\u597d"))
+        ),
+        "template": digest(
+            template.text if template else type(getattr(tokenizer, "prompt_template", None)).__name__
+        ),
+        "max_seq_len": tokenizer.max_seq_len,
+        "sources": sorted({part for corpus in corpora for store in corpus.stores for part in store.parts}),
+    }
+
+
+def data_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The likely reasons, given that some samples are not in the cache."""
+    names = {"tokenizer": "the tokenizer", "template": "the chat template"}
+    found = [name for key, name in names.items() if stored[key] != now[key]]
+    if stored["max_seq_len"] != now["max_seq_len"]:
+        found.append(
+            f"max_seq_len, which cuts long rows: it was {stored['max_seq_len']}, and is {now['max_seq_len']}"
+        )
+    if stored["sources"] != now["sources"]:
+        found.append(f"the data set: it holds {', '.join(stored['sources'][:3])}")
+    return found or ["the data set: its rows or its settings have changed"]

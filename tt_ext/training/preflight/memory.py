@@ -1,0 +1,67 @@
+"""The planner's word on a run: before it loads, and when it runs out of memory."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tt_ext.config.loading import values_of
+from tt_ext.config.schema import Config
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError, first_line
+from tt_ext.utils.device import gpu_info
+from tt_ext.utils.logging import logger
+
+
+def report_memory(config: Config, world: World) -> None:
+    """An estimate stops no run: it cannot see what compile and offloading save."""
+    if gpu_info(world.device) and (plan := world.on_main(lambda: _ask(config, world, overflowed=False))):
+        if plan["fits"]:
+            logger.info(f"Memory: {plan['verdict']}")
+        else:
+            logger.warning(f"{plan['verdict']} {plan['way_out']}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        with world.watchdog.paused():
+            plan = _ask(config, world, overflowed=True)
+        hint = plan["hint"] if plan else "Lower batch_size or tokenizer.max_seq_len."
+        raise UserError(
+            f"Rank {world.rank} ran out of memory ({'. '.join(first_line(error).split('. ')[:2])}).\n{hint}\n"
+            "Add resume_from_checkpoint=True to go on in the same output_dir; that needs the same max_seq_len."
+        ) from error
+
+
+def _ask(config: Config, world: World, overflowed: bool) -> dict[str, Any] | None:
+    gpu = gpu_info(world.device)
+    request = {"config": values_of(config), "gpu": gpu and dataclasses.asdict(gpu), "ranks": world.size}
+    alone = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+    result = subprocess.run(
+        [sys.executable, "-m", "tt_ext.commands.plan.for_recipe"],
+        input=json.dumps(request | {"overflowed": overflowed}),
+        env=alone | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        logger.info(
+            f"Memory: no estimate. {result.stderr.strip().rpartition(chr(10))[2].removeprefix('Error: ')}"
+        )
+        return None
+    return json.loads(result.stdout.splitlines()[-1])

@@ -1,0 +1,1 @@
+"""Logging, files, the hub and the device."""
