@@ -17,6 +17,18 @@ from tt_ext.errors import UserError
         ("kd_ratio=2", "kd_ratio is 2, but it must be from 0 to 1"),
         ("batch_size=two", "batch_size is 'two', but it must be a whole number"),
         ("batch_size=True", "must be a whole number"),
+        ("batch_size='2'", "batch_size is '2', but it must be a whole number"),
+        ("batch_size=2.0", "batch_size is 2.0, but it must be a whole number"),
+        ("kd_ratio=True", r"kd_ratio is True, but it must be a number\."),
+        ("kd_ratio=.nan", "kd_ratio is nan, but it must be from 0 to 1"),
+        ("compile=1", "compile is 1, but it must be True or False"),
+        ("clip_grad_norm=0", "clip_grad_norm is 0, but it must be at least 1e-12"),
+        ("clip_grad_norm=all", "must be a number or inf or null"),
+        ("guard=3", "guard is 3, but it must be a block of keys"),
+        ("guard.inject.step=0", "guard.inject.step is 0, but it must be at least 1"),
+        ("model.lora_rank='4'", "model.lora_rank is '4', but it must be a whole number or null"),
+        ("from_environment=[]", "Unknown config key 'from_environment'"),
+        ("~output_dir", "The config needs 'output_dir'"),
         ("teacher_model.quantize=int4", "nf4 or int8 or fp8"),
         ("val_data=3", "fraction between 0 and 1"),
         ("student=null", "needs 'student'"),
@@ -28,6 +40,14 @@ from tt_ext.errors import UserError
 def test_a_mistake_is_named_with_the_way_out(override, message):
     with pytest.raises(UserError, match=message):
         load_config(CONFIG, [override])
+
+
+def test_an_int_is_accepted_for_a_float_and_stored_as_written():
+    values = values_of(load_config(CONFIG, ["kd_ratio=1", "guard.spike_factor=20", "kd_loss.temperature=2"]))
+    assert (
+        repr([values["kd_ratio"], values["guard"]["spike_factor"], values["kd_loss"]["temperature"]])
+        == "[1, 20, 2]"
+    )
 
 
 def test_a_key_of_the_users_own_is_fine_if_an_interpolation_uses_it():

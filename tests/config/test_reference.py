@@ -2,59 +2,44 @@
 
 import dataclasses
 import importlib
-import inspect
-import pkgutil
 import re
 
 import pytest
 import yaml
 from support.processes import REPOSITORY
 
-from tt_ext.config.schema import Config
+from tools import config_reference
+from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-# hf_tokenizer accepts these, so that a block that named one of torchtune's tokenizers may keep them.
-FROM_TORCHTUNE = (
-    "path",
-    "merges_file",
-    "merges_path",
-    "vocab_path",
-    "special_tokens_path",
-    "prompt_template",
-)
-COMPONENTS = {
-    "model": "tt_ext.models.from_pretrained",
-    "teacher_model": "tt_ext.teacher.from_pretrained",
-    "tokenizer": "tt_ext.data.hf_tokenizer",
-    "dataset": "tt_ext.data.auto_dataset",
-    "kd_loss": "tt_ext.losses.DistillLoss",
-}
 
 
 def page(name):
-    return (REPOSITORY / "docs" / name).read_text()
+    return (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
 
 
-def defaults(schema, prefix=""):
-    for field in dataclasses.fields(schema):
-        if dataclasses.is_dataclass(field.default):
-            yield from defaults(field.default, f"{prefix}{field.name}.")
+def test_the_config_reference_is_up_to_date():
+    assert page("config.md") == config_reference.render(), "Run `make config-docs`."
+
+
+def test_the_config_reference_has_a_row_for_every_key_and_its_default(tmp_path):
+    """Compares with a loaded config, so that a key which the generator misses is noticed."""
+    (tmp_path / "c.yaml").write_text("student: a/b\nteacher: c/d\ndata: e.jsonl\noutput_dir: out\n")
+    config = load_config(str(tmp_path / "c.yaml"))
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]*)`? \|", page("config.md"), re.MULTILINE))
+    for key, value in flattened(dataclasses.asdict(config)):
+        if key not in ("student", "teacher", "data", "output_dir"):
+            assert yaml.safe_load(listed[key]) == value, key
+    assert (listed["model.source"], listed["kd_loss.beta"]) == ("${student}", "0.5")
+
+
+def flattened(values, prefix=""):
+    for key, value in values.items():
+        if isinstance(value, dict) and "_component_" not in value:
+            yield from flattened(value, f"{prefix}{key}.")
         else:
-            yield prefix + field.name, field.default
-
-
-def test_the_config_reference_is_in_step_with_the_schema():
-    expected = dict(defaults(Config))
-    for key, path in COMPONENTS.items():
-        for name, parameter in inspect.signature(pkgutil.resolve_name(path)).parameters.items():
-            if name != "tokenizer" and name not in FROM_TORCHTUNE:
-                expected[f"{key}.{name}"] = parameter.default
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| ([^|]*?) ?\|", page("config.md"), re.MULTILINE))
-    assert listed.keys() == expected.keys()
-    for key, default in expected.items():
-        if default not in (dataclasses.MISSING, inspect.Parameter.empty):
-            assert yaml.safe_load(listed[key].strip("`")) == default, key
+            yield prefix + key, value["_component_"] if isinstance(value, dict) else value
 
 
 def test_the_public_names_are_those_that_are_listed():

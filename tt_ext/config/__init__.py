@@ -1,1 +1,1 @@
-"""From a config name and overrides to a checked, typed config."""
+"""Turns a config name and its overrides into a validated `Config`."""

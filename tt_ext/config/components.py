@@ -1,4 +1,4 @@
-"""`_component_` blocks: checked against the signature that they name, then called."""
+"""`_component_` blocks: validated against the signature of the component, then instantiated."""
 
 import copy
 import inspect
@@ -9,12 +9,12 @@ from typing import Any
 
 from tt_ext.compat.tune import find_component
 from tt_ext.config.schema import Component
-from tt_ext.config.typed import check_type
+from tt_ext.config.validation import validate_argument
 from tt_ext.errors import UserError, first_line, suggest
 
-# What the recipe itself passes: how many leading arguments, and which named ones.
-_LEADING = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}
-_SUPPLIED = {"lr_scheduler": {"num_training_steps", "last_epoch"}}
+# The arguments that the recipe passes itself: the number of positional ones, and the names of the others.
+_POSITIONAL_FROM_RECIPE = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}
+_KEYWORDS_FROM_RECIPE = {"lr_scheduler": {"num_training_steps", "last_epoch"}}
 
 
 def resolve(key: str, block: Component) -> Any:
@@ -30,37 +30,37 @@ def resolve(key: str, block: Component) -> Any:
 
 
 def parameters(key: str, block: Component) -> dict[str, inspect.Parameter]:
-    """The component's parameters, less those that the recipe fills by position."""
+    """The component's parameters, without those that the recipe passes by position."""
     component = resolve(key, block)
     if not callable(component):
         raise UserError(f"{key}._component_: '{block['_component_']}' is not a class or a function.")
-    return dict(list(inspect.signature(component).parameters.items())[_LEADING.get(key, 0) :])
+    return dict(list(inspect.signature(component).parameters.items())[_POSITIONAL_FROM_RECIPE.get(key, 0) :])
 
 
 def check(key: str, block: Component) -> None:
     found = parameters(key, block)
     named = {name: p for name, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    takes_anything = any(p.kind is p.VAR_KEYWORD for p in found.values())
+    takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in found.values())
     path = block["_component_"]
     for name, value in _arguments(block).items():
-        if name not in named and not takes_anything:
+        if name not in named and not takes_kwargs:
             hint = suggest(name, named) if named else "It takes no arguments."
             raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {hint}")
-        # Only our own annotations are known to be exact.
+        # Other libraries' annotations are often narrower than what they accept, so only tt_ext's are enforced.
         if name in named and path.startswith("tt_ext.") and named[name].annotation is not typing.Any:
-            check_type(f"{key}.{name}", value, named[name].annotation)
+            validate_argument(f"{key}.{name}", value, named[name].annotation)
     for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in {*block, *_SUPPLIED.get(key, ())}:
+        if parameter.default is parameter.empty and name not in {*block, *_KEYWORDS_FROM_RECIPE.get(key, ())}:
             raise UserError(f"{path} needs '{key}.{name}'. Add it to the file, or pass {key}.{name}=...")
 
 
 def instantiate(key: str, block: Component, *leading: Any, **extra: Any) -> Any:
-    """Like torchtune's, for a block that is already resolved: text with `${` in it stays text."""
+    """Like `torchtune.config.instantiate`, but it resolves no interpolations: `${` in a value stays text."""
     try:
         return resolve(key, block)(*leading, **{**copy.deepcopy(_arguments(block)), **extra})
     except (ValueError, TypeError, OSError, ImportError, KeyError) as error:
         if not block["_component_"].startswith(("torch.", "torchtune.", "torchao.")):
-            raise  # A fault in the user's own code, or in ours, deserves its traceback.
+            raise  # An error in the user's code or in tt_ext is a bug, so it keeps its traceback.
         raise UserError(
             f"{block['_component_']} refused the '{key}' block: {first_line(error)}. Check its entries."
         ) from error

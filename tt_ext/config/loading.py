@@ -10,35 +10,40 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tt_ext.config import components, typed
+from tt_ext.config import components
 from tt_ext.config.revisions import with_students_tokenizer_revision
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue
 from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
+from tt_ext.config.validation import config_keys, unknown_key_error, validate
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.text_files import detect_encoding, open_text
 
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
-_KEYS = {field.name for field in dataclasses.fields(Config)}
-_COMPONENT_KEYS = {f.name for f in dataclasses.fields(Config) if Component in (f.type, *get_args(f.type))}
-# An unescaped call of any resolver but those that are known to read nothing from outside the config.
-# `oc.decode` and `oc.create` are not among those: they resolve the interpolations in the text that they get.
-_OUTSIDE_RESOLVER = re.compile(
+_KEYS = set(config_keys(Config))
+_COMPONENT_KEYS = {
+    key
+    for key, field in config_keys(Config).items()
+    if Component in (field.annotation, *get_args(field.annotation))
+}
+# Matches an unescaped call of any resolver that may read from outside the config, such as `oc.env`.
+# That includes `oc.decode` and `oc.create`, which resolve the interpolations in the text that they are given.
+_EXTERNAL_RESOLVER = re.compile(
     r"(?<!\\)(\\\\)*\$\{\s*(?!(oc\.(select|dict\.\w+)|tt_ext\.bundled)\s*:)[\w.-]+\s*:"
 )
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """The checked config. Nothing is downloaded or loaded."""
-    return _checked(_read(find_config(name)), overrides)
+    """Reads and validates a config. It downloads nothing and loads no weights."""
+    return _build_config(_read(find_config(name)), overrides)
 
 
 def config_from_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    return _checked(OmegaConf.create(escaped(values)), overrides)
+    return _build_config(OmegaConf.create(escaped(values)), overrides)
 
 
 def values_of(config: Config) -> dict[str, Any]:
-    """What `config_from_values` takes. The short names have done their work, and go."""
+    """The input for `config_from_values`, without `student`, `teacher` and `data`: the blocks hold those now."""
     return {key: value for key, value in dataclasses.asdict(config).items() if key not in _SHORT_NAMES}
 
 
@@ -50,7 +55,7 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def escaped(value: Any) -> Any:
-    """For values that are resolved already: what looks like an interpolation is the user's text."""
+    """Escapes `${` in values that are already resolved, so that OmegaConf reads it as the user's text."""
     if isinstance(value, dict):
         return {key: escaped(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -58,38 +63,41 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _checked(tree: DictConfig, overrides: Sequence[str]) -> Config:
-    # A key stays the user's own even if an override replaces the value that used it.
+def _build_config(tree: DictConfig, overrides: Sequence[str]) -> Config:
+    # Unknown keys are allowed if an interpolation uses them, even one that an override goes on to replace.
     used = _interpolated_names(tree)
     for override in overrides:
-        _apply(tree, override)
+        _apply_override(tree, override)
     _add_default_components(tree)
     used |= _interpolated_names(tree)
-    own_keys = used - _KEYS
+    user_keys = used - _KEYS
     _check_names(tree, used)
-    values = {key: value for key, value in _resolve(tree).items() if key not in own_keys}
-    config = typed.build(Config, values)
+    values = {key: value for key, value in _resolve(tree).items() if key not in user_keys}
+    config = validate(Config, values)
     _check_components(config)
     _check_combinations(config)
-    masked = OmegaConf.create(_outside_resolvers_escaped(_unresolved(tree)))
+    masked = OmegaConf.create(_escape_external_resolvers(_unresolved(tree)))
     config = dataclasses.replace(config, from_environment=tuple(_environment_values(masked, values)))
     return with_students_tokenizer_revision(config)
 
 
-def _outside_resolvers_escaped(value: Any) -> Any:
+def _escape_external_resolvers(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _outside_resolvers_escaped(inner) for key, inner in value.items()}
+        return {key: _escape_external_resolvers(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_outside_resolvers_escaped(inner) for inner in value]
-    return escaped(value) if isinstance(value, str) and _OUTSIDE_RESOLVER.search(value) else value
+        return [_escape_external_resolvers(inner) for inner in value]
+    return escaped(value) if isinstance(value, str) and _EXTERNAL_RESOLVER.search(value) else value
 
 
 def _environment_values(masked: Any, values: Any, path: tuple[Any, ...] = ()) -> Iterator[EnvironmentValue]:
-    """The values that come out differently when `${oc.env:...}` stays text, by whichever keys they reach it."""
+    """Finds the values that depend on the environment, directly or through other keys.
+
+    `masked` is the config with its external resolvers escaped, so those are the values in which the two differ.
+    """
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
         try:
             written = masked[key]
-        except (OmegaConfBaseException, LookupError):  # It points into a block that the environment supplies.
+        except (OmegaConfBaseException, LookupError):  # It refers into a block from the environment.
             written = REMOVED
         if isinstance(written, DictConfig | ListConfig) and isinstance(value, dict | list):
             yield from _environment_values(written, value, (*path, key))
@@ -103,7 +111,7 @@ def _check_combinations(config: Config) -> None:
     if config.on_policy.fraction and config.teacher_cache:
         raise UserError(
             "on_policy needs a live teacher: a teacher_cache cannot hold samples that the student has yet to "
-            "write. Set teacher_cache=null or on_policy.fraction=0."
+            "generate. Set teacher_cache=null or on_policy.fraction=0."
         )
     if config.on_policy.fraction and config.kd_ratio == 0:
         raise UserError("on_policy steps learn only from the teacher, but kd_ratio is 0. Raise kd_ratio.")
@@ -121,7 +129,7 @@ def _read(path: Path) -> DictConfig:
     return tree
 
 
-def _apply(tree: DictConfig, override: str) -> None:
+def _apply_override(tree: DictConfig, override: str) -> None:
     key, equals, value = override.partition("=")
     try:
         if key.startswith("~"):
@@ -132,7 +140,7 @@ def _apply(tree: DictConfig, override: str) -> None:
         if value in ("None", "null"):
             value = "null"
         elif key.endswith("max_filename"):
-            value = f"'{value}'"  # Its leading zeros matter.
+            value = f"'{value}'"  # Quoted, so that YAML keeps the leading zeros of 00004.
         elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
             key += "._component_"
         tree.merge_with_dotlist([f"{key}={value}"])
@@ -166,7 +174,7 @@ def _check_names(tree: DictConfig, used: set[str]) -> None:
     given = _unresolved(tree)
     for key in given:
         if key not in _KEYS and key not in used:
-            typed.build(Config, {key: None})  # Raises, with the nearest key.
+            raise unknown_key_error(Config, key)
     for name, block in _SHORT_NAMES.items():
         if given.get(name) is not None and name not in used:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Holds a run to one commit of each hub model, however its branch moves between restarts."""
+"""Pins each hub model to one commit, so that a resumed run is unaffected if the branch has moved."""
 
 import dataclasses
 from contextlib import suppress
@@ -24,17 +24,17 @@ def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tu
         if not _takes_revision(key, block) or not hub.is_hub_model(block["source"]):
             continue
         source, requested = block["source"], block.get("revision")
-        if key == "tokenizer" and _is_students_own(config) and "model" in blocks:
+        if key == "tokenizer" and _tokenizer_follows_student(config) and "model" in blocks:
             blocks[key] = block | {"revision": blocks["model"]["revision"]}
             continue
         name = f"{key}:{source}" if requested is None else f"{key}:{source}@{requested}"
-        # Removing a revision asks for no other one, so the recorded commit stays then too.
+        # The recorded commit also applies if the user has since removed `revision` from the config.
         earlier = [found for found in recorded or {} if name in (found, found.partition("@")[0])]
         is_loaded = key != "teacher_model" or not config.teacher_cache
         if recorded and earlier:
             name, commit = earlier[0], recorded[earlier[0]]
             if is_loaded:
-                _announce_move(key, source, requested, commit)
+                _warn_if_branch_moved(key, source, requested, commit)
         elif is_loaded:
             commit = str(hub.resolved_revision(source, requested))
         else:
@@ -44,8 +44,8 @@ def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tu
 
 
 def with_students_tokenizer_revision(config: Config) -> Config:
-    """A tokenizer from the student's repository comes from the student's revision, unless it names its own."""
-    if not _is_students_own(config) or config.model.get("revision") is None:
+    """Gives a tokenizer from the student's repository the student's revision, unless it sets its own."""
+    if not _tokenizer_follows_student(config) or config.model.get("revision") is None:
         return config
     return dataclasses.replace(config, tokenizer=config.tokenizer | {"revision": config.model["revision"]})
 
@@ -54,7 +54,7 @@ def _takes_revision(key: str, block: Component | None) -> bool:
     return block is not None and block["_component_"] == DEFAULT_COMPONENTS[key]["_component_"]
 
 
-def _is_students_own(config: Config) -> bool:
+def _tokenizer_follows_student(config: Config) -> bool:
     model, tokenizer = config.model, config.tokenizer
     return (
         _takes_revision("model", model)
@@ -64,8 +64,8 @@ def _is_students_own(config: Config) -> bool:
     )
 
 
-def _announce_move(key: str, source: str, requested: str | None, commit: str) -> None:
-    with suppress(UserError):  # A resume needs neither the hub nor the branch.
+def _warn_if_branch_moved(key: str, source: str, requested: str | None, commit: str) -> None:
+    with suppress(UserError):  # A run can resume when the hub is unreachable or the branch is gone.
         if (current := hub.current_commit(source, requested)) != commit:
             logger.warning(
                 f"{source} has moved to commit {current} on the hub. This run stays on {commit}, with which it "

@@ -1,7 +1,19 @@
-"""Every key that a config may hold. docs/config.md explains them."""
+"""Every config key, with its type, bounds, default and documentation.
 
-from dataclasses import InitVar, dataclass, field
-from typing import Any, Literal, NamedTuple
+docs/config.md is generated from this file, in this order. After changing a key, run `make config-docs`.
+"""
+
+from dataclasses import InitVar
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+# Strict mode coerces nothing: "2" and True are not integers.
+_STRICT = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
+
+Number = int | float
+"""Used in place of `float`, to which pydantic would convert an int: a stored config keeps what the user wrote."""
 
 Component = dict[str, Any]
 """A block with a `_component_` path and that component's arguments."""
@@ -16,15 +28,6 @@ DEFAULT_COMPONENTS: dict[str, Component] = {
     "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-4},
     "profiler": {"_component_": "torchtune.training.setup_torch_profiler"},
 }
-
-
-def within(default: Any, low: float, high: float | None = None) -> Any:
-    return field(default=default, metadata={"low": low, "high": high})
-
-
-def above(default: Any, low: float) -> Any:
-    return field(default=default, metadata={"above": low})
-
 
 InjectedFault = Literal[
     "teacher_nan",
@@ -44,121 +47,198 @@ InjectedFault = Literal[
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class Injection:
     fault: InjectedFault | None = None
-    step: int = within(1, 1)
-    steps: int = within(1, 1)
-    rank: int = within(0, 0)
+    """A fault to inject on purpose, by the name that `tt-ext drill` prints."""
+    step: int = Field(default=1, ge=1)
+    """The first step with the fault."""
+    steps: int = Field(default=1, ge=1)
+    """How many steps the fault lasts."""
+    rank: int = Field(default=0, ge=0)
+    """The rank on which to inject it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class GuardConfig:
     enabled: bool = True
+    """Check each step for non-finite values and spikes before the optimizer applies it."""
     fatal: bool = False
+    """Stop at the first fault."""
     retry: bool = True
-    switch_off_after: int = within(3, 1)
-    spike_factor: float | None = within(10.0, 1.5)
-    spike_window: int = within(128, 8)
-    rollback_after: int = within(5, 1)
-    max_rollbacks: int = within(3, 0)
-    max_skipped_steps: int | None = within(None, 0)
-    max_skipped_rate: float | None = within(0.5, 0, 1)
-    max_incident_gb: float = within(10.0, 0)
+    """Run a bad step again on the safe path."""
+    switch_off_after: int = Field(default=3, ge=1)
+    """How many faults one component may cause before it is disabled for the rest of the run."""
+    spike_factor: Number | None = Field(default=10.0, ge=1.5)
+    """How far above recent steps a step must be to count as a spike. `null` catches only non-finite steps."""
+    spike_window: int = Field(default=128, ge=8)
+    """How many recent healthy steps a step is compared with."""
+    rollback_after: int = Field(default=5, ge=1)
+    """After this many consecutive skipped steps, the weights are compared with earlier ones, and rolled back if
+    they have diverged."""
+    max_rollbacks: int = Field(default=3, ge=0)
+    """The run stops if it needs more rollbacks than this."""
+    max_skipped_steps: int | None = Field(default=None, ge=0)
+    """A limit on the skipped steps of the whole run. It replaces `max_skipped_rate`."""
+    max_skipped_rate: Number | None = Field(default=0.5, ge=0, le=1)
+    """The fraction of the last `spike_window` steps that may be skipped."""
+    max_incident_gb: Number = Field(default=10.0, ge=0)
+    """The disk space for all incidents together."""
     inject: Injection = Injection()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class OnPolicyConfig:
-    fraction: float = within(0.0, 0, 1)
-    temperature: float = within(1.0, 0)
-    max_new_tokens: int = within(256, 1)
-    batch_size: int = within(64, 1)
+    fraction: Number = Field(default=0.0, ge=0, le=1)
+    """The fraction of steps that train on the student's own samples."""
+    temperature: Number = Field(default=1.0, ge=0)
+    """The sampling temperature. 0 is greedy decoding."""
+    max_new_tokens: int = Field(default=256, ge=1)
+    """The longest completion to sample."""
+    batch_size: int = Field(default=64, ge=1)
+    """How many prompts each rank samples from at once."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class AttentionConfig:
     backend: Literal["auto", "flex", "flex_autotune", "varlen", "sdpa"] = "auto"
+    """`auto` takes the first back end that works on the device. See [attention](attention.md)."""
     kernel_options: dict[str, Any] | None = None
+    """`kernel_options` for flex attention, such as tile sizes. They are tried before the built-in ones."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class SizedFor:
     gpu: str | None = None
-    ranks: int = within(1, 1)
+    """The GPU that `tt-ext plan` assumes on a machine that has none."""
+    ranks: int = Field(default=1, ge=1)
+    """The number of ranks that `tt-ext plan` assumes."""
 
 
 class EnvironmentValue(NamedTuple):
-    """A setting that came from `${oc.env:...}` or another outside resolver, directly or through other keys."""
+    """A setting that came from `${oc.env:...}` or another external resolver, directly or through other keys."""
 
     path: tuple[Any, ...]
-    written: Any  # with that interpolation unresolved
+    written: Any  # as the user wrote it, with the interpolation unresolved
     value: Any
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class Config:
     output_dir: str
+    """Where the run writes. All nodes must share it. See [checkpoints](checkpoints.md)."""
     student: str | None = None
+    """A folder or a hub id. The default `model` and `tokenizer` blocks read it."""
     teacher: str | None = None
+    """A folder or a hub id. The default `teacher_model` block reads it."""
     data: str | None = None
-    val_data: str | float | None = None
+    """A file, folder or hub id. The default `dataset` block reads it. See [data](data.md)."""
+    val_data: str | Number | None = None
+    """Validation data, given like `data`, or the fraction of `data` to hold out."""
 
     model: Component
+    """The student: a Llama, Mistral, Qwen2, Qwen2.5 or Qwen3 checkpoint. A torchtune builder also works, with a
+    `checkpointer`. See [the student](student.md)."""
     teacher_model: Component
+    """The teacher. A torchtune builder also works, with a `teacher_checkpointer`. See [the teacher](teacher.md)."""
     checkpointer: Component | None = None
+    """A torchtune checkpointer block. With it, each rank reads the whole checkpoint."""
     teacher_checkpointer: Component | None = None
+    """Like `checkpointer`, for the teacher."""
     tokenizer: Component
+    """One of torchtune's tokenizers also works. A tokenizer from the student's repository follows `model.revision`.
+    See [chat templates](chat_templates.md)."""
     dataset: Component | list[Component]
+    """One of torchtune's data sets, or a list of blocks, also works. A block that names no `_component_` gets
+    `packed: True`."""
 
     loss: Component
+    """The class loss, on the labels."""
     kd_loss: Component
-    kd_ratio: float = within(0.5, 0, 1)
+    """The distillation loss, between teacher and student."""
+    kd_ratio: Number = Field(default=0.5, ge=0, le=1)
+    """The weight of `kd_loss`."""
 
     optimizer: Component
+    """A block that names no `_component_` gets `lr: 1e-4`."""
     lr_scheduler: Component | None = None
-    clip_grad_norm: float | Literal["inf"] | None = within(None, 1e-12)
-    batch_size: int = within(1, 1)
-    gradient_accumulation_steps: int = within(1, 1)
-    epochs: int | None = within(None, 1)
-    max_steps: int | None = within(None, 1)
-    max_steps_per_epoch: int | None = within(None, 1)
+    """`null` keeps the learning rate constant."""
+    clip_grad_norm: Annotated[Number, Field(ge=1e-12)] | Literal["inf"] | None = None
+    """The largest gradient norm. `null` and `inf` do not clip."""
+    batch_size: int = Field(default=1, ge=1)
+    """Packs in each rank's micro-batch, or examples if the data is not packed."""
+    gradient_accumulation_steps: int = Field(default=1, ge=1)
+    """Micro-batches for each optimizer step."""
+    epochs: int | None = Field(default=None, ge=1)
+    """`null` is one epoch, or as many as `max_steps` takes."""
+    max_steps: int | None = Field(default=None, ge=1)
+    """A limit on the optimizer steps of the whole run."""
+    max_steps_per_epoch: int | None = Field(default=None, ge=1)
+    """A limit on the optimizer steps of each epoch."""
     shuffle: bool = True
-    seed: int | None = within(None, 0, 2**32 - 1)
+    """Shuffle the data in each epoch."""
+    seed: int | None = Field(default=None, ge=0, le=2**32 - 1)
+    """`null` picks a random seed, which a resumed run keeps."""
 
     device: str | None = None
+    """`cuda`, `cuda:N` or `cpu`. `null` takes a GPU if there is one."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """`null` is bf16 on a GPU that supports it, fp16 on other GPUs, and fp32 on the CPU. Trained tensors
+    [stay in fp32](student.md#precision)."""
     compile: bool = False
+    """Compile each layer with `torch.compile`."""
     cudnn_deterministic_mode: Literal["default", "warn", "error", 0, 1, 2] | None = None
+    """As in torchtune."""
     enable_activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass."""
     enable_activation_offloading: bool = False
+    """Activation checkpointing, with each layer's input kept on the CPU."""
     fsdp_cpu_offload: bool = False
+    """FSDP's CPU offload, as in torchtune."""
     fsdp_reshard_after_forward: bool = True
+    """`False` keeps each layer unsharded after its forward pass: fewer all-gathers, more memory."""
     custom_sharded_layers: list[str] | None = None
+    """Accepted so that stock configs load. It has no effect."""
     low_cpu_ram: bool = False
+    """Accepted so that stock configs load. It has no effect."""
     sized_for: SizedFor = SizedFor()
 
     guard: GuardConfig = GuardConfig()
     attention: AttentionConfig = AttentionConfig()
     on_policy: OnPolicyConfig = OnPolicyConfig()
     teacher_cache: str | None = None
-    teacher_cache_top_k: int | None = within(None, 1)
+    """The folder of a [teacher cache](teacher.md#the-cache)."""
+    teacher_cache_top_k: int | None = Field(default=None, ge=1)
+    """Build a smaller cache that holds only the teacher's top k tokens for each position."""
 
     resume_from_checkpoint: bool = False
-    save_every_n_steps: int | None = within(500, 1)
-    save_every_n_minutes: float | None = above(30, 0)
-    keep_last_n_checkpoints: int | None = within(2, 1)
+    """Continue from the last checkpoint in `output_dir`, or start afresh if there is none."""
+    save_every_n_steps: int | None = Field(default=500, ge=1)
+    """The last step is always saved."""
+    save_every_n_minutes: Number | None = Field(default=30, gt=0, allow_inf_nan=False)
+    """Also save when this much time has passed since the last save."""
+    keep_last_n_checkpoints: int | None = Field(default=2, ge=1)
+    """`null` keeps all. The best checkpoint and the last good one are always kept."""
     save_adapter_weights_only: bool = False
+    """Write `adapter/` but no `final/`."""
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    hang_timeout_minutes: float | None = above(30, 0)
+    """The dtype of `final/`. `null` is bf16 for a bf16 run, and fp32 otherwise. See
+    [exports](student.md#exports)."""
+    hang_timeout_minutes: Number | None = Field(default=30, gt=0, allow_inf_nan=False)
+    """End a job that [hangs](clusters.md) for this long. `null` waits."""
 
-    run_val_every_n_steps: int | None = within(None, 1)
+    run_val_every_n_steps: int | None = Field(default=None, ge=1)
+    """Validation also runs at step 0 and at the end."""
     metric_logger: Component | None = None
-    log_every_n_steps: int = within(1, 1)
+    """One of torchtune's metric loggers. `metrics.jsonl` is written with or without it."""
+    log_every_n_steps: int = Field(default=1, ge=1)
+    """How often `metric_logger` is called."""
     log_peak_memory_stats: bool = False
+    """Accepted so that stock configs load. Peak memory is always logged."""
     profiler: Component
+    """A torchtune profiler block. It is off until `profiler.enabled=True`."""
 
-    # Not a field, so it is no config key and `asdict` leaves it out. `dataclasses.replace` carries it along.
+    # An InitVar is not a config key and `asdict` leaves it out, but `dataclasses.replace` still copies it.
     from_environment: InitVar[tuple[EnvironmentValue, ...]] = ()
 
     def __post_init__(self, from_environment: tuple[EnvironmentValue, ...]) -> None:

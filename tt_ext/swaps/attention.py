@@ -17,8 +17,9 @@ from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.selection import Choice, choose
 from tt_ext.compat.pytorch import allow_expanded_graph_outputs
 from tt_ext.compat.tune import wrap_attention_call
-from tt_ext.config import components, typed
+from tt_ext.config import components
 from tt_ext.config.schema import AttentionConfig
+from tt_ext.config.validation import validate
 from tt_ext.errors import UserError
 from tt_ext.swaps.masks import document_lengths
 from tt_ext.utils.logging import logger
@@ -38,7 +39,7 @@ def device_aware(
         kernel_options: as `attention.kernel_options`.
         arguments: go to the builder.
     """
-    settings = typed.build(AttentionConfig, {"backend": attention_backend, "kernel_options": kernel_options})
+    settings = validate(AttentionConfig, {"backend": attention_backend, "kernel_options": kernel_options})
     model = components.instantiate("model", {"_component_": builder, **arguments})
     modules = [module for module in model.modules() if isinstance(module, MultiHeadAttention)]
     if not modules:
