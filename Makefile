@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= outputs/gpu-results.jsonl
 
-.PHONY: install demo lint pytest gpu-rehearsal test gpu-test soak bench tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test gpu-test soak bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -24,7 +24,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# xdist's own order leaves the files of few, slow tests to the end, where one core then idles.
+config-docs: install
+	$(BIN)/python -m tools.config_reference
+
+# For everyday work: the losses, data, config and one-process training, with no launch and no simulation.
+FAST_TESTS := tests/config tests/data tests/formats tests/losses tests/training/test_objective.py \
+	--ignore tests/data/test_trl_templates.py --ignore tests/losses/test_triton_compiles.py
+
+test-fast: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile $(FAST_TESTS)
+
+# tests/conftest.py puts the slow files first. xdist's own order would leave them to the end, where a core idles.
 pytest: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu'
 

@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 # Before torch and the hub client read them. Child processes inherit them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -12,6 +14,35 @@ from support.runs import Runner, Toys
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.report import charts
+
+# Slowest first. xdist hands out whole files in this order, so its workers finish at about the same time.
+SLOW_FILES = (
+    "guard/test_recipe.py",
+    "training/test_launching.py",
+    "training/test_two_ranks.py",
+    "plan/test_shipped_configs.py",
+    "plan/test_against_real_runs.py",
+    "guard/test_good_work.py",
+    "attention/test_tiles.py",
+    "swaps/test_stock_recipes.py",
+    "checkpoint/test_resume.py",
+    "data/test_trl_templates.py",
+    "soak/test_soak.py",
+    "patch/test_patches.py",
+    "losses/test_triton_compiles.py",
+    "plan/test_safe_path.py",
+    "distributed/test_hangs.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    order = {Path(__file__).parent / name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: order.get(item.path, len(order)))
+
+
+def pytest_collection_finish():
+    # The imported libraries hold so many objects that each full collection would take about half a second.
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -47,7 +47,13 @@ def with_cudas_copy(config, overrides):
         distill(config, overrides)
 
 
+def crash_on_rank_1():
+    if os.environ["RANK"] == "1":
+        os._exit(1)
+
+
 RECIPES = {
+    "crash": crash_on_rank_1,
     "cudas_copy": with_cudas_copy,
     "unlike": with_unlike_attention,
     "distill": distill,
@@ -58,6 +64,10 @@ RECIPES = {
 
 if __name__ == "__main__":
     charts.CHARTS = ()
-    with join_world("cpu"):
-        for recipe, *arguments in json.loads(Path(sys.argv[1]).read_text()):
+    file = Path(sys.argv[1])
+    with join_world("cpu") as world:
+        for name, (recipe, *arguments) in json.loads(file.read_text()).items():
+            file.with_name(f"{name}.started").touch()
             RECIPES[recipe](*arguments)
+            world.barrier()  # A job is done only if every rank has finished it.
+            file.with_name(f"{name}.done").touch()

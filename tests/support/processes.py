@@ -10,28 +10,37 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from support.forked import ForkedProcess
+
 REPOSITORY = Path(__file__).parents[2]
-TUNE = [sys.executable, "-c", "from torchtune._cli.tune import main; main()", "run"]
+# `tune run` in a new interpreter, as a user starts it. The three commands below it are forked, which is faster.
+FRESH_TUNE = [sys.executable, "-c", "from torchtune._cli.tune import main; main()", "run"]
+TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
 TT_EXT = [sys.executable, "-m", "tt_ext.cli"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 PATIENCE = 600
 
 
+def _can_fork(command):
+    # CUDA does not survive a fork.
+    on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return on_cpu and any(command[: len(start)] == start for start in (TUNE, TT_EXT, TORCHRUN))
+
+
 @contextmanager
 def started(command, cwd=None, **environment):
-    """It and its children are killed on the way out, so that a hang cannot outlive its test."""
+    """The process and its children are killed on the way out, so that a hang cannot outlive its test."""
     path = os.pathsep.join(
         filter(None, [str(REPOSITORY / "tests"), str(REPOSITORY), os.environ.get("PYTHONPATH")])
     )
-    with subprocess.Popen(
-        list(map(str, command)),
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
+    command = list(map(str, command))
+    env = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
+    if _can_fork(command):
+        process = ForkedProcess(command, cwd, env)
+    else:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **pipes)
+    with process:
         try:
             yield process
         finally:
@@ -67,6 +76,24 @@ def free_port():
 
 
 def on_two_ranks(jobs, scratch):
-    """Runs support.jobs in one launch, since starting takes longer than any of them."""
-    (scratch / "jobs.json").write_text(json.dumps(jobs, default=str))
-    return execute([*TORCHRUN, "--nproc_per_node=2", "-m", "support.jobs", scratch / "jobs.json"])
+    """Runs the named jobs of support.jobs in one launch, since starting takes longer than any of them.
+
+    After a crash, a new launch takes the remaining jobs. Returns all output, and the output of each failed job.
+    """
+    said, failures, waiting = "", {}, dict(jobs)
+    while waiting:
+        (scratch / "jobs.json").write_text(json.dumps(waiting, default=str))
+        with started(
+            [*TORCHRUN, "--nproc_per_node=2", "-m", "support.jobs", scratch / "jobs.json"]
+        ) as process:
+            output, _ = process.communicate(timeout=PATIENCE)
+        said += output
+        unfinished = [name for name in waiting if not (scratch / f"{name}.done").exists()]
+        if not unfinished:
+            assert process.returncode == 0, output
+            break
+        crashed, *rest = unfinished
+        assert (scratch / f"{crashed}.started").exists(), output  # The launch itself failed.
+        failures[crashed] = output[-20_000:]
+        waiting = {name: jobs[name] for name in rest}
+    return said, failures

@@ -26,7 +26,7 @@ def builder_sizes(folder):
         "norm_eps": "rms_norm_eps",
     }
     rope = {"rope_base": fields["rope_parameters"]["rope_theta"], "max_seq_len": 2048}
-    return {ours: fields[theirs] for ours, theirs in names.items()} | rope
+    return {argument: fields[field] for argument, field in names.items()} | rope
 
 
 def model_block(folder, lora):
@@ -52,7 +52,7 @@ def checkpointer_block(folder):
 
 
 def stock_config(folder, toys, recipe=KD, rows=None, **changes):
-    """Writes the file. Only the tokenizer is ours: torchtune has none for the toys. `changes` are merged in."""
+    """Writes a config. Only the tokenizer is tt_ext's: torchtune has none for the toys."""
     folder.mkdir(exist_ok=True)
     config = {
         "output_dir": str(folder / "out"),
@@ -108,7 +108,7 @@ def stock_config(folder, toys, recipe=KD, rows=None, **changes):
 
 
 def swaps(toys, folder, recipe):
-    """Every block of ours that this recipe can take."""
+    """Every tt_ext component that this recipe can take."""
     builder = model_block(toys.student, lora=not recipe.startswith("full"))["_component_"]
     found = {
         "model": {"_component_": "tt_ext.attention.device_aware", "builder": builder},

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import processes
-from support.processes import REPOSITORY, TUNE, execute, output_of, started, wait_for
+from support.processes import FRESH_TUNE, REPOSITORY, TUNE, execute, output_of, started, wait_for
 from support.runs import CONFIG, PLAIN_SGD, Output, assert_same_weights
 
 RECIPE = ["tt_ext/kd_distributed", "--config", CONFIG]
@@ -25,7 +25,7 @@ LONG_RUN = (
 
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(run, toys):
     broken = Output(run.root / "broken")
-    command = [*TUNE, *RECIPE, *toys.settings(broken.folder, *LONG_RUN, "keep_last_n_checkpoints=null")]
+    command = [*FRESH_TUNE, *RECIPE, *toys.settings(broken.folder, *LONG_RUN, "keep_last_n_checkpoints=null")]
     for step, number in ((3, signal.SIGKILL), (15, signal.SIGUSR1), (27, signal.SIGINT)):
         # A checkpoint at each step takes most of the time, so the kill mostly lands inside one.
         with started([*command, "save_every_n_steps=1"]) as process:
@@ -66,7 +66,7 @@ def test_many_ranks_print_a_mistake_once(run, toys):
     data = run.data([{"question": "Why?", "answer": "So."}, {"question": "And?"}])
     said = execute([*TUNE, "--nproc_per_node=2", *RECIPE, *toys.settings(run.root / "out", data)], status=1)
     assert said.count("rows.jsonl, row 2") == 1
-    assert "tt_ext/data" not in said  # No traceback of ours; the launcher has its own.
+    assert "tt_ext/data" not in said  # tt_ext prints no traceback; the launcher prints its own.
 
 
 def test_the_wheel_runs_from_any_folder_by_config_name(toys, tmp_path):
@@ -76,7 +76,7 @@ def test_the_wheel_runs_from_any_folder_by_config_name(toys, tmp_path):
         wheel.extractall(tmp_path / "site")
     # With -S the editable install is out of sight.
     path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
-    command = [TUNE[0], "-S", *TUNE[1:], *RECIPE, *toys.settings("out", "val_data=0.1")]
+    command = [sys.executable, "-S", *FRESH_TUNE[1:], *RECIPE, *toys.settings("out", "val_data=0.1")]
     said = execute(command, cwd=tmp_path, PYTHONPATH=path)
     assert f"{tmp_path}/site/tt_ext/data/demo_chats.jsonl" in said
     assert "Validation loss: " in said

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from types import SimpleNamespace
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +56,24 @@ QUANTIZED_IN_HALF = {
 }
 
 
+@dataclass
+class Launch:
+    """Each job's output folder is an attribute, which fails the test that reads it if the job crashed."""
+
+    root: Path
+    said: str
+    failures: dict[str, str]
+
+    def check(self, job):
+        assert job not in self.failures, f"The job {job} failed:\n{self.failures[job]}"
+
+    def __getattr__(self, job):
+        if job.startswith("_"):
+            raise AttributeError(job)
+        self.check(job)
+        return Output(self.root / job)
+
+
 @pytest.fixture(scope="module")
 def ran(toys, tmp_path_factory):
     root = tmp_path_factory.mktemp("two_ranks")
@@ -78,13 +97,20 @@ def ran(toys, tmp_path_factory):
     runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
     for name, settings in MASTER_WEIGHTS.items():
         runs[name] = ("cudas_copy", *settings, f"student={untied}", "gradient_accumulation_steps=2")
-    jobs = [(recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()]
-    jobs.append(("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"])))
-    jobs.append(("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"]))
+    jobs = {
+        name: (recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()
+    }
+    jobs["evaluation"] = ("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"]))
+    jobs["stock"] = ("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"])
     wide = Toys(write_toy(root / "wide", hidden_size=256, intermediate_size=256, head_dim=128), toys.teacher)
-    jobs.append(("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA]))
-    said = on_two_ranks(jobs, root)
-    return SimpleNamespace(said=said, root=root, **{name: Output(root / name) for name in runs})
+    jobs["qdora"] = ("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA])
+    # Every other job runs after this crash, so each test also shows that a crash fails only its own job.
+    return Launch(root, *on_two_ranks({"crash": ("crash",)} | jobs, root))
+
+
+def test_a_crash_fails_the_tests_of_its_own_job(ran):
+    with pytest.raises(AssertionError, match="The job crash failed"):
+        ran.check("crash")
 
 
 def test_gradient_is_that_of_float64(ran, toys):
@@ -139,7 +165,7 @@ def test_token_rows_train_though_there_are_fewer_than_ranks(ran, toys, name):
 def test_a_quantized_stock_student_with_dora_shards_in_bf16(ran, toys, tmp_path):
     config = stock_config(tmp_path, Toys(ran.root / "wide", toys.teacher))
     distill(config, [*IN_BF16, *QDORA, "gradient_accumulation_steps=2"])
-    together, alone = (weights_in(folder / "out/adapter") for folder in (ran.root / "qdora", tmp_path))
+    together, alone = (weights_in(folder / "out/adapter") for folder in (ran.qdora.folder, tmp_path))
     torch.testing.assert_close(together, alone, rtol=0, atol=1e-5)
 
 
@@ -148,6 +174,7 @@ def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):
 
 
 def test_ranks_may_choose_unlike_attention(ran):
+    ran.check("to_one_rank")
     assert "Attention for the student on rank 1: the back end of card 1" in ran.said
 
 
@@ -179,6 +206,7 @@ def test_all_ranks_stop_for_a_fault_that_one_saw(ran):
 
 
 def test_evaluation_equals_that_of_one_rank(ran, toys):
+    ran.check("evaluation")
     file = ran.lora.folder / "evaluation.json"
     together = json.loads(file.read_text())
     evaluate(load_config(CONFIG, toys.settings(ran.lora.folder, *LIKE_ONE_RANK["lora"])))
@@ -189,5 +217,5 @@ def test_evaluation_equals_that_of_one_rank(ran, toys):
 
 def test_stock_builders_and_checkpointers_shard(ran, toys, tmp_path):
     distill(stock_config(tmp_path, toys), [*SGD, "max_steps=2", "batch_size=2"])
-    together, alone = (weights_in(folder / "out/final") for folder in (ran.root / "stock", tmp_path))
+    together, alone = (weights_in(folder / "out/final") for folder in (ran.stock.folder, tmp_path))
     torch.testing.assert_close(together, alone, rtol=0, atol=1e-6)

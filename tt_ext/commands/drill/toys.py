@@ -50,7 +50,7 @@ def toy_tokenizer() -> Any:
 
 
 def write_toy(folder: Path, family: str = "llama", seed: int = 0, **fields: Any) -> Path:
-    """`fields` go to config.json."""
+    """Writes a checkpoint with a tokenizer. `fields` override the toy's sizes in config.json."""
     transformers.utils.logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
