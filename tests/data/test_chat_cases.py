@@ -24,9 +24,10 @@ from support.templates import (
 from torchtune.data import Message
 from torchtune.datasets import chat_dataset
 
-from tt_ext.data import hf_tokenizer, stock
+from tt_ext.data import hf_tokenizer, torchtune_datasets
 from tt_ext.data.chat import chat_tokens, turns
 from tt_ext.data.chat.template import ChatTemplate
+from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
 from tt_ext.data.samples import BadRow, Chat
 from tt_ext.errors import UserError
 
@@ -319,7 +320,7 @@ def test_a_torchtune_data_set_reports_a_split_chat_and_our_recipe_trains_all_of_
     layout = {"conversation_column": "messages", "conversation_style": "openai"}
     dataset = chat_dataset(tokenizer, source="json", data_files=str(file), split="train", **layout)
 
-    encoded = stock.dataset_job(dataset, {"_component_": "my.dataset"}, tokenizer).encode(0)
+    encoded = torchtune_datasets.dataset_job(dataset, {"_component_": "my.dataset"}, tokenizer).encode(0)
     answers = [tokenizer.decode(doc.tokens[doc.supervised]) for doc in encoded.documents]
     assert answers == ["<think>\nadd\n</think>\n\n4<|im_end|>", "8<|im_end|>"]
     assert "auto_dataset" not in capsys.readouterr().out
@@ -337,7 +338,7 @@ def test_a_torchtune_tokenizer_reports_what_its_messages_cannot_hold():
             assert all(isinstance(message, Message) for message in sample["messages"])
             return {"tokens": [1, 2], "mask": [True, False]}
 
-    encoder = stock.Encoder(Tokenizer())
+    encoder = TorchtuneEncoder(Tokenizer())
     assert encoder.encode_chat(Chat(ADD, [False, True])).warnings == ()
     warnings = encoder.encode_chat(Chat(REASONED, [False, True], TOOLS, {"enable_thinking": True})).warnings
     assert [warning.split()[1] for warning in warnings] == ["reasoning", "tool", "chat_template_kwargs,"]

@@ -20,8 +20,7 @@ from support.runs import CONFIG, chat, write_lines
 
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
-from tt_ext.data.chat import layouts as formats
-from tt_ext.data.chat import text_rows
+from tt_ext.data.chat import layouts, text_rows
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.io import readers
 from tt_ext.data.io.sources import Part
@@ -207,7 +206,7 @@ def test_a_layout_gives_the_tokens_of_plain_messages(samples, tmp_path, name):
 
 
 def parsed(row):
-    return formats.parse(row, None).sample
+    return layouts.parse(row, None).sample
 
 
 def test_history_comes_first_after_the_system_prompt():
@@ -286,7 +285,7 @@ def test_text_is_recognised_as_rendered_under_each_family_of_trls_templates(toys
         if "training" in file.name or "_v" in file.name:
             continue
         template = SimpleNamespace(text=file.read_text())
-        encoder = text_rows.TextEncoder(SimpleNamespace(hf=hf, template=template, template_owner=hf))
+        encoder = text_rows.HFEncoder(SimpleNamespace(hf=hf, template=template, template_owner=hf))
         assert not encoder.is_rendered("User: what does <|im_end|> mean?\n\nAssistant:"), file.name
         for messages in (GOOD, [system, *GOOD]):
             try:
@@ -406,7 +405,7 @@ def test_the_documents_of_a_row_are_counted_held_out_and_packed_together(tmp_pat
     assert (corpus.counts.rows, corpus.counts.cut, len(corpus)) == (21, 1, 62)
     trained, held = ({part[n].origin for n in range(len(part))} for part in corpus.hold_out(0.25))
     assert (len(trained), len(held), trained & held) == (16, 5, set())
-    items = PackedDataset(corpus, 24, mix=True)
+    items = PackedDataset(corpus, 24, shuffle=True)
     packs = [items[number] for number in range(len(items))]
     assert sum(map(len, packs)) == 62
     assert all(sum(len(doc.tokens) for doc in pack) <= 24 for pack in packs)

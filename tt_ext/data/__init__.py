@@ -1,4 +1,17 @@
-"""From the user's files to batches of tokens."""
+"""From the user's files to micro-batches. Start reading at prepare.py.
+
+    rows         io/           Finds the files of a source and reads their rows.
+    messages     chat/         Parses a row into a chat or a text, and encodes that as documents.
+    tokens       tokenising    Encodes every row once, into a cached `store`. `corpus` joins several stores.
+    packs        packing       Fills packs with whole documents; `corpus.PackedDataset` serves them.
+    micro-batch  loader        Gives each rank its packs, and `batch` turns them into tensors.
+
+A row is one record of the data. A document is one token sequence that attends only to itself. Most rows give
+one document; a long text, or a chat whose template rewrites its history, gives several.
+
+Beside that path, torchtune_datasets.py reads data sets that another component builds, stock.py serves
+torchtune's own recipes, and labels_v1/ keeps the labels of runs that tt_ext 0.1.0 started.
+"""
 
 from tt_ext.data.chat.tokenizer import hf_tokenizer
 from tt_ext.data.dataset import auto_dataset

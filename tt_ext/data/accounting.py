@@ -1,11 +1,13 @@
-"""Tells the user what became of every row."""
+"""Tokenises the data, and tells the user what became of every row."""
 
 import itertools
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from tt_ext.data.chat.messages import quote
 from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io import folders
 from tt_ext.data.samples import Document
 from tt_ext.data.store import Counts
@@ -13,16 +15,24 @@ from tt_ext.data.tokenising import Job, tokenise
 from tt_ext.errors import UserError
 from tt_ext.utils.logging import logger
 
-_SHOWN = 300  # characters of each stretch of a sample
+_MAX_SPAN_CHARACTERS = 300
+_MAX_SPANS = 6
 
 
-def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
+def load_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
+    """Tokenises each job, or finds it in the cache, and logs the counts under `title`."""
     for job in jobs:
-        folders.announce(title, [part.name for part in job.parts], job.left_out)
+        folders.log_files(title, [part.name for part in job.parts], job.left_out)
     corpus = Corpus([tokenise(job, scratch / str(number)) for number, job in enumerate(jobs)])
+    _log_counts(title, jobs, corpus)
+    return corpus
+
+
+def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
+    """Raises if nothing is left to train on."""
     counts, names = corpus.counts, [part.name for job in jobs for part in job.parts]
     source = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-    losses = _losses(counts, jobs[0].max_seq_len)
+    changes = _describe_changes(counts, jobs[0].max_seq_len)
     for note in counts.notes:
         logger.info(f"{title}: {note}")
     if unread := ", ".join(map(quote, counts.unread_columns)):
@@ -33,15 +43,15 @@ def counted_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
         logger.warning(f"{seen['rows']:,} rows {sentence.removesuffix('.')}. The first is {seen['first']}.")
     if len(corpus) == 0:
         raise UserError(
-            f"No row of {source} is left to learn from: {'; '.join(losses)}.\n"
+            f"No row of {source} is left to learn from: {'; '.join(changes)}.\n"
             "Check that the rows hold answers, and raise tokenizer.max_seq_len if the prompts are long."
         )
     totals = f"{counts.rows:,} rows of {source} give {counts.supervised_tokens:,} supervised tokens"
-    logger.info(f"{title}: {'; '.join([totals, *losses])}.")
-    return corpus
+    logger.info(f"{title}: {'; '.join([totals, *changes])}.")
 
 
-def _losses(counts: Counts, limit: int | None) -> list[str]:
+def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
+    """How many rows were truncated, split or dropped, as one phrase for each cause."""
     kinds = {
         f"cut at max_seq_len {limit}": counts.cut,
         f"split at max_seq_len {limit}": counts.split,
@@ -54,11 +64,30 @@ def _losses(counts: Counts, limit: int | None) -> list[str]:
     return [f"{count:,} {what}" for what, count in kinds.items() if count]
 
 
-def marked(doc: Document, tokenizer: Any) -> str:
-    """Its text, with what is supervised between [[ and ]]."""
-    stretches = []
-    for is_supervised, pairs in itertools.groupby(zip(*doc[:2], strict=True), key=lambda pair: pair[1]):
+def count_overlap(train: Corpus, validation: Corpus, has_own_source: bool) -> int:
+    """Counts the validation rows that have the same tokens as a training row, and warns of them."""
+    is_trained = np.isin(validation.row_hashes(), train.row_hashes())
+    if overlap := int(is_trained.sum()):
+        first = validation[np.flatnonzero(validation.row_starts())[is_trained.argmax()]].origin
+        hint = (
+            "Give val_data rows of its own, or hold some out, as with val_data=0.05"
+            if has_own_source
+            else "Remove the duplicate rows from the data"
+        )
+        logger.warning(
+            f"{overlap:,} of {len(is_trained):,} validation rows are also training rows, so validation scores "
+            f"will look better than they are. The first is {first}. {hint}."
+        )
+    return overlap
+
+
+def preview(doc: Document, tokenizer: Tokenizer) -> str:
+    """The document's text, shortened, with the supervised spans between [[ and ]]."""
+    spans, half = [], _MAX_SPAN_CHARACTERS // 2
+    tokens_and_flags = zip(doc.tokens, doc.supervised, strict=True)
+    for is_supervised, pairs in itertools.groupby(tokens_and_flags, key=lambda pair: pair[1]):
         text = tokenizer.decode([int(token) for token, _ in pairs])
-        text = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
-        stretches.append(f"[[{text}]]" if is_supervised else text)
-    return "".join(stretches[:6]) + " ..." * (len(stretches) > 6)
+        if len(text) > _MAX_SPAN_CHARACTERS:
+            text = f"{text[:half]} ... {text[-half:]}"
+        spans.append(f"[[{text}]]" if is_supervised else text)
+    return "".join(spans[:_MAX_SPANS]) + (" ..." if len(spans) > _MAX_SPANS else "")

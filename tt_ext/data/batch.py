@@ -1,4 +1,4 @@
-"""One forward pass's input: documents end to end in one row, with no padding."""
+"""A micro-batch as tensors: its documents concatenated into one sequence, with no padding."""
 
 import itertools
 import math
@@ -14,21 +14,25 @@ from tt_ext.data.samples import Document, document
 
 # A rank with no data still joins every collective of the forward and backward pass.
 _FILLER = document([0, 0], [False, False])
-_WORTH_SHARING = 0.05  # of the tokens
+# Sharing prefixes adds a gather to each attention call, so it must save at least this fraction of the tokens.
+_MIN_SHARED_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Documents that start alike, as with one system prompt, have the same states there: it is held once."""
+    """A prefix that documents share, such as a system prompt, has the same hidden states in each of them.
+
+    `tokens` therefore holds it once. `s` counts the tokens that remain, and `n` the supervised ones.
+    """
 
     documents: Sequence[Document]
     lengths: list[int]
     tokens: Tensor  # [1, s]
     positions: Tensor  # [1, s], from 0 in each document
-    loss_indices: Tensor  # [n]: the places whose next token is supervised
+    loss_indices: Tensor  # [n]: the positions in `tokens` whose next token is supervised
     targets: Tensor  # [n]: those next tokens
     expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
-    unique_index: Tensor  # [s]: the reverse
+    unique_index: Tensor  # [s]: where each of `tokens` is in the concatenated documents
 
     @classmethod
     def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":
@@ -38,8 +42,8 @@ class Batch:
         positions = np.concatenate([np.arange(length) for length in lengths])
         # A document's first token is never supervised, so this shift crosses no boundary.
         loss_indices = np.flatnonzero(np.concatenate([doc.supervised for doc in filled])) - 1
-        unique_index, expand_index = np.unique(_twins(filled), return_inverse=True)
-        if len(unique_index) > (1 - _WORTH_SHARING) * len(tokens):
+        unique_index, expand_index = np.unique(_first_copies(filled), return_inverse=True)
+        if len(unique_index) > (1 - _MIN_SHARED_FRACTION) * len(tokens):
             unique_index = expand_index = np.arange(len(tokens))
         arrays = (
             tokens[None, unique_index],
@@ -54,23 +58,23 @@ class Batch:
         )
 
     def layout(self, by_document: PackedAttention) -> PackedAttention:
-        """The layers' `mask`, from one that was made for `lengths`."""
+        """Wraps an attention back end that was built for `lengths`, so that it handles the shared prefixes."""
         is_shared = len(self.unique_index) < len(self.expand_index)
         return SharedPrefix(by_document, self.expand_index, self.unique_index) if is_shared else by_document
 
 
-def _twins(documents: Sequence[Document]) -> np.ndarray:
-    """For each token of the documents end to end: the one that stands for all with the same text up to it."""
+def _first_copies(documents: Sequence[Document]) -> np.ndarray:
+    """Maps each token to its first copy among the documents that share the prefix up to it."""
     ends = np.cumsum([len(doc.tokens) for doc in documents])
-    twins = np.arange(ends[-1])
-    by_document = np.split(twins, ends[:-1])  # views
-    # In this order, a document shares no more with any earlier one than with the one before it.
+    first_copies = np.arange(ends[-1])
+    by_document = np.split(first_copies, ends[:-1])  # Views, so writing to them updates the result.
+    # In sorted order, a document's longest common prefix with any earlier one is that with its predecessor.
     order = sorted(range(len(documents)), key=lambda number: documents[number].tokens.tobytes())
     for earlier, later in itertools.pairwise(order):
         one, other = documents[earlier].tokens, documents[later].tokens
         common = int(np.logical_and.accumulate(one[: len(other)] == other[: len(one)]).sum())
         by_document[later][:common] = by_document[earlier][:common]
-    return twins
+    return first_copies
 
 
 def supervised_count(documents: Sequence[Document]) -> int:
@@ -78,7 +82,7 @@ def supervised_count(documents: Sequence[Document]) -> int:
 
 
 def in_batches(documents: Iterable[Document], most_tokens: int) -> Iterator[list[Document]]:
-    """Whole documents, in order. One that is longer than `most_tokens` goes alone."""
+    """Groups whole documents, in order, into batches of up to `most_tokens`. A longer one is its own batch."""
     batch: list[Document] = []
     tokens = 0
     for doc in documents:
@@ -91,10 +95,11 @@ def in_batches(documents: Iterable[Document], most_tokens: int) -> Iterator[list
 
 
 def in_parts(documents: list[Document], tokens: int) -> list[list[Document]]:
-    """Whole documents, in order, in parts of about equal length and about that many tokens at most."""
+    """Divides whole documents, in order, into parts of similar length, each of about `tokens` at most."""
     lengths = np.array([len(doc.tokens) for doc in documents], dtype=np.int64)
     count = math.ceil(lengths.sum() / tokens)
     if count <= 1:
         return [documents]
+    # A document goes to the part that holds its midpoint.
     part_of = (lengths.cumsum() - lengths / 2) * count // lengths.sum()
     return [[documents[number] for number in np.flatnonzero(part_of == part)] for part in np.unique(part_of)]

@@ -1,4 +1,4 @@
-"""The documents of one or more token stores, grouped into the items that a batch is made of."""
+"""The tokenised data set: its documents (`Corpus`), and those documents in packs (`PackedDataset`)."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from tt_ext.errors import UserError
 
 
 class Corpus:
-    """All of the stores' documents, or those with the given numbers."""
+    """The documents of several token stores, concatenated. `numbers` selects a subset."""
 
     def __init__(self, stores: Sequence[TokenStore], numbers: np.ndarray | None = None) -> None:
         self.stores = stores
@@ -25,16 +25,16 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Document:
         number = self.numbers[index]
-        which = int(np.searchsorted(self._ends, number, side="right"))
-        return self.stores[which][number - self._ends[which] + len(self.stores[which])]
+        store_index = int(np.searchsorted(self._ends, number, side="right"))
+        return self.stores[store_index][number - self._ends[store_index] + len(self.stores[store_index])]
 
     @property
     def counts(self) -> Counts:
-        """Of the whole stores."""
+        """The counts of the whole stores, even if this corpus is a subset."""
         return sum((store.counts for store in self.stores), Counts())
 
     def row_starts(self) -> np.ndarray:
-        """By document: is it the first of its row?"""
+        """A mask that is True for the first document of each row."""
         return np.concatenate([store.row_starts() for store in self.stores])[self.numbers]
 
     def row_hashes(self) -> np.ndarray:
@@ -42,7 +42,7 @@ class Corpus:
         return np.concatenate([store.row_hashes for store in self.stores])[self.numbers][self.row_starts()]
 
     def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """The rest, and that share of the rows. It ignores the seed, so that runs can be compared."""
+        """Splits the rows into training and validation. The split ignores the run's seed, so runs are comparable."""
         rows = self.row_starts().cumsum() - 1
         total = int(rows[-1]) + 1
         if total < 2:
@@ -53,10 +53,10 @@ class Corpus:
 
 
 class PackedDataset:
-    """Packs of up to `capacity` tokens, or single documents if that is None."""
+    """Each item is a list of documents: a pack of up to `capacity` tokens, or one document if that is None."""
 
     def __init__(
-        self, corpus: Corpus, capacity: int | None, mix: bool, keep_rows_together: bool = True
+        self, corpus: Corpus, capacity: int | None, shuffle: bool, keep_rows_together: bool = True
     ) -> None:
         self.corpus, self.capacity = corpus, capacity
         self._order, self._ends = np.arange(len(corpus)), np.arange(1, len(corpus) + 1)
@@ -64,10 +64,11 @@ class PackedDataset:
             # A split chat's documents share a prefix, which is computed once only within a micro-batch.
             starts = _group_starts(corpus, capacity) if keep_rows_together else self._order
             sizes = np.diff(starts, append=len(corpus))
-            arrivals = permutation(len(starts), 0) if mix else np.arange(len(starts))
-            packed, ends = pack(np.add.reduceat(corpus.lengths, starts)[arrivals].tolist(), capacity)
-            groups = arrivals[packed]
+            group_order = permutation(len(starts), 0) if shuffle else np.arange(len(starts))
+            packed, ends = pack(np.add.reduceat(corpus.lengths, starts)[group_order].tolist(), capacity)
+            groups = group_order[packed]
             group_ends = sizes[groups].cumsum()
+            # Expand the order of the groups into an order of their documents.
             shifts = starts[groups] - (group_ends - sizes[groups])
             self._order = np.arange(len(corpus)) + np.repeat(shifts, sizes[groups])
             self._ends = group_ends[ends - 1]
@@ -87,7 +88,7 @@ class PackedDataset:
 
 
 def _group_starts(corpus: Corpus, capacity: int) -> np.ndarray:
-    """The first document of each group: consecutive documents of one row that fit into one pack."""
+    """Groups the consecutive documents of a row that fit in one pack. Returns where each group starts."""
     is_start, used = corpus.row_starts(), 0
     for number in np.flatnonzero(~is_start).tolist():
         used = corpus.lengths[number] + (corpus.lengths[number - 1] if is_start[number - 1] else used)

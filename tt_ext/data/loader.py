@@ -1,4 +1,4 @@
-"""Which items each step trains on. The order is the same for any number of ranks."""
+"""Chooses the packs of each step and rank. The order is the same for any number of ranks."""
 
 import functools
 import math
@@ -16,10 +16,10 @@ Microbatches = list[list[Document]]
 
 @dataclass(frozen=True)
 class Cursor:
-    """All that a resume needs to know of the data."""
+    """The data loader's whole state, which checkpoints store."""
 
     epoch: int = 0
-    items: int = 0  # taken in this epoch
+    items: int = 0  # packs, or unpacked documents, consumed in this epoch
     steps: int = 0  # taken in this epoch
 
     def to_json(self) -> dict[str, int]:
@@ -37,11 +37,11 @@ class DistributedBatchSampler:
     ranks: int
 
     def microbatches(self, items: PackedDataset, numbers: Sequence[int]) -> Iterator[list[Document]]:
-        """Every rank gets as many micro-batches, though at the end of the data some may be empty."""
-        width = self.batch_size * self.ranks
-        for start in range(0, len(numbers), width):
-            mine = numbers[start : start + width][self.rank :: self.ranks]
-            yield [doc for number in mine for doc in items[number]]
+        """Yields this rank's micro-batches. All ranks get the same number, so the last may be empty."""
+        global_batch_size = self.batch_size * self.ranks
+        for start in range(0, len(numbers), global_batch_size):
+            local_numbers = numbers[start : start + global_batch_size][self.rank :: self.ranks]
+            yield [doc for number in local_numbers for doc in items[number]]
 
     def all_microbatches(self, items: PackedDataset) -> Iterator[list[Document]]:
         return self.microbatches(items, range(len(items)))
@@ -56,14 +56,14 @@ class DataLoader:
         seed: int | None,
         steps_per_epoch: int | None,
     ) -> None:
-        """With `seed` None the order is the data's own."""
+        """Reshuffles each epoch with `seed`. None keeps the order of the data."""
         self.items, self.batch_sampler, self.seed = items, batch_sampler, seed
         self.per_step = batch_sampler.batch_size * batch_sampler.ranks * accumulation
         self.step_limit = steps_per_epoch or math.inf
-        self._order = functools.lru_cache(maxsize=1)(self._order_in)
+        self._order = functools.lru_cache(maxsize=1)(self._epoch_order)
 
     def take(self, cursor: Cursor) -> tuple[Microbatches, Cursor]:
-        """This rank's share of the step at `cursor`, and the cursor after it."""
+        """This rank's micro-batches for the step at `cursor`, and the cursor after it."""
         if self._steps_left_in_epoch(cursor) == 0:
             cursor = Cursor(cursor.epoch + 1)
         numbers = self._order(cursor.epoch)[cursor.items : cursor.items + self.per_step].tolist()
@@ -81,6 +81,6 @@ class DataLoader:
         by_data = math.ceil((len(self.items) - cursor.items) / self.per_step)
         return int(max(0, min(by_data, self.step_limit - cursor.steps)))
 
-    def _order_in(self, epoch: int) -> np.ndarray:
+    def _epoch_order(self, epoch: int) -> np.ndarray:
         count = len(self.items)
         return np.arange(count) if self.seed is None else permutation(count, self.seed, epoch)

@@ -1,4 +1,4 @@
-"""From the `dataset` and `val_data` keys to training and validation items, with an account of every row."""
+"""From the `dataset` and `val_data` keys to packed training and validation data. `_prepare` lists the steps."""
 
 import dataclasses
 import textwrap
@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
-from tt_ext.data import stock
-from tt_ext.data.accounting import counted_corpus, marked
+from tt_ext.data import torchtune_datasets
+from tt_ext.data.accounting import count_overlap, load_corpus, preview
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
+from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import VALIDATION_SPLITS
 from tt_ext.data.labels_v1 import jobs as jobs_v1
 from tt_ext.data.samples import LABELS_VERSION
@@ -28,7 +27,7 @@ from tt_ext.utils.logging import logger
 class Data:
     train: PackedDataset
     validation: PackedDataset | None
-    summary: dict[str, Any]
+    summary: dict[str, Any]  # the counts that run.json stores and the report shows
     labels_version: int = LABELS_VERSION
 
     @property
@@ -37,21 +36,22 @@ class Data:
 
     @property
     def everything(self) -> Corpus:
+        """The training and validation documents together, each once."""
         return Corpus(list({id(store): store for corpus in self.corpora for store in corpus.stores}.values()))
 
 
 def prepare_data(
     config: Config,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     scratch: Path,
     world: World,
     run_labels_version: int | None = None,
     cache_labels_version: int | None = None,
 ) -> Data:
-    """The first rank tokenises. The others then find its cache, or build their own machine's.
+    """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
-    It takes the labels version of the run which is resumed or evaluated, else the teacher cache's, else the
-    current one.
+    The labels version is that of the run being resumed or evaluated, else the teacher cache's, else the
+    current one. `scratch` holds the tokens of data that cannot be cached.
     """
     version = _choose_labels_version(config, run_labels_version, cache_labels_version)
     if world.is_main:
@@ -65,6 +65,51 @@ def prepare_data(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
         )
     return data
+
+
+def _prepare(config: Config, tokenizer: Tokenizer, scratch: Path, version: int) -> Data:
+    blocks = config.dataset if isinstance(config.dataset, list) else [config.dataset]
+    if not blocks:
+        raise UserError("dataset is an empty list. Give it at least one block.")
+    if version == 1:
+        tokenizer = jobs_v1.old_tokenizer(tokenizer)
+
+    # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
+    datasets = [(_instantiate(block, tokenizer), block) for block in blocks]
+    jobs = [_job(dataset, block, tokenizer, version) for dataset, block in datasets]
+    packed = all(getattr(dataset, "packed", False) or block.get("packed") for dataset, block in datasets)
+    check_packing(tokenizer, packed)
+
+    # Tokens: every row is encoded once, into a cache on disk.
+    train, validation = load_corpus("Data", jobs, scratch), None
+    if isinstance(config.val_data, str):
+        job = _validation_job(config.val_data, datasets[0][0], tokenizer, version)
+        validation = load_corpus("Validation data", [job], scratch / "validation")
+    elif config.val_data is not None:
+        train, validation = train.hold_out(config.val_data)
+
+    # Packs. Labels version 1 packed each document on its own, and a resumed run needs the same packs.
+    capacity = tokenizer.max_seq_len if packed else None
+    train_packs = PackedDataset(train, capacity, shuffle=config.shuffle, keep_rows_together=version > 1)
+    validation_packs, overlap = None, 0
+    if validation is not None:
+        validation_packs = PackedDataset(validation, capacity, shuffle=False, keep_rows_together=version > 1)
+        overlap = count_overlap(train, validation, has_own_source=isinstance(config.val_data, str))
+
+    summary: dict[str, Any] = dataclasses.asdict(train.counts) | {
+        "sources": [part for store in train.stores for part in store.parts],
+        "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
+        "labels_version": version,
+        "documents": len(train),
+        "tokens": int(train.lengths.sum()),
+        "validation_documents": len(validation or ()),
+        "validation_overlap": overlap,
+        "sample": preview(train[0], tokenizer),
+        "packs": len(train_packs) if packed else None,
+        "fill": float(train.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
+    }
+    _log_summary(summary, capacity, train[0].origin)
+    return Data(train_packs, validation_packs, summary, version)
 
 
 def _choose_labels_version(config: Config, of_run: int | None, of_cache: int | None) -> int:
@@ -87,82 +132,36 @@ def _choose_labels_version(config: Config, of_run: int | None, of_cache: int | N
     return version
 
 
-def _prepare(config: Config, tokenizer: Any, scratch: Path, version: int) -> Data:
-    blocks = config.dataset if isinstance(config.dataset, list) else [config.dataset]
-    if not blocks:
-        raise UserError("dataset is an empty list. Give it at least one block.")
-    if version == 1:
-        tokenizer = jobs_v1.old_tokenizer(tokenizer)
-    datasets = [_instantiate(block, tokenizer) for block in blocks]
-    jobs = [_job(dataset, block, tokenizer, version) for dataset, block in zip(datasets, blocks, strict=True)]
-    packed = all(
-        getattr(d, "packed", False) or b.get("packed") for d, b in zip(datasets, blocks, strict=True)
-    )
-    check_packing(tokenizer, packed)
-    train, held_out = counted_corpus("Data", jobs, scratch), None
-    if isinstance(config.val_data, str):
-        like = datasets[0] if isinstance(datasets[0], AutoDataset) else auto_dataset(tokenizer, "")
-        job = dataclasses.replace(like, source=config.val_data, split=None, labels_version=version).job(
-            VALIDATION_SPLITS
-        )
-        held_out = counted_corpus("Validation data", [job], scratch / "validation")
-    elif config.val_data is not None:
-        train, held_out = train.hold_out(config.val_data)
-    capacity = tokenizer.max_seq_len if packed else None
-    items = PackedDataset(train, capacity, mix=config.shuffle, keep_rows_together=version > 1)
-    summary: dict[str, Any] = dataclasses.asdict(train.counts) | {
-        "sources": [part for store in train.stores for part in store.parts],
-        "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
-        "labels_version": version,
-        "documents": len(train),
-        "tokens": int(train.lengths.sum()),
-        "validation_documents": len(held_out or ()),
-        "validation_overlap": 0 if held_out is None else _count_overlap(train, held_out, config),
-        "sample": marked(train[0], tokenizer),
-        "packs": len(items) if packed else None,
-        "fill": float(train.lengths.sum() / (len(items) * capacity)) if capacity else None,
-    }
-    packing = f" in {len(items):,} packs of {capacity:,}, {summary['fill']:.1%} full" if packed else ""
-    logger.info(
-        f"Data: training on {len(train):,} documents{packing}; {len(held_out or ()):,} are for validation."
-    )
-    logger.info(
-        f"Data: {train[0].origin}, with what is supervised in [[ ]]:\n{textwrap.indent(summary['sample'], '    ')}"
-    )
-    validation = (
-        None
-        if held_out is None
-        else PackedDataset(held_out, capacity, mix=False, keep_rows_together=version > 1)
-    )
-    return Data(items, validation, summary, version)
-
-
-def _job(dataset: Any, block: Component, tokenizer: Any, version: int) -> Job:
-    if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, labels_version=version).job()
-    return (jobs_v1.dataset_job if version == 1 else stock.dataset_job)(dataset, block, tokenizer)
-
-
-def _count_overlap(train: Corpus, held_out: Corpus, config: Config) -> int:
-    """How many validation rows have the same tokens as a training row."""
-    is_trained = np.isin(held_out.row_hashes(), train.row_hashes())
-    if overlap := int(is_trained.sum()):
-        first = held_out[np.flatnonzero(held_out.row_starts())[is_trained.argmax()]].origin
-        hint = (
-            "Give val_data rows of its own, or hold some out, as with val_data=0.05"
-            if isinstance(config.val_data, str)
-            else "Remove the duplicate rows from the data"
-        )
-        logger.warning(
-            f"{overlap:,} of {len(is_trained):,} validation rows are also training rows, so validation scores "
-            f"will look better than they are. The first is {first}. {hint}."
-        )
-    return overlap
-
-
-def _instantiate(block: Component, tokenizer: Any) -> Any:
-    # torchtune would pack everything in memory on every rank, so its data sets come unpacked.
+def _instantiate(block: Component, tokenizer: Tokenizer) -> Any:
+    # torchtune would pack the whole data set in memory on every rank. Ask for it unpacked, and pack it here.
     unpacked = (
         {"packed": False} if block["_component_"].startswith("torchtune.") and block.get("packed") else {}
     )
     return components.instantiate("dataset", block, tokenizer, **unpacked)
+
+
+def _job(dataset: Any, block: Component, tokenizer: Tokenizer, version: int) -> Job:
+    if isinstance(dataset, AutoDataset):
+        return dataclasses.replace(dataset, labels_version=version).job()
+    return (jobs_v1.dataset_job if version == 1 else torchtune_datasets.dataset_job)(
+        dataset, block, tokenizer
+    )
+
+
+def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, version: int) -> Job:
+    """`val_data` is read with the options of the first training set, such as its columns."""
+    base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
+    return dataclasses.replace(base, source=source, split=None, labels_version=version).job(VALIDATION_SPLITS)
+
+
+def _log_summary(summary: dict[str, Any], capacity: int | None, origin: str) -> None:
+    packing = (
+        f" in {summary['packs']:,} packs of {capacity:,}, {summary['fill']:.1%} full" if capacity else ""
+    )
+    logger.info(
+        f"Data: training on {summary['documents']:,} documents{packing}; "
+        f"{summary['validation_documents']:,} are for validation."
+    )
+    logger.info(
+        f"Data: {origin}, with what is supervised in [[ ]]:\n{textwrap.indent(summary['sample'], '    ')}"
+    )

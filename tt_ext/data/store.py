@@ -16,14 +16,16 @@ from tt_ext.utils.files import read_json, write_json
 VERSION = 3  # Part of the cache key: raise it when the same rows would give other files.
 
 _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
-_MOST_COLUMN_NAMES = 100
+_MAX_COLUMN_NAMES = 100
 
 
 @dataclass
 class Counts:
+    """What became of the rows. store.json and run.json store these fields by name."""
+
     rows: int = 0
     chats: int = 0
-    cut: int = 0  # rows that lost their end to max_seq_len
+    cut: int = 0  # rows truncated at max_seq_len
     split: int = 0  # rows that became several documents
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
@@ -31,13 +33,13 @@ class Counts:
     marked_bad: int = 0  # rows left out for their label
     supervised_tokens: int = 0
     first_bad: str = ""
-    warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # sentence -> its rows, and the first
+    warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # warning -> row count and first row
     unread_columns: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # on what the files hold beside their rows
+    notes: list[str] = field(default_factory=list)  # about content that is not read, such as other sheets
 
     def add_unread_columns(self, names: Sequence[str]) -> None:
         if names:
-            self.unread_columns = list(dict.fromkeys([*self.unread_columns, *names]))[:_MOST_COLUMN_NAMES]
+            self.unread_columns = list(dict.fromkeys([*self.unread_columns, *names]))[:_MAX_COLUMN_NAMES]
 
     def add_warning(self, sentence: str, rows: int, first: str) -> None:
         self.warnings.setdefault(sentence, {"rows": 0, "first": first})["rows"] += rows
@@ -59,9 +61,8 @@ class Chunk:
 
     tokens: np.ndarray
     supervised: np.ndarray
-    index: (
-        np.ndarray
-    )  # [documents, 4]: length, number of the part, number of the row, hash of the row's tokens
+    # [documents, 4]: the length, the part's number, the row's number and a hash of the row's tokens
+    index: np.ndarray
     counts: Counts
 
 
@@ -91,8 +92,8 @@ def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> 
     (folder / "checksum").write_text(_checksum(folder))
 
 
-def is_whole(folder: Path) -> bool:
-    """False if any byte has changed, or a cleaner of caches took a file away."""
+def is_intact(folder: Path) -> bool:
+    """False if any byte has changed, or a file is missing."""
     try:
         return (folder / "checksum").read_bytes() == _checksum(folder).encode()
     except OSError:
@@ -114,7 +115,7 @@ class TokenStore:
         self.parts: list[str] = summary["parts"]
         self.counts = Counts(**summary["counts"])
         self.id_range: list[int] = summary["id_range"]
-        self.digest: str = summary["digest"]  # of the tokens and labels alone, wherever they came from
+        self.digest: str = summary["digest"]  # covers only tokens and labels, not file names
         self.tokens, self._supervised, index = (
             np.memmap(folder / f"{name}.bin", dtype, "r") if summary["bytes"][name] else np.empty(0, dtype)
             for name, dtype in _FILES.items()
@@ -134,7 +135,7 @@ class TokenStore:
         return Document(np.array(self.tokens[span]), np.array(self._supervised[span]), origin)
 
     def row_starts(self) -> np.ndarray:
-        """By document: is it the first, or only, piece of its row?"""
+        """A mask that is True for the first document of each row."""
         return np.asarray(np.diff(self._index[:, 1:3], axis=0, prepend=-1).any(axis=1))
 
     def holder_of(self, position: int) -> Document:

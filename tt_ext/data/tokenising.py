@@ -1,4 +1,4 @@
-"""Turns rows into a token store: once, on all cores."""
+"""Encodes the rows of a data set in worker processes, and caches the result as a token store."""
 
 import itertools
 import multiprocessing
@@ -31,14 +31,16 @@ Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its row
 
 _ROWS_PER_TASK = 500
 _CHARACTERS_PER_TASK = 2**22
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 
 
 @dataclass(frozen=True)
 class Job:
+    """One data set to tokenise: its rows, how to encode them, and what identifies the result."""
+
     parts: Sequence[Part]
-    encode: Callable[[Any], Encoded]  # of one row
-    settings: str | None  # all else that decides the tokens; None if that cannot be known
+    encode: Callable[[Any], Encoded]  # encodes one row
+    settings: str | None  # identifies `encode` in the cache key; None turns the cache off
     max_seq_len: int | None
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
@@ -50,15 +52,15 @@ class Job:
 
 
 def tokenise(job: Job, scratch: Path) -> TokenStore:
-    """From the cache if it can be; a job with no fingerprint goes to `scratch`, which the caller clears."""
-    known = job.settings is not None and all(part.fingerprint for part in job.parts)
+    """Opens the cached store, or builds it. An uncacheable job is built in `scratch`, which the caller clears."""
+    cacheable = job.settings is not None and all(part.fingerprint for part in job.parts)
     sources = [(part.name, part.fingerprint) for part in job.parts]
     key = repr((store.VERSION, sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows))
-    folder = (cache_root() / "tokens" if known else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
-    if not store.is_whole(folder):
+    folder = (cache_root() / "tokens" if cacheable else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
+    if not store.is_intact(folder):
         hint = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
         with writing(folder, hint), locked(folder.with_suffix(".lock")):
-            if not store.is_whole(folder):
+            if not store.is_intact(folder):  # Another rank may have built it while this one waited.
                 if folder.exists():
                     logger.warning(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
                 with atomic_folder(folder, hint) as draft:
@@ -71,10 +73,11 @@ def _chunks(job: Job) -> Iterator[Chunk]:
     first = list(itertools.islice(tasks, 3))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     with progress("Tokenising", unit=" rows", delay=2) as bar:
+        # A small data set takes less time than starting the workers would.
         if len(first) < 3 or cores == 1:
             chunks: Iterator[Chunk] = (_encode(job, task) for task in itertools.chain(first, tasks))
         else:
-            chunks = _in_workers(job, itertools.chain(first, tasks), min(cores, _MOST_WORKERS))
+            chunks = _in_workers(job, itertools.chain(first, tasks), min(cores, _MAX_WORKERS))
         for chunk in chunks:
             bar.update(chunk.counts.rows)
             yield chunk
@@ -95,7 +98,7 @@ def _tasks(job: Job) -> Iterator[Task]:
 
 
 def _in_workers(job: Job, tasks: Iterator[Task], workers: int) -> Iterator[Chunk]:
-    # Forked, the workers need neither a picklable tokenizer nor seconds of imports.
+    # Forked workers need neither a picklable tokenizer nor seconds of imports.
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, context, _start_worker, (job, os.getpid())) as pool:
         waiting: deque[Future[Chunk]] = deque()
@@ -113,14 +116,14 @@ _worker_job: Job
 def _start_worker(job: Job, parent: int) -> None:
     global _worker_job
     _worker_job = job
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
 
-    def leave_with_parent() -> None:
+    def exit_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=leave_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _work(task: Task) -> Chunk:
@@ -152,8 +155,8 @@ def _encode(job: Job, task: Task) -> Chunk:
         counts.add_unread_columns(encoded.unread_columns)
         counts.chats += encoded.is_chat
         rule = job.overlong or ("truncate" if encoded.is_chat else "split")
-        docs = _fit_row(encoded.documents, job.max_seq_len, rule, counts)
-        row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1
+        docs = _apply_length_limit(encoded.documents, job.max_seq_len, rule, counts)
+        row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1  # fits int64
         kept += docs
         index += [(len(doc.tokens), part, number, row_hash) for doc in docs]
     tokens, supervised = (np.concatenate([doc[column] for doc in kept]) for column in (0, 1))
@@ -161,15 +164,17 @@ def _encode(job: Job, task: Task) -> Chunk:
     return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 4), counts)
 
 
-def _fit_row(
+def _apply_length_limit(
     documents: Sequence[Document], limit: int | None, rule: Overlong, counts: Counts
 ) -> list[Document]:
-    """The pieces of a row that are within the limit and have something to learn from. It is counted once."""
+    """Applies `rule` to documents over the limit, drops those with no supervised token, and counts the row."""
     overlong = limit is not None and any(whole.supervised[limit:].any() for whole in documents)
     if overlong and rule == "drop":
         counts.too_long += 1
         return []
-    docs = [doc for whole in documents for doc in _pieces(whole, limit, rule) if doc.supervised.any()]
+    docs = [
+        doc for whole in documents for doc in _split_or_truncate(whole, limit, rule) if doc.supervised.any()
+    ]
     if not docs:
         counts.unsupervised += 1
     elif overlong and rule == "split":
@@ -179,10 +184,10 @@ def _fit_row(
     return docs
 
 
-def _pieces(whole: Document, limit: int | None, rule: Overlong) -> list[Document]:
+def _split_or_truncate(whole: Document, limit: int | None, rule: Overlong) -> list[Document]:
     tokens, supervised, _ = whole
     if limit and rule == "split" and supervised[limit:].any():
-        # Pieces overlap by a token, since a piece's first token is no target.
+        # The spans overlap by one token, since a document's first token is never a target.
         spans = [slice(start, start + limit) for start in range(0, len(tokens) - 1, limit - 1)]
     else:
         spans = [slice(limit)]

@@ -25,8 +25,8 @@ class ChatTokens:
         self.control_text = ControlText(backend)
         added = backend.get_added_tokens_decoder()
         self._added_ids = set(added)
-        # The tokenizer cuts the raw text at these first, so what precedes one has no effect on what follows.
-        self._cut_ids = {n for n, token in added.items() if not (token.normalized or token.single_word)}
+        # The tokenizer first splits the raw text at these tokens, so encoding can restart at any of them.
+        self._boundary_ids = {n for n, token in added.items() if not (token.normalized or token.single_word)}
 
     def documents(self, rendered: list[RenderedDocument]) -> Iterator[Document]:
         previous = ""
@@ -49,7 +49,7 @@ class ChatTokens:
     ) -> tuple[list[int], list[Span]]:
         """The documents of a split chat share their history, which is tokenised only once."""
         shared = bisect.bisect_left(offsets, True, key=lambda span: not text.startswith(previous[: span[1]]))
-        kept = next((index for index in reversed(range(shared)) if ids[index] in self._cut_ids), 0)
+        kept = next((index for index in reversed(range(shared)) if ids[index] in self._boundary_ids), 0)
         if not kept:
             encoding = encode(self._backend, text)
             return encoding.ids, encoding.offsets
@@ -70,7 +70,9 @@ class ChatTokens:
         self, text: str, ids: list[int], offsets: list[Span], completions: list[Completion]
     ) -> Document:
         tokens, supervised = np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)
-        for start, end, starts_in_reasoning in reversed(completions):  # A split token moves those after it.
+        for start, end, starts_in_reasoning in reversed(
+            completions
+        ):  # Reversed, as splitting shifts indices.
             first = bisect.bisect_right(offsets, start, key=lambda span: span[1])
             after = bisect.bisect_left(offsets, end, key=lambda span: span[0])
             supervised[first:after] = True
@@ -79,7 +81,7 @@ class ChatTokens:
             # One token holds the end of the prompt and the start of the completion.
             token_start, token_end = offsets[first]
             if ids[first] in self._added_ids and not text[start:token_end].strip():
-                supervised[first] = False  # It is the prompt's, and has stripped the white space after it.
+                supervised[first] = False  # A prompt token that absorbed the white space after it.
             elif starts_in_reasoning:
                 # "<think>\n" and "\n</think>" give one token for both line breaks, which inference never sees.
                 head = encode(self._backend, text[token_start:start]).ids

@@ -1,7 +1,7 @@
-"""Keeps a message that spells a control token, such as <|im_end|>, from ending or starting a turn.
+"""Keeps the text of a special token inside a message, such as <|im_end|>, from ending or starting a turn.
 
-Each spelling becomes a placeholder before the chat is rendered, so that every control token in the rendered
-text is the template's own. The spellings come back when that text is tokenised, as ordinary tokens.
+Each occurrence (a spelling) becomes a placeholder before the chat is rendered, so that every special token
+in the rendered text is the template's own. The spellings are then restored, and encoded as ordinary text.
 """
 
 import dataclasses

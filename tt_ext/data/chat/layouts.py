@@ -8,11 +8,11 @@ from tt_ext.data.chat.messages import (
     Findings,
     Turn,
     as_list,
-    by_plain_name,
     is_blank,
     is_empty,
     is_message,
     is_text_parts,
+    normalise_keys,
     quote,
     text_of,
     turn_of,
@@ -24,7 +24,7 @@ from tt_ext.errors import UserError, suggest
 
 Row = Mapping[str, Any]
 
-# Other names for our columns, as they come together in the usual layouts.
+# A layout maps each role, such as `prompt`, to the column that holds it. Earlier layouts take precedence.
 _CHATS = ("messages", "conversations", "conversation")
 _ANSWERED: list[dict[str, str]] = [
     *({"messages": name} for name in _CHATS),
@@ -77,20 +77,20 @@ MESSAGES_AS_TEXT = (
 
 
 class Parsed(NamedTuple):
-    sample: Chat | str | Document | None  # None for a row that its label leaves out
+    sample: Chat | str | Document | None  # None if the row's `label` is false
     findings: Findings
     is_text_pair: bool = False  # The chat is one prompt and one answer, which may be rendered already.
 
 
 def explicit_columns(columns: Mapping[str, str]) -> dict[str, str]:
-    """The user's `dataset.columns`, checked, under our names."""
-    ours = {_SYNONYMS.get(role, role): str(column).strip().lower() for role, column in columns.items()}
-    for role in ours:
+    """Validates `dataset.columns`, and replaces synonyms such as `question` by the roles in `COLUMNS`."""
+    by_role = {_SYNONYMS.get(role, role): str(column).strip().lower() for role, column in columns.items()}
+    for role in by_role:
         if role not in COLUMNS:
             raise UserError(f"Unknown config key 'dataset.columns.{role}'. {suggest(role, COLUMNS)}")
-    if not (ours.keys() & {"messages", "text", "input_ids"} or ours.keys() >= {"prompt", "completion"}):
+    if not (by_role.keys() & {"messages", "text", "input_ids"} or by_role.keys() >= {"prompt", "completion"}):
         raise UserError("dataset.columns must name messages, or text, or both prompt and completion.")
-    return ours
+    return by_role
 
 
 def is_header(cells: list[str], columns: Mapping[str, str] | None) -> bool:
@@ -99,21 +99,21 @@ def is_header(cells: list[str], columns: Mapping[str, str] | None) -> bool:
 
 
 def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
-    """With no `columns`, each row is detected for itself, so files of several layouts mix."""
+    """With no `columns`, the layout is detected for each row, so one data set may mix layouts."""
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, JsonText):
         value = from_json(value, "the row")
     if not isinstance(value, Mapping):
         raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
-    row = by_plain_name(value)
+    row = normalise_keys(value)
     for role, column in (columns or {}).items():
         if row.get(column) is None and role not in _OPTIONAL:
             raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
     layout = dict(columns or _detect(row))
-    spare = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
+    other_columns = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
     optional = _ALWAYS_DETECTED if columns else _OPTIONAL
-    layout = {role: name for role in optional for name in _OPTIONAL[role] if name in spare} | layout
+    layout = {role: name for role in optional for name in _OPTIONAL[role] if name in other_columns} | layout
     # Each step below removes the cells that it reads, so those that remain are the unread ones.
     cells = {
         role: row[name]
@@ -154,6 +154,7 @@ def _detect(row: Row) -> dict[str, str]:
 
 
 def _emptiness(values: list[Any]) -> tuple[bool, bool]:
+    """Sorts layouts whose cells are all filled first, and those whose cells are all empty last."""
     return all(map(is_blank, values)), any(map(is_blank, values))
 
 
@@ -164,7 +165,7 @@ def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) 
     elif "prompt" not in cells and not isinstance(_decoded(cells["completion"]), list):
         return Parsed(text_of(cells.pop("completion"), "its text"), findings)
     else:
-        turns, is_text_pair = _exchange(cells, layout.get("prompt") in _CHATS, findings)
+        turns, is_text_pair = _prompt_and_completion(cells, layout.get("prompt") in _CHATS, findings)
     if _is_marked_bad(cells, findings):
         return Parsed(None, Findings())
     opening = turns[:1] if turns and turns[0].message["role"] == "system" else []
@@ -194,12 +195,14 @@ def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) 
     return Parsed(chat, findings, is_text_pair and not history and any(chat.trained))
 
 
-def _exchange(cells: dict[str, Any], is_chat_column: bool, findings: Findings) -> tuple[list[Turn], bool]:
+def _prompt_and_completion(
+    cells: dict[str, Any], is_chat_column: bool, findings: Findings
+) -> tuple[list[Turn], bool]:
     """The turns of a prompt and its completion, and whether both are plain text."""
     given = cells.pop("prompt", []), cells.pop("completion")
     prompt, completion = decoded = [_decoded(value) for value in given]
     if not all(isinstance(value, list) for value in decoded):
-        # Where a format has lists of its own, one such string may well be meant as text.
+        # JSON and Parquet can store real lists, so there a string that looks like one may be meant as text.
         prompt, completion = (
             new if isinstance(old, Cell) else old for old, new in zip(given, decoded, strict=True)
         )
@@ -235,7 +238,7 @@ def _exchange(cells: dict[str, Any], is_chat_column: bool, findings: Findings) -
 
 
 def _decoded(value: Any) -> Any:
-    """The messages or text parts that a string spells; any other value as it is."""
+    """Parses a string that holds messages or text parts. Returns any other value unchanged."""
     if isinstance(value, str) and _STARTS_NESTED.match(value):
         try:
             items = as_list(nested(value, "a cell"))

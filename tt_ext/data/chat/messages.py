@@ -1,4 +1,4 @@
-"""From messages as OpenAI, ShareGPT and others write them to those that chat templates take."""
+"""Converts messages in the OpenAI, ShareGPT and similar formats to the format that chat templates take."""
 
 import json
 import re
@@ -50,7 +50,7 @@ class Turn(NamedTuple):
 
 @dataclass
 class Findings:
-    """What the user must hear about one row."""
+    """What parsing one row found that the user must be told."""
 
     warnings: list[str] = field(default_factory=list)
     unread_columns: list[str] = field(default_factory=list)
@@ -74,7 +74,7 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
         given = nested(given, what)
     if not isinstance(given, Mapping):
         raise BadRow(f"{what} is {quote(given)}, but it must be an object with a role and content")
-    fields = {key: value for key, value in by_plain_name(given).items() if value is not None}
+    fields = {key: value for key, value in normalise_keys(given).items() if value is not None}
     findings.unread_columns += [
         f"{key} (in a message)" for key in fields if key not in _FIELDS and not is_blank(fields[key])
     ]
@@ -171,7 +171,8 @@ def _part_text(part: Any) -> Any:
     return next((part[key] for key in ("text", "content", "value") if part.get(key) is not None), part)
 
 
-def by_plain_name(given: Mapping[Any, Any]) -> dict[str, Any]:
+def normalise_keys(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Strips and lower-cases the keys."""
     plain: dict[str, Any] = {}
     for name, value in given.items():
         key = str(name).strip().lower()

@@ -58,7 +58,7 @@ class Prefill(NamedTuple):
 
 @cached_probe
 def tags_of(template: ChatTemplate) -> Tags | None:
-    """A template that writes or deletes a kind of reasoning block belongs to a model that writes it."""
+    """The model's reasoning tags, inferred from the kind of block that its template writes or deletes."""
     return next((t for t in _KNOWN_TAGS if t.start in template.text or t.end in template.text), None)
 
 

@@ -87,7 +87,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: list[Any] | None, add_generation_prompt: bool
     ) -> str:
         # `apply_chat_template` calls this too, but first removes `content: None`, by which DeepSeek's
-        # templates recognise a tool call. The import is slow, and stock configs need not pay for it.
+        # templates recognise a tool call. The import is slow, and stock configs do not need it.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         variables = dict(self.special_tokens) | self.kwargs | ({"tools": tools} if tools else {})
@@ -112,7 +112,7 @@ class ChatTemplate:
         return list(any_of(self.control_tokens).finditer(text))
 
     def common_prefix_length(self, text: str, other: str) -> int:
-        """It never ends inside a control token of `text`."""
+        """The length of the common prefix, shortened so that it never ends inside a control token of `text`."""
         differences = (i for i, (a, b) in enumerate(zip(text, other, strict=False)) if a != b)
         length = next(differences, min(len(text), len(other)))
         cut = (

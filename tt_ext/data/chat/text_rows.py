@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from tt_ext.data.chat import chat_tokens
 from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.samples import BadRow, Document, Encoded, document
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document
 
 # The tokenizers library takes about 200 bytes for each character of one call.
 _CHUNK = 2**18  # characters
-_CONTEXT = 64  # characters
+_CONTEXT = 64  # characters before a chunk that are encoded with it; see `_ids`
 _MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 _ANY_TEMPLATE = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _QUESTION, _ANSWER = "tt_ext-question", "tt_ext-answer"
@@ -28,8 +29,8 @@ FOREIGN_MARKERS = (
 )
 
 
-class _Scaffold(NamedTuple):
-    """What the chat template writes around a first question."""
+class _TemplateMarkers(NamedTuple):
+    """The markers that the chat template writes around the first user message."""
 
     writes_bos: bool
     openings: tuple[str, ...]  # the first marker of a chat, without and with a system turn
@@ -46,16 +47,25 @@ def foreign_marker_warnings(text: str) -> tuple[str, ...]:
     return (FOREIGN_MARKERS,) if _ANY_TEMPLATE.match(text) else ()
 
 
-class TextEncoder:
+class HFEncoder:
+    """The `Encoder` for an `HFTokenizer`. Chats go straight to the tokenizer; this class handles text."""
+
     def __init__(self, tokenizer: HFTokenizer) -> None:
         self._tokenizer = tokenizer
         self._backend = tokenizer.hf.backend_tokenizer
         self._bos: str = (tokenizer.template_owner or tokenizer.hf).bos_token or ""
-        # What the tokenizer itself puts around a text.
+        # Find the special tokens, such as BOS, that the tokenizer adds before and after any text.
         probe = self._backend.encode("a")
         inside = [n for n, is_added in enumerate(probe.special_tokens_mask) if not is_added] or [len(probe)]
         self._prefix: list[int] = probe.ids[: inside[0]]
         self._suffix: list[int] = probe.ids[inside[-1] + 1 :]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def encode_chat(self, chat: Chat) -> Encoded:
+        return self._tokenizer.encode_chat(chat)
 
     def encode_text(self, text: str) -> Encoded:
         """Every token is supervised. A start or end token is added only where the text has none."""
@@ -72,8 +82,10 @@ class TextEncoder:
         warnings = (RENDERED_TEXT,) if is_rendered else foreign_marker_warnings(text.removeprefix(self._bos))
         return Encoded([document(ids, np.ones(len(ids), dtype=bool))], is_rendered, warnings)
 
-    def encode_rendered_pair(self, prompt: str, completion: str) -> Document:
+    def encode_rendered_pair(self, prompt: str, completion: str) -> Document | None:
         """Supervises the completion through its stop token, which is added if it has none."""
+        if not self.is_rendered(prompt + completion):
+            return None
         prompt = self._with_bos(prompt)
         has_stop = completion.rstrip().endswith(self._stops)
         end = len(prompt) + len(completion.rstrip() if has_stop else completion)
@@ -85,24 +97,23 @@ class TextEncoder:
         return document(ids, supervised)
 
     def is_rendered(self, text: str) -> bool:
-        """Does it start as the template starts a chat, and close a question as the template does?"""
-        scaffold = self._scaffold
-        if scaffold is None or scaffold.after_question not in text:
+        """Whether the text opens a chat, and closes a user turn, with this template's markers."""
+        markers = self._markers
+        if markers is None or markers.after_question not in text:
             return False
-        if scaffold.has_bare_system:
-            return scaffold.openings[0] in text.partition(scaffold.after_question)[0]
-        return text.lstrip().removeprefix(self._bos).lstrip().startswith(scaffold.openings)
+        if markers.has_bare_system:
+            return markers.openings[0] in text.partition(markers.after_question)[0]
+        return text.lstrip().removeprefix(self._bos).lstrip().startswith(markers.openings)
 
-    def without_ends(self, prompt: str, completion: str) -> tuple[str, str]:
-        """For a pair that was given a start and an end token by hand: the template will write its own."""
+    def without_bos_and_eos(self, prompt: str, completion: str) -> tuple[str, str]:
         stop = next((stop for stop in self._stops if completion.rstrip().endswith(stop)), None)
         answer = completion.rstrip().removesuffix(stop) if stop else completion
-        if self._scaffold and self._scaffold.writes_bos:
+        if self._markers and self._markers.writes_bos:
             prompt = prompt.removeprefix(self._bos)
         return prompt, answer
 
     def _with_bos(self, text: str) -> str:
-        needs_bos = self._scaffold and self._scaffold.writes_bos and not text.lstrip().startswith(self._bos)
+        needs_bos = self._markers and self._markers.writes_bos and not text.lstrip().startswith(self._bos)
         return self._bos + text if needs_bos else text
 
     @functools.cached_property
@@ -115,7 +126,7 @@ class TextEncoder:
         return tuple(added[number].content for number in ids if number in added)
 
     @functools.cached_property
-    def _scaffold(self) -> _Scaffold | None:
+    def _markers(self) -> _TemplateMarkers | None:
         question = {"role": "user", "content": _QUESTION}
         prompt = self._render([question], add_generation_prompt=True)
         chat = self._render([question, {"role": "assistant", "content": _ANSWER}])
@@ -128,7 +139,7 @@ class TextEncoder:
         user, system = (_first_marker(start.removeprefix(self._bos)) for start in (before, before_system))
         if not after_question:
             return None
-        return _Scaffold(
+        return _TemplateMarkers(
             writes_bos=bool(self._bos) and before.startswith(self._bos),
             openings=(user, system),
             has_bare_system=not system,
@@ -170,7 +181,4 @@ class TextEncoder:
         return ids
 
     def _encode(self, text: str) -> Any:
-        try:
-            return self._backend.encode(text, add_special_tokens=False)
-        except (TypeError, UnicodeError) as error:
-            raise BadRow("its text holds half of a surrogate pair, which is not valid Unicode") from error
+        return chat_tokens.encode(self._backend, text)

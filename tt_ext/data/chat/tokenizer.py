@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer with its chat template, in the shape that torchtune's data sets call."""
+"""A Hugging Face tokenizer with its chat template, with the interface that torchtune's data sets expect."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,7 +52,7 @@ class HFTokenizer:
         self.bos_id: int | None = self.hf.bos_token_id
         self.eos_id: int | None = self.hf.eos_token_id
         self.pad_id: int = next((i for i in (self.hf.pad_token_id, self.eos_id) if i is not None), 0)
-        self._configured_stops = self._stops_of(folder, self.hf)
+        self._configured_stops = self._eos_ids_of(folder, self.hf)
         self._warned: set[str] = set()
         self._recorded: list[Encoded] | None = None
         self.template: ChatTemplate | None = None
@@ -68,10 +68,10 @@ class HFTokenizer:
             and (other := _load(folder, source)).chat_template
         ):
             logger.info(f"Data: {self.source} has no chat template, so chats use that of {source}.")
-            self._configured_stops |= self._stops_of(folder, other)
+            self._configured_stops |= self._eos_ids_of(folder, other)
             self._use_template(other.get_chat_template(), other)
 
-    def _stops_of(self, folder: Path, tokenizer: Any) -> set[int]:
+    def _eos_ids_of(self, folder: Path, tokenizer: Any) -> set[int]:
         """The end tokens that a checkpoint's files name, by their ids in this tokenizer."""
         ids = [tokenizer.eos_token_id]
         for file in (folder / "generation_config.json", folder / "config.json"):
@@ -170,7 +170,7 @@ class HFTokenizer:
 
     @contextmanager
     def recording(self) -> Iterator[list[Encoded]]:
-        """Collects all that `__call__` encodes, for a caller that can use every document and count warnings."""
+        """Records what `__call__` encodes, so that a caller gets all documents and warnings, not only the last."""
         self._recorded = []
         try:
             yield self._recorded
@@ -201,14 +201,14 @@ def hf_tokenizer(
     """The tokenizer and chat template of a Hugging Face checkpoint.
 
     Args:
-        source: a folder or a hub id.
-        max_seq_len: the longest document, and the length of a pack. None sets no limit.
-        chat_template: a Jinja file to use in place of the checkpoint's template.
-        chat_template_kwargs: variables for the template, such as `enable_thinking`. A row's column of this
+        source: A folder or a hub id.
+        max_seq_len: The maximum length of a document, and the length of a pack. None sets no limit.
+        chat_template: A Jinja file to use in place of the checkpoint's template.
+        chat_template_kwargs: Variables for the template, such as `enable_thinking`. A row's column of this
             name overrides them.
-        revision: a branch, tag or commit of a hub id.
-        path, merges_file, merges_path, vocab_path, special_tokens_path, prompt_template: may stay in a
-            block that named one of torchtune's tokenizers. `source` takes their place.
+        revision: A branch, tag or commit of a hub id.
+        path, merges_file, merges_path, vocab_path, special_tokens_path, prompt_template: Ignored, so that
+            a block written for one of torchtune's tokenizers still loads. `prompt_template` must be null.
     """
     if prompt_template is not None:
         raise UserError(
@@ -244,7 +244,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _load(folder: Path, source: str) -> Any:
-    from transformers import AutoTokenizer  # It takes over a second, which stock configs need not pay.
+    from transformers import AutoTokenizer  # Imported here: it is slow, and stock configs do not need it.
 
     hint = "Set tokenizer.source to a checkpoint with a tokenizer.json."
     if not _has_tokenizer(folder):

@@ -89,7 +89,7 @@ def adapt_messages(template: ChatTemplate, messages: Sequence[Message]) -> list[
 
 
 def adapt_tools(template: ChatTemplate, tools: list[Any] | None) -> list[Any] | None:
-    """Wraps bare function schemas in OpenAI's envelope, for a template that reads no others."""
+    """Wraps bare function schemas in {"type": "function", ...}, for a template that requires it."""
     if not tools or _reads_bare_schemas(template):
         return tools
     return [
@@ -123,7 +123,7 @@ def call_end(template: ChatTemplate) -> tuple[str, str]:
     if after_two.startswith(after_one) and after_two.endswith(end.stop_token):
         # DeepSeek-R1's distilled models have a template that closes the turn only after a second call.
         return end.stop_token, after_two.removeprefix(after_one)
-    # gpt-oss and Gemma 4 wait for the result on a token of its own.
+    # gpt-oss and Gemma 4 end a tool call with a different stop token than an answer.
     tokens = template.find_control_tokens(after_one)
     stop = tokens[-1][0] if tokens and not after_one[tokens[-1].end() :].strip() else end.stop_token
     return stop, stop

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tt_ext.data.chat import reasoning, survival, tool_calls
+from tt_ext.data.chat import omissions, reasoning, tool_calls
 from tt_ext.data.chat.template import (
     ANSWER,
     PROBE_ANSWER,
@@ -29,7 +29,7 @@ _LONGEST_SPLIT = 8 * LONGEST_ROW  # characters
 
 
 class Completion(NamedTuple):
-    """Where a supervised stretch lies in a document's text."""
+    """Where a supervised span lies in a document's text."""
 
     start: int
     end: int
@@ -44,12 +44,12 @@ class RenderedDocument(NamedTuple):
 class _Turn(NamedTuple):
     context: str
     completion: str
-    trailer: str
+    trailer: str  # what the template writes after the stop token
     starts_in_reasoning: bool
 
 
 def render_chat(template: ChatTemplate, chat: Chat) -> tuple[list[RenderedDocument], list[str]]:
-    """The chat's documents, and a warning for each kind of thing that they do not hold."""
+    """The chat's documents, and warnings about whatever the template left out."""
     renderer = _Renderer(template, chat)
     return renderer.documents(), renderer.warnings
 
@@ -71,18 +71,18 @@ class _Renderer:
         has_reasoning = any(self.answers[index][1].text for index in self.trained)
         if has_reasoning and (switch := reasoning.thinking_switch(template)):
             template = template.with_kwargs({switch: True})
-            self.warnings.append(survival.THINKING_TURNED_ON.format(switch=switch))
+            self.warnings.append(omissions.THINKING_TURNED_ON.format(switch=switch))
         self.template = template
         self.tools = tool_calls.adapt_tools(template, chat.tools)
 
-        # In the history, reasoning is in its field, as a server would pass it. It stays inline only if it is
-        # in the model's own tags and the template reads no field: the template then keeps or deletes it.
+        # Earlier answers carry their reasoning in `reasoning_content`, as a server would pass it. It stays
+        # inline only if it uses the model's own tags and the template does not read that field.
         history = list(chat.messages)
         for index, (answer, thought) in self.answers.items():
             if not thought.as_written or reasoning.reads_field(template):
                 history[index] = reasoning.with_reasoning(answer, thought)
             if not chat.trained[index]:
-                self.warnings += survival.call_losses(template, history[index])
+                self.warnings += omissions.call_warnings(template, history[index])
         self.history = tool_calls.adapt_messages(template, history)
 
     def documents(self) -> list[RenderedDocument]:
@@ -91,7 +91,7 @@ class _Renderer:
         *earlier, last = self.trained
         before_last = self.history[:last]
         last_turn = self.turn(before_last, last)
-        self.warnings += survival.context_losses(self.template, before_last, self.tools, last_turn.context)
+        self.warnings += omissions.context_warnings(self.template, before_last, self.tools, last_turn.context)
 
         whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
         documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
@@ -108,15 +108,15 @@ class _Renderer:
             try:
                 yield self.turn(self.history[:index], index)
             except BadRow:
-                # The template takes the whole chat, but not this start of it: a greeting before any question.
-                self.warnings.append(survival.NO_PROMPT)
+                # The template takes the whole chat, but not this prefix, such as a greeting before any question.
+                self.warnings.append(omissions.NO_PROMPT)
 
     def in_windows(self, last_turn: _Turn) -> RenderedDocument | None:
         """A long chat as one document, in linear time; None if it must be rendered answer by answer.
 
         Rendering each answer after all messages before it takes quadratic time. Here a few answers at a time
         are rendered right after the chat's opening messages, and what each window adds is joined. The result
-        stands only if it is exactly the last answer's true context and completion.
+        is used only if it equals the last answer's true context and completion.
         """
         opening = self.history[: min(self.answers)]
         text = ""
@@ -146,13 +146,13 @@ class _Renderer:
         answer, thought = self.answers[index]
         if thought.text and prefill.is_closed:
             thought = reasoning.Reasoning()
-            self.warnings.append(survival.THINKING_OFF)
+            self.warnings.append(omissions.THINKING_OFF)
 
         given = reasoning.with_reasoning(answer, thought)
         (message,) = tool_calls.adapt_messages(template, [given])
         has_calls = bool(message.get("tool_calls"))
         if has_calls:
-            message["tool_calls"] = self.history[index]["tool_calls"]  # Their ids count through the chat.
+            message["tool_calls"] = self.history[index]["tool_calls"]  # Keeps the chat-wide call ids.
         rendered = template.render([*before, message], self.tools)
         stem = prompt.removesuffix(prefill.text)
         turn = rendered.removeprefix(stem) if rendered.startswith(stem) else self.turn_alone(message)
@@ -160,7 +160,7 @@ class _Renderer:
         is_rendered = bool(thought.text) and reasoning.renders_field(template, has_calls)
         masked, completion = reasoning.continue_prompt(template, prefill, turn, thought, is_rendered)
         completion, trailer = _through_stop_token(template, completion, has_calls)
-        self.warnings += survival.answer_losses(template, given, completion, rendered)
+        self.warnings += omissions.answer_warnings(template, given, completion, rendered)
         return _Turn(prompt + masked, completion, trailer, prefill.is_open)
 
     def prompt(self, before: list[Message]) -> str:
@@ -200,7 +200,7 @@ def _merge(turns: Iterable[_Turn]) -> list[RenderedDocument]:
 
 
 def _through_stop_token(template: ChatTemplate, turn: str, has_calls: bool) -> tuple[str, str]:
-    """The turn through its stop token, which is added if the template omits it; and the text after that."""
+    """Splits a turn after its stop token, which is added if the template omits it."""
     end = answer_end(template)
     stop, closing = tool_calls.call_end(template) if has_calls else (end.stop_token, end.stop_token)
     if closing != stop:

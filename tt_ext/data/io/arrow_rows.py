@@ -19,7 +19,7 @@ def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 
 def scalar_as_json(value: Any) -> Any:
-    """A column that holds one 2.5 or one null stores its 4 as 4.0, and text that looks like a date as one."""
+    """Undoes type inference, which turns 4 into 4.0 beside a float or a null, and date-like text into a date."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     if isinstance(value, datetime.datetime):

@@ -17,7 +17,7 @@ _SPLIT_OF = {
     "dev": "dev",
 }
 _SPLIT = "|".join(_SPLIT_OF)
-# The split is the last word, but for words such as "set" and numbers: val, valset, gsm8k_test, test_data_01.
+# The split is the last word, ignoring words such as "set" and numbers: val, valset, gsm8k_test, test_data_01.
 _ENDS_IN_SPLIT = re.compile(
     rf"(?:^|[^a-z])({_SPLIT})(?:[^a-z]|set|data|split|part|shard|(?<=\d)[kv]|v(?=\d))*$"
 )
@@ -58,7 +58,7 @@ def choose_files(folder: Path, splits: Sequence[str]) -> tuple[list[Path], dict[
     return taken, {str(path): reasons[path] for path in visible if path in reasons}
 
 
-def announce(title: str, taken: Sequence[str], left_out: dict[str, str]) -> None:
+def log_files(title: str, taken: Sequence[str], left_out: dict[str, str]) -> None:
     if len(taken) > 1 or left_out:
         logger.info(f"{title}: files taken: {_listed(taken)}.")
     if left_out:
@@ -78,11 +78,12 @@ def _without_suffixes(name: str) -> str:
 
 
 def _split_of(stem: str, training_patterns: set[str]) -> str:
-    """The file's own name decides, then the nearest folder's."""
+    """The split that the file's name ends in, or else that of the nearest folder that names one."""
     for name in reversed(stem.split("/")):
         if found := _HUB_SHARD.search(name) or _ENDS_IN_SPLIT.search(name):
             return _SPLIT_OF[found[1]]
-    # test_questions is held out beside train_questions, while dev_tools alone is only a name.
+    # A split word elsewhere in the name counts only beside a training file of the same pattern:
+    # test_questions is held out beside train_questions, but dev_tools alone is trained on.
     if _SPLIT_WORD.sub("*", stem) in training_patterns:
         return _SPLIT_OF[_SPLIT_WORD.findall(stem)[-1]]
     return "train"

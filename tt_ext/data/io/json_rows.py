@@ -12,7 +12,7 @@ from tt_ext.data.samples import DEEPEST_NESTING, BadRow
 
 
 class JsonText(str):
-    """A row that is left for a worker to parse."""
+    """A row's JSON, still unparsed, so that the workers share the parsing."""
 
 
 class Cell(str):
@@ -20,7 +20,7 @@ class Cell(str):
 
 
 class Decimal(float):
-    """Keeps its spelling, so that the answer 1.50 does not become 1.5."""
+    """A JSON number that keeps its original text, so that the answer 1.50 does not become 1.5."""
 
     text: str
 
@@ -41,7 +41,7 @@ _LONGEST_LITERAL = 2**19  # tokens. Python's parser takes about a kilobyte for e
 
 def from_json(text: str, what: str) -> Any:
     try:
-        # Files that were joined have a byte-order mark at the start of each.
+        # Concatenated files have a byte-order mark at the start of each.
         value = _DECODER.decode(text.removeprefix("\ufeff"))
     except RecursionError as error:
         raise BadRow(f"{what} {TOO_DEEP}") from error
@@ -79,7 +79,7 @@ def _from_python(text: str) -> Any:
         if token == "array(":
             tokens.append("(")
             is_numpy = True
-        elif token == "," or not token.startswith(","):  # which leaves out the dtype
+        elif token == "," or not token.startswith(","):  # Skips ", dtype=...".
             tokens.append(token)
     with warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval("".join(tokens))
@@ -104,7 +104,7 @@ def _depth(value: Any) -> int:
 def wrapped_rows(
     whole: dict[str, Any], is_header: Callable[[list[str]], bool], splits: Sequence[str]
 ) -> tuple[list[Any], list[str]] | None:
-    """The rows in a file that is one object, and the keys of other lists in it. None if it is one row."""
+    """Returns the rows that a JSON object wraps, and the keys of its unread lists. None if it is itself a row."""
     values = list(whole.values())
     if not values:
         return None

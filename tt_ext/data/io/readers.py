@@ -1,4 +1,4 @@
-"""Rows from a data file, one at a time, so that its size does not matter."""
+"""Rows from a data file, one at a time, so that memory does not grow with the file."""
 
 import csv
 import itertools
@@ -28,25 +28,25 @@ from tt_ext.utils.text_files import (
 )
 
 Rows = Iterator[tuple[int, Any]]
-"""Each row's number, from 1, and its value: a `BadRow` if it is broken but the next can still be read.
+"""Yields each row's number, from 1, and its value.
 
-A `Note` may come in place of a row.
+The value is a `BadRow` if the row is broken but the next can still be read. It may also be a `Note`.
 """
 
 _SEPARATORS = re.compile(r"[\s,]*")
 _BLOCK = 1 << 20
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 _DELIMITERS = ",\t;|"
 _LONGEST_WRAPPER = 2**28  # characters. An object that wraps all the rows is read whole.
 _HOLDS_ROWS = re.compile(r'"\s*:\s*(\[\s*[\[{"]|\{\s*")')
 
 
 class Note(str):
-    """A sentence on what a file holds beside its rows. It is cached with the tokens, so every run shows it."""
+    """Tells the user of content that is not read. It is cached with the tokens, so every run logs it."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     is_header: Callable[[list[str]], bool]
     encoding: str | None = None  # detected unless set
     splits: Sequence[str] = ("train",)  # of a source that has several, the first of these is read
@@ -60,19 +60,19 @@ def kind_of(path: Path) -> str | None:
     return suffix if suffix in _SUFFIXES else None
 
 
-def read_rows(path: Path, reading: Reading) -> Rows:
+def read_rows(path: Path, options: ReadOptions) -> Rows:
     kind = kind_of(path)
     if kind is None:
         raise UserError(f"Cannot tell the format of {path}. Name it with one of: {', '.join(_SUFFIXES)}.")
     hint = "Save it as UTF-8, or name its encoding, as in dataset.encoding=cp1251."
     try:
         if kind in _BINARY_READERS:
-            yield from _BINARY_READERS[kind](path, reading)
+            yield from _BINARY_READERS[kind](path, options)
             return
-        encoding = reading.encoding or detect_encoding(path, hint)
-        keeps_line_ends = _TEXT_READERS[kind] is _table and reading.labels_version > 1
+        encoding = options.encoding or detect_encoding(path, hint)
+        keeps_line_ends = _TEXT_READERS[kind] is _table and options.labels_version > 1
         with open_text(path, encoding, "" if keeps_line_ends else None) as file:
-            yield from _TEXT_READERS[kind](path, file, reading)
+            yield from _TEXT_READERS[kind](path, file, options)
     except UnicodeError as error:
         raise UserError(
             f"{path}, line {first_undecodable_line(path, encoding)}: not {encoding}. {hint}"
@@ -89,14 +89,14 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _text(path: Path, file: TextIO, _reading: Reading) -> Rows:
+def _text(path: Path, file: TextIO, _options: ReadOptions) -> Rows:
     return ((n, {"text": line.rstrip("\n")}) for n, line in enumerate(_lines(path, file), 1) if line.strip())
 
 
-def _json(path: Path, file: TextIO, reading: Reading) -> Rows:
-    """An array, a row per line or an object that wraps rows, by content: people name any .json or .jsonl."""
-    whole = _only_object(file) if reading.labels_version > 1 else None
-    if whole and (found := wrapped_rows(whole, reading.is_header, reading.splits)):
+def _json(path: Path, file: TextIO, options: ReadOptions) -> Rows:
+    """Reads an array, JSON lines or an object that wraps rows. The content decides, as suffixes are often wrong."""
+    whole = _only_object(file) if options.labels_version > 1 else None
+    if whole and (found := wrapped_rows(whole, options.is_header, options.splits)):
         rows, others = found
         notes = [(0, Note(f"the list {key!r} in {path} is not read.")) for key in others]
         return itertools.chain(notes, enumerate(rows, 1))
@@ -117,7 +117,7 @@ def _only_object(file: TextIO) -> dict[str, Any] | None:
     try:
         whole: dict[str, Any] = from_json(text + file.read(_LONGEST_WRAPPER), "the file")
     except BadRow:
-        return None  # It is then read row by row, which can name the place of a fault.
+        return None  # It is then read row by row, which can say where the error is.
     return whole
 
 
@@ -136,29 +136,29 @@ def _json_values(path: Path, file: TextIO, text: str, in_array: bool) -> Rows:
         except RecursionError as error:
             raise UserError(f"{path}, row {number}: it {TOO_DEEP}. Flatten it.") from error
         except ValueError as error:
-            # Most often the row only runs past what has been read.
-            held, fault = len(text) - at, getattr(error, "msg", first_line(error))
-            is_cut = fault.startswith("Unterminated") or getattr(error, "pos", 0) > len(text) - 10
-            if is_cut and held > LONGEST_ROW:
+            # Usually the row is valid, and only continues beyond the text read so far.
+            buffered, reason = len(text) - at, getattr(error, "msg", first_line(error))
+            is_incomplete = reason.startswith("Unterminated") or getattr(error, "pos", 0) > len(text) - 10
+            if is_incomplete and buffered > LONGEST_ROW:
                 raise UserError(
                     f"{path}, row {number}: it {TOO_LONG}. Split it into several rows."
                 ) from error
-            if more := file.read(max(_BLOCK, held)) if is_cut else "":
+            if more := file.read(max(_BLOCK, buffered)) if is_incomplete else "":
                 text, at = text[at:] + more, 0
                 continue
-            if not held and not in_array:
+            if not buffered and not in_array:
                 return
-            cause = f"not valid JSON ({fault})" if held else "the file ends inside its array"
+            cause = f"not valid JSON ({reason})" if buffered else "the file ends inside its array"
             raise UserError(f"{path}, row {number}: {cause}. Fix it, or export the file again.") from error
         yield number, JsonText(text[at:end])
         at, number = end, number + 1
 
 
-def _table(path: Path, file: TextIO, reading: Reading) -> Rows:
+def _table(path: Path, file: TextIO, options: ReadOptions) -> Rows:
     """Rows are numbered as a spreadsheet shows them."""
     csv.field_size_limit(LONGEST_ROW)
     above, delimiter, header = _find_header(
-        list(itertools.islice(_lines(path, file), _MOST_TITLE_ROWS)), reading
+        list(itertools.islice(_lines(path, file), _MAX_TITLE_ROWS)), options
     )
     lines: Iterator[str] = itertools.islice(_lines(path, file), above, None)
     # Where rows end in CRLF, so do the lines inside a cell. Any other carriage return is the user's text.
@@ -166,20 +166,20 @@ def _table(path: Path, file: TextIO, reading: Reading) -> Rows:
     lines = (line.replace(line_end, "\n") for line in lines)
     hint = f"Put quotes around text that holds {delimiter!r} or a line break"
     # A header such as "question, answer" shows that the space belongs to the separator.
-    is_spaced = reading.labels_version > 1 and len(header) > 1 and all(name[:1] == " " for name in header[1:])
+    is_spaced = options.labels_version > 1 and len(header) > 1 and all(name[:1] == " " for name in header[1:])
     records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    return _under_header(path, header, above, records, hint, reading)
+    return _under_header(path, header, above, records, hint, options)
 
 
-def _workbook(path: Path, reading: Reading) -> Rows:
+def _workbook(path: Path, options: ReadOptions) -> Rows:
     """Reads one sheet: that with the split's name, or else the first that has a known header."""
     with open_sheets(path) as sheets:
-        tops = {name: list(itertools.islice(lines, _MOST_TITLE_ROWS)) for name, lines in sheets.items()}
+        tops = {name: list(itertools.islice(lines, _MAX_TITLE_ROWS)) for name, lines in sheets.items()}
         filled = [(name, n) for name, top in tops.items() for n, cells in enumerate(top) if any(cells)]
-        headers = [(name, n) for name, n in filled if reading.is_header(tops[name][n])] or filled
+        headers = [(name, n) for name, n in filled if options.is_header(tops[name][n])] or filled
         if not headers:
             return
-        named = (found for split in reading.splits for found in headers if found[0].lower() == split)
+        named = (found for split in options.splits for found in headers if found[0].lower() == split)
         name, above = next(named, headers[0])
         for other in dict.fromkeys(other for other, _ in filled if other != name):
             yield (
@@ -190,11 +190,11 @@ def _workbook(path: Path, reading: Reading) -> Rows:
             )
         header, lines = tops[name][above], itertools.chain(tops[name][above + 1 :], sheets[name])
         padded = (cells + [""] * (len(header) - len(cells)) for cells in lines)
-        yield from _under_header(path, header, above, padded, "Give each column a name", reading)
+        yield from _under_header(path, header, above, padded, "Give each column a name", options)
 
 
 def _under_header(
-    path: Path, header: list[str], above: int, records: Iterable[list[str]], hint: str, reading: Reading
+    path: Path, header: list[str], above: int, records: Iterable[list[str]], hint: str, options: ReadOptions
 ) -> Rows:
     if above:
         yield 0, Note(f"the header of {path} is on line {above + 1}; what stands above it is not read.")
@@ -203,13 +203,13 @@ def _under_header(
         raise UserError(f"{path}, row {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     while header and not header[-1].strip():
         header.pop()
-    as_value = Cell if reading.labels_version > 1 else lambda cell: cell or None
-    repeated = [name.lstrip() for name in header] if reading.labels_version > 1 else header
+    as_value = Cell if options.labels_version > 1 else lambda cell: cell or None
+    repeated = [name.lstrip() for name in header] if options.labels_version > 1 else header
     number = above + 1
     try:
         for number, cells in enumerate(records, above + 2):
             if not "".join(cells).strip() or cells[: len(header)] in (header, repeated):
-                continue  # Files that were joined repeat the header.
+                continue  # Concatenated files repeat the header.
             if len(cells) < len(header) or any(cells[len(header) :]):
                 yield number, BadRow(f"it has {len(cells)} cells under {len(header)} columns. {hint}")
             else:
@@ -218,8 +218,8 @@ def _under_header(
         raise UserError(f"{path}, row {number + 1}: {error}. Check its quotes.") from error
 
 
-def _find_header(lines: list[str], reading: Reading) -> tuple[int, str, list[str]]:
-    """How many lines stand above it, its delimiter and its cells. If no line names our columns: the first."""
+def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
+    """Returns the header's line index, delimiter and cells. If no line names known columns, takes the first."""
     candidates = [
         (above, delimiter, next(csv.reader([line], delimiter=delimiter)))
         for above, line in enumerate(lines)
@@ -227,20 +227,20 @@ def _find_header(lines: list[str], reading: Reading) -> tuple[int, str, list[str
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True)
     ]
     return next(
-        (c for c in candidates if reading.is_header(c[2])), candidates[0] if candidates else (0, ",", [])
+        (c for c in candidates if options.is_header(c[2])), candidates[0] if candidates else (0, ",", [])
     )
 
 
-def _parquet(path: Path, reading: Reading) -> Rows:
+def _parquet(path: Path, options: ReadOptions) -> Rows:
     with open_bytes(path) as stream, pyarrow.parquet.ParquetFile(stream) as file:
         batches = file.iter_batches(256)
-        if reading.labels_version == 1:
+        if options.labels_version == 1:
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
         else:
             yield from enumerate(arrow_rows(batches), 1)
 
 
-def _arrow(path: Path, _reading: Reading) -> Rows:
+def _arrow(path: Path, _options: ReadOptions) -> Rows:
     """Arrow has two formats under one suffix: datasets writes the stream, pandas the file."""
     with open_bytes(path) as stream:
         is_file = stream.read(6) == b"ARROW1"

@@ -1,6 +1,6 @@
 """What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,15 +10,16 @@ import datasets
 import xxhash
 
 from tt_ext.compat.tune import arrow_fingerprint
-from tt_ext.data.io import folders
 from tt_ext.data.io.arrow_rows import arrow_rows
-from tt_ext.data.io.readers import Reading, Rows, kind_of, read_rows
-from tt_ext.data.labels_v1 import folders as folders_v1
+from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.utils.hub import looks_like_hub_id
 
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
+
+# Takes a folder and split names. Returns the files to read, and why each other file is left out.
+FileChooser = Callable[[Path, Sequence[str]], tuple[list[Path], dict[str, str]]]
 
 
 @dataclass(frozen=True)
@@ -30,23 +31,24 @@ class Part:
     rows: Callable[[], Rows]
 
 
-def find_parts(source: str, subset: str | None, reading: Reading) -> tuple[list[Part], dict[str, str]]:
-    """What to read, and why each other file of a folder is left out."""
+def find_parts(
+    source: str, subset: str | None, options: ReadOptions, choose_files: FileChooser
+) -> tuple[list[Part], dict[str, str]]:
+    """Returns the parts to read and, for a folder, why each other file is left out."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), reading)], {}
+        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), options)], {}
     if path.is_dir():
-        choose = folders_v1.choose_files if reading.labels_version == 1 else folders.choose_files
-        files, left_out = choose(path, reading.splits)
-        return [_file_part(file, reading) for file in files], left_out
+        files, left_out = choose_files(path, options.splits)
+        return [_file_part(file, options) for file in files], left_out
     if path.is_file():
-        return [_file_part(path, reading)], {}
+        return [_file_part(path, options)], {}
     if kind_of(path) or not looks_like_hub_id(source):
         raise UserError(f"The data '{source}' is no file, folder or hub id (owner/name). Check the path.")
-    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), reading)], {}
+    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
 
 
-def _file_part(path: Path, reading: Reading) -> Part:
+def _file_part(path: Path, options: ReadOptions) -> Part:
     digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
@@ -54,11 +56,11 @@ def _file_part(path: Path, reading: Reading) -> Part:
                 digest.update(block)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    return Part(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, reading))
+    return Part(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, options))
 
 
-def _arrow_part(source: str, load: Callable[[], Any], reading: Reading) -> Part:
-    splits = reading.splits
+def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> Part:
+    splits = options.splits
     try:
         table = load()
     except Exception as error:  # datasets lets the errors of Arrow and of its HTTP library through.
@@ -75,8 +77,8 @@ def _arrow_part(source: str, load: Callable[[], Any], reading: Reading) -> Part:
         table, source = table[split], f"{source} ({split})"
     table = table.with_format(None)
     files = [Path(file["filename"]).stat() for file in table.cache_files]
-    # Arrow's fingerprint is only as good as whoever saved it, so the files vouch for it too.
+    # A saved fingerprint does not change if the files are replaced, so add their sizes and times.
     fingerprint = str([arrow_fingerprint(table), *((file.st_size, file.st_mtime_ns) for file in files)])
-    if reading.labels_version == 1:
+    if options.labels_version == 1:
         return Part(source, fingerprint, lambda: enumerate(table, 1))
     return Part(source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1))

@@ -17,11 +17,11 @@ _FIXED_POINT = re.compile(r"0(?:\.(0+))?(%?)")  # number formats such as 0.00 an
 @contextmanager
 def open_sheets(path: Path) -> Iterator[dict[str, Iterator[list[str]]]]:
     """The lines of each sheet, by its name, with hidden sheets last. They are read as they are needed."""
-    import openpyxl  # Its import takes a fifth of a second, which other formats need not pay.
+    import openpyxl  # Imported here, since it takes 0.2 s and only Excel files need it.
 
     try:
         with ExitStack() as stack:
-            # openpyxl warns of the styles and extensions that it passes over. We read only values.
+            # openpyxl warns of the styles and extensions that it skips. Only the values matter here.
             with warnings.catch_warnings(action="ignore"):
                 values, formulas = (
                     stack.enter_context(closing(openpyxl.load_workbook(path, read_only=True, data_only=flag)))

@@ -1,14 +1,15 @@
 """How labels version 1 encodes one row of `auto_dataset`, or one item of any other data set."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torchtune.data import Message
 
-from tt_ext.data import stock
+from tt_ext.data import torchtune_datasets
+from tt_ext.data.chat.encoder import encoder_for
 from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.torchtune_tokenizer import without_truncation
 from tt_ext.data.labels_v1 import layouts
 from tt_ext.data.labels_v1.template import text_with_calls
 from tt_ext.data.labels_v1.tokenizer import Tokenizer
@@ -22,9 +23,7 @@ def old_tokenizer(tokenizer: Any) -> Any:
 
 
 def fingerprint(tokenizer: Any) -> str | None:
-    return (
-        tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else stock.tokenizer_fingerprint(tokenizer)
-    )
+    return tokenizer.fingerprint if isinstance(tokenizer, Tokenizer) else encoder_for(tokenizer).fingerprint
 
 
 def encode_row(tokenizer: Any, columns: Mapping[str, str] | None, train_on_input: bool, row: Any) -> Encoded:
@@ -48,7 +47,7 @@ def _stock_chat(tokenizer: Any, chat: Chat) -> Document:
         for message, trained in zip(chat.messages, chat.trained, strict=True)
     ]
     try:
-        with _no_limit(tokenizer):
+        with without_truncation(tokenizer):
             sample = tokenizer({"messages": messages})
     except (ValueError, KeyError, RuntimeError) as error:
         raise BadRow(f"the tokenizer refuses it: {first_line(error)}") from error
@@ -62,7 +61,7 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
 
     def encode(index: int) -> Encoded:
         try:
-            with _no_limit(tokenizer):
+            with without_truncation(tokenizer):
                 item = dataset[index]
             tokens, labels = item["tokens"], item["labels"]
         except (ValueError, KeyError, TypeError, RuntimeError) as error:
@@ -75,7 +74,7 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
         docs = zip(np.split(np.asarray(tokens), cuts), np.split(np.asarray(labels), cuts), strict=True)
         return Encoded([doc for pair in docs if len((doc := from_token_ids(*pair, None, pad_id)).tokens)])
 
-    parts = stock.dataset_job(dataset, block, tokenizer).parts
+    parts = torchtune_datasets.dataset_job(dataset, block, tokenizer).parts
     known = fingerprint(tokenizer)
     settings = known and repr(("labels_v1", known, block))
     return Job(
@@ -85,13 +84,3 @@ def dataset_job(dataset: Any, block: Mapping[str, Any], tokenizer: Any) -> Job:
         tokenizer.max_seq_len,
         "split" if block.get("split_across_pack") else "truncate",
     )
-
-
-@contextmanager
-def _no_limit(tokenizer: Any) -> Iterator[None]:
-    """torchtune cuts a long row in silence, and may put an end token there. We cut it, and count it."""
-    limit, tokenizer.max_seq_len = tokenizer.max_seq_len, None
-    try:
-        yield
-    finally:
-        tokenizer.max_seq_len = limit

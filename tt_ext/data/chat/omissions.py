@@ -1,4 +1,4 @@
-"""Checks that what a row holds survives its chat template. Each warning completes "N rows ..."."""
+"""Finds the parts of a row that its chat template leaves out. Each warning completes "N rows ..."."""
 
 import json
 from collections.abc import Iterator
@@ -69,33 +69,33 @@ UNREAD_KWARGS = (
 )
 
 _KINDS = {"system": "system message", "user": "user message", "assistant": "previous answer"}
-# A shorter text may be in the prompt by chance.
+# A system message shorter than this may appear in the prompt by chance.
 _DISTINCTIVE_LENGTH = 16
 
 
-def answer_losses(template: ChatTemplate, answer: Message, completion: str, rendered: str) -> Iterator[str]:
-    """`answer` is a trained message, with any reasoning in its field. `rendered` is the chat through it."""
+def answer_warnings(template: ChatTemplate, answer: Message, completion: str, rendered: str) -> Iterator[str]:
+    """`answer` is a trained message, with any reasoning in its field. `rendered` is the chat up to its end."""
     if not _holds(rendered, answer.get("name", "")):
         yield NAME
     thought, content = answer.get("reasoning_content", "").strip(), answer["content"].strip()
-    # Each is looked for in its own place, since reasoning often holds the answer, or is repeated by it.
+    # Search for the reasoning only before the answer, since either often repeats the other.
     before_content = completion.rpartition(content)[0] if content and content in completion else completion
     calls = answer.get("tool_calls")
     if thought not in (completion if calls else before_content):
         yield REASONING
     tags = tags_of(template) or THINK
-    losses = list(call_losses(template, answer))
+    warnings = list(call_warnings(template, answer))
     if content.startswith((tags.start, THINK.start)) and tags.end not in content and THINK.end not in content:
         yield UNCLOSED_REASONING
-    elif content not in completion and TEXT_BESIDE_CALLS not in losses:
+    elif content not in completion and TEXT_BESIDE_CALLS not in warnings:
         yield ANSWER_TEXT
     if not all(_holds(completion, call["function"]["name"]) for call in calls or ()):
         yield SOME_CALLS
-    yield from losses
+    yield from warnings
 
 
-def call_losses(template: ChatTemplate, answer: Message) -> Iterator[str]:
-    """What the template's tool syntax has no place for, in a trained answer or in the history."""
+def call_warnings(template: ChatTemplate, answer: Message) -> Iterator[str]:
+    """Warns of what the template's tool syntax cannot express, in a trained answer or in the history."""
     if not answer.get("tool_calls"):
         return
     form = call_format(template)
@@ -108,7 +108,7 @@ def call_losses(template: ChatTemplate, answer: Message) -> Iterator[str]:
         yield SOME_CALLS
 
 
-def context_losses(
+def context_warnings(
     template: ChatTemplate, messages: list[Message], tools: list[Any] | None, prompt: str
 ) -> Iterator[str]:
     """`prompt` is the rendering of `messages`, which are all those before the last trained answer."""
@@ -126,7 +126,7 @@ def context_losses(
     if any(m["role"] in _KINDS and not _holds(prompt, m.get("name", "")) for m in messages):
         yield NAME
 
-    # A message that is not plainly there may be escaped, or left out. A marker in its place tells which.
+    # A message that is not found verbatim is either escaped or left out. Rendering a marker instead tells which.
     doubtful = {index for index, message in enumerate(messages) if _is_doubtful(message, prompt)}
     if doubtful:
         marked = [{**m, "content": marker(i)} if i in doubtful else m for i, m in enumerate(messages)]
@@ -141,7 +141,7 @@ def context_losses(
 def _is_doubtful(message: Message, prompt: str) -> bool:
     content = (message["content"] or "").strip()
     if not content or message.get("tool_calls"):
-        return False  # Inference also drops what came with an earlier call, and `call_losses` has seen it.
+        return False  # Inference also drops what came with an earlier call, and `call_warnings` has seen it.
     if message["role"] not in _KINDS:
         return True  # Answers repeat tool results, so finding the text proves nothing.
     return content not in prompt or (message["role"] == "system" and len(content) < _DISTINCTIVE_LENGTH)
