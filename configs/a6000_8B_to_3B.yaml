@@ -8,7 +8,7 @@
 student: meta-llama/Llama-3.2-3B-Instruct # hub id or folder
 teacher: meta-llama/Llama-3.1-8B-Instruct
 data: arcee-ai/The-Tome # file, folder or hub id
-val_data: 0.001 # the same, or a fraction of data
+val_data: 0.001 # file, folder, hub id, or a fraction of data to hold out
 output_dir: outputs/a6000_8B_to_3B
 
 model:
@@ -49,7 +49,7 @@ lr_scheduler:
 clip_grad_norm: 1.0
 run_val_every_n_steps: 1000
 
-# Sized by `tt-ext plan --config a6000_8B_to_3B`, with a tenth of the card and 1 GiB to spare.
+# Sized by `tt-ext plan --config a6000_8B_to_3B`, leaving 10% of GPU memory plus 1 GiB free.
 sized_for: {gpu: a6000, ranks: 1}
 batch_size: 4
 gradient_accumulation_steps: 1

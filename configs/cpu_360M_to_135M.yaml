@@ -6,7 +6,7 @@
 student: HuggingFaceTB/SmolLM2-135M-Instruct # hub id or folder
 teacher: HuggingFaceTB/SmolLM2-360M-Instruct
 data: ${tt_ext.bundled:demo_chats.jsonl} # file, folder or hub id
-val_data: 0.1 # the same, or a fraction of data
+val_data: 0.1 # file, folder, hub id, or a fraction of data to hold out
 output_dir: outputs/cpu_360M_to_135M
 
 model:

@@ -6,7 +6,7 @@
 student: Qwen/Qwen2.5-3B-Instruct # hub id or folder
 teacher: Qwen/Qwen2.5-72B-Instruct
 data: arcee-ai/The-Tome # file, folder or hub id
-val_data: 0.001 # the same, or a fraction of data
+val_data: 0.001 # file, folder, hub id, or a fraction of data to hold out
 output_dir: outputs/h100_72B_to_3B
 
 model:
@@ -37,7 +37,7 @@ kd_loss:
   chunk_size: 1024
 kd_ratio: 0.5
 on_policy:
-  fraction: 0.5 # of the steps
+  fraction: 0.5 # the fraction of steps that are on-policy
   max_new_tokens: 512
 
 optimizer:
@@ -51,7 +51,7 @@ lr_scheduler:
 clip_grad_norm: 1.0
 run_val_every_n_steps: 1000
 
-# Sized by `tt-ext plan --config h100_72B_to_3B`, with a tenth of the card and 1 GiB to spare.
+# Sized by `tt-ext plan --config h100_72B_to_3B`, leaving 10% of GPU memory plus 1 GiB free.
 sized_for: {gpu: h100, ranks: 1}
 batch_size: 8
 gradient_accumulation_steps: 1

@@ -6,7 +6,7 @@
 student: Qwen/Qwen2.5-0.5B-Instruct # hub id or folder
 teacher: Qwen/Qwen2.5-1.5B-Instruct
 data: arcee-ai/The-Tome # file, folder or hub id
-val_data: 0.001 # the same, or a fraction of data
+val_data: 0.001 # file, folder, hub id, or a fraction of data to hold out
 output_dir: outputs/t4_1.5B_to_0.5B
 
 model:
@@ -47,7 +47,7 @@ lr_scheduler:
 clip_grad_norm: 1.0
 run_val_every_n_steps: 1000
 
-# Sized by `tt-ext plan --config t4_1.5B_to_0.5B`, with a tenth of the card and 1 GiB to spare.
+# Sized by `tt-ext plan --config t4_1.5B_to_0.5B`, leaving 10% of GPU memory plus 1 GiB free.
 sized_for: {gpu: t4, ranks: 1}
 batch_size: 2
 gradient_accumulation_steps: 4

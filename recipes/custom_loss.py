@@ -21,7 +21,7 @@ class SkewedKL(nn.Module):
         self.skew = skew
 
     def forward(self, student_logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> Tensor:
-        """Gets the supervised rows only, as [rows, vocabulary]. Returns the mean for a row."""
+        """Gets the supervised tokens' logits, as [tokens, vocab_size]. Returns the mean loss per token."""
         teacher = teacher_logits.softmax(-1)
         mixture = self.skew * teacher + (1 - self.skew) * student_logits.softmax(-1)
         return (torch.xlogy(teacher, teacher) - teacher * mixture.clamp(min=1e-30).log()).sum(-1).mean()

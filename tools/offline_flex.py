@@ -1,6 +1,6 @@
-"""Compiles flex attention for a GPU that is not there.
+"""Compiles flex attention for a given GPU architecture, on a machine with no GPU.
 
-It replaces the device queries of torch and Triton for good, so it needs a process of its own.
+It permanently patches the device queries of torch and Triton, so run it in a separate process.
 """
 
 import ast
@@ -35,9 +35,9 @@ _GPU = torch.device("cuda", 0)
 
 @dataclass(frozen=True)
 class Kernel:
-    tiles: dict[str, int]  # as `kernel_options` spells them, less the fwd_ or bwd_
+    tiles: dict[str, int]  # named as in `kernel_options`, without the fwd_ or bwd_ prefix
     shared_bytes: int
-    tensor_memory_columns: int  # from capability 10.0
+    tensor_memory_columns: int  # 0 below capability 10.0
 
 
 def trace(attend: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, GraphModule]:
@@ -66,8 +66,8 @@ def trace(attend: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> di
 def compile_for(
     graph: GraphModule, capability: tuple[int, int], options: dict[str, Any], to_machine_code: bool = False
 ) -> Kernel:
-    """Shared memory is laid out before LLVM's optimiser and ptxas, which take most of the time."""
-    target = _pretend(capability)
+    """By default it stops once shared memory is allocated, skipping LLVM's optimiser and ptxas, which are slow."""
+    target = _patch_device_queries(capability)
     tuner = _flex_template(_inductor_source(graph, options))
     (launch,) = tuner.configs
     meta = tuner.triton_meta
@@ -81,7 +81,7 @@ def compile_for(
     return Kernel(tiles | settings, found["shared"], found.get("tmem_size") or 0)
 
 
-def _pretend(capability: tuple[int, int]) -> GPUTarget:
+def _patch_device_queries(capability: tuple[int, int]) -> GPUTarget:
     major, minor = capability
     target = GPUTarget("cuda", 10 * major + minor, 32)
     gpu = SimpleNamespace(
@@ -149,7 +149,7 @@ def _inductor_source(traced: GraphModule, options: dict[str, Any]) -> str:
 
 
 def _flex_template(module_source: str) -> Any:
-    """The generated module defines each kernel by a call with its name and its source."""
+    """Finds the flex kernel among the `async_compile.triton(name, source)` calls of Inductor's output."""
     for call in ast.walk(ast.parse(module_source)):
         if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "triton":
             name, source = map(ast.literal_eval, call.args[:2])
@@ -158,7 +158,9 @@ def _flex_template(module_source: str) -> Any:
     raise LookupError("inductor generated no flex attention kernel")
 
 
-class _LaidOut(Exception):
+class _MemoryAllocated(Exception):
+    """Aborts a Triton compile as soon as its memory use is known."""
+
     def __init__(self, module: Any) -> None:
         self.metadata = {
             "shared": module.get_int_attr("ttg.shared"),
@@ -170,13 +172,13 @@ def _triton_metadata(source: Any, target: GPUTarget, settings: dict[str, int], t
     from triton._C.libtriton import llvm
 
     def stop(module: Any, _context: Any) -> None:
-        raise _LaidOut(module)
+        raise _MemoryAllocated(module)
 
     translate = llvm.to_module
     llvm.to_module = translate if to_machine_code else stop
     try:
         return triton.compile(source, target=target, options=settings).metadata._asdict()
-    except _LaidOut as early:
+    except _MemoryAllocated as early:
         return early.metadata
     finally:
         llvm.to_module = translate

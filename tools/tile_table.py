@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tools import offline_flex
 from tools.offline_flex import Kernel
 from tt_ext.attention import tiles
-from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, LISTED, TILE_NAMES, Capability, Options
+from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, LISTED, TILE_NAMES, Capability, KernelOptions
 
 _LENGTH = 1024
 _TENSOR_MEMORY_COLUMNS = 512
@@ -24,7 +24,7 @@ _TENSOR_MEMORY_COLUMNS = 512
 
 @functools.lru_cache(maxsize=1)
 def packed_attention(head_dim: int, dtype: str) -> dict[str, Any]:
-    """With a mask that compares document ids, as torchtune's does. Ours reads less, so it needs no more."""
+    """Traces flex attention with torchtune's document-id mask. tt_ext's mask loads less, so the same tiles fit."""
     ids = torch.arange(_LENGTH)[None] // 200
     mask = create_block_mask(
         lambda b, _h, q, k: (ids[b, q] == ids[b, k]) & (k <= q), 1, None, _LENGTH, _LENGTH, "cpu"
@@ -45,9 +45,9 @@ def fits(kernel: Kernel, capability: Capability) -> bool:
 
 
 def search(capability: Capability, head_dim: int, dtype: str, direction: str) -> dict[str, Any]:
-    """torch's choice; and if it does not fit, the largest tiles within it that do, with the most stages."""
+    """One pass's entry: torch's default tiles and, if they overflow, the largest smaller ones that fit."""
 
-    def compiled(options: Options) -> Kernel:
+    def compiled(options: KernelOptions) -> Kernel:
         return offline_flex.compile_for(graph, capability, tiles.prefixed(direction, options))
 
     graph = packed_attention(head_dim, dtype)[direction]
@@ -58,22 +58,24 @@ def search(capability: Capability, head_dim: int, dtype: str, direction: str) ->
     for sizes in _smaller_tiles(default.tiles, direction):
         warps = {"num_warps": default.tiles["num_warps"] if max(sizes.values()) >= 128 else 4}
         best = None
-        for stages in range(1, default.tiles["num_stages"] + 1):  # Each stage adds buffers.
+        for stages in range(
+            1, default.tiles["num_stages"] + 1
+        ):  # Each pipeline stage takes more shared memory.
             if not fits(kernel := compiled(sizes | {"num_stages": stages} | warps), capability):
                 break
             best = kernel
         if best is not None:
-            return found | {"ours": _record(best)}
-    return found | {"ours": None}
+            return found | {"reduced": _record(best)}
+    return found | {"reduced": None}
 
 
-def _smaller_tiles(default: Options, direction: str) -> Iterator[Options]:
+def _smaller_tiles(default: KernelOptions, direction: str) -> Iterator[KernelOptions]:
     names = TILE_NAMES[direction]
     pairs = itertools.product(
         *([size for size in (128, 64, 32, 16) if size <= default[name]] for name in names[:2])
     )
     for m, n in sorted(pairs, key=lambda pair: (-math.prod(pair), max(pair))):
-        # The backward kernel needs M1 to divide N1, and mirrors the two for its second half.
+        # The backward kernel needs BLOCK_M1 to divide BLOCK_N1. BLOCK_M2 and BLOCK_N2 are the same pair, swapped.
         if direction == "fwd" or m <= n:
             yield dict(zip(names, (m, n, n, m), strict=False))
 

@@ -1,4 +1,4 @@
-"""The commands and their flags. Each command's code is imported only when it runs: torch takes seconds."""
+"""The commands and their flags. Each command's code is imported only when it runs: importing torch is slow."""
 
 import argparse
 import pkgutil
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     namespace, rest = parser.parse_known_args(argv)
     arguments = vars(namespace)
     if "overrides" in arguments and not any(word.startswith("-") for word in rest):
-        arguments["overrides"] += rest  # argparse takes only the first run of words between flags.
+        arguments["overrides"] += rest  # argparse misses overrides that come after a later flag.
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise
 
 
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
@@ -48,12 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: str, summary: str) -> argparse.ArgumentParser:
-        found = commands.add_parser(name, help=summary, description=summary)
-        found.set_defaults(run=run)
-        return found
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
 
-    def with_overrides(found: argparse.ArgumentParser) -> None:
-        found.add_argument("overrides", nargs="*", metavar="key=value")
+    def add_overrides(subparser: argparse.ArgumentParser) -> None:
+        subparser.add_argument("overrides", nargs="*", metavar="key=value")
 
     command("ls", "configs:list_configs", "list the shipped configs")
 
@@ -61,21 +61,23 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("name", metavar="NAME")
     copy.add_argument("file", metavar="FILE", type=Path)
 
-    check = command("check", "check:check", "check a run before it starts; status 0 means go")
+    check = command("check", "check:check", "check a run before it starts; exits with 0 if it can start")
     plan = command("plan", "plan.plan:plan", "estimate a run's memory, with no GPU and no weights")
     plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090")
-    for each in (check, plan):
-        each.add_argument("--config", required=True, help="a YAML file, or a name from `tt-ext ls`")
-        each.add_argument("--ranks", type=_count, help="how many GPUs; sized_for.ranks unless given")
-        each.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
-        with_overrides(each)
+    for subparser in (check, plan):
+        subparser.add_argument("--config", required=True, help="a YAML file, or a name from `tt-ext ls`")
+        subparser.add_argument("--ranks", type=_positive_int, help="how many GPUs; default: sized_for.ranks")
+        subparser.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
+        add_overrides(subparser)
 
     replay = command("replay", "replay.command:replay", "run an incident again and find its cause")
     replay.add_argument("folder", metavar="INCIDENT_DIR", type=Path)
     replay.add_argument(
-        "--trust-components", action="store_true", help="let it import the code that it names"
+        "--trust-components",
+        action="store_true",
+        help="allow importing the components that the incident names",
     )
-    with_overrides(replay)
+    add_overrides(replay)
 
     report = command("report", "report:report", "write report.html; several runs are overlaid")
     report.add_argument("folders", metavar="OUTPUT_DIR", type=Path, nargs="+")
@@ -84,22 +86,26 @@ def _parser() -> argparse.ArgumentParser:
     drill = command(
         "drill", "drill.command:drill", "inject each kind of fault, and check the guard's verdicts"
     )
-    drill.add_argument("--config", help="toy models unless given")
-    drill.add_argument("--ranks", type=_count, default=1)
-    drill.add_argument("--output-dir", type=Path, help="a temporary folder unless given")
-    with_overrides(drill)
+    drill.add_argument("--config", help="default: toy models")
+    drill.add_argument("--ranks", type=_positive_int, default=1)
+    drill.add_argument("--output-dir", type=Path, help="default: a temporary folder")
+    add_overrides(drill)
 
     bench = command("bench", "bench:bench", "time the attention back ends on this device")
     bench.add_argument("subject", choices=["attention"])
-    bench.add_argument("--lengths", type=_count, nargs="+", default=[2048, 8192])
-    bench.add_argument("--document", type=_count, default=500, help="the typical document's tokens")
-    bench.add_argument("--heads", type=_count, nargs=3, default=[9, 3, 64], metavar=("QUERY", "KEY", "DIM"))
+    bench.add_argument("--lengths", type=_positive_int, nargs="+", default=[2048, 8192])
+    bench.add_argument(
+        "--document", type=_positive_int, default=500, help="the typical document length, in tokens"
+    )
+    bench.add_argument(
+        "--heads", type=_positive_int, nargs=3, default=[9, 3, 64], metavar=("QUERY", "KEY", "DIM")
+    )
     bench.add_argument("--dtype", choices=["bf16", "fp16", "fp32"])
-    bench.add_argument("--repeats", type=_count, default=3)
+    bench.add_argument("--repeats", type=_positive_int, default=3)
 
-    patch = command("patch", "patch.command:patch", "commit our fixes to a torchtune checkout")
+    patch = command("patch", "patch.command:patch", "commit tt_ext's fixes to a torchtune checkout")
     patch.add_argument("checkout", metavar="CHECKOUT", type=Path)
-    patch.add_argument("--only", nargs="+", metavar="FIX", help="all unless given")
+    patch.add_argument("--only", nargs="+", metavar="FIX", help="default: all")
     return parser
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in what the user gave us. The message names the cause and the way out."""
+    """A mistake in the user's input. The message gives the cause and how to fix it."""
 
     exit_status = 1
 
@@ -19,6 +19,6 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote in one of ours."""
+    """The first line of another library's error, to quote in a `UserError`."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

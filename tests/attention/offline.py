@@ -1,4 +1,4 @@
-"""Real compiles for capability 8.6, for test_tiles.py. They need a process of their own."""
+"""Compiles flex attention for capability 8.6, for test_tiles.py. It patches torch, so it runs as a script."""
 
 import json
 import os
@@ -8,24 +8,22 @@ from support.attention_cases import dense
 from triton.runtime.errors import OutOfResources
 
 from tools import offline_flex, tile_table
-from tt_ext.attention import candidates
-from tt_ext.attention import flex, kernel_options
-from tt_ext.attention import selection as choice
+from tt_ext.attention import candidates, flex, kernel_options, selection
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 
-CARD = listed_gpu("a6000")
+GPU = listed_gpu("a6000")
 OVERSIZED = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64, "num_stages": 3}
 
 
 def shared_bytes(graphs, options, to_machine_code=False):
     return {
-        direction: offline_flex.compile_for(graph, CARD.capability, options, to_machine_code).shared_bytes
+        direction: offline_flex.compile_for(graph, GPU.capability, options, to_machine_code).shared_bytes
         for direction, graph in graphs.items()
     }
 
 
-def our_own_kernel(head_dim):
+def trace_tt_ext_kernel(head_dim):
     mask = flex.block_mask([300, 600], 1024, None, torch.device("cpu"))
     inputs = [torch.zeros(1, n, 1024, head_dim, dtype=torch.bfloat16, requires_grad=True) for n in (8, 2, 2)]
     return offline_flex.trace(lambda q, k, v: flex.kernel(q, k, v, mask, {}), inputs)
@@ -39,8 +37,8 @@ class Launcher:
 
     def attend(self, q, k, v, *_):
         def launch(direction):
-            if self.sizes[direction] > CARD.shared_memory:
-                raise OutOfResources(self.sizes[direction], CARD.shared_memory, "shared memory")
+            if self.sizes[direction] > GPU.shared_memory:
+                raise OutOfResources(self.sizes[direction], GPU.shared_memory, "shared memory")
 
         launch("fwd")
         out = dense(q.float(), k.float(), v.float(), self.lengths)
@@ -48,15 +46,18 @@ class Launcher:
         return out
 
 
-ours = kernel_options(CARD.capability, 256, torch.bfloat16)
+options = kernel_options(GPU.capability, 256, torch.bfloat16)
 found = {"torch": shared_bytes(tile_table.packed_attention(256, "bf16"), {})}
-graphs = our_own_kernel(256)
-found["ours"] = shared_bytes(graphs, ours, to_machine_code=True)
+graphs = trace_tt_ext_kernel(256)
+found["reduced"] = shared_bytes(graphs, options, to_machine_code=True)
 
 graphs = tile_table.packed_attention(128, "bf16")
-candidates.Flex, choice.machine.gpu_info = Launcher, lambda _: CARD
+candidates.FlexAttention = Launcher
+selection.gpu_info = lambda _: GPU
 forced = AttentionConfig(kernel_options={f"bwd_{name}": value for name, value in OVERSIZED.items()})
-made = choice.choose(candidates.AttentionSpec(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced)
-found |= {"choice": str(made), "kind": made.candidate.kind}
+choice = selection.choose(
+    candidates.AttentionSpec(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced
+)
+found |= {"choice": str(choice), "kind": choice.candidate.kind}
 print(f"\n{json.dumps(found)}", flush=True)
 os._exit(0)

@@ -10,14 +10,14 @@ from tt_ext.attention import flex, varlen
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.cli import main
-from tt_ext.utils.memory import tensor_peak
+from tt_ext.utils.device import tensor_peak
 
-LAYOUTS = [[5], [127], [128], [129], [1, 1, 2], [130, 1, 257, 40], [200] * 5 + [25]]
+DOCUMENT_LENGTHS = [[5], [127], [128], [129], [1, 1, 2], [130, 1, 257, 40], [200] * 5 + [25]]
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("window", [None, 3, 100])
-@pytest.mark.parametrize("lengths", LAYOUTS, ids=str)
+@pytest.mark.parametrize("lengths", DOCUMENT_LENGTHS, ids=str)
 def test_sdpa_per_document_matches_dense(lengths, window):
     assert_matches_dense(PackedAttention, lengths, AttentionSpec(9, 3, 96, torch.float32, True, window))
 
@@ -25,18 +25,18 @@ def test_sdpa_per_document_matches_dense(lengths, window):
 def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     counters = torch._dynamo.utils.counters["stats"]
     before, backend = counters["unique_graphs"], BackendCandidate("flex", "").backend(torch.float32)
-    for lengths in [*LAYOUTS[:-1], [512], [300, 211], [64, 64], [77]]:
+    for lengths in [*DOCUMENT_LENGTHS[:-1], [512], [300, 211], [64, 64], [77]]:
         for window in (None, 100):
             assert_matches_dense(backend, lengths, AttentionSpec(9, 3, 96, torch.float32, False, window))
     assert counters["unique_graphs"] - before == 1
 
 
 def test_flex_stays_fused_inside_a_compiled_model():
-    layout, q, k = (
+    attention, q, k = (
         BackendCandidate("flex", "").backend(torch.float32)([70, 30]),
         *(torch.randn(1, n, 100, 96) for n in (9, 3)),
     )
-    layer = torch.compile(lambda x: layout.attend(2 * x, k, k, 0.0) + 1, backend="eager", dynamic=True)
+    layer = torch.compile(lambda x: attention.attend(2 * x, k, k, 0.0) + 1, backend="eager", dynamic=True)
     with torch.profiler.profile() as profile:
         found = layer(q)
     assert not any("softmax" in event.name for event in profile.events())
@@ -52,11 +52,11 @@ def test_the_block_mask_is_the_one_that_torch_would_build(seed):
     rng = np.random.RandomState(seed)
     lengths, window = rng.randint(1, 700, 4).tolist(), [None, 300][seed % 2]
     size = flex.padded_length(sum(lengths))
-    ours = flex.block_mask(lengths, size, window, CPU)
-    theirs = create_block_mask(ours.mask_mod, 1, None, size, size, CPU)
+    found = flex.block_mask(lengths, size, window, CPU)
+    expected = create_block_mask(found.mask_mod, 1, None, size, size, CPU)
     for name in ("kv_num_blocks", "full_kv_num_blocks", "q_num_blocks", "full_q_num_blocks"):
-        assert torch.equal(getattr(ours, name), getattr(theirs, name))
-    assert torch.equal(ours.to_dense(), theirs.to_dense())
+        assert torch.equal(getattr(found, name), getattr(expected, name))
+    assert torch.equal(found.to_dense(), expected.to_dense())
 
 
 @pytest.mark.parametrize("window", [None, 7])

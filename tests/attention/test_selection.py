@@ -1,4 +1,4 @@
-"""The choice of a rung, on a stand-in for a card whose kernels raise what the real ones do."""
+"""Back end selection, on a fake GPU whose kernels raise the errors that real ones do."""
 
 import dataclasses
 
@@ -10,16 +10,15 @@ from torch._inductor.runtime.triton_heuristics import NoTritonConfigsError
 from torch._inductor.select_algorithm import NoValidChoicesError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tt_ext.attention import flex, kernel_options, varlen
+from tt_ext.attention import flex, kernel_options, selection, varlen
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import sdpa
 from tt_ext.attention.selection import choose
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
-from tt_ext.utils import device as machine
 
-HEADS = AttentionSpec(2, 1, 192, torch.bfloat16, backward=True)
+SPEC = AttentionSpec(2, 1, 192, torch.bfloat16, backward=True)
 OVERFLOW = OutOfResources(131_074, 101_376, "shared memory")
 ERRORS = {
     "triton": OVERFLOW,
@@ -31,16 +30,16 @@ ERRORS = {
 }
 
 
-class GpuInfo:
-    """`fails` is asked with the kernel's options, and says how that kernel goes wrong, if it does."""
+class FakeGpu:
+    """`fails` gets a kernel's options and returns how that kernel fails, or a false value if it works."""
 
     def __init__(self):
         self.fails, self.error, self.calls, self.gpu = lambda _: None, OVERFLOW, [], listed_gpu("a6000")
 
     def flex(self, autotune):
         def kernel(q, k, v, mask, options):
-            places = torch.arange(q.shape[2])
-            visible = mask.mask_mod(0, 0, places[:, None], places)
+            positions = torch.arange(q.shape[2])
+            visible = mask.mask_mod(0, 0, positions[:, None], positions)
             return self._finish(sdpa(q, k, v, 0.0, visible), options | {"autotune": autotune})
 
         return kernel
@@ -63,23 +62,23 @@ class GpuInfo:
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    found = GpuInfo()
+    found = FakeGpu()
     monkeypatch.setenv("TT_EXT_CACHE", str(tmp_path))
-    monkeypatch.setattr(machine, "card_of", lambda _: found.gpu)
+    monkeypatch.setattr(selection, "gpu_info", lambda _: found.gpu)
     monkeypatch.setattr(flex, "compiled_kernel", found.flex)
     monkeypatch.setattr(varlen, "varlen_attn", found.varlen)
     return found
 
 
-def chosen(heads=HEADS, **settings):
-    return choose(heads, torch.device("cpu"), AttentionConfig(**settings))
+def chosen(spec=SPEC, **settings):
+    return choose(spec, torch.device("cpu"), AttentionConfig(**settings))
 
 
 def is_large(options):
     return options.get("fwd_BLOCK_M") != 16
 
 
-def test_a_healthy_card_gets_the_tiles_of_the_table(gpu):
+def test_a_healthy_gpu_gets_the_tiles_of_the_table(gpu):
     assert chosen().candidate.options == kernel_options((8, 6), 192, torch.bfloat16) != {}
 
 
@@ -100,7 +99,7 @@ def test_a_wrong_result_fails_the_probe(gpu, how):
     assert "a wrong result" in chosen().reason
 
 
-def test_the_last_rung_is_sdpa(gpu):
+def test_the_last_candidate_is_sdpa(gpu):
     gpu.fails = lambda _: "forward"
     choice = chosen()
     assert choice.candidate.kind == "sdpa"
@@ -120,11 +119,11 @@ def test_an_unrelated_error_goes_through(gpu, error):
         chosen()
 
 
-def test_the_choice_is_remembered_by_device_and_shape(gpu):
+def test_the_choice_is_cached_by_device_and_shape(gpu):
     gpu.fails = lambda options: is_large(options) and "backward"
     first, probes = chosen(), len(gpu.calls)
     assert (chosen().candidate, len(gpu.calls)) == (first.candidate, probes)
-    assert chosen(dataclasses.replace(HEADS, backward=False)).candidate != first.candidate  # as a teacher
+    assert chosen(dataclasses.replace(SPEC, backward=False)).candidate != first.candidate  # as a teacher
     gpu.gpu, gpu.fails = listed_gpu("h100"), lambda _: None
     assert chosen().candidate.name == "flex with torch's own tiles"
 
@@ -145,5 +144,5 @@ def test_the_recipe_trains_through_flex_and_the_safe_path_does_not(gpu, run, cap
     assert through_flex.column("grad_norm") == pytest.approx(
         run(*settings, "attention.backend=sdpa").column("grad_norm"), rel=1e-4
     )
-    gpu.fails = lambda _: "NaN gradient"  # After the probe, which is remembered.
+    gpu.fails = lambda _: "NaN gradient"  # After the probe, which is cached.
     assert run(*settings).column("incident") == ["fast_attention"] * 2

@@ -9,10 +9,12 @@ import torch
 from support.processes import execute
 
 from tt_ext.attention import kernel_options
-from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, LISTED, entry_key, load_table
+from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, entry_key, load_table
 from tt_ext.errors import UserError
 
 LIMIT = 101_376
+# NVIDIA's maximum shared memory per thread block, by compute capability.
+SHARED_MEMORY_KIB = {(7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 TABLE = load_table()
 
 
@@ -21,8 +23,8 @@ def compiled():
     return json.loads(execute([sys.executable, Path(__file__).with_name("offline.py")]).splitlines()[-1])
 
 
-def test_the_tiles_of_torch_overflow_at_head_dim_256_and_ours_fit(compiled):
-    assert min(compiled["torch"].values()) > LIMIT >= max(compiled["ours"].values()) > 0
+def test_the_tiles_of_torch_overflow_at_head_dim_256_and_the_reduced_ones_fit(compiled):
+    assert min(compiled["torch"].values()) > LIMIT >= max(compiled["reduced"].values()) > 0
 
 
 def test_the_reported_failure_at_head_dim_128_ends_on_tiles_that_fit(compiled):
@@ -42,16 +44,32 @@ def test_a_sample_of_the_table_comes_out_the_same():
     assert said.count("as in the table") == len(keys)
 
 
-@pytest.mark.parametrize("capability", LISTED, ids=str)
-def test_the_choice_of_torch_stays_exactly_where_it_fits(capability):
-    for head_dim, name in itertools.product(HEAD_DIMS, DTYPES):
-        if (capability, name) != ((7, 5), "bf16"):
-            options = kernel_options(capability=capability, head_dim=head_dim, dtype=DTYPES[name])
-            for direction, found in TABLE["entries"][entry_key(capability, head_dim, name)].items():
-                is_changed = any(key.startswith(direction) for key in options)
-                assert is_changed or found["torch"]["bytes"] <= LISTED[capability]
-                assert is_changed == ("ours" in found)
-                assert (found.get("ours") or {"bytes": 0})["bytes"] <= LISTED[capability]
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB, ids=str)
+def test_the_returned_tiles_were_compiled_and_fit(capability):
+    """Looks up the returned tiles among all that were compiled, and holds their size against NVIDIA's limit."""
+    limit = 1024 * SHARED_MEMORY_KIB[capability]
+    dtypes = ["fp16", "fp32"] if capability < (8, 0) else DTYPES
+    too_large = set()
+    for head_dim, dtype in itertools.product(HEAD_DIMS, dtypes):
+        options = kernel_options(capability, head_dim, DTYPES[dtype])
+        for direction, kernels in TABLE["entries"][entry_key(capability, head_dim, dtype)].items():
+            tiles = {name[4:]: value for name, value in options.items() if name.startswith(direction)}
+            tiles = tiles or kernels["torch"]["tiles"]
+            sizes = [kernel["bytes"] for kernel in kernels.values() if kernel and kernel["tiles"] == tiles]
+            if not sizes or sizes[0] > limit:
+                too_large.add((head_dim, dtype))
+    assert too_large == ({(192, "fp32"), (256, "fp32")} if capability == (7, 5) else set())
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB, ids=str)
+def test_the_common_head_dims_keep_the_defaults_of_torch(capability):
+    assert [kernel_options(capability, head_dim, torch.float16) for head_dim in (64, 80, 96, 128)] == [{}] * 4
+
+
+def test_only_the_pass_that_overflows_gets_other_tiles():
+    assert {name[:3] for name in kernel_options((12, 0), 256, torch.bfloat16)} == {"bwd"}
+    assert {name[:3] for name in kernel_options((7, 5), 256, torch.float16)} == {"fwd"}
+    assert kernel_options((9, 0), 256, torch.bfloat16) == {}
 
 
 def test_an_unlisted_device_is_placed_by_its_limit():

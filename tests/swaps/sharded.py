@@ -29,15 +29,16 @@ for unit in [*sharded.layers, sharded]:
     fully_shard(unit)
 tokens, teacher = torch.randint(30, (2, 16)), torch.randn(2, 16, 30)
 mask = create_block_causal_mask([torch.tensor([5, 11]), torch.tensor([9, 7])])
-ours, plain = AdamW(sharded.parameters(), eps=1e-3), torch.optim.AdamW(whole.parameters(), eps=1e-3)
+skipping, plain = AdamW(sharded.parameters(), eps=1e-3), torch.optim.AdamW(whole.parameters(), eps=1e-3)
 
 
 def backward(model, rows):
     model.zero_grad()
     model.set_num_output_chunks(8)
-    logits, theirs = model(tokens[rows], mask=mask[rows]), list(teacher[rows].chunk(8, dim=1))
+    logits, teacher_logits = model(tokens[rows], mask=mask[rows]), list(teacher[rows].chunk(8, dim=1))
     (
-        CEWithChunkedOutputLoss()(logits, tokens[rows]) + DistillLoss("jsd")(logits, theirs, tokens[rows])
+        CEWithChunkedOutputLoss()(logits, tokens[rows])
+        + DistillLoss("jsd")(logits, teacher_logits, tokens[rows])
     ).backward()
 
 
@@ -48,10 +49,10 @@ for is_bad in (False, True, False):
         plain.step()
     elif dist.get_rank() == 1:
         sharded.output.weight.grad.to_local()[0, 0] = torch.inf
-    ours.step()
+    skipping.step()
 torch.testing.assert_close(
     [p.full_tensor() for p in sharded.parameters()], list(whole.parameters()), rtol=0, atol=1e-6
 )
-print(f"skipped {ours.skipped_steps};", flush=True)
+print(f"skipped {skipping.skipped_steps};", flush=True)
 dist.barrier()
 dist.destroy_process_group()

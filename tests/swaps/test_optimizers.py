@@ -20,17 +20,19 @@ def weight():
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "Adafactor"])
 def test_bad_steps_are_left_out_and_the_plain_optimizer_loads_the_state(name):
-    ours = AdamW(weight(), lr=0.1) if name == "AdamW" else guarded(weight(), f"torch.optim.{name}", lr=0.1)
+    skipping = (
+        AdamW(weight(), lr=0.1) if name == "AdamW" else guarded(weight(), f"torch.optim.{name}", lr=0.1)
+    )
     plain, loaded = (getattr(torch.optim, name)(weight(), lr=0.1) for _ in range(2))
     for gradient in [1.0, 2.0] * 5:
-        step(ours, gradient)
+        step(skipping, gradient)
         step(plain, gradient)
     for gradient in (torch.nan, torch.inf, 1e20, 500.0):
-        step(ours, gradient)
-    loaded.load_state_dict(copy.deepcopy(ours.state_dict()))
-    assert torch.equal(ours.param_groups[0]["params"][0], plain.param_groups[0]["params"][0])
+        step(skipping, gradient)
+    loaded.load_state_dict(copy.deepcopy(skipping.state_dict()))
+    assert torch.equal(skipping.param_groups[0]["params"][0], plain.param_groups[0]["params"][0])
     torch.testing.assert_close(loaded.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
-    assert ours.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
+    assert skipping.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
 
 
 def test_it_stops_a_run_that_only_skips():

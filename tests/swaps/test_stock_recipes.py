@@ -71,9 +71,9 @@ def test_packed_attention_is_swapped_and_gives_the_same_losses(toys, tmp_path, m
         PackedAttention, "attend", lambda *args: calls.append(args[0].lengths) or attend(*args)
     )
     packed = {"rows": demo_chats(12), "batch_size": 2, "enable_activation_checkpointing": True}
-    for name in ("stock", "ours"):
+    for name in ("stock", "swapped"):
         changes = swaps(toys, tmp_path / name, recipe)
-        model = {"model": changes["model"]} if name == "ours" else {}
+        model = {"model": changes["model"]} if name == "swapped" else {}
         train(
             tmp_path / name,
             toys,
@@ -83,8 +83,8 @@ def test_packed_attention_is_swapped_and_gives_the_same_losses(toys, tmp_path, m
             **model,
             **packed,
         )
-        assert bool(calls) == (name == "ours")
-    assert logged(tmp_path / "ours", "loss") == pytest.approx(logged(tmp_path / "stock", "loss"), rel=1e-5)
+        assert bool(calls) == (name == "swapped")
+    assert logged(tmp_path / "swapped", "loss") == pytest.approx(logged(tmp_path / "stock", "loss"), rel=1e-5)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

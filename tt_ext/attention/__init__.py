@@ -1,4 +1,4 @@
-"""Attention over a row of concatenated documents."""
+"""Attention over packed sequences, in which each document attends only to itself."""
 
 from tt_ext.attention.tiles import kernel_options
 from tt_ext.utils.exports import lazy_exports

@@ -1,4 +1,4 @@
-"""The ways to attend, from the fastest to the one that always works."""
+"""The attention back ends to try, in order from the fastest to the one that always works."""
 
 import functools
 from dataclasses import dataclass, field
@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch.nn.attention.flex_attention import FlexKernelOptions
 
-from tt_ext.attention.flex import Flex
+from tt_ext.attention.flex import FlexAttention
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
-from tt_ext.attention.tiles import Options, kernel_options, uniform_tiles
-from tt_ext.attention.varlen import Varlen
+from tt_ext.attention.tiles import KernelOptions, kernel_options, uniform_tiles
+from tt_ext.attention.varlen import VarlenAttention
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError, suggest
 from tt_ext.utils.device import GpuInfo
@@ -18,36 +18,40 @@ from tt_ext.utils.device import GpuInfo
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """What one model asks of attention."""
+    """The shape and dtype of a model's attention, and whether it needs a backward pass."""
 
-    queries: int
-    keys: int
-    dim: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     dtype: torch.dtype
     backward: bool
-    window: int | None = None
+    window: int | None = None  # the sliding window, in tokens
 
 
 @dataclass(frozen=True)
 class BackendCandidate:
+    """A back end with its kernel options. `name` is what the log shows."""
+
     kind: Literal["flex", "flex_autotune", "varlen", "sdpa"]
     name: str
-    options: Options = field(default_factory=dict)
+    options: KernelOptions = field(default_factory=dict)
 
     def backend(self, dtype: torch.dtype) -> AttentionFactory:
         if self.kind == "sdpa":
             return PackedAttention
         if self.kind == "varlen":
-            return functools.partial(Varlen, dtype=dtype)
-        return functools.partial(Flex, dtype=dtype, options=self.options, autotune=self.kind != "flex")
+            return functools.partial(VarlenAttention, dtype=dtype)
+        return functools.partial(
+            FlexAttention, dtype=dtype, options=self.options, autotune=self.kind != "flex"
+        )
 
-    def unsupported_reason(self, heads: AttentionSpec, gpu: GpuInfo | None) -> str | None:
-        """What rules it out, where no probe is needed to tell."""
+    def unsupported_reason(self, spec: AttentionSpec, gpu: GpuInfo | None) -> str | None:
+        """Why this back end cannot work here, if that is known without running it."""
         if self.kind == "varlen" and (gpu is None or gpu.capability < (8, 0)):
             return "it needs a GPU of capability 8.0 or later"
-        if self.kind == "varlen" and heads.dtype == torch.float32:
-            return "it has no fp32"
-        if self.kind.startswith("flex") and gpu is None and heads.backward:
+        if self.kind == "varlen" and spec.dtype == torch.float32:
+            return "it does not support fp32"
+        if self.kind.startswith("flex") and gpu is None and spec.backward:
             return "it has no backward pass on the CPU"
         return None
 
@@ -55,23 +59,22 @@ class BackendCandidate:
 SDPA = BackendCandidate("sdpa", "causal SDPA per document")
 
 
-def candidates(
-    heads: AttentionSpec, gpu: GpuInfo | None, settings: AttentionConfig
-) -> list[BackendCandidate]:
+def candidates(spec: AttentionSpec, gpu: GpuInfo | None, settings: AttentionConfig) -> list[BackendCandidate]:
     backends = []
     if settings.kernel_options is not None:
-        _check_names(settings.kernel_options)
+        _check_option_names(settings.kernel_options)
         backends.append(
             BackendCandidate("flex", "flex with attention.kernel_options", settings.kernel_options)
         )
     if gpu is None:
         backends.append(BackendCandidate("flex", "flex"))
     else:
-        options = kernel_options(gpu.capability, heads.dim, heads.dtype, gpu.shared_memory)
+        options = kernel_options(gpu.capability, spec.head_dim, spec.dtype, gpu.shared_memory)
         tiles = f"tiles for {gpu.shared_memory:,} bytes" if options else "torch's own tiles"
         backends.append(BackendCandidate("flex", f"flex with {tiles}", options))
         backends += [
-            BackendCandidate("flex", f"flex with tiles of {n}", uniform_tiles(n, n // 16)) for n in (32, 16)
+            BackendCandidate("flex", f"flex with tiles of {n}", uniform_tiles(n, stages=n // 16))
+            for n in (32, 16)
         ]
     backends += [
         BackendCandidate("flex_autotune", "flex with max-autotune"),
@@ -83,8 +86,8 @@ def candidates(
     return [SDPA] if gpu is None else backends
 
 
-def _check_names(options: Options) -> None:
-    """inductor takes any name, and ignores those that it does not know."""
+def _check_option_names(options: KernelOptions) -> None:
+    """Inductor ignores unknown options, so a misspelled one would otherwise go unnoticed."""
     known = [prefix + name for prefix in ("", "fwd_", "bwd_") for name in FlexKernelOptions.__annotations__]
     for name in options:
         if name not in known:

@@ -1,4 +1,4 @@
-"""Goes down the ladder until a rung passes the probe, and remembers where it stopped."""
+"""Selects the first attention back end that passes the probe, and caches that choice on disk."""
 
 import dataclasses
 import json
@@ -13,8 +13,8 @@ from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate, c
 from tt_ext.attention.probe import probe
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
-from tt_ext.utils import device as machine
 from tt_ext.utils import files
+from tt_ext.utils.device import gpu_info, versions
 
 
 @dataclass(frozen=True)
@@ -26,41 +26,43 @@ class Choice:
         return f"{self.candidate.name}, since {self.reason}"
 
 
-def choose(heads: AttentionSpec, device: torch.device, settings: AttentionConfig) -> Choice:
-    """Uses no collective, so ranks on unlike GPUs each get their own answer."""
-    gpu = machine.gpu_info(device)
-    backends = candidates(heads, gpu, settings)
+def choose(spec: AttentionSpec, device: torch.device, settings: AttentionConfig) -> Choice:
+    """Uses no collectives, so ranks with different GPUs each choose for themselves."""
+    gpu = gpu_info(device)
+    backends = candidates(spec, gpu, settings)
     if backends == [SDPA]:
         return Choice(
             SDPA, "attention.backend asks for it" if settings.backend == "sdpa" else "this is a CPU"
         )
-    key = repr((gpu, machine.versions(device), heads, backends))
+    key = repr((gpu, versions(device), spec, backends))
     file = files.cache_root() / "attention" / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
-    if remembered := _recall(file, backends):
-        return remembered
+    if cached := _load_choice(file, backends):
+        return cached
     failures: list[str] = []
     for candidate in backends:
-        failure = candidate.unsupported_reason(heads, gpu)
-        if failure is None and candidate != SDPA:
-            failure = probe(candidate.backend(heads.dtype), heads, device)
+        failure = candidate.unsupported_reason(spec, gpu)
+        if failure is None and candidate != SDPA:  # SDPA is the probe's reference.
+            failure = probe(candidate.backend(spec.dtype), spec, device)
         if failure is None:
-            passed = f"it passed the probe on {gpu.name if gpu else 'the CPU'} at head dim {heads.dim}"
+            passed = f"it passed the probe on {gpu.name if gpu else 'the CPU'} at head dim {spec.head_dim}"
             choice = Choice(candidate, "; ".join(failures) or passed)
-            _remember(file, choice, backends)
+            _save_choice(file, choice, backends)
             return choice
         failures.append(f"{candidate.name} failed ({failure})")
     raise UserError(f"attention.backend is {settings.backend}, but {'; '.join(failures)}. Set it to auto.")
 
 
-def _recall(file: Path, backends: list[BackendCandidate]) -> Choice | None:
+def _load_choice(file: Path, backends: list[BackendCandidate]) -> Choice | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads(file.read_bytes())
-        return Choice(backends[record["rung"]], f"{record['reason']} (remembered in {file})")
+        return Choice(backends[record["index"]], f"{record['reason']} (cached in {file})")
     return None
 
 
-def _remember(file: Path, choice: Choice, backends: list[BackendCandidate]) -> None:
-    with suppress(OSError):  # A read-only cache, or another rank's write, only costs a probe next time.
+def _save_choice(file: Path, choice: Choice, backends: list[BackendCandidate]) -> None:
+    with suppress(
+        OSError
+    ):  # If the cache is read-only or another rank is writing, the next run probes again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        record = {"rung": backends.index(choice.candidate), "reason": choice.reason}
+        record = {"index": backends.index(choice.candidate), "reason": choice.reason}
         files.write_json(file, record | {"chosen": dataclasses.asdict(choice.candidate)})

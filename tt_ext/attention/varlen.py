@@ -1,4 +1,4 @@
-"""torch's variable-length flash attention: prebuilt, so it needs no compiler."""
+"""torch's variable-length flash attention. Its kernels are prebuilt, so it needs no compiler."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,24 +10,33 @@ from torch.nn.attention.varlen import varlen_attn
 from tt_ext.attention.packed import PackedAttention, repeat_key_heads
 
 
-class Varlen(PackedAttention):
+class VarlenAttention(PackedAttention):
     def __init__(self, lengths: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(lengths)
         self.dtype = dtype
-        self._bounds: Tensor | None = None
+        self._cu_seqlens: Tensor | None = None
 
     @torch.compiler.disable
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
-        if dropout:
+        if dropout:  # varlen_attn has no dropout, so fall back to SDPA.
             return super().attend(q, k, v, dropout, window)
-        if self._bounds is None:
-            bounds = [0, *itertools.accumulate(self.lengths)]
-            self._bounds = torch.tensor(bounds, dtype=torch.int32, device=q.device)
-        if k.shape[1] < q.shape[1]:  # torch 2.11 takes no grouped heads here.
+        if self._cu_seqlens is None:
+            cu_seqlens = [0, *itertools.accumulate(self.lengths)]
+            self._cu_seqlens = torch.tensor(cu_seqlens, dtype=torch.int32, device=q.device)
+        if k.shape[1] < q.shape[1]:  # In torch 2.11, varlen_attn does not support GQA.
             k, v = repeat_key_heads(q, k, v)
         queries, keys, values = (x[0].transpose(0, 1).to(self.dtype) for x in (q, k, v))
-        longest, reach = max(self.lengths), (-1 if window is None else window - 1, 0)
+        max_seqlen = max(self.lengths)
+        # How many keys are visible to the left and to the right of a query; -1 is unlimited.
+        window_size = (-1 if window is None else window - 1, 0)
         out = varlen_attn(
-            queries, keys, values, self._bounds, self._bounds, longest, longest, window_size=reach
+            queries,
+            keys,
+            values,
+            self._cu_seqlens,
+            self._cu_seqlens,
+            max_seqlen,
+            max_seqlen,
+            window_size=window_size,
         )
         return out.transpose(0, 1)[None].to(v.dtype)  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""`tt-ext bench attention`: every back end that runs on this device, beside torchtune's dense mask."""
+"""`tt-ext bench attention`: times each back end that runs on this device against torchtune's dense mask."""
 
 import dataclasses
 import statistics
@@ -19,61 +19,67 @@ from tt_ext.config.schema import AttentionConfig
 from tt_ext.distributed.world import pick_device
 from tt_ext.errors import UserError
 from tt_ext.utils.console import table
-from tt_ext.utils.device import choose_dtypes, gpu_info
+from tt_ext.utils.device import choose_dtypes, gpu_info, tensor_peak
 from tt_ext.utils.logging import logger
-from tt_ext.utils.memory import tensor_peak
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _COLUMNS = ("length", "back end", "forward ms", "with backward ms", "peak MB", "times as fast as dense")
 
 
 def bench_attention(
-    heads: AttentionSpec, device: torch.device, lengths: Sequence[int], document: int, repeats: int
+    spec: AttentionSpec, device: torch.device, lengths: Sequence[int], document: int, repeats: int
 ) -> None:
-    """Each mask is built once, outside the timing, as it is once for all layers of a model."""
-    backends, rows = _usable_backends(heads, device), []
+    """Building the mask is not timed, because a model builds it once for all of its layers."""
+    backends, rows = _usable_backends(spec, device), []
     for length in lengths:
-        documents = _documents(length, document)
-        contenders: dict[str, tuple[Attend, bool]] = {
+        documents = _random_document_lengths(length, document)
+        variants: dict[str, tuple[Attend, bool]] = {
             "torchtune's dense-mask SDPA": (_dense(documents, device), True)
         }
         for candidate, backward in backends:
-            contenders[candidate.name] = (
-                partial(candidate.backend(heads.dtype)(documents).attend, dropout=0.0),
+            variants[candidate.name] = (
+                partial(candidate.backend(spec.dtype)(documents).attend, dropout=0.0),
                 backward,
             )
-        sizes = [(1, count, length, heads.dim) for count in (heads.queries, heads.keys, heads.keys)]
-        inputs = [torch.randn(size, device=device, dtype=heads.dtype) for size in sizes]
-        dense: list[float] = []
-        for name, (attend, backward) in contenders.items():
-            passes = [partial(_run, attend, inputs, both) for both in (False, True)[: 1 + backward]]
+        sizes = [
+            (1, count, length, spec.head_dim)
+            for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
+        ]
+        inputs = [torch.randn(size, device=device, dtype=spec.dtype) for size in sizes]
+        dense_times: list[float] = []
+        for name, (attend, backward) in variants.items():
+            passes = [partial(_run, attend, inputs, backward=False)]
+            if backward:
+                passes.append(partial(_run, attend, inputs, backward=True))
             times = [_milliseconds(work, device, repeats) for work in passes]
-            dense = dense or times
-            peak, ratio = tensor_peak(passes[-1], device) / 1e6, dense[len(times) - 1] / times[-1]
-            both = f"{times[1]:.1f}" if backward else "no backward"
-            rows.append((f"{length:,}", name, f"{times[0]:.1f}", both, f"{peak:.0f}", f"{ratio:.1f}"))
+            dense_times = dense_times or times  # The dense baseline runs first.
+            peak = tensor_peak(passes[-1], device) / 1e6
+            speedup = dense_times[len(times) - 1] / times[-1]
+            with_backward = f"{times[1]:.1f}" if backward else "no backward"
+            rows.append(
+                (f"{length:,}", name, f"{times[0]:.1f}", with_backward, f"{peak:.0f}", f"{speedup:.1f}")
+            )
     gpu = gpu_info(device)
     logger.info(
-        f"{gpu.name if gpu else 'CPU'}, {heads.dtype}, {heads.queries} heads ({heads.keys} for keys) of "
-        f"{heads.dim}, documents of about {document} tokens, median of {repeats}:\n\n{table(_COLUMNS, rows)}"
+        f"{gpu.name if gpu else 'CPU'}, {spec.dtype}, {spec.num_heads} heads ({spec.num_kv_heads} for keys) of "
+        f"{spec.head_dim}, documents of about {document} tokens, median of {repeats}:\n\n{table(_COLUMNS, rows)}"
     )
 
 
-def _usable_backends(heads: AttentionSpec, device: torch.device) -> list[tuple[BackendCandidate, bool]]:
-    """Each with whether it has a backward pass."""
+def _usable_backends(spec: AttentionSpec, device: torch.device) -> list[tuple[BackendCandidate, bool]]:
+    """The back ends that work on this device, each with whether it has a backward pass there."""
     on_gpu, found = device.type == "cuda", []
     for kind in ("flex", "flex_autotune", "varlen") if on_gpu else ("flex",):
+        settings = AttentionConfig(backend=kind)  # type: ignore[arg-type]
         try:
-            choice = choose(
-                dataclasses.replace(heads, backward=on_gpu), device, AttentionConfig(backend=kind)
-            )  # type: ignore[arg-type]
+            choice = choose(dataclasses.replace(spec, backward=on_gpu), device, settings)
             found.append((choice.candidate, on_gpu))
         except UserError as error:
             logger.info(f"Left out: {str(error).partition('but ')[2].rpartition('. ')[0]}.")
     return [*found, (SDPA, True)]
 
 
-def _documents(length: int, typical: int) -> list[int]:
+def _random_document_lengths(length: int, typical: int) -> list[int]:
     ends = np.random.RandomState(0).randint(max(1, typical // 2), typical * 3 // 2 + 1, length).cumsum()
     return np.diff([0, *ends[ends < length], length]).tolist()
 
@@ -108,9 +114,12 @@ def _milliseconds(work: Callable[[], None], device: torch.device, repeats: int) 
 def bench(
     subject: str, lengths: list[int], document: int, heads: list[int], dtype: str | None, repeats: int
 ) -> None:
-    queries, keys, dim = heads
-    if queries % keys:
-        raise UserError(f"--heads: {queries} query heads cannot share {keys} key heads. Give a multiple.")
+    num_heads, num_kv_heads, head_dim = heads
+    if num_heads % num_kv_heads:
+        raise UserError(
+            f"--heads: {num_heads} query heads cannot share {num_kv_heads} key heads. Give a multiple."
+        )
     device = pick_device(None)
-    shape = AttentionSpec(queries, keys, dim, choose_dtypes(dtype, gpu_info(device))[1], backward=True)
-    bench_attention(shape, device, lengths, document, repeats)
+    _, compute_dtype, _ = choose_dtypes(dtype, gpu_info(device))
+    spec = AttentionSpec(num_heads, num_kv_heads, head_dim, compute_dtype, backward=True)
+    bench_attention(spec, device, lengths, document, repeats)

@@ -5,6 +5,6 @@ from torchao.quantization.quant_primitives import _choose_scale_float8, _quantiz
 
 
 def to_float8(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """e4m3 codes, and a scale for each row. The floor keeps a row of zeros from dividing by zero."""
+    """Quantizes to e4m3 with one scale for each block. The lower bound avoids dividing an all-zero block by 0."""
     scales = _choose_scale_float8(blocks, [1, blocks.shape[1]], hp_value_lb=1e-12)
     return _quantize_affine_float8(blocks, scales), scales

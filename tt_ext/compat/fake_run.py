@@ -17,6 +17,8 @@ _CPU = torch.device("cpu")
 
 
 class _NoModules(nullcontext[None]):
+    """A stand-in for MemTracker's module tracker that tracks nothing."""
+
     is_bw = False
 
     def register_user_hooks(self, *_hooks: Any) -> None:
@@ -26,13 +28,13 @@ class _NoModules(nullcontext[None]):
 
 
 class Meter(MemTracker):
-    """Keeps the tracker's account of storage. Its account by module goes, as it allows each only one call."""
+    """A MemTracker that also counts FLOPs. Per-module tracking is off, as it allows only one call of a module."""
 
     def __init__(self) -> None:
         super().__init__()
         self._mod_tracker: Any = _NoModules()
-        self.operations = 0  # of matrix products
-        self._highest = 0
+        self.operations = 0  # FLOPs of matrix multiplications
+        self._peak_bytes = 0
         self.is_paused = False
 
     @property
@@ -40,8 +42,8 @@ class Meter(MemTracker):
         return self._curr_mem_snap.get(_CPU, {}).get("Total", 0)
 
     def take_peak(self) -> int:
-        """The most that was held since the last call."""
-        peak, self._highest = max(self._highest, self.held), 0
+        """The peak bytes allocated since the last call."""
+        peak, self._peak_bytes = max(self._peak_bytes, self.held), 0
         return peak
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +55,7 @@ class Meter(MemTracker):
         return result
 
     def _update_peak_stats(self, _state: Any) -> None:
-        self._highest = max(self._highest, self.held)
+        self._peak_bytes = max(self._peak_bytes, self.held)
 
     def _register_global_optimizer_hook(self) -> None:
         pass
@@ -78,7 +80,7 @@ def metered_fakes() -> Iterator[Meter]:
 
 @contextmanager
 def fake_mesh(ranks: int) -> Iterator[DeviceMesh | None]:
-    """The first of that many ranks, whose collectives move nothing. No real process group may exist."""
+    """A mesh in which this process is rank 0 and collectives do nothing. No real process group may exist."""
     if ranks == 1:
         yield None
         return

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_FEWEST_PRODUCTS = 2**21  # Below this the call costs more than it saves.
+_MIN_MULTIPLICATIONS = 2**21  # Below this, the call's overhead outweighs the gain.
 
 
 def is_usable() -> bool:
@@ -23,18 +23,18 @@ class OneDnnLinears(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is F.linear and not kwargs and _gains(*args[:2]):
+        if func is F.linear and not kwargs and _is_faster_with_onednn(*args[:2]):
             return _Linear.apply(args[0], args[1], args[2] if len(args) > 2 else None)
         return func(*args, **(kwargs or {}))
 
 
-def _gains(x: Tensor, weight: Tensor) -> bool:
+def _is_faster_with_onednn(x: Tensor, weight: Tensor) -> bool:
     is_plain = all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 for t in (x, weight))
-    return is_plain and x.numel() * len(weight) >= _FEWEST_PRODUCTS
+    return is_plain and x.numel() * len(weight) >= _MIN_MULTIPLICATIONS
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # Any other layout would send oneDNN to its reference code.
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # Any other layout would make oneDNN use its slow reference kernel.
     dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, bias, "none", [], "")
 
@@ -42,18 +42,18 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        wants_x, wants_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        return _product(x, weight, bias).detach()  # Not a view, so that it may be changed in place.
+        needs_grad_x, needs_grad_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_grad_weight else None, weight if needs_grad_x else None)
+        return _linear(x, weight, bias).detach()  # Not a view, so that it may be changed in place.
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
-        rows, for_weight = upstream.flatten(0, -2), None
+        grad_2d, grad_weight = grad_output.flatten(0, -2), None
         if x is not None:
-            # The first operand is copied to transpose it, so the narrower one goes first.
+            # The first operand is copied to transpose it, so the smaller one goes first.
             x = x.flatten(0, -2)
-            is_wide = rows.shape[1] > x.shape[1]
-            for_weight = _product(x.T, rows.T).T.contiguous() if is_wide else _product(rows.T, x.T)
-        for_x = None if weight is None else _product(upstream, weight.T)
-        return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+            is_wide = grad_2d.shape[1] > x.shape[1]
+            grad_weight = _linear(x.T, grad_2d.T).T.contiguous() if is_wide else _linear(grad_2d.T, x.T)
+        grad_x = None if weight is None else _linear(grad_output, weight.T)
+        return grad_x, grad_weight, grad_2d.sum(0) if ctx.needs_input_grad[2] else None

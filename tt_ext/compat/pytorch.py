@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -20,7 +21,7 @@ def allow_recompiles(count: int) -> None:
 
 
 def allow_expanded_graph_outputs() -> None:
-    """Before 2.13, backward copies a gradient into its output's strides, which fails if one is zero."""
+    """Before torch 2.13, backward copies a gradient into its output's strides, which fails if one is zero."""
     from torch._functorch import config
 
     if torch.__version__ < "2.13":
@@ -55,3 +56,11 @@ def cpu_allocations(work: Callable[[], object]) -> list[int]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """How many collectives this rank has started in the group. It is safe to call from any thread."""
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # Not every back end counts.
+        return 0

@@ -23,7 +23,7 @@ def wrap_attention_call(attention: nn.Module, wrap: Callable[[Any], Any]) -> Non
 
 
 def dataset_fingerprint(dataset: object) -> str | None:
-    """Identifies the rows behind one of torchtune's data sets; None for any other kind."""
+    """The Hugging Face fingerprint of the data behind one of torchtune's data sets; None for any other kind."""
     return arrow_fingerprint(getattr(dataset, "_data", None))
 
 

@@ -1,4 +1,4 @@
-"""How a run ends early: on a user's mistake, or on a signal."""
+"""Ends a run early, on a `UserError` or a signal, with one message for the whole job."""
 
 import os
 import signal
@@ -16,15 +16,15 @@ from tt_ext.utils.console import flush_output, print_error, print_traceback, tol
 from tt_ext.utils.launcher import ask_store, launcher_store, under_launcher
 from tt_ext.utils.logging import flush_warnings
 
-_first_parent = os.getppid()
+_initial_parent_pid = os.getppid()
 
 
-def _note_parent_after_fork() -> None:
-    global _first_parent
-    _first_parent = os.getppid()
+def _record_parent_after_fork() -> None:
+    global _initial_parent_pid
+    _initial_parent_pid = os.getppid()
 
 
-os.register_at_fork(after_in_child=_note_parent_after_fork)  # torch's launcher can fork its ranks.
+os.register_at_fork(after_in_child=_record_parent_after_fork)  # torch's launcher can fork its ranks.
 
 
 class Stopped(UserError):
@@ -52,14 +52,14 @@ def plain_errors() -> Iterator[None]:
         if not under_launcher():
             sys.excepthook = print_traceback
             raise
-        # A collective breaks when a peer leaves; that peer has already said why.
+        # A collective fails when another rank exits. If that rank has printed its error, omit this traceback.
         if not ask_store(lambda: launcher_store().add("errors", 0), 0):
             print_traceback(type(error), error, None)
         _exit(1)
 
 
 class StopRequest:
-    """Notes a signal that asks the job to end, so that the loop can save first.
+    """Records a signal that asks the job to end, so that the training loop can save first.
 
     Further signals change nothing, except that a second Ctrl-C stops a run with no launcher at once.
     """
@@ -71,8 +71,9 @@ class StopRequest:
     @property
     def signal_number(self) -> int:
         """0 until a stop is requested."""
-        # A signal that torchrun does not handle, such as SIGUSR1, kills it and never reaches its ranks.
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _first_parent:
+        # A signal that torchrun does not handle, such as SIGUSR1, kills it without reaching the ranks.
+        # They notice because their parent process changes.
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _initial_parent_pid:
             return self._signal_number or int(signal.SIGHUP)
         return self._signal_number
 
@@ -84,7 +85,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
         numbers = filter(_asks_to_stop, STOP_SIGNALS) if on_main_thread else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
@@ -92,7 +93,7 @@ class StopRequest:
                 # None stands for a handler that native code installed, which Python cannot put back.
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _frame: FrameType | None) -> None:
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
         # Under a launcher one SIGINT can arrive twice: from the scheduler, and passed on by torchrun.
         if number == signal.SIGINT and not under_launcher():
             if self._was_interrupted:
@@ -105,22 +106,22 @@ def _asks_to_stop(number: int) -> bool:
     handler = signal.getsignal(number)
     if number == signal.SIGALRM:  # With a handler, it is some library's own timer.
         return handler == signal.SIG_DFL
-    return handler != signal.SIG_IGN  # As under nohup.
+    return handler != signal.SIG_IGN  # An ignored signal, such as SIGHUP under nohup, stays ignored.
 
 
 def print_once(message: str) -> None:
-    """Prints why the job ends, unless another rank does."""
+    """Prints why the job ends, unless another rank has got there first."""
     if not under_launcher():
         print_error(message)
         return
-    # If the store went with its node, twice is better than never.
-    speakers = ask_store(lambda: launcher_store().add("errors", 1), None)
-    if speakers is not None and speakers > 1:
-        # The launcher kills every rank when one exits, so let the speaker finish.
+    # If the store is unreachable, every rank prints: a duplicate is better than no message.
+    num_errors = ask_store(lambda: launcher_store().add("errors", 1), None)
+    if num_errors is not None and num_errors > 1:
+        # The launcher kills every rank when one exits, so wait until the first has printed.
         ask_store(lambda: launcher_store().wait(["explained"], timedelta(seconds=10)), None)
         return
     print_error(message)
-    if speakers is not None:
+    if num_errors is not None:
         ask_store(lambda: launcher_store().add("explained", 1), None)
 
 

@@ -1,4 +1,4 @@
-"""What each rank tells the others about itself, and the report that is made of it when the job hangs."""
+"""The heartbeats that ranks exchange, and the report built from them when the job hangs."""
 
 import json
 import socket
@@ -19,8 +19,8 @@ _STACK_FRAMES = 40
 
 
 class Heartbeat(NamedTuple):
-    number: int  # Rises while the process runs Python at all.
-    progress: int  # Rises while it gets work done.
+    number: int  # Increases as long as the process runs Python at all.
+    progress: int  # Increases as long as it completes work.
     collectives: int
     label: str
     host: str
@@ -36,12 +36,12 @@ class Heartbeat(NamedTuple):
 
 
 class HeartbeatExchange:
-    """Swaps heartbeats through the launcher's store, on a thread of its own since the store can block."""
+    """Exchanges heartbeats through the launcher's store, on a thread of its own since the store can block."""
 
     def __init__(self, name: str, rank: int, size: int, interval: float) -> None:
         self.name, self.rank, self.size, self.interval = name, rank, size, interval
         self.latest: dict[int, Heartbeat] = {}
-        self.rounds = 0  # Rises while the store answers.
+        self.rounds = 0  # Increases as long as the store responds.
         self._closed = threading.Event()
 
     def start(self, heartbeat: Callable[[], Heartbeat], stack: Callable[[], str]) -> None:
@@ -53,7 +53,7 @@ class HeartbeatExchange:
         self._thread.join(5)
 
     def stacks(self) -> dict[int, str]:
-        """Each rank's stack at its last heartbeat, so a rank that has fallen silent has one too."""
+        """Each rank's stack at its last heartbeat, so that there is one even for a rank that has frozen since."""
 
         def fetch() -> dict[int, str]:
             store = self._connect()
@@ -92,12 +92,12 @@ def stack_of(thread_id: int) -> str:
 
 
 def describe_ranks(heartbeats: dict[int, Heartbeat], stacks: dict[int, str], suspects: list[int]) -> str:
-    """The suspects come first. Other ranks that are in the same place share an entry."""
+    """Each rank's host and stack, with the suspects first. Ranks with the same stack share an entry."""
     groups = defaultdict(list)
     for rank, heartbeat in sorted(heartbeats.items()):
         groups[rank not in suspects, heartbeat.label, stacks.get(rank, "  (no stack)")].append(rank)
     entries = []
     for (_, label, stack), ranks in sorted(groups.items()):
-        cpu_group = ", ".join(sorted({heartbeats[rank].host for rank in ranks}))
-        entries.append(f"Last seen of {name_ranks(ranks)} on {cpu_group}, in {label}:\n{stack}")
+        hosts = ", ".join(sorted({heartbeats[rank].host for rank in ranks}))
+        entries.append(f"Last seen of {name_ranks(ranks)} on {hosts}, in {label}:\n{stack}")
     return "\n".join(entries)

@@ -1,7 +1,7 @@
 """A small process beside each rank, for the hangs that the rank's own watchdog thread cannot see.
 
-That thread does not run while the rank is stopped, or while native code holds the GIL. faulthandler's timer
-would, but it also fires when a suspended job continues. This file runs as a script, without torch or tt_ext.
+That thread cannot run while the rank is stopped, or while native code holds the GIL. faulthandler's timer is no
+substitute: it also fires when a suspended job resumes. This file runs as a script, without torch or tt_ext.
 """
 
 import faulthandler
@@ -13,7 +13,7 @@ import sys
 import time
 from contextlib import suppress
 
-# What schedulers and terminals send to end a job. Not every system has them all.
+# The signals that schedulers and terminals send to end a job. Some do not exist on every platform.
 _STOP_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGPWR")
 STOP_SIGNALS = tuple(getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name))
 _DUMP_STACKS = signal.SIGVTALRM  # No scheduler sends this one.
@@ -65,7 +65,7 @@ def _is_stopped(pid: int) -> bool:
 def _watch(pid: int, rank: int, timeout: float, interval: float, stopped_is_hung: bool) -> None:
     for number in STOP_SIGNALS:  # They reach the whole process group, and the rank still has to save.
         signal.signal(number, signal.SIG_IGN)
-    silence = 0.0  # Counted, not read from a clock, which would run on while the job is suspended.
+    silence = 0.0  # Summed from intervals, because a clock would keep running while the job is suspended.
     while os.getppid() == pid:
         if silence >= timeout:
             state = "is stopped" if _is_stopped(pid) else "is stuck in native code"

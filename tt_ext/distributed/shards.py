@@ -1,4 +1,4 @@
-"""Tensors that FSDP2 may have split by rows among the ranks."""
+"""Helpers for tensors that are either plain, or DTensors that FSDP2 has sharded along dim 0."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,29 +11,31 @@ from tt_ext.compat.tune import gather_nf4
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
+    """This rank's shard, as a detached view."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_rows(tensor: Tensor) -> slice:
+    """The slice of dim 0 that this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(None)
     mesh = tensor.device_mesh
-    each = math.ceil(tensor.shape[0] / mesh.size())
-    return slice(mesh.get_local_rank() * each, (mesh.get_local_rank() + 1) * each)
+    shard_size = math.ceil(tensor.shape[0] / mesh.size())
+    return slice(mesh.get_local_rank() * shard_size, (mesh.get_local_rank() + 1) * shard_size)
 
 
-def sharded_like(template: Tensor, rows: Tensor) -> Tensor:
+def sharded_like(template: Tensor, shard: Tensor) -> Tensor:
+    """Wraps this rank's shard in a DTensor with the layout of `template`, if that is one."""
     if not isinstance(template, DTensor):
-        return rows
+        return shard
     spec = (template.device_mesh, template.placements)
-    whole = DTensor.from_local(rows, *spec, shape=template.shape, stride=template.stride())
-    return whole.to(rows.device)  # from_local moves it to the mesh's device, even when FSDP offloads it.
+    dtensor = DTensor.from_local(shard, *spec, shape=template.shape, stride=template.stride())
+    return dtensor.to(shard.device)  # from_local moves it to the mesh's device, even when FSDP offloads it.
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All rows, in a plain tensor. Every rank must call it."""
+    """The full tensor, gathered and dequantized from NF4. This is a collective: every rank must call it."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         tensor = tensor.to(tensor.device_mesh.device_type)
@@ -46,7 +48,7 @@ def is_nf4(tensor: Tensor) -> bool:
 
 
 def in_batches(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """On the CPU and ready to save, so that a writer never holds more than one file's worth."""
+    """Groups tensors into contiguous CPU batches, so that a writer holds one file's worth at a time."""
     batch: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if batch and tensor.nbytes + sum(held.nbytes for held in batch.values()) > most_bytes:

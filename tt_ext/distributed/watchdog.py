@@ -17,7 +17,7 @@ import psutil
 import torch.distributed as dist
 from torch._dynamo import callback_handler
 
-from tt_ext.compat.collectives import collectives_started
+from tt_ext.compat.pytorch import collectives_started
 from tt_ext.distributed.exits import print_once
 from tt_ext.distributed.heartbeats import Heartbeat, HeartbeatExchange, describe_ranks, stack_of
 from tt_ext.distributed.monitor import Monitor, dump_stacks_and_kill
@@ -25,14 +25,14 @@ from tt_ext.utils.console import flush_output
 from tt_ext.utils.launcher import name_ranks, store_is_in_rank_zero, under_launcher
 from tt_ext.utils.logging import flush_warnings
 
-_watch_numbers = itertools.count()  # The same on every rank, so it keeps the watches apart in the store.
+_watch_numbers = itertools.count()  # Gives each watch a prefix in the store, the same on every rank.
 
 
 class Watchdog:
-    """`progress`, `paused` and `waiting` only take notes. Nothing reads them outside `watching`."""
+    """Detects hangs inside `watching`. `progress`, `paused` and `waiting` only record state, so are always safe."""
 
     def __init__(self) -> None:
-        self.groups: list[dist.ProcessGroup] = []  # Their counts of collectives show which rank is behind.
+        self.groups: list[dist.ProcessGroup] = []  # Their collective counts show which rank is behind.
         self._label: str | None = None
         self._progress = 0
         self._pauses: list[None] = []  # A list, because any thread may append and pop.
@@ -40,15 +40,15 @@ class Watchdog:
         self._is_compiling = self._is_watching = False
 
     def progress(self, label: str) -> None:
-        """This rank begins `label`, and must call again within the timeout. Until the first call it is paused."""
+        """Reports that this rank is starting the work `label`. The watchdog counts as paused until the first call."""
         self._label = label
         self._progress += 1
         if self._is_watching:
-            self._follow_compiles()
+            self._register_compile_callbacks()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work of unknown length. A rank that stops sending heartbeats is still found."""
+        """Suspends the progress timeout, for work of unknown length. Missing heartbeats are still detected."""
         self._pauses.append(None)
         try:
             yield
@@ -58,7 +58,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Waiting for other ranks is no work, even while paused: one of them has to make the progress."""
+        """Marks a wait for other ranks. It never counts as progress, even when paused, so a deadlock is detected."""
         self._waiting.add(threading.get_ident())
         try:
             yield
@@ -70,7 +70,7 @@ class Watchdog:
         if minutes is None:
             yield
             return
-        self._follow_compiles()
+        self._register_compile_callbacks()
         self._is_watching = True
         watch = _Watch(self, rank, size, 60 * minutes)
         try:
@@ -89,10 +89,9 @@ class Watchdog:
             self._progress += 1
         return self._progress, sum(map(collectives_started, self.groups)), self._label or "setup"
 
-    def _follow_compiles(self) -> None:
-        if (
-            self._compile_started not in callback_handler.start_callbacks
-        ):  # torch.compiler.reset() drops them.
+    def _register_compile_callbacks(self) -> None:
+        # Compiling counts as progress. This is checked repeatedly because torch.compiler.reset() drops callbacks.
+        if self._compile_started not in callback_handler.start_callbacks:
             callback_handler.register_start_callback(self._compile_started)
             callback_handler.register_end_callback(self._compile_ended)
 
@@ -115,8 +114,8 @@ class _Watch:
         self._own = Heartbeat(0, *watchdog.status(self._thread_id), *self._process)
         self._unchanged: dict[Hashable, tuple[object, float]] = {}
         self._closed = threading.Event()
-        # Among several ranks the others report a silent one, so its monitor gives them time. If all ranks are
-        # stopped, or the only process is, someone has suspended the job.
+        # With several ranks, the others report a silent one, so its own monitor waits twice as long. If every
+        # process of the job is stopped, the job was suspended and does not hang.
         self._monitor = Monitor(
             rank, timeout if size == 1 else 2 * timeout, self.interval, size == 1 and under_launcher()
         )
@@ -143,7 +142,7 @@ class _Watch:
 
     def _check(self, heartbeats: dict[int, Heartbeat]) -> None:
         duration = f"{self.timeout / 60:g} minutes"
-        # While the store gives no answer, the other ranks' heartbeats are old through no fault of theirs.
+        # While the store does not respond, stale heartbeats say nothing about the other ranks.
         store_silence = self._seconds_unchanged("store", self._exchange.rounds) if self.size > 1 else 0
         silent = []
         for rank in range(self.size):
@@ -153,7 +152,12 @@ class _Watch:
         if store_silence >= self.timeout and store_is_in_rank_zero() and self.rank != 0:
             silent = [0]
         if silent:
-            self._end(heartbeats, silent, f"no heartbeat for {duration}, so it is stopped or frozen", True)
+            self._end(
+                heartbeats,
+                silent,
+                f"no heartbeat for {duration}, so it is stopped or frozen",
+                are_silent=True,
+            )
 
         progress = sum(heartbeat.progress for heartbeat in heartbeats.values())
         if self._seconds_unchanged("progress", progress) < self.timeout:
@@ -163,7 +167,7 @@ class _Watch:
                 f"no progress for {duration}, and no answer from the launcher at {os.environ['MASTER_ADDR']}"
             )
             self._end({self.rank: self._own}, [self.rank], cause)
-        # A rank that falls silent stops the others' progress first. Wait until its silence is certain.
+        # A frozen rank stalls the others before its heartbeat times out. Wait for that, to blame the right rank.
         if any(self._unchanged[rank][1] >= self.timeout / 2 for rank in range(self.size)):
             return
         fewest = min(heartbeat.collectives for heartbeat in heartbeats.values())
@@ -176,7 +180,7 @@ class _Watch:
         self._end(heartbeats, behind, cause)
 
     def _seconds_unchanged(self, key: Hashable, value: object, is_known: bool = True) -> float:
-        """Counted in intervals, not read from a clock, which would run on while the job is suspended."""
+        """How long `value` has stayed the same. It sums intervals, since a clock runs on in a suspended job."""
         before, seconds = self._unchanged.get(key, (value, 0))
         seconds = seconds + self.interval * is_known if value == before else 0
         self._unchanged[key] = value, seconds
@@ -186,7 +190,8 @@ class _Watch:
         self, heartbeats: dict[int, Heartbeat], suspects: list[int], cause: str, are_silent: bool = False
     ) -> NoReturn:
         try:
-            self._monitor.close()  # Asking a dead store takes a while, and this thread sends no more heartbeats.
+            # This thread sends no more heartbeats, so the monitor would kill the process in mid-report.
+            self._monitor.close()
             stacks = self._exchange.stacks() if self.size > 1 else {}
             stacks[self.rank] = stack_of(self._thread_id)
             print_once(  # On a new line, since the progress bar is still open.
@@ -199,9 +204,8 @@ class _Watch:
                     dump_stacks_and_kill(heartbeats[rank].pid)
             flush_warnings()
             flush_output()
-            if (
-                self.size > 1
-            ):  # Other nodes need a moment to reach the verdict, and to end their stopped ranks.
+            if self.size > 1:
+                # Give other nodes time to detect the hang too, and to kill their own stopped ranks.
                 time.sleep(3 * self.interval)
         finally:
             os._exit(1)  # The main thread is stuck, so no exception would reach it.

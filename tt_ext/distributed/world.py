@@ -23,20 +23,20 @@ T = TypeVar("T")
 # One rank may download, tokenise or export for hours while the others wait. The watchdog can tell that from
 # a hang and a collective's own timeout cannot, so that timeout must come last.
 _COLLECTIVE_TIMEOUT = timedelta(hours=24)
-_LEAST_START_SECONDS = 120  # Ranks finish importing at different times, however short the hang timeout is.
+_MIN_START_SECONDS = 120  # Ranks finish importing at different times, however short the hang timeout is.
 
 _watchdogs: list[Watchdog] = []  # One for each `join_world` that is open, the innermost last.
 
 
 @dataclass(frozen=True)
 class World:
-    """One process with no launcher, unless `mesh` is set."""
+    """This rank's device and process groups. `mesh` is None for a single process with no launcher."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
     mesh: DeviceMesh | None = None
-    cpu_group: dist.ProcessGroup | None = None  # gloo: agreeing through it never waits for a GPU
+    cpu_group: dist.ProcessGroup | None = None  # Gloo, so its collectives never wait for a GPU.
     watchdog: Watchdog = field(default_factory=Watchdog, compare=False)
 
     @property
@@ -66,7 +66,7 @@ class World:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank while the others wait for its result."""
+        """Run `work` on rank 0 while the others wait for its result."""
         result: list[Any] = [work() if self.is_main else None]
         if self.size > 1:
             with self.watchdog.waiting():
@@ -79,7 +79,7 @@ class World:
 
 @contextmanager
 def join_world(device_name: str | None, hang_timeout_minutes: float | None = None) -> Iterator[World]:
-    """With a timeout, `world.watchdog` ends the process if the job hangs."""
+    """Sets up the device and process groups. With a timeout, `world.watchdog` ends the process on a hang."""
     device = pick_device(device_name)
     if not under_launcher():
         with _watched(0, 1, hang_timeout_minutes) as watchdog:
@@ -90,7 +90,7 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
     timeout = _COLLECTIVE_TIMEOUT + hang_timeout
     owns_group = not dist.is_initialized()
     if owns_group:
-        start_attempt(rank, size, max((hang_timeout or timeout).total_seconds(), _LEAST_START_SECONDS))
+        start_attempt(rank, size, max((hang_timeout or timeout).total_seconds(), _MIN_START_SECONDS))
     with _watched(rank, size, hang_timeout_minutes) as watchdog:
         if owns_group:
             store = launcher_store()
@@ -103,7 +103,7 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
         watchdog.groups = [cpu_group, mesh.get_group()]
         world = World(device, rank, size, mesh, cpu_group, watchdog)
         yield world
-        # Not on an error: the other ranks may be inside a collective, and shutting down would wait for them.
+        # An error skips this shutdown, which would block on ranks that are still inside a collective.
         world.barrier()
         flush_warnings()
         world.barrier()  # Flushing needs the store, which may end with rank 0.

@@ -1,4 +1,4 @@
-"""Gives a stock recipe's model the attention that its device can run."""
+"""Replaces the packed attention of a stock recipe's model by a back end that works on its device."""
 
 import weakref
 from collections.abc import Callable
@@ -21,7 +21,6 @@ from tt_ext.config import components
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.config.validation import validate
 from tt_ext.errors import UserError
-from tt_ext.swaps.masks import document_lengths
 from tt_ext.utils.logging import logger
 
 
@@ -31,13 +30,13 @@ def device_aware(
     kernel_options: dict[str, Any] | None = None,
     **arguments: Any,
 ) -> nn.Module:
-    """The builder's model, with packed attention chosen by a probe of this device. Only this model changes.
+    """Builds a torchtune model whose packed attention is chosen by probing this device. It patches no global.
 
     Args:
-        builder: the dotted path that `_component_` had.
-        attention_backend: as `attention.backend` in our recipe.
-        kernel_options: as `attention.kernel_options`.
-        arguments: go to the builder.
+        builder: the dotted path of the model builder, which was the block's `_component_`.
+        attention_backend: like `attention.backend` of `tt_ext/kd_distributed`.
+        kernel_options: like its `attention.kernel_options`.
+        arguments: passed to the builder.
     """
     settings = validate(AttentionConfig, {"backend": attention_backend, "kernel_options": kernel_options})
     model = components.instantiate("model", {"_component_": builder, **arguments})
@@ -54,48 +53,49 @@ def device_aware(
             if torch.cuda.is_available()
             else torch.device("cpu")
         )
-    layouts: dict[AttentionSpec, _Layouts] = {}
+    converters: dict[AttentionSpec, _MaskConverter] = {}
     for module in modules:
-        # torchtune repeats the key heads before it attends: a lone one as a view, where our graph breaks.
+        # torchtune expands a single KV head as a zero-stride view, which our graph break makes a graph output.
         if module.num_kv_heads == 1:
             allow_expanded_graph_outputs()
-        heads = AttentionSpec(
-            module.num_heads, module.num_heads, module.head_dim, weight.dtype, backward=True
-        )
-        if heads not in layouts:
-            # In a thread, out of reach of the recipe's `with torch.device(...)`.
+        # torchtune has already repeated the KV heads when it calls attention, so there are `num_heads` of them.
+        spec = AttentionSpec(module.num_heads, module.num_heads, module.head_dim, weight.dtype, backward=True)
+        if spec not in converters:
+            # The recipe's `with torch.device(...)` is thread-local, so a new thread keeps it out of the probe.
             with ThreadPoolExecutor(1) as thread:
-                choice = thread.submit(_choose_on, device, heads, settings).result()
+                choice = thread.submit(_choose_on, device, spec, settings).result()
             logger.info(f"Attention for {builder}: {choice}.")
-            layouts[heads] = _Layouts(choice.candidate.backend(heads.dtype))
-        wrap_attention_call(module, partial(_PackedCall, layouts[heads]))
+            converters[spec] = _MaskConverter(choice.candidate.backend(spec.dtype))
+        wrap_attention_call(module, partial(_PackedCall, converters[spec]))
     return model
 
 
-def _choose_on(device: torch.device, heads: AttentionSpec, settings: AttentionConfig) -> Choice:
+def _choose_on(device: torch.device, spec: AttentionSpec, settings: AttentionConfig) -> Choice:
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        return choose(heads, device, settings)
+        return choose(spec, device, settings)
 
 
-class _Layouts:
-    """Reads each batch's mask once, for all layers."""
+class _MaskConverter:
+    """Converts torchtune's mask to a `PackedAttention` once for each batch, and shares it among the layers."""
 
     def __init__(self, backend: AttentionFactory) -> None:
         self.backend = backend
         self._mask: Callable[[], Any] = lambda: None
-        self._layout: PackedAttention | None = None
+        self._packed: PackedAttention | None = None
 
-    def of(self, mask: Any) -> PackedAttention | None:
+    def get(self, mask: Any) -> PackedAttention | None:
         tensor = mask.kv_indices if isinstance(mask, BlockMask) else mask
         if self._mask() is not tensor:
             lengths = document_lengths(mask)
-            self._mask, self._layout = weakref.ref(tensor), self.backend(lengths) if lengths else None
-        return self._layout
+            self._mask, self._packed = weakref.ref(tensor), self.backend(lengths) if lengths else None
+        return self._packed
 
 
 class _PackedCall:
-    def __init__(self, layouts: _Layouts, stock_call: Callable[..., Tensor]) -> None:
-        self.layouts, self.stock_call = layouts, stock_call
+    """Replaces a module's attention call. It falls back to torchtune's for any mask but a packed causal one."""
+
+    def __init__(self, converter: _MaskConverter, stock_call: Callable[..., Tensor]) -> None:
+        self.converter, self.stock_call = converter, stock_call
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, is_causal: bool
@@ -109,9 +109,47 @@ class _PackedCall:
 
     @torch.compiler.disable
     def _by_document(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor | None:
-        layout = self.layouts.of(mask)
-        if layout is None or sum(layout.lengths) != q.shape[0] * q.shape[2]:
+        packed = self.converter.get(mask)
+        if packed is None or sum(packed.lengths) != q.shape[0] * q.shape[2]:
             return None
-        # The batch's packs, end to end in one row.
-        row = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
-        return layout.attend(*row, dropout)[0].unflatten(1, (len(q), -1)).transpose(0, 1)  # type: ignore[call-arg]
+        # Concatenate the batch into one sequence: [b, heads, s, d] to [1, heads, b * s, d].
+        qkv = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
+        return packed.attend(*qkv, dropout)[0].unflatten(1, (len(q), -1)).transpose(0, 1)  # type: ignore[call-arg]
+
+
+def document_lengths(mask: Any) -> list[int] | None:
+    """The document lengths of all packs in the batch, or None if the mask is not causal within documents."""
+    if isinstance(mask, BlockMask):
+        return _lengths_from_block_mask(mask)
+    is_square = isinstance(mask, Tensor) and mask.dim() == 3 and mask.shape[1] == mask.shape[2]
+    return _lengths_from_dense_mask(mask) if is_square and mask.dtype == torch.bool else None
+
+
+def _lengths_from_block_mask(mask: BlockMask) -> list[int] | None:
+    if "packed_block_causal_mask" not in getattr(mask.mask_mod, "__qualname__", ""):
+        return None
+    packs = torch.arange(mask.shape[0], device=mask.kv_indices.device)
+    positions = torch.arange(mask.shape[-1], device=mask.kv_indices.device)
+    return _lengths(mask.mask_mod(packs[:, None], packs[0], positions[None, 1:], positions[None, :-1]))
+
+
+def _lengths_from_dense_mask(mask: Tensor) -> list[int] | None:
+    lengths = _lengths(mask.diagonal(-1, 1, 2))
+    # The lengths came from one diagonal, so check that the rest of the mask agrees with them.
+    if int(mask.count_nonzero()) != sum(n * (n + 1) // 2 for n in lengths):
+        return None
+    start = 0
+    for length in lengths:
+        pack, offset = divmod(start, mask.shape[1])
+        block = mask[pack, offset : offset + length, offset : offset + length]
+        if not torch.equal(block, torch.ones_like(block).tril_()):
+            return None
+        start += length
+    return lengths
+
+
+def _lengths(sees_previous: Tensor) -> list[int]:
+    """A document starts wherever a token does not attend to the previous one. Input: [packs, length - 1]."""
+    starts = torch.nn.functional.pad(~sees_previous, (1, 0), value=True).flatten()
+    offsets = starts.nonzero()[:, 0].tolist()
+    return [end - start for start, end in zip(offsets, [*offsets[1:], len(starts)], strict=True)]

@@ -15,13 +15,13 @@ from tt_ext.utils.files import read_json
 
 
 class VocabCheckedCheckpointer:
-    """Checks the teacher against the student as soon as it is made, then loads as torchtune does.
+    """Checks the teacher's vocabulary against the student's on construction, then loads as torchtune does.
 
     Args:
         student_dir: the student's checkpoint folder.
-        checkpoint_dir: the teacher's.
-        checkpointer: the dotted path that `_component_` had.
-        arguments: go to that checkpointer.
+        checkpoint_dir: the teacher's checkpoint folder.
+        checkpointer: the dotted path of the real checkpointer, which was the block's `_component_`.
+        arguments: passed to that checkpointer.
     """
 
     def __init__(
@@ -42,17 +42,19 @@ class VocabCheckedCheckpointer:
         return self._checkpointer.load_checkpoint()
 
 
-def _profile(key: str, place: str) -> ModelProfile:
-    folder = Path(place).expanduser()
+def _profile(key: str, directory: str) -> ModelProfile:
+    folder = Path(directory).expanduser()
     file = next((path for name in ("config.json", "params.json") if (path := folder / name).is_file()), None)
     fields = read_json(file) if file else {}
     if "vocab_size" not in fields:
         raise UserError(
-            f"teacher_checkpointer.{key} is {place}, which has no config.json or params.json with a vocab_size. "
+            f"teacher_checkpointer.{key} is {directory}, which has no config.json or params.json with a vocab_size. "
             "Name the folder that `tune download` wrote."
         )
     try:
-        size = sum(map(math.prod, HFWeights(str(folder)).shapes.values()))
+        num_params = sum(map(math.prod, HFWeights(str(folder)).shapes.values()))
     except UserError:
-        size = None  # Another format, which its own checkpointer will judge.
-    return ModelProfile(str(place), folder, fields["vocab_size"], size, fields.get("max_position_embeddings"))
+        num_params = None  # The weights are in another format, which the real checkpointer validates.
+    return ModelProfile(
+        str(directory), folder, fields["vocab_size"], num_params, fields.get("max_position_embeddings")
+    )

@@ -9,17 +9,17 @@ from tt_ext.losses.reference import at_least_fp32
 
 
 class CEWithChunkedOutputLoss(stock.CEWithChunkedOutputLoss):
-    """As torchtune's, but 0 for a batch with no labels, and blind to what ignored positions hold."""
+    """Like torchtune's, but 0 for a batch with no labels, and unaffected by NaN logits at ignored positions."""
 
-    is_plain_cross_entropy = True  # so our recipe replaces it by the fused loss
+    is_plain_cross_entropy = True  # Lets tt_ext/kd_distributed replace it by the fused loss.
 
     def compute_cross_entropy(self, logits: Tensor, labels: Tensor, normalize: bool = True) -> Tensor:
-        """The sum over [rows]. torchtune compiles this method, so its shapes do not depend on the labels."""
-        kept = at_least_fp32(logits.where((labels != self.ignore_index)[:, None], 0))
+        """The sum over tokens. It masks and does not index, to keep shapes static: torchtune compiles it."""
+        masked = at_least_fp32(logits.where((labels != self.ignore_index)[:, None], 0))
         return torch.nn.functional.cross_entropy(
-            kept, labels, ignore_index=self.ignore_index, reduction="sum"
+            masked, labels, ignore_index=self.ignore_index, reduction="sum"
         )
 
     def forward(self, logits: Logits, labels: Tensor) -> Tensor:
-        sums = [self.compute_cross_entropy(rows, targets) for rows, targets in in_chunks(labels, logits)]
+        sums = [self.compute_cross_entropy(chunk, targets) for chunk, targets in in_chunks(labels, logits)]
         return torch.stack(sums).sum() / (labels != self.ignore_index).sum().clamp(min=1)

@@ -1,4 +1,4 @@
-"""Optimizers for stock recipes that leave out a bad step. They see only the gradients."""
+"""Optimizers for stock recipes that skip a step whose gradients are non-finite or spike."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +13,13 @@ from tt_ext.guard.gradients import local_gradients, squared_norm
 from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.utils.logging import logger
 
-_WINDOW = 128
-_SPIKES_IN_A_ROW = 5  # More than these are the run's new level, and skipping them would stall it.
+_SPIKE_WINDOW = 128
+# After this many consecutive spikes the higher norm is accepted as normal, or the run would stall.
+_MAX_CONSECUTIVE_SPIKES = 5
 
 
 class Skipping:
-    """Goes before an optimizer class among a class's bases. It adds nothing to the state dict."""
+    """A mixin, to be listed before the optimizer class. It adds nothing to the state dict."""
 
     param_groups: list[dict[str, Any]]
 
@@ -31,15 +32,15 @@ class Skipping:
         **kwargs: Any,
     ) -> None:
         super().__init__(params, *args, **kwargs)  # type: ignore[call-arg]
-        self.window, self.max_skipped_steps = SpikeDetector(_WINDOW, spike_factor), max_skipped_steps
-        self.steps_seen = self.skipped_steps = self._spikes = 0
+        self.window, self.max_skipped_steps = SpikeDetector(_SPIKE_WINDOW, spike_factor), max_skipped_steps
+        self.steps_seen = self.skipped_steps = self._consecutive_spikes = 0
         self.is_guarding = True
 
     def step(self, closure: Any = None) -> Any:
         if is_in_backward():
             raise UserError(
                 "optimizer_in_bwd updates each weight during the backward pass, so no whole step can be skipped. "
-                "Set optimizer_in_bwd: False, or use the plain optimizer."
+                "Set optimizer_in_bwd: False, or use the optimizer_class optimizer."
             )
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -55,8 +56,8 @@ class Skipping:
         metrics = StepMetrics(0.0, 0.0, 0.0, squares.sqrt().item(), 1)
         fault = self.window.judge(metrics)
         self.steps_seen += 1
-        self._spikes = self._spikes + 1 if fault == "gradient spike" else 0
-        if fault is None or self._spikes > _SPIKES_IN_A_ROW:
+        self._consecutive_spikes = self._consecutive_spikes + 1 if fault == "gradient spike" else 0
+        if fault is None or self._consecutive_spikes > _MAX_CONSECUTIVE_SPIKES:
             self.window.accept(metrics)
             return True
         self.skipped_steps += 1
@@ -79,10 +80,10 @@ class AdamW(Skipping, torch.optim.AdamW):  # type: ignore[misc]
 
 
 def guarded(params: Iterable[Any], optimizer: str, **arguments: Any) -> torch.optim.Optimizer:
-    """Any optimizer class, by its dotted path, made to skip as `AdamW` does."""
-    plain = components.resolve("optimizer", {"_component_": optimizer})
-    if not (isinstance(plain, type) and issubclass(plain, torch.optim.Optimizer)):
+    """Builds the optimizer at the dotted path `optimizer`, and makes it skip bad steps as `AdamW` does."""
+    optimizer_class = components.resolve("optimizer", {"_component_": optimizer})
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, torch.optim.Optimizer)):
         raise UserError(
             f"optimizer.optimizer is '{optimizer}', but it must name a torch.optim.Optimizer class."
         )
-    return type(plain.__name__, (Skipping, plain), {})(params, **arguments)
+    return type(optimizer_class.__name__, (Skipping, optimizer_class), {})(params, **arguments)

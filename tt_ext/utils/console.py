@@ -40,8 +40,8 @@ class _TolerantStream:
         try:
             return getattr(self.stream, method)(*arguments)
         except OSError as error:
-            # A full disk may recover. Otherwise the unwritten text must go: Python exits with status 120 if
-            # its own last flush fails.
+            # A full disk may recover, so its text stays buffered. Otherwise redirect the stream to /dev/null,
+            # because Python exits with status 120 if its final flush fails.
             if is_last or error.errno in (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET):
                 with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
                     os.dup2(nowhere.fileno(), self.stream.fileno())
@@ -60,7 +60,7 @@ class _TolerantStream:
 
 @contextmanager
 def tolerant_output() -> Iterator[None]:
-    """Extends the tolerance to what other libraries and the user's components print."""
+    """Also ignores write errors in what other libraries and the user's components print."""
     stdout: Any = _TolerantStream(sys.stdout)
     stderr: Any = _TolerantStream(sys.stderr)
     try:
@@ -76,20 +76,20 @@ def print_error(message: str) -> None:
 
 
 def print_traceback(_kind: object, error: BaseException, _traceback: TracebackType | None) -> None:
-    """A `sys.excepthook`. An exception's message may quote the user's data."""
+    """A `sys.excepthook` that escapes control characters, since a message may quote the user's data."""
     prefix = f"[rank{rank_name()}]: " if "RANK" in os.environ else ""
     lines = "".join(traceback.format_exception(error)).rstrip("\n").split("\n")
     print_error("\n".join(prefix + line for line in lines))
 
 
 def flush_output() -> None:
-    """Before the process ends."""
+    """Call this before the process exits. It discards what cannot be written."""
     for stream in (sys.stdout, sys.stderr):
         _TolerantStream(stream).flush_or_discard()
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
-    """Text from a data file must not steer the terminal, nor fail in its encoding."""
+    """Escapes terminal control characters, and characters that `encoding` cannot represent."""
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
@@ -113,7 +113,7 @@ def rank_name() -> str:
 
 
 def print_line(message: str) -> None:
-    if rank_name() != "0":  # It has no progress bar to clear.
+    if rank_name() != "0":  # Only rank 0 has a progress bar to clear.
         _write_line(message, sys.stdout)
         return
     with tqdm.external_write_mode():
@@ -127,10 +127,10 @@ def _write_line(message: str, stream: Any) -> None:
 
 
 def size_in_words(size: float) -> str:
-    unit, scale = next(
-        ((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size >= s), ("kB", 1e3)
-    )
-    return f"{size / scale:.1f} {unit}"
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

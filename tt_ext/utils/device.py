@@ -1,15 +1,18 @@
-"""What this process runs on."""
+"""The device that this process runs on: its properties, dtypes, library versions and memory use."""
 
+import itertools
 import platform
 import re
 import resource
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tt_ext.compat.pytorch import cpu_allocations
 from tt_ext.errors import UserError
 from tt_ext.utils.execution_mode import Precision
 from tt_ext.utils.versions import installed_version
@@ -21,7 +24,7 @@ _LIBRARIES = ("tt_ext", "torch", "torchtune", "torchao", "triton", "transformers
 class GpuInfo:
     name: str
     capability: tuple[int, int]
-    shared_memory: int  # the most bytes that one block of a kernel may ask for
+    shared_memory: int  # the maximum for one thread block, in bytes
     memory: int
 
 
@@ -49,15 +52,26 @@ def _driver() -> str | None:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Of tensors on a GPU; of the whole process on the CPU."""
+    """Peak allocated tensor memory on a GPU, or the peak resident size of the process on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
+def tensor_peak(work: Callable[[], object], device: torch.device) -> int:
+    """The peak tensor memory of `work` in bytes, above what was allocated before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    return max(itertools.accumulate(cpu_allocations(work), initial=0))
+
+
 def choose_dtypes(name: str | None, gpu: GpuInfo | None) -> tuple[torch.dtype, torch.dtype, Precision]:
-    """The dtype of the student, whose trained weights are fp32 anyway; the teacher's; what to compute in."""
-    name = name or ("fp32" if gpu is None else "bf16" if gpu.capability >= (8, 0) else "fp16")
+    """The student's dtype, the teacher's dtype and the compute precision. Trained weights are always fp32."""
+    if not name and gpu is not None:
+        name = "bf16" if gpu.capability >= (8, 0) else "fp16"
     if name == "bf16" and gpu is not None and gpu.capability < (8, 0):
         raise UserError(
             f"dtype is bf16, which {gpu.name} does not have. "

@@ -1,4 +1,4 @@
-"""Which of the fast parts a pass goes through, and in what precision."""
+"""Which optimizations a forward and backward pass uses, and in what precision it computes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -25,13 +25,14 @@ class ExecutionMode:
 
     @property
     def needs_checkpointing(self) -> bool:
-        """The guard's fallbacks take more memory, and must still fit a run that was sized for the fast parts."""
+        """The guard's fallbacks take more memory, and must still fit a run that was sized without them."""
         return self.precision == "fp32" or not (self.fast_attention and self.fused_loss)
 
 
 def safe_mode(mode: ExecutionMode) -> ExecutionMode:
-    """Eager, plain attention, reference loss; and fp32 in place of fp16."""
-    return ExecutionMode(False, False, False, "fp32" if mode.precision == "fp16" else mode.precision)
+    """The guard's safe path: no compile, SDPA, the reference loss, and fp32 in place of fp16."""
+    precision = "fp32" if mode.precision == "fp16" else mode.precision
+    return ExecutionMode(compile=False, fast_attention=False, fused_loss=False, precision=precision)
 
 
 def computing_on(mode: ExecutionMode, device: torch.device) -> AbstractContextManager[Any]:
@@ -39,16 +40,14 @@ def computing_on(mode: ExecutionMode, device: torch.device) -> AbstractContextMa
         # Cached casts would keep a copy of every weight that FSDP has just freed.
         return torch.autocast(device.type, torch.float16, cache_enabled=False)
     if mode.precision == "fp32":
-        return _WideProducts()
-    return (
-        onednn.OneDnnLinears()
-        if device.type == "cpu" and not mode.compile and onednn.is_usable()
-        else nullcontext()
-    )
+        return _Fp32Linears()
+    if device.type == "cpu" and not mode.compile and onednn.is_usable():
+        return onednn.OneDnnLinears()
+    return nullcontext()
 
 
-class _WideProducts(TorchFunctionMode):
-    """Widens each weight as it is used, so that a model that fits in half precision still fits."""
+class _Fp32Linears(TorchFunctionMode):
+    """Upcasts each linear layer's weight only while it runs, so no fp32 copy of the model is needed."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

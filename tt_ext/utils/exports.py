@@ -1,4 +1,4 @@
-"""Public names whose code lives in tt_ext.swaps."""
+"""Lazy re-exports, for public names whose code is in tt_ext.swaps."""
 
 import pkgutil
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, **paths: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` for a package. The swaps import these packages, so they must load late."""
+    """A package's `__getattr__` and `__dir__`. An eager import would be circular: the swaps import the package."""
 
     def get(name: str) -> Any:
         if name not in paths:

@@ -1,4 +1,4 @@
-"""Files that survive a kill or a full disk: whole, or absent."""
+"""Atomic writes: after a kill or a full disk, a file or folder is either complete or absent."""
 
 import errno
 import fcntl
@@ -64,7 +64,7 @@ def copy_matching(source: Path, patterns: Iterable[str], target: Path) -> None:
 
 
 def draft_of(target: Path) -> Path:
-    """Where `target` is written before it gets its name."""
+    """The temporary path to write to, before renaming it to `target`."""
     return target.with_name(f".{target.name}.partial")
 
 
@@ -76,7 +76,7 @@ def start_draft(target: Path) -> Path:
 
 
 def publish(target: Path) -> None:
-    """Give the draft its name, once all of it is on the disk."""
+    """Flushes the draft folder to disk, then renames it to `target`."""
     draft = draft_of(target)
     for path in [*draft.rglob("*"), draft]:
         sync(path)
@@ -86,17 +86,17 @@ def publish(target: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a kill leaves no half-deleted folder under a trusted name."""
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Renames the folder before deleting it, so that a kill cannot leave it half deleted under its real name."""
+    renamed = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(renamed, ignore_errors=True)
     if folder.exists():
-        folder.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+        folder.rename(renamed)
+        shutil.rmtree(renamed, ignore_errors=True)
 
 
 @contextmanager
 def writing(target: Path, hint: str) -> Iterator[None]:
-    """Explain a failed write, and give back the space that its draft took."""
+    """Turns a failed write into a `UserError` with `hint`, and deletes the draft to free its space."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -118,17 +118,17 @@ def atomic_folder(target: Path, hint: str) -> Iterator[Path]:
 
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock that dies with this process; yields False if another has it and we do not wait."""
+    """Holds a lock that is released if this process dies. With `wait=False`, yields False if it is taken."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
             # Unlike flock, lockf is not inherited by forked workers that might outlive us.
             fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            ours = True
+            acquired = True
         except OSError as error:
             # Any other error means a file system without locks, as some cluster mounts are.
-            ours = error.errno not in (errno.EAGAIN, errno.EACCES)
-        yield ours
+            acquired = error.errno not in (errno.EAGAIN, errno.EACCES)
+        yield acquired
 
 
 def sync(path: Path) -> None:

@@ -13,7 +13,7 @@ from tt_ext.errors import UserError, first_line
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
-# The commit that each (hub id, revision) first led to. A branch may move while this process runs.
+# The commit that each (hub id, revision) first resolved to, kept because a branch may move during the run.
 _commits: dict[tuple[str, str | None], str] = {}
 
 
@@ -56,13 +56,13 @@ def resolved_revision(source: str, revision: str | None = None) -> str | None:
 
 
 def current_commit(repo: str, revision: str | None) -> str:
-    """Where a revision points now or, with no connection, where it last did."""
-    # Past the cache of `_download`. The hub client names each snapshot folder after its commit.
+    """The commit that a revision points to now. Offline, it is the one recorded in the hub cache."""
+    # `__wrapped__` bypasses functools.cache. The hub client names each snapshot folder after its commit.
     return _download.__wrapped__(repo, revision, _SMALL_FILES).name
 
 
 def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
-    """The model's folder if it is on this disk already. Asks no server."""
+    """The model's folder if it is on this disk already. It makes no network request."""
     if (path := Path(source).expanduser()).is_dir():
         return path.resolve()
     if not looks_like_hub_id(source):
@@ -76,7 +76,7 @@ def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
 @functools.cache
 def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     try:
-        # A bar for the weights only.
+        # Show a progress bar only for the weights.
         with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
             return Path(
                 snapshot_download(

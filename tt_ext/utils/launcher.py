@@ -39,7 +39,7 @@ def launcher_store(connection: dist.Store | None = None) -> dist.Store:
 
 
 def new_connection() -> dist.Store:
-    """For use beside the process group: a connection serves one call at a time, and its calls can block."""
+    """A separate connection for a background thread. A connection serves one call at a time, and can block."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     return dist.TCPStore(address, port, timeout=timedelta(seconds=_STORE_SECONDS))
 
@@ -61,14 +61,14 @@ def ask_store(request: Callable[[], T], default: T, seconds: float = _STORE_SECO
 def start_attempt(rank: int, size: int, seconds: float) -> None:
     """Waits for all ranks, and moves `launcher_store` to keys that no earlier start of the job has used.
 
-    torchrun keeps its store across restarts. Its restart count cannot tell them apart, since a node does not
+    torchrun keeps its store across restarts. Its restart count does not identify an attempt, since a node does not
     count a restart that another node caused. So each rank posts a new id, and rank 0 replies to that id.
     """
     global _attempt
     store, own_id = dist.PrefixStore("tt_ext/start", _shared_connection()), uuid.uuid4().hex
 
     def wait_for(missing_ranks: Callable[[], list[int]]) -> None:
-        waited = 0.0  # Counted, not read from a clock, which would run on while the job is suspended.
+        waited = 0.0  # Summed from sleeps, because a clock would keep running while the job is suspended.
         while missing := missing_ranks():
             if waited > seconds:
                 raise UserError(
@@ -96,13 +96,13 @@ def start_attempt(rank: int, size: int, seconds: float) -> None:
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
-    """Gloo binds to the address of the host name. That is often loopback, which no other node can reach."""
+    """Sets GLOO_SOCKET_IFNAME. By default Gloo binds to the host name's address, which is often loopback."""
     address = _own_address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address/{rank}", address)
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
     if address and not _is_reachable(address):
-        # The master's node may know its own name as loopback, so it takes the route to another node.
+        # On the master's node MASTER_ADDR may resolve to loopback, so use the route to another node.
         addresses = [found.decode() for found in store.multi_get([f"address/{r}" for r in range(size)])]
         if remote := next(filter(_is_reachable, addresses), None):
             address = _own_address_towards(remote)

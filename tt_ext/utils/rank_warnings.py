@@ -25,7 +25,7 @@ class RankWarnings:
     ) -> None:
         self.store, self.rank, self.size, self.show = store, rank, size, show
         self._occurrences: Counter[str] = Counter()
-        self._held: list[tuple[str, str, threading.Timer]] = []
+        self._pending: list[tuple[str, str, threading.Timer]] = []
         self._lock = threading.Lock()
         self._store_answers = True
 
@@ -44,15 +44,15 @@ class RankWarnings:
             timer = threading.Timer(_DELAY_SECONDS, self.flush, [key])
             timer.daemon = True
             with self._lock:
-                self._held.append((key, message, timer))
+                self._pending.append((key, message, timer))
             timer.start()
         elif is_new:
             self.show(f"Warning: {message}")
 
     def flush(self, only_key: str | None = None) -> None:
         with self._lock:
-            for entry in [entry for entry in self._held if only_key in (None, entry[0])]:
-                self._held.remove(entry)
+            for entry in [entry for entry in self._pending if only_key in (None, entry[0])]:
+                self._pending.remove(entry)
                 key, message, timer = entry
                 timer.cancel()
                 if ranks := self._ask(functools.partial(self._claim, key)):
@@ -66,7 +66,7 @@ class RankWarnings:
         return [rank for rank in ranks if self.store().add(f"{key}/shown/{rank}", 1) == 1]
 
     def _ask(self, request: Callable[[], list[int]]) -> list[int]:
-        """Without a store each rank speaks for itself, and does not wait for the store again."""
+        """Once the store has failed to respond, each rank prints its own warnings and stops asking it."""
         ranks = launcher.ask_store(request, None) if self._store_answers else None
         self._store_answers = ranks is not None
         return [self.rank] if ranks is None else ranks

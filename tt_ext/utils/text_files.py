@@ -1,4 +1,4 @@
-"""Opens a text file as people save them: Unicode or Windows-1252, any line ends, compressed or not."""
+"""Opens text files in the usual forms: Unicode or Windows-1252, any line ends, compressed or not."""
 
 import bz2
 import codecs
@@ -33,8 +33,8 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 _BLOCK = 1 << 20
-_MOST_CHAOS = 0.2  # charset-normalizer's own default for a plausible decoding
-# Up to an offset that is inside no character, in UTF-8, UTF-16 and UTF-32 alike.
+_MAX_CHAOS = 0.2  # charset-normalizer's own default for a plausible decoding
+# Matches up to the last offset that is a character boundary in all of UTF-8, UTF-16 and UTF-32.
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb][\x00-\x7f]", re.DOTALL)
 
 
@@ -46,7 +46,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
-    """A byte-order mark is passed over. Every line end reads as a line feed, unless `newline` is set."""
+    """Skips a byte-order mark. Every line end reads as a line feed, unless `newline` is set."""
     encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     return io.TextIOWrapper(open_bytes(path), encoding, newline=newline)  # type: ignore[arg-type]
 
@@ -63,7 +63,7 @@ def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     if unicode := [match.encoding for match in matches if match.encoding != "cp1252"]:
         return codecs.lookup(unicode[0]).name
     line = first_undecodable_line(path, "utf-8") or 1
-    if not matches or matches[0].chaos > _MOST_CHAOS:
+    if not matches or matches[0].chaos > _MAX_CHAOS:
         raise UserError(f"{path}, line {line}: not UTF-8, and the file is not Windows-1252 either. {hint}")
     example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", str(matches[0]))
     logger.warning(
@@ -85,7 +85,7 @@ def first_undecodable_line(path: Path, encoding: str) -> int | None:
 
 
 def _sample(path: Path) -> bytes:
-    """Two blocks at most, from the first that is not plain ASCII: only such bytes tell encodings apart."""
+    """Up to two blocks, starting at the first that is not plain ASCII, since ASCII fits several encodings."""
     blocks = _blocks(path)
     first = next((block for block in blocks if not block.isascii() or b"\0" in block[:2]), b"")
     sample = first + next(blocks, b"")

@@ -1,11 +1,13 @@
-"""Are the installed libraries ones that work together? It imports none of them, since that is what may fail."""
+"""Checks the installed libraries' versions without importing them, since the import is what may fail."""
 
+import functools
 import shlex
 from importlib import metadata
 
 from packaging.requirements import Requirement
 
 
+@functools.cache  # Each lookup parses the package's metadata, which is slow.
 def installed_version(name: str) -> str | None:
     try:
         return metadata.version(name)
@@ -14,7 +16,7 @@ def installed_version(name: str) -> str | None:
 
 
 def version_problems() -> list[str]:
-    """Against the bounds in tt_ext's own metadata."""
+    """One message for each library that is missing, or outside the bounds in tt_ext's metadata."""
     declared = metadata.requires("tt_ext") if installed_version("tt_ext") else None
     problems = []
     for requirement in map(Requirement, declared or ()):

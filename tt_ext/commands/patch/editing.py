@@ -7,11 +7,11 @@ from pathlib import Path
 
 
 class DoesNotApply(Exception):
-    """Says what the checkout lacks, or already has."""
+    """A fix cannot be applied. The message says what the checkout lacks, or already has."""
 
 
 class Source:
-    """A node is good until the next edit."""
+    """The text of one Python file. Each edit invalidates the AST nodes that were returned before it."""
 
     def __init__(self, root: Path, name: str) -> None:
         if not (root / name).is_file():
@@ -51,7 +51,7 @@ class Source:
         self.text = (data[:start] + text.encode() + data[end:]).decode()
 
     def insert_before(self, node: ast.stmt, new: str) -> None:
-        """Above the comments that belong to it."""
+        """Inserts above the statement, and above any comments directly before it."""
         lines, at = self.text.splitlines(keepends=True), node.lineno - 1
         while at and lines[at - 1].lstrip().startswith("#"):
             at -= 1
@@ -66,7 +66,7 @@ class Source:
         self.text = "".join(lines[:start] + lines[end:])
 
     def add_import(self, module: str, name: str) -> None:
-        """In order among the imports from that package."""
+        """Adds the import in sorted order among the other imports from that package."""
         package = module.partition(".")[0]
         imports = [
             node

@@ -1,4 +1,4 @@
-"""Each fix stands alone. It gives the sources that it has edited, and names its files in new_files/."""
+"""The fixes, which are independent of each other. Each yields its edited sources, and has a test in new_files/."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -78,8 +78,8 @@ def _tile_rows() -> Iterator[str]:
     for key, entry in load_table()["entries"].items():
         capability, head_dim, dtype = key.split()
         for direction, found in entry.items():
-            if dtype == "fp16" and int(head_dim) in (64, 128, 256) and found.get("ours"):
-                tiles = tuple(found["ours"]["tiles"].values())
+            if dtype == "fp16" and int(head_dim) in (64, 128, 256) and found.get("reduced"):
+                tiles = tuple(found["reduced"]["tiles"].values())
                 yield f'    ({capability.replace(".", ", ")}, {head_dim}, "{direction}"): {tiles},\n'
 
 
