@@ -58,9 +58,8 @@ def search(capability: Capability, head_dim: int, dtype: str, direction: str) ->
     for sizes in _smaller_tiles(default.tiles, direction):
         warps = {"num_warps": default.tiles["num_warps"] if max(sizes.values()) >= 128 else 4}
         best = None
-        for stages in range(
-            1, default.tiles["num_stages"] + 1
-        ):  # Each pipeline stage takes more shared memory.
+        # Each pipeline stage takes more shared memory.
+        for stages in range(1, default.tiles["num_stages"] + 1):
             if not fits(kernel := compiled(sizes | {"num_stages": stages} | warps), capability):
                 break
             best = kernel

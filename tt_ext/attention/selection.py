@@ -60,9 +60,8 @@ def _load_choice(file: Path, backends: list[BackendCandidate]) -> Choice | None:
 
 
 def _save_choice(file: Path, choice: Choice, backends: list[BackendCandidate]) -> None:
-    with suppress(
-        OSError
-    ):  # If the cache is read-only or another rank is writing, the next run probes again.
+    # If the cache is read-only or another rank is writing, the next run probes again.
+    with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         record = {"index": backends.index(choice.candidate), "reason": choice.reason}
         files.write_json(file, record | {"chosen": dataclasses.asdict(choice.candidate)})

@@ -40,7 +40,7 @@ class Skipping:
         if is_in_backward():
             raise UserError(
                 "optimizer_in_bwd updates each weight during the backward pass, so no whole step can be skipped. "
-                "Set optimizer_in_bwd: False, or use the optimizer_class optimizer."
+                "Set optimizer_in_bwd: False, or use the plain optimizer."
             )
         with torch.enable_grad():
             loss = closure() if closure else None
