@@ -97,11 +97,25 @@ def closed_output(world):
 
 
 def launcher_dies(world):
-    stop = StopRequest()
-    os.environ["TORCHELASTIC_RUN_ID"] = (
-        "job"  # Forking has changed the parent, as the launcher's death would.
-    )
-    raise Stopped("Saved.", stop.signal_number)
+    """Forks a launcher that forks a rank and then exits. The rank reports the stop signal that it sees."""
+    os.environ["TORCHELASTIC_RUN_ID"] = "job"
+    result_reader, result_writer = os.pipe()
+    if os.fork() == 0:
+        ready_reader, ready_writer = os.pipe()
+        if os.fork() == 0:
+            stop, launcher = StopRequest(), os.getppid()
+            before = stop.signal_number
+            os.write(ready_writer, b".")
+            while os.getppid() == launcher:
+                time.sleep(0.01)
+            os.write(result_writer, bytes([before, stop.signal_number]))
+        else:
+            os.read(ready_reader, 1)
+        os._exit(0)
+    os.close(result_writer)
+    before, after = os.read(result_reader, 2)
+    assert before == 0, "the rank stopped while its launcher was alive"
+    raise Stopped("Saved.", after)
 
 
 JOBS = {
