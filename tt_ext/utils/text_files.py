@@ -33,7 +33,12 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 _BLOCK = 1 << 20
-_MAX_CHAOS = 0.2  # charset-normalizer's own default for a plausible decoding
+# Almost any bytes decode as Windows-1252, and charset-normalizer's score is unreliable on short files. These
+# patterns mean another encoding: UTF-8 sequences, bytes that Windows-1252 leaves undefined, and four high bytes
+# in a row, as in Cyrillic text.
+_NOT_WINDOWS_1252 = re.compile(
+    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}"
+)
 # Matches up to the last offset that is a character boundary in all of UTF-8, UTF-16 and UTF-32.
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb][\x00-\x7f]", re.DOTALL)
 
@@ -63,7 +68,7 @@ def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     if unicode := [match.encoding for match in matches if match.encoding != "cp1252"]:
         return codecs.lookup(unicode[0]).name
     line = first_undecodable_line(path, "utf-8") or 1
-    if not matches or matches[0].chaos > _MAX_CHAOS:
+    if not matches or any(_NOT_WINDOWS_1252.search(block) for block in _blocks(path)):
         raise UserError(f"{path}, line {line}: not UTF-8, and the file is not Windows-1252 either. {hint}")
     example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", str(matches[0]))
     logger.warning(
