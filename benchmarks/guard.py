@@ -15,7 +15,7 @@ from tt_ext.training.step import TrainingStep
 def measure(data, scratch):
     shares = {}
     for name, rank in (("LoRA", 16), ("all weights", None)):
-        with _timed(Guard, "run", guarded := []), _timed(TrainingStep, "accumulate", passes := []):
+        with _timed(Guard, "run", guarded := []), _timed(TrainingStep, "accumulate_gradients", passes := []):
             settings = [
                 f"data={data}",
                 f"device={DEVICE.type}",

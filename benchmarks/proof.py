@@ -5,10 +5,9 @@ from benchmarks.common import DEVICE, read_lines, write_lines
 from tt_ext.commands.evaluate.command import exported_student
 from tt_ext.commands.evaluate.scores import score
 from tt_ext.config.loading import load_config
-from tt_ext.data import auto_dataset
 from tt_ext.distributed.world import World
-from tt_ext.training.setup import Pair
-from tt_ext.utils.device import gpu_info
+from tt_ext.training.preflight.purposes import EVALUATION
+from tt_ext.training.setup import build_run
 
 _TRAINING_ROWS, _HELD_OUT_ROWS = 192, 40
 _AS_STOCK = (
@@ -47,8 +46,7 @@ def measure(data, scratch):
 
 
 def _scores(folders, held_out):
-    world, pair = World(DEVICE), Pair(load_config("cpu_360M_to_135M"), gpu_info(DEVICE))
-    items = auto_dataset(pair.checked_tokenizer(), str(held_out), packed=True).items
-    pair.load(world, seed=0)
-    trained = {name: exported_student(pair, folder, world) for name, folder in folders.items()}
-    return score(pair, {"untrained": pair.student, **trained}, items, world)
+    config = load_config("cpu_360M_to_135M", [f"val_data={held_out}", f"device={DEVICE.type}"])
+    built = build_run(config, World(DEVICE), EVALUATION)
+    trained = {name: exported_student(built, folder) for name, folder in folders.items()}
+    return score(built, {"untrained": built.student, **trained}, built.data.validation)

@@ -11,7 +11,8 @@ from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.batch import Batch
 from tt_ext.distributed.world import World
-from tt_ext.losses.reference import Divergence, divergence_by_row
+from tt_ext.losses.reference import Divergence, divergence_by_token
+from tt_ext.models.interface import LoadOptions
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.utils.execution_mode import ExecutionMode
 
@@ -21,7 +22,7 @@ def measure(data, scratch: Path):
     for scheme in (None, "int8", "fp8", "nf4"):
         config = load_config("cpu_360M_to_135M", [f"teacher_model.quantize={scheme}"])
         teachers[scheme or "fp32"] = teacher = LiveTeacher(config, torch.float32)
-        teacher.load(World(DEVICE))
+        teacher.load(LoadOptions(World(DEVICE)))
     file = write_lines(scratch / "rows.jsonl", read_lines(data)[:60])
     items = auto_dataset(hf_tokenizer(config.student, 1024), str(file), packed=True).items
     seconds, divergences = ({name: [] for name in teachers} for _ in range(2))
@@ -29,14 +30,14 @@ def measure(data, scratch: Path):
         batch, plain = Batch.of(items[number], DEVICE), None
         for name, teacher in teachers.items():
             started = time.perf_counter()
-            logits = teacher.readout(batch, ExecutionMode()).logits()
+            logits = teacher.output(batch, ExecutionMode()).logits()
             wait()
             seconds[name].append(time.perf_counter() - started)
             plain = logits if plain is None else plain
-            divergences[name] += divergence_by_row(logits, plain, Divergence()).tolist()
+            divergences[name] += divergence_by_token(logits, plain, Divergence()).tolist()
     return {
         name: {
-            "weights_gib": sum(p.nbytes for p in teacher.body.decoder.parameters()) / 2**30,
+            "weights_gib": sum(p.nbytes for p in teacher.model.module.parameters()) / 2**30,
             "seconds": statistics.median(seconds[name]),
             "kl": statistics.mean(divergences[name]),
             "tokens": len(divergences[name]),

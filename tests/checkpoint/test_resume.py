@@ -22,7 +22,7 @@ from tt_ext.config.loading import load_config
 from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
 from tt_ext.training import distill
-from tt_ext.training.optimizer import Optimizing
+from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.utils import files
 
 RESUME = "resume_from_checkpoint=True"
@@ -135,7 +135,7 @@ def test_it_saves_by_time(run):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(run, monkeypatch):
-    two_steps_later, publish, update = threading.Event(), files.start_draft, Optimizing.update
+    two_steps_later, publish, update = threading.Event(), files.start_draft, ScheduledOptimizer.update
     updates = itertools.count(1)
 
     def held_back(target):
@@ -149,7 +149,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(r
 
     with monkeypatch.context() as patch:
         patch.setattr("tt_ext.checkpoint.writer.CheckpointWriter._start_draft", lambda _, t: held_back(t))
-        patch.setattr(Optimizing, "update", counting)
+        patch.setattr(ScheduledOptimizer, "update", counting)
         output = run("max_steps=5", "save_every_n_steps=3", into="run")
     before = output.weights
     shutil.rmtree(output.folder / "checkpoints/step_5")

@@ -1,5 +1,6 @@
 """Steps of h100_8B_to_3B with random weights: against the planner, and beside torchtune's own step."""
 
+import dataclasses
 import gc
 import time
 from dataclasses import replace
@@ -24,11 +25,11 @@ from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.data.stock import as_pack
 from tt_ext.distributed.world import World
-from tt_ext.guard.injection import Injector
 from tt_ext.models.torchtune import loading
-from tt_ext.training.optimizer import Optimizing
-from tt_ext.training.setup import Pair
-from tt_ext.training.step import Engine, TrainingStep, count_tokens
+from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.preflight.purposes import PLANNING
+from tt_ext.training.setup import build_run
+from tt_ext.training.step import TrainingStep, count_tokens
 from tt_ext.utils.device import gpu_info
 from tt_ext.utils.files import write_json
 from tt_ext.utils.memory import tensor_peak
@@ -79,18 +80,20 @@ def documents(config, supervised_from):
 
 
 def our_step(config, device, docs):
-    pair, world = Pair(config, gpu_info(device)), World(device)
-    pair.choose_attention(world)
-    for model in pair.models.values():
-        randomise(model.decoder, device)
-        model.prepare(world)
-    engine = Engine(
-        pair, pair.objectives(device), world, 0, Injector(config.guard.inject, pair.student, None)
+    # As a real run, but with no checkpoint to read.
+    checks = ("models", "loss", "attention")
+    run = build_run(
+        config,
+        World(device),
+        dataclasses.replace(PLANNING, checks=checks, load="nothing", checks_files=False),
     )
-    optimizing = Optimizing(config, pair.student, 1000)
+    for role, model in run.models.items():
+        randomise(model.module, device)
+        model.prepare(run.load_options(role))
+    optimizing = ScheduledOptimizer(config, run.student.trainable().values(), 1000)
 
     def step():
-        metrics = TrainingStep(engine, 1, {0: [docs]}, count_tokens([docs]), True).attempt(pair.mode)
+        metrics = TrainingStep(run, 1, {0: [docs]}, count_tokens([docs]), True).forward_backward(run.mode)
         optimizing.update(metrics.grad_norm)
         optimizing.advance()
         return metrics.class_loss

@@ -66,7 +66,7 @@ def checkpoints(output):
 
 def spoil_teacher(monkeypatch, first_step, spoil):
     """From that step on, for every batch: also for those on which the guard scores the weights."""
-    now, attempt, readout = [0], TrainingStep.attempt, LiveTeacher.readout
+    now, attempt, readout = [0], TrainingStep.forward_backward, LiveTeacher.output
 
     def noting(step, *args):
         now[0] = step.number
@@ -78,8 +78,8 @@ def spoil_teacher(monkeypatch, first_step, spoil):
             spoil(found.hidden)
         return found
 
-    monkeypatch.setattr(TrainingStep, "attempt", noting)
-    monkeypatch.setattr(LiveTeacher, "readout", spoiled)
+    monkeypatch.setattr(TrainingStep, "forward_backward", noting)
+    monkeypatch.setattr(LiveTeacher, "output", spoiled)
 
 
 def test_five_odd_rows_cost_only_themselves(run, capsys):
@@ -204,16 +204,16 @@ def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):
 
 
 def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, monkeypatch):
-    attempt = TrainingStep.attempt
-    monkeypatch.setattr("tt_ext.guard.incidents.Incidents.write", lambda *_: None)
+    attempt = TrainingStep.forward_backward
+    monkeypatch.setattr("tt_ext.guard.incidents.IncidentWriter.write", lambda *_: None)
 
     def failing_unless(is_healthy):
         def patched(step, *args):
             metrics = attempt(step, *args) if is_healthy(step.number) else None
-            step._sums = torch.zeros(2)
+            step.local_terms = {"class_loss": torch.zeros(())}
             return metrics or StepMetrics(math.nan, math.nan, math.nan, math.nan, 1)
 
-        monkeypatch.setattr(TrainingStep, "attempt", patched)
+        monkeypatch.setattr(TrainingStep, "forward_backward", patched)
 
     settings = (run.data(prose(210)), *IN_ORDER, "guard.retry=False", "guard.spike_window=8")
     failing_unless(lambda step: step % 2)

@@ -24,11 +24,12 @@ from tt_ext.commands.drill.toys import write_toy
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard import policy
-from tt_ext.guard.injection import Injector
+from tt_ext.guard.injection import FaultInjector
 from tt_ext.guard.scaler import LossScaler
 from tt_ext.losses import closed_form
 
 RESUME = "resume_from_checkpoint=True"
+NEVER_DUE = inject("student_nan", step=99)  # It only installs the injector, for a test to patch.
 
 
 def checkpoint(output, step):
@@ -63,21 +64,21 @@ def test_a_skipped_step_leaves_weights_and_optimizer_bit_for_bit(run, fault):
 def test_a_finite_gradient_whose_square_overflows_is_skipped_and_named(run, monkeypatch):
     def enlarge(injector, step, _ranks):
         if step == 2:
-            injector.student.trained()["norm.scale"].grad.fill_(1e20)
+            injector.student.trainable()["norm.scale"].grad.fill_(1e20)
 
-    monkeypatch.setattr(Injector, "after_backward", enlarge)
-    output = run(ALL_WEIGHTS)
+    monkeypatch.setattr(FaultInjector, "after_backward", enlarge)
+    output = run(ALL_WEIGHTS, NEVER_DUE)
     assert "norm.scale is so large" in output.incident(2)["verdict"]
     assert_same_weights(output, run(ALL_WEIGHTS, "max_steps=1"))
 
 
 def test_nan_in_the_head_gradient_under_a_finite_loss_stops_after_repeats(run, monkeypatch):
     def spoil(injector, *_):
-        injector.student.trained()["tok_embeddings.weight"].grad[3, 3] = torch.nan
+        injector.student.trainable()["tok_embeddings.weight"].grad[3, 3] = torch.nan
 
-    monkeypatch.setattr(Injector, "after_backward", spoil)
+    monkeypatch.setattr(FaultInjector, "after_backward", spoil)
     with pytest.raises(UserError, match=r"(?s)step 4: more than.*loss is finite.*tok_embeddings.weight"):
-        run(ALL_WEIGHTS, "guard.max_skipped_steps=3", "max_steps=9")
+        run(ALL_WEIGHTS, NEVER_DUE, "guard.max_skipped_steps=3", "max_steps=9")
 
 
 def test_a_component_at_fault_again_and_again_stays_off_across_a_resume(run, capsys):

@@ -31,7 +31,7 @@ def test_it_fits_shared_memory_and_spills_no_register(capability, name, tmp_path
     )
     dtype = torch.float16 if capability < (8, 0) else torch.bfloat16
     logits = [torch.empty(2, width, dtype=dtype) for width in (151_936, 152_064)]
-    for settings in (Divergence(name, 2.0, vocabulary=151_665), Divergence(name)):
+    for settings in (Divergence(name, 2.0, shared_vocab_size=151_665), Divergence(name)):
         on_triton.loss_and_gradient(*logits, torch.zeros(2).long(), settings, (0.5, 0.5))
 
     assert len(kernels) == 2

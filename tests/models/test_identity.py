@@ -7,11 +7,11 @@ from support.runs import CONFIG, edit_json
 from support.stock import stock_config
 
 from tt_ext.config.loading import load_config
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.models.build import build_model
 
 
 def identity(config, overrides):
-    found = Model(load_config(config, overrides), "model", torch.float32).identity()
+    found = build_model(load_config(config, overrides), "model", torch.float32).identity()
     assert json.loads(json.dumps(found)) == found
     return found
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from support import oracle
+from support.building import built
 from support.runs import (
     ALL_WEIGHTS,
-    CONFIG,
     PLAIN_SGD,
     Output,
     chat,
@@ -22,13 +22,11 @@ from support.stock import stock_config
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.replay.command import replay
-from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.models.interface import forward
+from tt_ext.models.torchtune.causal_lm import TorchtuneCausalLM
 from tt_ext.training import distill
-from tt_ext.training.setup import Pair
 
 LORA = "model.lora_rank=16"
 
@@ -55,17 +53,16 @@ def test_bf16_gains_what_fp32_does_at_a_small_rate(run, toys, tmp_path, trained)
 
 
 @pytest.mark.parametrize("trained", [LORA, ALL_WEIGHTS])
-def test_only_trained_tensors_are_fp32_and_compute_is_bf16(toys, trained):
-    pair = Pair(load_config(CONFIG, toys.settings("unused", "dtype=bf16", trained)), None)
-    pair.load(World(torch.device("cpu")), seed=0)
+def test_only_trained_tensors_are_fp32_and_compute_is_bf16(toys, tmp_path, trained):
+    run = built(toys, tmp_path, "dtype=bf16", trained)
     outputs = set()
-    for module in pair.student.decoder.layers.modules():
+    for module in run.student.decoder.layers.modules():
         module.register_forward_hook(lambda _module, _args, output: outputs.add(output[0].dtype))
     batch = Batch.of([document(list(range(9)), [True] * 9)], torch.device("cpu"))
-    logits = pair.student.readout(batch, pair.mode).logits()
+    logits = forward(run.student, batch, run.mode).logits()
     logits.sum().backward()
     assert outputs | {logits.dtype} == {torch.bfloat16}
-    for model in pair.models.values():
+    for model in run.models.values():
         for p in model.decoder.parameters():
             assert (p.dtype, p.grad is not None and p.grad.dtype) == (
                 (torch.float32, torch.float32) if p.requires_grad else (torch.bfloat16, False)
@@ -97,11 +94,11 @@ def test_stock_builders_train_in_bf16(toys, tmp_path, option):
 
 def test_a_checkpoint_and_an_incident_in_bf16_load_into_master_weights(run, monkeypatch):
     """Runs of earlier releases trained, and so stored, bf16 tensors."""
-    build = Model.__init__
+    build = TorchtuneCausalLM.__init__
 
     def without_master_weights(model, *args, **kwargs):
         build(model, *args, **kwargs)
-        for parameter in model.trained().values():
+        for parameter in model.trainable().values():
             parameter.data = parameter.data.bfloat16()
 
     def stored(step):
@@ -111,7 +108,7 @@ def test_a_checkpoint_and_an_incident_in_bf16_load_into_master_weights(run, monk
 
     settings = ("dtype=bf16", "optimizer.lr=0.01", inject("student_nan", step=2))
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "__init__", without_master_weights)
+        patch.setattr(TorchtuneCausalLM, "__init__", without_master_weights)
         output = run(*settings, "max_steps=3", into="old")
     incident = output.folder / "incidents/step_2"
     assert stored(3) == {torch.bfloat16}

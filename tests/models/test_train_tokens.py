@@ -6,16 +6,16 @@ import peft
 import pytest
 import torch
 from support import oracle
-from support.runs import CONFIG, PLAIN_SGD, chat, demo_chats, edit_weights, weights_in
+from support.building import built
+from support.runs import PLAIN_SGD, chat, demo_chats, edit_weights, weights_in
 
 from tt_ext import models
 from tt_ext.commands.drill.toys import write_toy
-from tt_ext.config.loading import load_config
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.models.weights import HFWeights
-from tt_ext.training.setup import Pair
+from tt_ext.training.preflight.purposes import Recorded
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 WORLD = World(torch.device("cpu"))
@@ -108,20 +108,17 @@ def test_a_resume_goes_on_with_the_rows(run, tmp_path):
 
 def test_recorded_ids_replace_auto_and_must_match_a_list(toys, tmp_path):
     def chosen(setting, recorded):
-        overrides = toys.settings("unused", f"student={student}", f"model.train_tokens={setting}")
-        pair = Pair(load_config(CONFIG, overrides), None)
-        pair.choose_train_tokens(pair.checked_tokenizer(), [], WORLD, recorded)
-        return pair.student
+        overrides = (f"student={student}", f"model.train_tokens={setting}")
+        return built(toys, tmp_path, *overrides, recorded=Recorded(train_token_ids=recorded))
 
     student = base_student(tmp_path)
     assert chosen("auto", []).train_token_ids == []
     with pytest.raises(UserError, match=r"gives the ids \[1\], but the run has trained \[2\]"):
         chosen("[1]", [2])
-    model = chosen("auto", [2])
-    model.load(WORLD, seed=0)
-    delta = model.trained()["embedding_rows.delta"]
+    model = chosen("auto", [2]).student
+    delta = model.trainable()["embedding_rows.delta"]
     delta.detach().fill_(1)
-    model.forget_training(seed=0)
+    model.reset(seed=0)
     assert not delta.any()
 
 

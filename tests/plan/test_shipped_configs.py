@@ -56,7 +56,9 @@ def test_the_advice_for_a_smaller_card_makes_it_fit(capsys):
 
 
 def test_running_out_of_memory_ends_with_advice(run, monkeypatch):
-    monkeypatch.setattr(TrainingStep, "accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        TrainingStep, "accumulate_gradients", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     with pytest.raises(
         UserError, match=r"(?s)ran out of memory.*add batch_size=\d gradient_accumulation_steps"
     ):

@@ -47,8 +47,8 @@ def rank_main(settings, events, folder):
     for stream in (1, 2):
         os.dup2(log, stream)
 
-    def disturbed_step(trainer):
-        number, injector = trainer.state.step + 1, trainer.engine.injector
+    def disturbed_step(trainer, *rest):
+        number, injector = trainer.state.step + 1, trainer.run.hooks[0]
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         for event in events:
             done = folder / f"done_{event['step']}"
@@ -60,7 +60,7 @@ def rank_main(settings, events, folder):
             elif (event["step"], event["rank"]) == (number, rank) and not done.exists():
                 done.touch()
                 strike(event, folder / "run", injector)
-        return train_step(trainer)
+        return train_step(trainer, *rest)
 
     Trainer._train_step = disturbed_step
     with plain_errors():

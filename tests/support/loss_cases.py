@@ -17,7 +17,7 @@ def random_logits(rows, widths, seed=0, scale=3.0):
 
 
 def assert_matches_float64(chunk_loss, student, teacher, targets, settings: Divergence, device="cpu"):
-    logits, cut = student.double().requires_grad_(), settings.vocabulary
+    logits, cut = student.double().requires_grad_(), settings.shared_vocab_size
     class_rows = F.cross_entropy(logits, targets, reduction="none")
     kd_rows = oracle.divergence(
         logits[:, :cut], teacher[:, :cut], settings.name, settings.temperature, settings.beta

@@ -136,7 +136,7 @@ def skipping(steps):
     """Replaces the guard by one that skips exactly those steps: the oracle for a run that was disturbed."""
 
     def run(guard, step, _history):
-        metrics = step.attempt(guard.mode)
+        metrics = step.forward_backward(guard.mode)
         guard.stats.updates += step.number not in steps
         return Outcome(metrics, update=step.number not in steps)
 

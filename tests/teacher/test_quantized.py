@@ -1,15 +1,13 @@
 import pytest
 import torch
 from support import oracle
-from support.runs import CONFIG
+from support.building import built
 from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.plan.hardware import listed_gpu
-from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.training.setup import Pair
 from tt_ext.utils.memory import tensor_peak
 
 
@@ -43,6 +41,6 @@ def test_the_full_precision_model_never_exists(tmp_path):
         ("dtype=bf16", "t4", "dtype=fp16"),
     ],
 )
-def test_what_the_card_lacks_is_refused_with_the_way_out(toys, setting, gpu, message):
+def test_what_the_card_lacks_is_refused_with_the_way_out(toys, tmp_path, setting, gpu, message):
     with pytest.raises(UserError, match=message):
-        Pair(load_config(CONFIG, toys.settings("unused", setting)), listed_gpu(gpu))
+        built(toys, tmp_path, setting, gpu=listed_gpu(gpu))

@@ -10,15 +10,18 @@ from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.rollouts import Rollouts
 from tt_ext.generation.sampler import Prompt, Sampler
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.models.build import build_model
+from tt_ext.models.interface import LoadOptions
 from tt_ext.utils.execution_mode import ExecutionMode
 
 HALF = "on_policy={fraction: 0.5, max_new_tokens: 12}"
 
 
 def sampler(toys, folder, temperature, stops=()):
-    model = Model(load_config(CONFIG, toys.settings("unused", f"student={folder}")), "model", torch.float32)
-    model.load(World(torch.device("cpu")), 0)
+    model = build_model(
+        load_config(CONFIG, toys.settings("unused", f"student={folder}")), "model", torch.float32
+    )
+    model.load(LoadOptions(World(torch.device("cpu"))))
     return Sampler(model, torch.arange(TOKENS), stops, temperature)
 
 

@@ -14,7 +14,7 @@ from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.training import distill
-from tt_ext.training.setup import Pair
+from tt_ext.training.trainer import Trainer
 
 SHIPPED = sorted(RECIPES.glob("configs/*/*KD*.yaml"))
 # torchtune's configs say `seed: null`, which draws new adapters at each run.
@@ -117,13 +117,15 @@ def test_a_quantized_student_leaves_the_teacher_as_it_is(toys, tmp_path, monkeyp
     wide = type(toys)(
         write_toy(tmp_path / "wide", hidden_size=256, intermediate_size=256, head_dim=128), toys.teacher
     )
-    pairs, load = [], Pair.load
-    monkeypatch.setattr(Pair, "load", lambda pair, *rest: (pairs.append(pair), load(pair, *rest)))
+    runs, train = [], Trainer.train
+    monkeypatch.setattr(
+        Trainer, "train", lambda trainer, *rest: (runs.append(trainer.run), train(trainer, *rest))
+    )
     distill(stock_config(tmp_path, wide, model={"quantize_base": True}), ["max_steps=1"])
-    student, teacher = (list(pairs[0].models[role].decoder.parameters()) for role in ("student", "teacher"))
+    student, teacher = (list(runs[0].models[role].decoder.parameters()) for role in ("student", "teacher"))
     assert any(isinstance(p, NF4Tensor) for p in student)
     assert all(type(p) is torch.nn.Parameter and not (p.is_meta or p.requires_grad) for p in teacher)
-    assert not pairs[0].teacher.model.decoder.training
+    assert not runs[0].teacher.model.decoder.training
     assert weights_in(tmp_path / "out/final").keys() == weights_in(wide.student).keys()
 
 

@@ -13,9 +13,12 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 
 from tt_ext.distributed.world import World, launcher_store
-from tt_ext.training.preflight.memory import is_out_of_memory
 
 _POLL_SECONDS = 0.2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.report.metrics import MetricsFile
 from tt_ext.utils import files
 
 
@@ -36,18 +35,3 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
 
 def has_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("final", "adapter"))
-
-
-def check_is_free(folder: Path, resuming: bool) -> None:
-    has_checkpoint = any(folder.glob("checkpoints/step_*"))
-    if resuming and has_model(folder) and not has_checkpoint:
-        raise UserError(
-            f"{folder} holds a finished model but no checkpoint to resume from. Choose another output_dir."
-        )
-    if not resuming and (
-        has_checkpoint or has_model(folder) or any(line["step"] for line in MetricsFile(folder).read())
-    ):
-        raise UserError(
-            f"{folder} holds an earlier run. Add resume_from_checkpoint=True to continue it, "
-            "or choose another output_dir."
-        )

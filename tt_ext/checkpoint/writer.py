@@ -14,11 +14,11 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
+from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints, cause_of, tensors_to_store
 from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
-from tt_ext.checkpoint.resume import FORMAT_VERSION, Checkpoints, cause_of, tensors_to_store
 from tt_ext.distributed import shards
-from tt_ext.models.torchtune.loading import is_finite
 from tt_ext.utils import files
+from tt_ext.utils.tensors import is_finite
 
 T = TypeVar("T")
 
@@ -44,12 +44,12 @@ class CheckpointWriter:
         self,
         step: int,
         state: dict[str, Any],
-        trained: dict[str, nn.Parameter],
+        trainable: dict[str, nn.Parameter],
         optimizer: torch.optim.Optimizer,
         keep: Collection[int],
     ) -> Future[None]:
         """Returns once the tensors are copied. Checkpoints in `keep` stay, however old they are."""
-        tensors, slots = tensors_to_store(trained, optimizer)
+        tensors, slots = tensors_to_store(trainable, optimizer)
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         record = {"format_version": FORMAT_VERSION, "step": step, **state, "optimizer_slots": slots}
         return self._thread.submit(self._write, step, record, copies, keep)

@@ -1,20 +1,17 @@
 """What `tune run tt_ext/cache_teacher` does."""
 
-import dataclasses
 from pathlib import Path
 
 from tt_ext.checkpoint import output_dir
-from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
-from tt_ext.data.prepare import prepare_data
 from tt_ext.distributed.world import join_world
 from tt_ext.errors import UserError
 from tt_ext.teacher.cache.builder import CacheBuilder
-from tt_ext.teacher.cache.storage import stored_labels_version
-from tt_ext.teacher.live import LiveTeacher
-from tt_ext.training.setup import Pair
-from tt_ext.utils.device import gpu_info
+from tt_ext.training.preflight.purposes import CACHING
+from tt_ext.training.setup import build_run
 from tt_ext.utils.logging import logger
+
+_DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
 
 
 def cache_teacher(config: Config) -> None:
@@ -23,20 +20,19 @@ def cache_teacher(config: Config) -> None:
         raise UserError("Name the folder for the cache: teacher_cache=DIR")
     folder = Path(config.teacher_cache).expanduser()
     with join_world(config.device, config.hang_timeout_minutes) as world, output_dir.claimed(folder, world):
-        unpinned = dataclasses.replace(config, teacher_cache=None)
-        live, _ = world.on_main(lambda: with_pinned_revisions(unpinned, None))
-        config = dataclasses.replace(live, teacher_cache=config.teacher_cache)
-        pair = Pair(live, gpu_info(world.device))
-        assert isinstance(pair.teacher, LiveTeacher)
-        tokenizer = pair.checked_tokenizer()
-        data = prepare_data(config, tokenizer, folder / ".tokens", world, None, stored_labels_version(config))
-        pair.check_data(tokenizer, data.corpora)
+        run = build_run(config, world, CACHING, scratch=folder)
         builder = CacheBuilder(
-            config, pair.teacher, data.everything, pair.fit.real_tokens, world, data.labels_version
+            run.config,
+            run.models["teacher"],
+            run.data.everything,
+            run.vocab.num_real_tokens,
+            world,
+            run.data.labels_version,
         )
-        missing = builder.plan(tokenizer)
+        missing = builder.plan(run.tokenizer)
         if any(world.gather(builder.needs_teacher(missing))):
-            pair.choose_attention(world, ["teacher"])
-            pair.teacher.load(world)
-            builder.build(missing, pair.mode, config.batch_size * (tokenizer.max_seq_len or 2048))
+            run.teacher.load(run.load_options("teacher"))
+            builder.build(
+                missing, run.mode, config.batch_size * (run.tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS)
+            )
         logger.info(f"The teacher cache is ready. Train with teacher_cache={folder}")

@@ -7,65 +7,87 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
+from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import document
+from tt_ext.distributed.world import World
 from tt_ext.generation.kv_cache import KVCache
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.models.interface import CausalLM
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: np.ndarray
-    uniforms: (
-        np.ndarray
-    )  # a number in [0, 1) for each token that it may get, so no sample depends on its batch
+    # One random number in [0, 1) for each token that it may generate, so that no sample depends on its batch.
+    uniforms: np.ndarray
 
 
 @dataclass(frozen=True)
 class Sampler:
     """Use it inside the model's `evaluating` and `gathered`."""
 
-    model: Model
-    allowed: Tensor  # the ids that may be drawn, on the model's device
+    model: CausalLM
+    allowed_ids: Tensor  # on the model's device
     stop_ids: Collection[int]
     temperature: float  # 0 takes the likeliest token
 
+    @classmethod
+    def of(
+        cls,
+        model: CausalLM,
+        tokenizer: Tokenizer,
+        allowed_ids: Sequence[int],
+        temperature: float,
+        world: World,
+    ) -> "Sampler":
+        # Each of torchtune's tokenizers has its own names for its end tokens.
+        ends = [getattr(tokenizer, name, None) for name in ("eos_id", "end_of_turn_id", "im_end_id")]
+        stop_ids = {token for token in (*getattr(tokenizer, "stop_tokens", ()), *ends) if token is not None}
+        return cls(model, torch.tensor(allowed_ids, device=world.device), stop_ids, temperature)
+
     def complete(self, prompts: Sequence[Prompt], mode: ExecutionMode) -> list[list[int]]:
         """Each completion has at least one token, and keeps its stop token."""
-        device, mode = self.allowed.device, replace(mode, compile=False)
+        device, mode = self.allowed_ids.device, replace(mode, compile=False)
         batch = Batch.of([document(p.tokens, np.zeros(len(p.tokens))) for p in prompts], device)
         cache = KVCache(batch.lengths, max((len(prompt.uniforms) for prompt in prompts), default=0))
-        last_rows = batch.expand_index[np.cumsum(batch.lengths) - 1]
-        logits = self.model.read_rows(
-            batch.tokens, batch.positions, last_rows, batch.layout(cache), mode
-        ).logits()
+        last_tokens = batch.expand_index[np.cumsum(batch.lengths) - 1]
+        logits = self._logits(replace(batch, loss_indices=last_tokens), batch.layout(cache), mode)
         completions: list[list[int]] = [[] for _ in prompts]
-        running = list(range(len(prompts)))
+        running = list(range(len(prompts)))  # by slot of the KV cache: its prompt
         while running:
             drawn = self._draw(logits, [prompts[n].uniforms[len(completions[n])] for n in running])
-            going = []
+            unfinished = []
             for slot, (number, token) in enumerate(zip(running, drawn.tolist(), strict=True)):
                 completions[number].append(token)
                 if token not in self.stop_ids and len(completions[number]) < len(prompts[number].uniforms):
-                    going.append(slot)
-            if not going:
+                    unfinished.append(slot)
+            if not unfinished:
                 break
-            if len(going) < len(running):
-                running, drawn = [running[slot] for slot in going], drawn[going]
-                cache.keep(going)
-            positions = cache.next_token(device)
-            rows = torch.arange(len(running), device=device)
-            logits = self.model.read_rows(drawn[None], positions[None], rows, cache, mode).logits()
+            if len(unfinished) < len(running):
+                running, drawn = [running[slot] for slot in unfinished], drawn[unfinished]
+                cache.keep(unfinished)
+            positions, every_token = cache.next_token(device), torch.arange(len(running), device=device)
+            new_tokens = replace(
+                batch, tokens=drawn[None], positions=positions[None], loss_indices=every_token
+            )
+            logits = self._logits(new_tokens, cache, mode)
         return completions
 
+    def _logits(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
+        hidden = self.model.hidden_states(batch, attention, mode)
+        return self.model.head(mode).logits(hidden)
+
     def _draw(self, logits: Tensor, uniforms: list[float]) -> Tensor:
-        logits = logits[:, self.allowed].float()
+        """By inverting the cumulative distribution."""
+        logits = logits[:, self.allowed_ids].float()
         if self.temperature == 0:
-            return self.allowed[logits.argmax(-1)]
+            return self.allowed_ids[logits.argmax(-1)]
         cumulative = (logits / self.temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
-        marks = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-        # NaN logits give some token too; the guard then sees them in the training pass.
-        return self.allowed[
-            torch.searchsorted(cumulative, marks, right=True)[:, 0].clamp(max=len(self.allowed) - 1)
-        ]
+        thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+        # The clamp gives NaN logits some token too. The guard then meets them in the training pass.
+        indices = torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(
+            max=len(self.allowed_ids) - 1
+        )
+        return self.allowed_ids[indices]

@@ -36,6 +36,15 @@ class Symptoms:
     largest_gradient: str | None = None
     huge_weights: list[str] = field(default_factory=list)
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ranks_with_bad_loss": self.ranks_with_bad_loss,
+            "bad_gradients": self.bad_gradients,
+            "ranks_with_bad_gradient": self.ranks_with_bad_gradient,
+            "largest_gradient": self.largest_gradient,
+            "huge_weights": self.huge_weights,
+        }
+
 
 @dataclass(frozen=True)
 class Trial:

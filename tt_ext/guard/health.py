@@ -21,6 +21,24 @@ class StepMetrics(NamedTuple):
     grad_norm: float
     tokens: int
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "loss": self.loss,
+            "class_loss": self.class_loss,
+            "kd_loss": self.kd_loss,
+            "grad_norm": self.grad_norm,
+            "tokens": self.tokens,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "StepMetrics":
+        """Strict JSON has null for what was not finite."""
+        loss, class_loss, kd_loss, grad_norm = (
+            math.nan if record[key] is None else record[key]
+            for key in ("loss", "class_loss", "kd_loss", "grad_norm")
+        )
+        return cls(loss, class_loss, kd_loss, grad_norm, record["tokens"])
+
 
 class SpikeDetector:
     """The recent healthy steps, and the run's first few.
@@ -75,17 +93,10 @@ class SpikeDetector:
 
     def state_dict(self) -> dict[str, Any]:
         lists = {"recent": self.recent, "opening": self.opening, "adopted": self.adopted}
-        return {name: [metrics._asdict() for metrics in measures] for name, measures in lists.items()}
+        return {name: [metrics.to_json() for metrics in measures] for name, measures in lists.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.recent.clear()
-        self.recent.extend(metrics_from_json(record) for record in state["recent"])
-        self.opening = [metrics_from_json(record) for record in state["opening"]]
-        self.adopted = [metrics_from_json(record) for record in state.get("adopted", ())]
-
-
-def metrics_from_json(record: dict[str, Any]) -> StepMetrics:
-    """Strict JSON has null for what was not finite."""
-    return StepMetrics(
-        *(math.nan if record[field] is None else record[field] for field in StepMetrics._fields)
-    )  # type: ignore[arg-type]
+        self.recent.extend(StepMetrics.from_json(record) for record in state["recent"])
+        self.opening = [StepMetrics.from_json(record) for record in state["opening"]]
+        self.adopted = [StepMetrics.from_json(record) for record in state.get("adopted", ())]

@@ -1,6 +1,5 @@
 """incidents/step_N/: one bad step, in JSON and safetensors only. docs/nan.md has the format."""
 
-import dataclasses
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.utils import files
+from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
 
 FORMAT_VERSION = 2
@@ -45,7 +45,7 @@ _SHARD_BYTES = 2**30
 _RECORD_BYTES = 2**20  # Kept free for incident.json, once weights would fill the cap.
 
 
-class Incidents:
+class IncidentWriter:
     def __init__(
         self, output_dir: Path, world: World, cap_gb: float, decode: Callable[[list[int]], str]
     ) -> None:
@@ -57,7 +57,7 @@ class Incidents:
         step: int,
         record: dict[str, Any],
         microbatches: Microbatches,
-        trained: dict[str, Any],
+        trainable: dict[str, Any],
         weights_version: Any,
     ) -> Path | None:
         """Every rank calls it. Trouble with the disk costs the incident, never the run.
@@ -66,8 +66,8 @@ class Incidents:
         """
         target, microbatches_by_rank = self.folder / f"step_{step}", self.world.gather(microbatches)
         last = self._last_weights
-        twin = last[1] if last and last[0] == weights_version else None
-        needed = 0 if twin else sum(p.numel() * p.element_size() for p in trained.values())
+        same_weights = last[1] if last and last[0] == weights_version else None
+        needed = 0 if same_weights else sum(p.numel() * p.element_size() for p in trainable.values())
         room = self.world.on_main(self._room)
         if room < _RECORD_BYTES:
             logger.warning(
@@ -75,12 +75,12 @@ class Incidents:
             )
             return None
         with_weights = needed <= room - _RECORD_BYTES
-        wanted = trained if with_weights and not twin else {}
+        wanted = trainable if with_weights and not same_weights else {}
         tensors = ((name, shards.whole(parameter)) for name, parameter in wanted.items())
         written = self.world.is_main and self._store(
-            target, record, microbatches_by_rank, tensors, twin, with_weights
+            target, record, microbatches_by_rank, tensors, same_weights, with_weights
         )
-        for _ in tensors:  # The other ranks only lend their rows.
+        for _ in tensors:  # The other ranks only take part in the gathers.
             pass
         if not self.world.on_main(lambda: written):
             return None
@@ -99,7 +99,7 @@ class Incidents:
         record: dict[str, Any],
         microbatches_by_rank: list[Microbatches],
         tensors: Iterator[tuple[str, Tensor]],
-        twin: Path | None,
+        same_weights: Path | None,
         with_weights: bool,
     ) -> bool:
         placed = [
@@ -126,7 +126,7 @@ class Incidents:
                 )
                 save_file(arrays, draft / "batch.safetensors")
                 _write_weights(draft, tensors)
-                for file in twin.glob("weights-*") if twin else ():
+                for file in same_weights.glob("weights-*") if same_weights else ():
                     _link(file, draft / file.name)
         except UserError as error:
             logger.warning(str(error))
@@ -146,17 +146,26 @@ def _link(file: Path, target: Path) -> None:
         shutil.copyfile(file, target)
 
 
+def mode_to_json(mode: ExecutionMode) -> dict[str, Any]:
+    return {
+        "compile": mode.compile,
+        "fast_attention": mode.fast_attention,
+        "fused_loss": mode.fused_loss,
+        "precision": mode.precision,
+    }
+
+
 def describe(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "verdict": diagnosis.verdict,
         "cause": diagnosis.cause,
         "fault": diagnosis.fault,
-        "measure": diagnosis.metrics._asdict(),
-        "first_bad_module": diagnosis.first_bad_module and dataclasses.asdict(diagnosis.first_bad_module),
+        "measure": diagnosis.metrics.to_json(),
+        "first_bad_module": diagnosis.first_bad_module and diagnosis.first_bad_module.to_json(),
         "blamed": diagnosis.documents,
-        "symptoms": dataclasses.asdict(diagnosis.symptoms),
-        "route": dataclasses.asdict(diagnosis.mode),
-        "trials": [{"name": t.name, "fault": t.fault, **t.metrics._asdict()} for t in diagnosis.trials],
+        "symptoms": diagnosis.symptoms.to_json(),
+        "route": mode_to_json(diagnosis.mode),
+        "trials": [{"name": t.name, "fault": t.fault, **t.metrics.to_json()} for t in diagnosis.trials],
     }
 
 
@@ -209,6 +218,12 @@ class Incident:
                 doc
             )
         return {rank: list(batches.values()) for rank, batches in microbatches_by_rank.items()}
+
+    def execution_mode(self) -> ExecutionMode:
+        stored = self.record["route"]
+        return ExecutionMode(
+            stored["compile"], stored["fast_attention"], stored["fused_loss"], stored["precision"]
+        )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for file in sorted(self.folder.glob("weights-*.safetensors")):

@@ -1,4 +1,4 @@
-"""Makes the fault that `guard.inject` names, for the drill. Without that block it touches nothing."""
+"""Makes the fault that `guard.inject` names, for the drill. `build_run` installs it only if that key is set."""
 
 import os
 import signal
@@ -15,25 +15,29 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.loader import Microbatches
 from tt_ext.distributed import shards
 from tt_ext.guard.gradients import local_gradients
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.guard.hooks import StepHook
+from tt_ext.models.interface import CausalLM
 
 _SPIKE = 1e4
 _DRIFT = 0.1  # of a slow divergence: the noise that each step adds to the trained weights
 
 
-class Injector:
-    def __init__(self, plan: Injection, student: Model, teacher: Model | None) -> None:
+class FaultInjector(StepHook):
+    def __init__(
+        self, plan: Injection, student: CausalLM, teacher: CausalLM | None, replayed: list[str] | None
+    ) -> None:
+        """`replayed` is set only in a replay, to the documents that the run poisoned."""
         self.plan, self.student = plan, student
-        self.poisoned: list[str] = []  # by origin, so that it can be found when replayed alone
+        self.poisoned = replayed or []  # by origin, so that it can be found when replayed alone
         self._fault: str | None = None  # in force for the batch that is running
-        self._attempts = 0
+        self._attempts = 0 if replayed is None else 1  # In a replay, a one-off fault is already past.
         self._batch: Batch
         if plan.fault == "teacher_nan" and teacher is not None:
-            teacher.decoder.layers[0].register_forward_hook(self._spoil)
+            teacher.blocks()[0].register_forward_hook(self._spoil)
         elif plan.fault == "fast_attention":
             student.attention = self._spoiled(student.attention)
-        elif plan.fault is not None:
-            student.decoder.layers[-1].register_forward_hook(self._spoil)
+        else:
+            student.blocks()[-1].register_forward_hook(self._spoil)
 
     def before_step(self, step: int, rank: int, microbatches: Microbatches) -> Microbatches:
         self._attempts = 0
@@ -45,11 +49,11 @@ class Injector:
             return microbatches
         # These strike all ranks alike.
         if self.plan.fault == "divergence":
-            for parameter in self.student.trained().values():
+            for parameter in self.student.trainable().values():
                 shards.local(parameter).fill_(1e30)
         if self.plan.fault == "slow_divergence":
             generator = torch.Generator().manual_seed(self.plan.step + rank)
-            for weight in map(shards.local, self.student.trained().values()):
+            for weight in map(shards.local, self.student.trainable().values()):
                 weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=_DRIFT)
         if self.plan.fault == "no_labels":
             return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in microbatches]
@@ -65,13 +69,12 @@ class Injector:
 
     def after_backward(self, step: int, ranks: Sequence[int]) -> None:
         if self.plan.fault == "gradient_inf" and any(self._is_due(step, rank) for rank in ranks):
-            local_gradients(self.student.trained().values())[-1].view(-1)[0] = torch.inf
+            local_gradients(self.student.trainable().values())[-1].view(-1)[0] = torch.inf
         self._fault = None
         self._attempts += 1
 
-    def after_replay_starts(self, poisoned: list[str]) -> None:
-        """A replay has the weights that `before_step` left, and a one-off fault is past."""
-        self.poisoned, self._attempts = poisoned, 1
+    def affected_documents(self) -> list[str]:
+        return self.poisoned
 
     def _is_due(self, step: int, rank: int) -> bool:
         return rank == self.plan.rank and 0 <= step - self.plan.step < self.plan.steps

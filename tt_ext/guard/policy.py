@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from tt_ext.config.schema import GuardConfig
 from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, differences, taking
 from tt_ext.guard.divergence import LossTrend, Score, WeightHistory, rollback_target
-from tt_ext.guard.health import SpikeDetector, StepMetrics, metrics_from_json
+from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.guard.scaler import LossScaler
 from tt_ext.guard.tracing import FirstBadModule
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
@@ -21,11 +21,11 @@ class Step(Protocol):
     number: int
     tokens: int
 
-    def attempt(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
+    def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
         """Forward and backward, from no gradient. The gradients stay until the next call."""
 
     def symptoms(self) -> Symptoms:
-        """Of the last attempt."""
+        """Of the last `forward_backward`."""
 
     def locate(self, mode: ExecutionMode) -> FirstBadModule | None: ...
 
@@ -55,10 +55,37 @@ class GuardStats:
     streak: int = 0  # skipped steps in a row
     skipped: int = 0
     recovered: int = 0
-    unlabelled: int = 0
+    unsupervised: int = 0
     updates: int = 0  # that the weights hold now
     rollbacks: int = 0
     rollbacks_at_stop: int = 0  # A run that is resumed after a stop gets `max_rollbacks` anew.
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "faults": dict(self.faults),
+            "switched_off": list(self.switched_off),
+            "streak": self.streak,
+            "skipped": self.skipped,
+            "recovered": self.recovered,
+            "unlabelled": self.unsupervised,
+            "updates": self.updates,
+            "rollbacks": self.rollbacks,
+            "rollbacks_at_stop": self.rollbacks_at_stop,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "GuardStats":
+        return cls(
+            faults=dict(record["faults"]),
+            switched_off=list(record["switched_off"]),
+            streak=record["streak"],
+            skipped=record["skipped"],
+            recovered=record["recovered"],
+            unsupervised=record["unlabelled"],
+            updates=record["updates"],
+            rollbacks=record["rollbacks"],
+            rollbacks_at_stop=record.get("rollbacks_at_stop", 0),
+        )
 
 
 class Guard:
@@ -77,22 +104,22 @@ class Guard:
 
     def forget_losses(self) -> None:
         """For when earlier losses say nothing about later ones, as after a change of the objective."""
-        self.window = SpikeDetector(self.config.spike_window, self.config.spike_factor)
+        self.spikes = SpikeDetector(self.config.spike_window, self.config.spike_factor)
         self.trend = LossTrend(self.config.spike_factor, self.config.spike_window)
         self._recent_skips: dict[int, StepMetrics] = {}  # by step, within the last `spike_window` steps
 
     def run(self, step: Step, history: WeightHistory) -> Outcome:
         if step.tokens == 0:
-            self.stats.unlabelled += 1
+            self.stats.unsupervised += 1
             return Outcome(StepMetrics(0.0, 0.0, 0.0, 0.0, 0))
         mode = self.mode
         metrics = self.attempt(step, mode)
         if not self.config.enabled:
             self.stats.updates += 1
             return Outcome(metrics, update=True)
-        if (fault := self.window.judge(metrics)) is None:
+        if (fault := self.spikes.judge(metrics)) is None:
             return self._after_healthy_step(step, metrics, history)
-        diagnosis = Diagnosis(fault, metrics, mode, step.symptoms(), self.window.state_dict())
+        diagnosis = Diagnosis(fault, metrics, mode, step.symptoms(), self.spikes.state_dict())
         healthy = self._investigate(step, diagnosis)
         if healthy is None or self.config.fatal:
             return self._after_bad_step(step, diagnosis, history)
@@ -113,12 +140,12 @@ class Guard:
 
     def attempt(self, step: Step, mode: ExecutionMode) -> StepMetrics:
         if mode.precision == "fp16":
-            return self.scaler.run(lambda scale: step.attempt(mode, scale))
-        return step.attempt(mode)
+            return self.scaler.run(lambda scale: step.forward_backward(mode, scale))
+        return step.forward_backward(mode)
 
     def trial(self, name: str, step: Step, mode: ExecutionMode) -> Trial:
         metrics = self.attempt(step, mode)
-        return Trial(name, mode, metrics, self.window.judge(metrics))
+        return Trial(name, mode, metrics, self.spikes.judge(metrics))
 
     def _investigate(self, step: Step, diagnosis: Diagnosis) -> StepMetrics | None:
         """Fills in the diagnosis. If it returns a measure, the step holds that healthy pass's gradients."""
@@ -152,7 +179,7 @@ class Guard:
             is_best = all(current.loss <= score.loss for score in earlier.values())
             self.trend.accept_rise(metrics.loss, is_best)
             return self._update(metrics)
-        diagnosis = Diagnosis("rising loss", metrics, self.mode, Symptoms(), self.window.state_dict())
+        diagnosis = Diagnosis("rising loss", metrics, self.mode, Symptoms(), self.spikes.state_dict())
         self.stats.skipped += 1
         return self._roll_back(diagnosis, target, self._spent_skip_budget())
 
@@ -171,9 +198,9 @@ class Guard:
             if (target := self._rollback_target(current, history.score_earlier())) is not None:
                 return self._roll_back(diagnosis, target, self._spent_skip_budget())
         # If batches that were healthy now spike too, the teacher or the device has changed, not the data.
-        is_new_normal = bool(spikes) and current is not None and self.window.is_usual(current.loss)
+        is_new_normal = bool(spikes) and current is not None and self.spikes.is_usual(current.loss)
         if is_new_normal:
-            self.window.adopt(spikes)
+            self.spikes.adopt(spikes)
             self._recent_skips, stats.streak = {}, 0
         if reason := self._spent_skip_budget():
             return self._stop(Outcome(metrics, diagnosis=diagnosis), reason)
@@ -191,7 +218,7 @@ class Guard:
         return rollback_target(current, earlier, self.config.spike_factor)
 
     def _update(self, metrics: StepMetrics, diagnosis: Diagnosis | None = None) -> Outcome:
-        self.window.accept(metrics)
+        self.spikes.accept(metrics)
         self.trend.add(metrics.loss)
         self.stats.streak = 0
         self.stats.updates += 1
@@ -248,31 +275,31 @@ class Guard:
     def rewind(self, state: dict[str, Any] | None) -> None:
         """After a rollback: judge by the losses that the restored weights had. None is the initial weights."""
         self.forget_losses()
-        self.stats.updates = state["tally"]["updates"] if state else 0
+        self.stats.updates = GuardStats.from_json(state["tally"]).updates if state else 0
         if state:
             self._load_losses(state)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "window": self.window.state_dict(),
+            "window": self.spikes.state_dict(),
             "trend": self.trend.state_dict(),
-            "recent_skips": {str(step): metrics._asdict() for step, metrics in self._recent_skips.items()},
-            "scaler": dict(vars(self.scaler)),
-            "tally": vars(self.stats) | {"switched_off": list(self.stats.switched_off)},
+            "recent_skips": {str(step): metrics.to_json() for step, metrics in self._recent_skips.items()},
+            "scaler": self.scaler.to_json(),
+            "tally": self.stats.to_json(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_losses(state)
-        self._recent_skips = {int(n): metrics_from_json(m) for n, m in state.get("recent_skips", {}).items()}
-        self.scaler = LossScaler(**state["scaler"])
-        self.stats = GuardStats(
-            **{key: value for key, value in state["tally"].items() if key != "distrusted"}
-        )
+        self._recent_skips = {
+            int(n): StepMetrics.from_json(m) for n, m in state.get("recent_skips", {}).items()
+        }
+        self.scaler = LossScaler.from_json(state["scaler"])
+        self.stats = GuardStats.from_json(state["tally"])
 
     def _load_losses(self, state: dict[str, Any]) -> None:
-        self.window.load_state_dict(state["window"])
+        self.spikes.load_state_dict(state["window"])
         if "trend" in state:
             self.trend.load_state_dict(state["trend"])
         else:  # Format version 1 has no trend, but the window holds the losses to rebuild it from.
-            for metrics in self.window.recent:
+            for metrics in self.spikes.recent:
                 self.trend.add(metrics.loss)

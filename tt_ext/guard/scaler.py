@@ -13,7 +13,14 @@ _GROW_AFTER = 1000  # steps with no overflow
 @dataclass
 class LossScaler:
     scale: float = _HIGHEST
-    calm_steps: int = 0
+    steps_without_overflow: int = 0
+
+    def to_json(self) -> dict[str, float]:
+        return {"scale": self.scale, "calm_steps": self.steps_without_overflow}
+
+    @classmethod
+    def from_json(cls, record: dict[str, float]) -> "LossScaler":
+        return cls(record["scale"], int(record["calm_steps"]))
 
     def run(self, attempt: Callable[[float], StepMetrics]) -> StepMetrics:
         """Lowers the scale until the gradient is finite. If no scale helps, that is a real fault."""
@@ -24,8 +31,8 @@ class LossScaler:
                 break
             scale = max(1.0, scale / 4)
         if math.isfinite(metrics.grad_norm):
-            self.calm_steps = self.calm_steps + 1 if scale == self.scale else 0
+            self.steps_without_overflow = self.steps_without_overflow + 1 if scale == self.scale else 0
             self.scale = scale
-            if self.calm_steps >= _GROW_AFTER:
-                self.scale, self.calm_steps = min(_HIGHEST, 2 * scale), 0
+            if self.steps_without_overflow >= _GROW_AFTER:
+                self.scale, self.steps_without_overflow = min(_HIGHEST, 2 * scale), 0
         return metrics

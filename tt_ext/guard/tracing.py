@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from tt_ext.data.batch import Batch
-from tt_ext.models.torchtune.loading import is_finite
+from tt_ext.guard.hooks import StepHook
+from tt_ext.utils.tensors import is_finite
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,17 @@ class FirstBadModule:
     module: str
     direction: Literal["forward", "backward"]
     rank: int = 0
-    documents: list[str] = field(
-        default_factory=list
-    )  # those that it touched, if it spared others beside them
+    # The documents with a non-finite value there, if others in the batch had none.
+    documents: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "module": self.module,
+            "direction": self.direction,
+            "rank": self.rank,
+            "documents": self.documents,
+        }
 
 
 def earliest(culprits: Iterable[FirstBadModule | None]) -> FirstBadModule | None:
@@ -34,12 +43,13 @@ def earliest(culprits: Iterable[FirstBadModule | None]) -> FirstBadModule | None
     )
 
 
-class Tracer:
-    """Set `batch` and `rank` before each forward pass."""
-
+class Tracer(StepHook):
     batch: Batch
     rank: int
     first: FirstBadModule | None = None
+
+    def before_batch(self, step: int, rank: int, batch: Batch) -> None:
+        self.batch, self.rank = batch, rank
 
     @contextmanager
     def watching(self, models: Mapping[str, nn.Module]) -> Iterator[None]:

@@ -6,8 +6,8 @@ Below, s and t are the student's and the teacher's probabilities at the temperat
 import torch
 from torch import Tensor
 
-from tt_ext.losses.objective import ChunkResult, LossWeights
-from tt_ext.losses.reference import LOG_ZERO, Divergence, at_least_fp32
+from tt_ext.losses.objective import LOG_ZERO, ChunkResult, LossWeights
+from tt_ext.losses.reference import Divergence, at_least_fp32
 
 _BLOCK_VALUES = 2**19
 
@@ -16,42 +16,46 @@ def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
     """As `reference.loss_and_gradient`, but it may overwrite both sets of logits."""
-    temperature, width = divergence.temperature, divergence.vocabulary or student.shape[1]
+    temperature, shared_vocab_size = divergence.temperature, divergence.shared_vocab_size or student.shape[1]
     student = at_least_fp32(student)
     # The common case needs one softmax of the student for both terms.
-    shared = temperature == 1 and width == student.shape[1]
-    tempered = None if shared else _log_softmax_(student[:, :width] / temperature)
+    shares_softmax = temperature == 1 and shared_vocab_size == student.shape[1]
+    tempered = None if shares_softmax else _log_softmax_(student[:, :shared_vocab_size] / temperature)
     log_p = _log_softmax_(student)
-    class_rows = -log_p.gather(1, targets[:, None])[:, 0]
+    class_losses = -log_p.gather(1, targets[:, None])[:, 0]
     p = log_p.exp()
     log_s, s = (log_p, p) if tempered is None else (tempered, tempered.exp())
-    log_t = at_least_fp32(teacher[:, :width])
+    log_t = at_least_fp32(teacher[:, :shared_vocab_size])
     log_t = _log_softmax_(log_t if temperature == 1 else log_t.div_(temperature))
 
-    rows, grad_logits = _DIVERGENCES[divergence.name](
+    losses, grad_logits = _DIVERGENCES[divergence.name](
         s, log_s.clamp_(min=LOG_ZERO), log_t.clamp_(min=LOG_ZERO), divergence.beta
     )
-    kd_rows = rows * temperature**2
+    kd_losses = losses * temperature**2
     if weights is None:
-        return class_rows, kd_rows, None
+        return class_losses, kd_losses, None
     class_weight, kd_weight = weights
     gradient = p.scatter_add_(1, targets[:, None], p.new_full((len(p), 1), -1.0)).mul_(class_weight)
-    gradient[:, :width].add_(grad_logits, alpha=kd_weight * temperature)
-    return class_rows, kd_rows, gradient
+    gradient[:, :shared_vocab_size].add_(grad_logits, alpha=kd_weight * temperature)
+    return class_losses, kd_losses, gradient
 
 
 def by_blocks(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
-    """For the CPU: so few rows at a time that every pass stays in its cache. The gradient replaces `student`."""
+    """For the CPU: a few tokens at a time, so that they stay in its cache. The gradient replaces `student`."""
     size, terms = max(torch.get_num_threads(), _BLOCK_VALUES // student.shape[1]), []
-    for ours, theirs, wanted in zip(*(x.split(size) for x in (student, teacher, targets)), strict=True):
-        class_rows, kd_rows, gradient = loss_and_gradient(ours, theirs, wanted, divergence, weights)
-        terms.append((class_rows, kd_rows))
+    for student_block, teacher_block, target_block in zip(
+        *(x.split(size) for x in (student, teacher, targets)), strict=True
+    ):
+        class_losses, kd_losses, gradient = loss_and_gradient(
+            student_block, teacher_block, target_block, divergence, weights
+        )
+        terms.append((class_losses, kd_losses))
         if gradient is not None:
-            ours.copy_(gradient)
-    class_rows, kd_rows = (torch.cat(term) for term in zip(*terms, strict=True))
-    return class_rows, kd_rows, None if weights is None else student
+            student_block.copy_(gradient)
+    class_losses, kd_losses = (torch.cat(term) for term in zip(*terms, strict=True))
+    return class_losses, kd_losses, None if weights is None else student
 
 
 def _log_softmax_(logits: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def _log_softmax_(logits: Tensor) -> Tensor:
     return torch.log_softmax(logits, -1, out=logits)
 
 
-# Each returns the divergence by row and its gradient in the tempered logits.
+# Each returns the divergence by token and its gradient in the tempered logits.
 # It may overwrite log_s and log_t, but not s.
 
 
@@ -78,15 +82,15 @@ def _jsd(s: Tensor, log_s: Tensor, log_t: Tensor, beta: float) -> tuple[Tensor, 
     t = log_t.exp()
     # Where the mixture underflows, s and t are 0 too, so any finite log will do.
     log_m = s.mul(1 - beta).add_(t, alpha=beta).clamp_(min=torch.finfo(s.dtype).tiny).log_()
-    student_rows, grad_logits = _expectation(s, log_s.sub_(log_m))
-    teacher_rows = -log_m.sub_(log_t).mul_(t).sum(-1)
-    return beta * teacher_rows + (1 - beta) * student_rows, grad_logits.mul_(1 - beta)
+    student_kl, grad_logits = _expectation(s, log_s.sub_(log_m))
+    teacher_kl = -log_m.sub_(log_t).mul_(t).sum(-1)
+    return beta * teacher_kl + (1 - beta) * student_kl, grad_logits.mul_(1 - beta)
 
 
 def _tvd(s: Tensor, log_s: Tensor, log_t: Tensor, _beta: float) -> tuple[Tensor, Tensor]:
     gap = torch.sub(s, log_t.exp_(), out=log_t)
-    rows = torch.abs(gap, out=log_s).sum(-1) / 2
-    return rows, _expectation(s, gap.sign_().mul_(0.5))[1]
+    losses = torch.abs(gap, out=log_s).sum(-1) / 2
+    return losses, _expectation(s, gap.sign_().mul_(0.5))[1]
 
 
 def _expectation(s: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""From the `loss` and `kd_loss` components to an objective: fused if ours equals them, else on logits."""
+"""From the `loss` and `kd_loss` components to an objective: fused where an equal fused form exists, else on logits."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,14 @@ from torchtune.modules import loss as stock
 from tt_ext.losses import reference
 from tt_ext.losses.distill_loss import DistillLoss
 from tt_ext.losses.fused import ChunkLoss, FusedObjective
-from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective
+from tt_ext.losses.objective import (
+    HiddenStates,
+    LossOutput,
+    LossWeights,
+    Objective,
+    TeacherOutput,
+    teacher_logits,
+)
 from tt_ext.losses.reference import Divergence
 from tt_ext.utils.logging import logger
 
@@ -29,18 +36,18 @@ class Objectives(NamedTuple):
 
 
 def choose_objectives(
-    class_loss: Loss, kd_loss: Loss, vocabulary: int | None, fastest: Callable[[Divergence], ChunkLoss]
+    class_loss: Loss, kd_loss: Loss, shared_vocab_size: int | None, fastest: Callable[[Divergence], ChunkLoss]
 ) -> Objectives:
-    """The divergence is taken over the first `vocabulary` tokens, or all."""
-    ours = _as_distill_loss(kd_loss)
-    if ours is None or not _is_plain_cross_entropy(class_loss):
-        other = kd_loss if ours is None else class_loss
+    """The divergence is taken over the first `shared_vocab_size` tokens, or all."""
+    distill_loss = _as_distill_loss(kd_loss)
+    if distill_loss is None or not _is_plain_cross_entropy(class_loss):
+        other = kd_loss if distill_loss is None else class_loss
         logger.info(
             f"Loss: {_name(other)} has no fused form, so it gets whole logits, which take more memory."
         )
-        on_logits = LogitsObjective(class_loss, ours or kd_loss, vocabulary)
+        on_logits = LogitsObjective(class_loss, distill_loss or kd_loss, shared_vocab_size)
         return Objectives(on_logits, on_logits)
-    if ours is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
+    if distill_loss is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
         logger.info(
             f"Loss: using the fused loss, which has the gradient of {_name(class_loss)} and {_name(kd_loss)}."
         )
@@ -48,8 +55,8 @@ def choose_objectives(
         logger.info(
             "Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy."
         )
-    divergence = dataclasses.replace(ours.divergence, vocabulary=vocabulary)
-    fused = FusedObjective(divergence, ours.chunk_size, fastest(divergence))
+    divergence = dataclasses.replace(distill_loss.divergence, shared_vocab_size=shared_vocab_size)
+    fused = FusedObjective(divergence, distill_loss.chunk_size, fastest(divergence))
     # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
     safe = dataclasses.replace(fused, chunk_loss=reference.loss_and_gradient, chunk_divisor=4)
     return Objectives(fused, safe)
@@ -57,27 +64,32 @@ def choose_objectives(
 
 @dataclass(frozen=True)
 class LogitsObjective:
-    """Calls the components as torchtune does, on the supervised rows. Each returns a mean per row."""
+    """Calls the components as torchtune does, on the supervised tokens. Each returns a mean per token."""
 
     class_loss: Loss
     kd_loss: Loss
-    vocabulary: int | None
+    shared_vocab_size: int | None
 
     def __call__(
-        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput:
         logits = student.logits().float()
         if len(targets) == 0:
-            # Many losses give NaN for no rows. This zero still reaches every trained weight.
-            return LossOutput(logits.sum(), logits.new_zeros(2, dtype=torch.float64))
+            # Many losses give NaN for no tokens. This zero still reaches every trained weight.
+            return LossOutput(
+                logits.sum(), dict.fromkeys(LossWeights._fields, logits.new_zeros((), dtype=torch.float64))
+            )
         with torch.no_grad():
-            teacher_logits = teacher.logits(student=logits).float()
+            of_teacher = teacher_logits(teacher, logits).float()
         means = [
             _call(self.class_loss, [logits], targets),
-            _call(self.kd_loss, [x[:, : self.vocabulary] for x in (logits, teacher_logits)], targets),
+            _call(self.kd_loss, [x[:, : self.shared_vocab_size] for x in (logits, of_teacher)], targets),
         ]
         sums = torch.stack([mean.double() for mean in means]) * len(targets)
-        return LossOutput(weights[0] * sums[0] + weights[1] * sums[1], sums.detach())
+        return LossOutput(
+            weights[0] * sums[0] + weights[1] * sums[1],
+            dict(zip(LossWeights._fields, sums.detach(), strict=True)),
+        )
 
 
 def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:

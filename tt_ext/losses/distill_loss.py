@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from tt_ext.errors import UserError, suggest
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import HiddenStates
+from tt_ext.losses.objective import HiddenStates, LossWeights
 from tt_ext.losses.reference import Divergence, DivergenceName
 from tt_ext.utils.logging import logger
 
 Logits = Tensor | list[Tensor]
 
 REAL_TOKENS: dict[tuple[int, int], int] = {}
-"""By the two heads' rows. A stock recipe gives the vocabulary check no other way to reach the loss."""
+"""By the two heads' sizes. A stock recipe gives the vocabulary check no other way to reach the loss."""
 
 
 class DistillLoss(nn.Module):
@@ -66,19 +66,23 @@ class DistillLoss(nn.Module):
 
         Returns the mean, or 0 with no labels.
         """
-        count, shares = max(1, int((labels != self.ignore_index).sum())), []
+        count, losses = max(1, int((labels != self.ignore_index).sum())), []
         for student, teacher, targets in in_chunks(labels, student_logits, teacher_logits):
-            # Rows go before any arithmetic, so that nothing at an ignored position can reach the gradient.
+            # Ignored positions are removed before any arithmetic, so that nothing there can reach the gradient.
             kept = targets != self.ignore_index
-            cut = _real_tokens(student.shape[1], teacher.shape[1])
-            objective = FusedObjective(dataclasses.replace(self.divergence, vocabulary=cut), self.chunk_size)
-            ours, theirs = (HiddenStates(logits[kept], torch.clone) for logits in (student, teacher.detach()))
-            shares.append(objective(ours, theirs, targets[kept], (0.0, 1 / count)).loss)
-        return torch.stack(shares).sum().to(torch.promote_types(student.dtype, torch.float32))
+            shared_vocab_size = _real_tokens(student.shape[1], teacher.shape[1])
+            objective = FusedObjective(
+                dataclasses.replace(self.divergence, shared_vocab_size=shared_vocab_size), self.chunk_size
+            )
+            of_student, of_teacher = (
+                HiddenStates(logits[kept], torch.clone) for logits in (student, teacher.detach())
+            )
+            losses.append(objective(of_student, of_teacher, targets[kept], LossWeights(0.0, 1 / count)).loss)
+        return torch.stack(losses).sum().to(torch.promote_types(student.dtype, torch.float32))
 
 
 def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
-    """For each chunk: every model's logits as [rows, vocabulary], then the labels as [rows]."""
+    """For each chunk: every model's logits as [tokens, vocab_size], then the labels as [tokens]."""
     lists = [[x] if isinstance(x, Tensor) else x for x in logits]
     is_whole = len(lists[0]) == 1
     pieces = [labels] if is_whole else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
@@ -86,13 +90,14 @@ def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
         yield *(chunk.reshape(-1, chunk.shape[-1]) for chunk in chunks), piece.flatten()
 
 
-def _real_tokens(student_rows: int, teacher_rows: int) -> int | None:
-    if student_rows == teacher_rows:
+def _real_tokens(student_vocab_size: int, teacher_vocab_size: int) -> int | None:
+    if student_vocab_size == teacher_vocab_size:
         return None
-    if (student_rows, teacher_rows) not in REAL_TOKENS:
-        REAL_TOKENS[student_rows, teacher_rows] = min(student_rows, teacher_rows)
+    if (student_vocab_size, teacher_vocab_size) not in REAL_TOKENS:
+        REAL_TOKENS[student_vocab_size, teacher_vocab_size] = min(student_vocab_size, teacher_vocab_size)
         logger.warning(
-            f"the heads have {student_rows:,} and {teacher_rows:,} rows, and the wider one is cut on trust. "
+            f"the heads have {student_vocab_size:,} and {teacher_vocab_size:,} outputs, "
+            "and the larger is cut to the smaller on trust. "
             "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
         )
-    return REAL_TOKENS[student_rows, teacher_rows]
+    return REAL_TOKENS[student_vocab_size, teacher_vocab_size]

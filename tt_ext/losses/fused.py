@@ -1,4 +1,4 @@
-"""Both heads, the loss and its gradient, a chunk of rows at a time: full logits never exist."""
+"""Both heads, the loss and its gradient, a chunk of tokens at a time: full logits never exist."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from tt_ext.losses import closed_form
-from tt_ext.losses.objective import ChunkResult, HiddenStates, LossOutput, LossWeights
+from tt_ext.losses.objective import (
+    ChunkResult,
+    HiddenStates,
+    LossOutput,
+    LossWeights,
+    TeacherOutput,
+    teacher_logits,
+)
 from tt_ext.losses.reference import Divergence, at_least_fp32
 
 GPU_CHUNK_SIZE, _CPU_CHUNK_SIZE = 1024, 256
@@ -21,52 +28,57 @@ class FusedObjective:
     divergence: Divergence
     chunk_size: int | None = None
     chunk_loss: ChunkLoss = closed_form.loss_and_gradient
-    chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each row
+    chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each token
 
     def __call__(
-        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput:
-        """The weights come in here and not in backward, so half-precision gradients form at their final size."""
+        """`weights` includes the loss scale and is applied here, so that half-precision gradients cannot underflow."""
         hidden = student.hidden
-        inputs = [hidden, *student.trained]
+        inputs = [hidden, *student.trainable]
         training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        # Zeros even with no rows: every rank must bring the same gradients to FSDP's reduction.
+        # Zeros even with no chunk: every rank must bring the same gradients to FSDP's reduction.
         gradients = [at_least_fp32(torch.zeros_like(x)) for x in inputs] if training else []
         sums = hidden.new_zeros(2, dtype=torch.float64)
         size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
         size = max(1, size // self.chunk_divisor)
         for start in range(0, len(targets), size):
-            rows = slice(start, start + size)
-            sums += self._chunk(student, teacher, targets, rows, weights, gradients)
+            chunk = slice(start, start + size)
+            sums += self._chunk(student, teacher, targets, chunk, weights, gradients)
         loss = weights[0] * sums[0] + weights[1] * sums[1]
-        return LossOutput(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, sums)
+        return LossOutput(
+            _KnownGradients.apply(loss, gradients, *inputs) if training else loss,
+            {"class_loss": sums[0], "kd_loss": sums[1]},
+        )
 
     def _chunk(
         self,
         student: HiddenStates,
-        teacher: HiddenStates,
+        teacher: TeacherOutput,
         targets: Tensor,
-        rows: slice,
+        chunk: slice,
         weights: LossWeights,
         gradients: list[Tensor],
     ) -> Tensor:
-        """The chunk's two sums. Adds its share to `gradients`, if there are any."""
-        hidden = student.hidden[rows].detach().requires_grad_(bool(gradients))
+        """The chunk's two sums. Adds its gradients to `gradients`, if there are any."""
+        hidden = student.hidden[chunk].detach().requires_grad_(bool(gradients))
         logits = student.head(hidden)
         with torch.no_grad():
-            class_rows, kd_rows, grad_logits = self.chunk_loss(
+            class_losses, kd_losses, grad_logits = self.chunk_loss(
                 logits.detach(),
-                teacher.logits(rows, logits),
-                targets[rows],
+                teacher_logits(teacher, logits, chunk),
+                targets[chunk],
                 self.divergence,
                 weights if gradients else None,
             )
         if grad_logits is not None:
             # Autograd takes it through the head, so a LoRA head works and a frozen one costs nothing.
-            shares = torch.autograd.grad(logits, [hidden, *student.trained], grad_logits.to(logits.dtype))
-            for total, share in zip([gradients[0][rows], *gradients[1:]], shares, strict=True):
-                total.add_(share)
-        return torch.stack([class_rows, kd_rows]).sum(1, dtype=torch.float64)
+            chunk_gradients = torch.autograd.grad(
+                logits, [hidden, *student.trainable], grad_logits.to(logits.dtype)
+            )
+            for total, gradient in zip([gradients[0][chunk], *gradients[1:]], chunk_gradients, strict=True):
+                total.add_(gradient)
+        return torch.stack([class_losses, kd_losses]).sum(1, dtype=torch.float64)
 
 
 class _KnownGradients(torch.autograd.Function):

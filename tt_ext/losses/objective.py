@@ -1,38 +1,84 @@
-"""What the training step knows of a loss."""
+"""What the training step gives a loss, and what it gets back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+# Stands in for log(0): its exp is 0, and 0 times it is 0, where 0 times -inf is NaN.
+LOG_ZERO = -1e30
 
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """A model's logits at the supervised tokens, not yet multiplied out."""
+    """A model's output at the supervised tokens. The loss applies the head in chunks, to save memory."""
 
-    hidden: Tensor  # [rows, dim]
-    head: Callable[[Tensor], Tensor]  # [n, dim] -> new logits [n, vocabulary]
-    trained: Sequence[Tensor] = ()  # the head's parameters that need a gradient
+    hidden: Tensor  # [tokens, hidden_size]
+    head: Callable[[Tensor], Tensor]  # [n, hidden_size] to new logits [n, vocab_size]
+    trainable: Sequence[Tensor] = ()  # the head's parameters that need a gradient
 
-    def logits(self, rows: slice = slice(None), student: Tensor | None = None) -> Tensor:
-        """A teacher that knows only its top tokens needs the student's logits to fill in the rest."""
-        return self.head(self.hidden[rows])
+    def logits(self, chunk: slice = slice(None)) -> Tensor:
+        return self.head(self.hidden[chunk])
 
 
-LossWeights = tuple[float, float]
-"""What the class loss and the divergence of each row count for."""
+@dataclass(frozen=True)
+class TopK:
+    """A teacher's likeliest tokens at each supervised token, and the total probability of the others."""
 
-ChunkResult = tuple[Tensor, Tensor, Tensor | None]
-"""The class loss and the divergence by row, and the gradient in the student's logits if it was asked for."""
+    ids: Tensor  # [tokens, k]
+    log_probs: Tensor  # [tokens, k + 1], at `temperature`. The last column is the tail's.
+    vocab_size: int
+    temperature: float
+
+    @classmethod
+    def of(cls, logits: Tensor, k: int, temperature: float) -> "TopK":
+        log_probs = (logits.float() / temperature).log_softmax(-1)
+        top, ids = log_probs.topk(k)
+        tail = log_probs.scatter_(1, ids, -torch.inf).logsumexp(-1, keepdim=True)
+        return cls(
+            ids.int(), torch.cat([top, tail], dim=1).clamp_(min=LOG_ZERO), logits.shape[1], temperature
+        )
+
+    def logits_beside(self, student_logits: Tensor, chunk: slice) -> Tensor:
+        """Whole logits, with the tail's probability spread in the student's own proportions.
+
+        Every divergence then equals, in value and gradient, the one over k + 1 outcomes.
+        """
+        ids, log_probs = self.ids[chunk].long(), self.log_probs[chunk]
+        tail = student_logits.detach()[:, : self.vocab_size].float() / self.temperature
+        tail.scatter_(1, ids, LOG_ZERO)
+        tail += log_probs[:, -1:] - tail.logsumexp(-1, keepdim=True)
+        return tail.scatter_(1, ids, log_probs[:, :-1]).mul_(self.temperature)
+
+
+TeacherOutput = HiddenStates | TopK
+
+
+def teacher_logits(teacher: TeacherOutput, student_logits: Tensor, chunk: slice = slice(None)) -> Tensor:
+    return (
+        teacher.logits_beside(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
+    )
+
+
+class LossWeights(NamedTuple):
+    """The factor of each term, for one supervised token."""
+
+    class_loss: float
+    kd_loss: float
 
 
 class LossOutput(NamedTuple):
-    loss: Tensor  # the weighted sum of the two sums; call backward on it
-    sums: Tensor  # float64 [2], detached: class loss and divergence, summed over the rows
+    loss: Tensor  # the weighted sum of the terms; call backward on it
+    terms: dict[str, Tensor]  # by name, each summed over the supervised tokens: detached float64 scalars
+
+
+ChunkResult = tuple[Tensor, Tensor, Tensor | None]
+"""Each token's class loss and divergence, and the gradient in the student's logits if it was asked for."""
 
 
 class Objective(Protocol):
     def __call__(
-        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput: ...

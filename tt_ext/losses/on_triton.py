@@ -17,33 +17,33 @@ def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
     """As `reference.loss_and_gradient`, but the gradient takes the place of the student's logits."""
-    from tt_ext.losses import triton_kernel as distill_loss
+    from tt_ext.losses import triton_kernel
 
     student, teacher, targets = (
         x if x.stride(-1) == 1 else x.contiguous() for x in (student, teacher, targets)
     )
-    class_rows, kd_rows = distill_loss.run(
+    class_losses, kd_losses = triton_kernel.run(
         student,
         teacher,
         targets,
         divergence=divergence.name,
         temperature=divergence.temperature,
         beta=divergence.beta,
-        width=divergence.vocabulary or student.shape[1],
+        width=divergence.shared_vocab_size or student.shape[1],
         weights=weights,
     )
-    return class_rows, kd_rows, None if weights is None else student
+    return class_losses, kd_losses, None if weights is None else student
 
 
 def fastest_chunk_loss(
-    divergence: Divergence, columns: int, dtype: torch.dtype, device: torch.device
+    divergence: Divergence, vocab_size: int, dtype: torch.dtype, device: torch.device
 ) -> ChunkLoss:
-    """For student logits of that width and dtype."""
+    """For student logits of that size and dtype."""
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not is_interpreted:
         return closed_form.by_blocks
     try:
-        failure = _self_check(divergence, columns, dtype, device)
+        failure = _self_check(divergence, vocab_size, dtype, device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # No Triton, no C compiler, an old driver: each has errors of its own.
@@ -57,19 +57,21 @@ def fastest_chunk_loss(
     return loss_and_gradient
 
 
-def _self_check(divergence: Divergence, columns: int, dtype: torch.dtype, device: torch.device) -> str | None:
+def _self_check(
+    divergence: Divergence, vocab_size: int, dtype: torch.dtype, device: torch.device
+) -> str | None:
     generator = torch.Generator().manual_seed(0)
-    logits = (3 * torch.randn(2, 4, columns, generator=generator)).to(device, dtype)
-    targets = torch.randint(columns, (4,), generator=generator).to(device)
+    logits = (3 * torch.randn(2, 4, vocab_size, generator=generator)).to(device, dtype)
+    targets = torch.randint(vocab_size, (4,), generator=generator).to(device)
     found, expected = (
-        chunk_loss(logits[0].clone(), logits[1].clone(), targets, divergence, (0.5, 0.5))
+        chunk_loss(logits[0].clone(), logits[1].clone(), targets, divergence, LossWeights(0.5, 0.5))
         for chunk_loss in (loss_and_gradient, closed_form.loss_and_gradient)
     )
     tolerances = (1e-4, 1e-4, max(1e-4, 2 * torch.finfo(dtype).eps))
     names = ("cross-entropy", "divergence", "gradient")
-    for name, ours, theirs, tolerance in zip(names, found, expected, tolerances, strict=True):
-        assert ours is not None and theirs is not None
-        gap = float((ours.float() - theirs).abs().max() / theirs.abs().max())
+    for name, result, reference, tolerance in zip(names, found, expected, tolerances, strict=True):
+        assert result is not None and reference is not None
+        gap = float((result.float() - reference).abs().max() / reference.abs().max())
         if not gap <= tolerance:
             return f"its {name} is off by {gap:.2g}"
     return None

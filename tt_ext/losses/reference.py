@@ -8,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tt_ext.losses.objective import ChunkResult, LossWeights
+from tt_ext.losses.objective import LOG_ZERO, ChunkResult, LossWeights
 
 DivergenceName = Literal["forward_kl", "reverse_kl", "jsd", "tvd"]
-
-# Stands in for log(0): its exp is 0, and 0 times it is 0 where 0 times -inf is NaN.
-LOG_ZERO = -1e30
 
 
 @dataclass(frozen=True)
@@ -21,18 +18,20 @@ class Divergence:
     name: DivergenceName = "forward_kl"
     temperature: float = 1.0
     beta: float = 0.5  # jsd only, strictly between 0 and 1
-    vocabulary: int | None = None  # compare only this many leading columns
+    shared_vocab_size: int | None = None  # Only this many leading logits are compared. None compares all.
 
 
 def at_least_fp32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def divergence_by_row(student: Tensor, teacher: Tensor, divergence: Divergence) -> Tensor:
-    """temperature**2 times the divergence between logits [rows, vocabulary]; returns [rows]."""
+def divergence_by_token(student: Tensor, teacher: Tensor, divergence: Divergence) -> Tensor:
+    """temperature**2 times the divergence between logits [tokens, vocab_size]. Returns [tokens]."""
     temperature, beta = divergence.temperature, divergence.beta
     log_s, log_t = (
-        (at_least_fp32(logits[:, : divergence.vocabulary]) / temperature).log_softmax(-1).clamp(min=LOG_ZERO)
+        (at_least_fp32(logits[:, : divergence.shared_vocab_size]) / temperature)
+        .log_softmax(-1)
+        .clamp(min=LOG_ZERO)
         for logits in (student, teacher)
     )
     match divergence.name:
@@ -51,18 +50,20 @@ def divergence_by_row(student: Tensor, teacher: Tensor, divergence: Divergence) 
 def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
-    """Cross-entropy and divergence by row, and the gradient of their weighted sum in the student's logits.
+    """Cross-entropy and divergence by token, and the gradient of their weighted sum in the student's logits.
 
     With `weights` None there is no gradient. Every faster implementation has this signature.
     """
     with torch.set_grad_enabled(weights is not None):
         logits = at_least_fp32(student).detach().requires_grad_()
-        class_rows = F.cross_entropy(logits, targets, reduction="none")
-        kd_rows = divergence_by_row(logits, teacher, divergence)
+        class_losses = F.cross_entropy(logits, targets, reduction="none")
+        kd_losses = divergence_by_token(logits, teacher, divergence)
         if weights is None:
-            return class_rows, kd_rows, None
-        (gradient,) = torch.autograd.grad(weights[0] * class_rows.sum() + weights[1] * kd_rows.sum(), logits)
-    return class_rows.detach(), kd_rows.detach(), gradient
+            return class_losses, kd_losses, None
+        (gradient,) = torch.autograd.grad(
+            weights[0] * class_losses.sum() + weights[1] * kd_losses.sum(), logits
+        )
+    return class_losses.detach(), kd_losses.detach(), gradient
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -5,11 +5,14 @@ through transformers would rewrite them in a form that its older versions cannot
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from tt_ext.attention.tiles import DTYPES
+from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.interface import Tokenizer
 from tt_ext.utils.files import copy_matching, read_json, write_json
 
 _TOKENIZER_FILES = (
@@ -26,15 +29,18 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 _PAD_TOKENS = ("<|finetune_right_pad_id|>", "<pad>", "<|pad|>", "[PAD]")
 
 
+def export_dtype(config: Config, student_dtype: torch.dtype) -> torch.dtype:
+    return student_dtype if config.export_dtype is None else DTYPES[config.export_dtype]
+
+
 class TokenIds(NamedTuple):
     ends: list[int]  # every token that ends an answer; first, the one that the student was trained to write
     pad: int | None
 
 
-def write_tokenizer(folder: Path, source: Path, tokenizer: Any, trained_on_chats: bool) -> TokenIds:
+def write_tokenizer(folder: Path, source: Path, tokenizer: Tokenizer, trained_on_chats: bool) -> TokenIds:
     """`source` is the student's folder, which serves if the run used one of torchtune's tokenizers."""
-    is_ours = isinstance(tokenizer, HFTokenizer)
-    source = Path(tokenizer.hf.name_or_path) if is_ours else source
+    source = Path(tokenizer.hf.name_or_path) if isinstance(tokenizer, HFTokenizer) else source
     copy_matching(source, _TOKENIZER_FILES, folder)
     if (source / _NAMED_TEMPLATES).is_dir():
         (folder / _NAMED_TEMPLATES).mkdir()
@@ -42,11 +48,11 @@ def write_tokenizer(folder: Path, source: Path, tokenizer: Any, trained_on_chats
     config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     config = read_json(config_file) if config_file.is_file() else {}
     tokens, ids = dict[str, str](), TokenIds([], None)
-    if is_ours:
+    if isinstance(tokenizer, HFTokenizer):
         learned_template = trained_on_chats and tokenizer.template is not None
         tokens, ids = _special_tokens(tokenizer, learned_template)
         own_template = tokenizer.hf.chat_template and tokenizer.hf.get_chat_template()
-        if learned_template and tokenizer.template.text != own_template:
+        if trained_on_chats and tokenizer.template is not None and tokenizer.template.text != own_template:
             template_file.write_text(tokenizer.template.text, encoding="utf-8")
             (folder / "chat_template.json").unlink(missing_ok=True)
     # transformers prefers the .jinja file, while ollama and older tools read only tokenizer_config.json.

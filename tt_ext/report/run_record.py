@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tt_ext.checkpoint.resume import Checkpoints
+from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.config.secrets import safe_settings
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
@@ -58,7 +58,7 @@ class RunRecord:
     ) -> None:
         """The closing lines, however the run ends. They go into run.json too, for the report."""
         counts = UpdateCounts(
-            step, stats.updates, stats.skipped, stats.unlabelled, stats.recovered, stats.rollbacks
+            step, stats.updates, stats.skipped, stats.unsupervised, stats.recovered, stats.rollbacks
         )
         logger.info(str(counts))
         if len(validations) > 1:

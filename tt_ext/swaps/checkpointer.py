@@ -10,7 +10,7 @@ from tt_ext.losses.distill_loss import REAL_TOKENS
 from tt_ext.models.weights import HFWeights
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.tokenizer_files import read_vocabulary
-from tt_ext.teacher.vocabulary import check_pair
+from tt_ext.teacher.vocab_size import check_pair
 from tt_ext.utils.files import read_json
 
 
@@ -33,8 +33,8 @@ class VocabCheckedCheckpointer:
     ) -> None:
         student, teacher = _profile("student_dir", student_dir), _profile("checkpoint_dir", checkpoint_dir)
         fit = check_pair(student, teacher, read_vocabulary(student.folder), max_seq_len=None)
-        if fit.cut is not None:
-            REAL_TOKENS[student.vocabulary, teacher.vocabulary] = fit.cut
+        if fit.shared_vocab_size is not None:
+            REAL_TOKENS[student.vocab_size, teacher.vocab_size] = fit.shared_vocab_size
         block = {"_component_": checkpointer, "checkpoint_dir": checkpoint_dir, **arguments}
         self._checkpointer = components.instantiate("teacher_checkpointer", block)
 

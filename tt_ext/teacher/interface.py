@@ -1,38 +1,57 @@
 """What the recipe knows of a teacher."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
-from tt_ext.losses.objective import HiddenStates
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
+from tt_ext.losses.objective import TeacherOutput
+from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
 @dataclass(frozen=True)
 class ModelProfile:
-    """What is known of a model before any weight loads."""
+    """What the vocabulary check needs of a model, whether or not that model runs here."""
 
-    label: str
+    label: str  # as the user named it
     folder: Path  # with its tokenizer files
-    vocabulary: int  # rows of its head
-    size: int | None  # parameters
-    context: int | None
+    vocab_size: int  # the head's outputs, padding included
+    num_params: int | None
+    max_positions: int | None
 
+    @classmethod
+    def of(cls, model: CausalLM) -> "ModelProfile":
+        spec, weights = model.spec, model.weights
+        return cls(weights.label, weights.folder, spec.vocab_size, spec.num_params, spec.max_positions)
 
-def profile_of(model: Model) -> ModelProfile:
-    weights = model.weights
-    return ModelProfile(
-        weights.label, weights.folder, model.vocabulary, model.size, model.decoder.max_seq_len
-    )
+    def to_json(self) -> dict[str, Any]:
+        return {"vocabulary": self.vocab_size, "size": self.num_params, "context": self.max_positions}
+
+    @classmethod
+    def from_json(cls, label: str, folder: Path, record: dict[str, Any]) -> "ModelProfile":
+        return cls(label, folder, record["vocabulary"], record["size"], record["context"])
 
 
 class Teacher(Protocol):
+    """A new kind of teacher implements this, and is chosen in `teacher/build.py`."""
+
     profile: ModelProfile
-    model: Model | None  # None if no body runs
+    model: CausalLM | None  # None if no model runs in this process
+    top_k_vocab_size: (
+        int | None
+    )  # the vocabulary that a `TopK` output covers; None if it gives `HiddenStates`
 
-    def load(self, world: World) -> None: ...
+    def fingerprint(self) -> str | None:
+        """Identifies its weights, if that can be known."""
 
-    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates: ...
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        """Raises `UserError` unless it has an output for every document."""
+
+    def load(self, options: LoadOptions) -> None: ...
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
+        """At the batch's supervised tokens, with no gradient."""

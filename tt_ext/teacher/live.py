@@ -1,45 +1,37 @@
 """A teacher that runs beside the student."""
 
+from collections.abc import Sequence
+
 import torch
-from torchtune.modules import TransformerDecoder
 
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
 from tt_ext.losses.objective import HiddenStates
-from tt_ext.models.quantize import Scheme
-from tt_ext.models.torchtune.architecture import read_architecture
-from tt_ext.models.torchtune.causal_lm import Model
-from tt_ext.models.torchtune.pretrained import build_pretrained
-from tt_ext.models.weights import HFWeights
-from tt_ext.teacher.interface import profile_of
+from tt_ext.models.build import build_model
+from tt_ext.models.interface import CausalLM, LoadOptions, forward
+from tt_ext.teacher.interface import ModelProfile
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
-def from_pretrained(
-    source: str, quantize: Scheme | None = None, revision: str | None = None
-) -> TransformerDecoder:
-    """As `tt_ext.models.from_pretrained`, but frozen and in eval mode.
-
-    Args:
-        source: a folder or a hub id.
-        quantize: store the layers' weights as `nf4`, `int8` or `fp8`, a tensor at a time as they load.
-        revision: a branch, tag or commit of a hub model.
-    """
-    weights = HFWeights(source, revision)
-    decoder = build_pretrained(read_architecture(weights.folder, source), weights, quantize=quantize)
-    return decoder.requires_grad_(False).eval()
-
-
 class LiveTeacher:
-    def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self.body = Model(config, "teacher_model", dtype, frozen=True)
-        self.model: Model | None = self.body
-        self.profile = profile_of(self.body)
+    top_k_vocab_size: int | None = None
 
-    def load(self, world: World) -> None:
-        self.body.load(world, seed=0)
+    def __init__(self, config: Config, dtype: torch.dtype) -> None:
+        self._model = build_model(config, "teacher_model", dtype, frozen=True)
+        self.model: CausalLM | None = self._model
+        self.profile = ModelProfile.of(self._model)
+
+    def fingerprint(self) -> str | None:
+        return self._model.weights.fingerprint
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        """It can run on any tokens that pass the vocabulary check."""
+
+    def load(self, options: LoadOptions) -> None:
+        self._model.load(options)
 
     @torch.no_grad()
-    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        return self.body.readout(batch, mode)
+    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        return forward(self._model, batch, mode)

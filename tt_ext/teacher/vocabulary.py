@@ -21,11 +21,17 @@ _HINT = "Choose a teacher from the student's own family, with the same tokenizer
 
 @dataclass(frozen=True)
 class VocabMatch:
-    """A teacher that can teach this student."""
+    """How the ids of a teacher that passed the check relate to the student's."""
 
-    cut: int | None  # take the divergence over this many tokens; None for both whole heads
-    real_tokens: int  # ids from here on are padding, or unknown to one of the two
+    shared_vocab_size: (
+        int | None
+    )  # The divergence is over this many logits. None if the heads are the same size.
+    num_real_tokens: int  # Ids from here on are padding, or unknown to one of the two.
     conflicts: dict[int, str] = field(default_factory=dict)  # ids that the data must not use, and why
+
+    def shared_ids(self) -> list[int]:
+        """The ids that mean the same to both models, and so may be sampled."""
+        return [token for token in range(self.num_real_tokens) if token not in self.conflicts]
 
 
 def check_pair(
@@ -33,8 +39,8 @@ def check_pair(
 ) -> VocabMatch:
     """Reads configs and tokenizer files only. `ours` is the vocabulary that the data is tokenised with."""
     theirs = read_vocabulary(teacher.folder)
-    narrower = min(student.vocabulary, teacher.vocabulary)
-    same_width = student.vocabulary == teacher.vocabulary
+    narrower = min(student.vocab_size, teacher.vocab_size)
+    same_width = student.vocab_size == teacher.vocab_size
     if ours is not None and theirs is not None:
         conflicts = compare(ours, theirs, f"the student {student.label}", f"the teacher {teacher.label}")
         # A tiktoken file may stand alone, without the special tokens that follow its own.
@@ -47,14 +53,14 @@ def check_pair(
         conflicts, real = {}, narrower
     else:
         raise UserError(
-            f"The student {student.label} has {student.vocabulary:,} output rows and the teacher {teacher.label} "
-            f"{teacher.vocabulary:,}, and {(teacher if ours else student).label} has no tokenizer files to show "
+            f"The student {student.label} has {student.vocab_size:,} output rows and the teacher {teacher.label} "
+            f"{teacher.vocab_size:,}, and {(teacher if ours else student).label} has no tokenizer files to show "
             "that the rest is padding. Download its tokenizer into that folder."
         )
     if not same_width:
         logger.info(
-            f"Vocabulary: the same tokens, but heads of {student.vocabulary:,} (student) and "
-            f"{teacher.vocabulary:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
+            f"Vocabulary: the same tokens, but heads of {student.vocab_size:,} (student) and "
+            f"{teacher.vocab_size:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
         )
     if conflicts:
         logger.warning(
@@ -132,9 +138,9 @@ def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len
         logger.warning(
             f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach."
         )
-    elif teacher.size and student.size and teacher.size < student.size:
+    elif teacher.num_params and student.num_params and teacher.num_params < student.num_params:
         logger.warning(
-            f"the teacher ({teacher.size:,} parameters) is smaller than the student ({student.size:,}). "
+            f"the teacher ({teacher.num_params:,} parameters) is smaller than the student ({student.num_params:,}). "
             "Are they the wrong way round?"
         )
     templates = [read_chat_template(model.folder) for model in (student, teacher)]
@@ -142,9 +148,9 @@ def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len
         logger.warning(
             "the chat templates differ. Both models read chats in the student's, which is new to the teacher."
         )
-    if max_seq_len and teacher.context and teacher.context < max_seq_len:
+    if max_seq_len and teacher.max_positions and teacher.max_positions < max_seq_len:
         logger.warning(
-            f"the teacher's context is {teacher.context:,} tokens, less than max_seq_len {max_seq_len:,}. "
+            f"the teacher's context is {teacher.max_positions:,} tokens, less than max_seq_len {max_seq_len:,}. "
             "It will teach badly past that point: lower tokenizer.max_seq_len."
         )
 

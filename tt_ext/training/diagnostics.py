@@ -1,17 +1,27 @@
-"""Tells the user of a bad step, and writes its incident."""
+"""What the guard needs of a bad step: its symptoms, its first bad module, and its incident on disk."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.secrets import without_secrets
+from tt_ext.distributed import shards
 from tt_ext.guard import incidents
+from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
 from tt_ext.guard.policy import Outcome
+from tt_ext.guard.tracing import FirstBadModule, Tracer, earliest
 from tt_ext.training.step import TrainingStep, seed_of
 from tt_ext.utils.device import versions
+from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
+from tt_ext.utils.tensors import is_finite, largest_magnitude
 
-_ACTIONS = {
+_NAMES_SHOWN = 8
+_CONSEQUENCES = {
     "update": "A rerun was healthy, so the step is kept.",
     "skip": "The step is skipped.",
     "rollback": "The step is skipped.",
@@ -19,42 +29,69 @@ _ACTIONS = {
 }
 
 
-class IncidentRecorder:
-    def __init__(self, store: incidents.Incidents) -> None:
-        self.store = store
-        self.last_folder: Path | None = None
+class DiagnosableStep(TrainingStep):
+    """Implements the guard's `Step` protocol. These methods sync with the host, so only bad steps call them."""
 
-    def record(self, step: TrainingStep, outcome: Outcome, weights_version: Any) -> dict[str, Any]:
-        """Before the update, while the weights are those that met the fault. Returns fields for the metrics."""
-        diagnosis, engine, world = outcome.diagnosis, step.engine, step.engine.world
-        assert diagnosis is not None
-        pair = engine.pair
-        record = {"step": step.number, "action": outcome.action, **incidents.describe(diagnosis)} | {
-            "labelled": step.labelled,
-            "random_state": {
-                "seed": engine.seed,
-                "by_rank": [seed_of(engine.seed, step.number, r) for r in range(world.size)],
-            },
-            "history": diagnosis.history,
-            "student_fingerprint": pair.student.weights.fingerprint,
-            "train_token_ids": pair.student.train_token_ids,
-            "vocabulary_cut": pair.fit.cut,
-            "injected_into": [origin for found in world.gather(engine.injector.poisoned) for origin in found],
-            "dtype": dtype_name(pair.dtype),
-            "attention": pair.attention,
-            "config": without_secrets(pair.config),
-            "versions": versions(world.device),
-        }
-        folder = self.store.write(
-            step.number,
-            record,
-            step.microbatches_by_rank[world.rank],
-            pair.student.trained(),
-            weights_version,
+    def symptoms(self) -> Symptoms:
+        trainable = self.run.student.trainable()
+        gradients = {name: shards.local(p.grad) for name, p in trainable.items() if p.grad is not None}
+        bad = [name for name, gradient in gradients.items() if not is_finite(gradient)]
+        sizes = [
+            (largest_magnitude(gradient), name) for name, gradient in gradients.items() if name not in bad
+        ]
+        huge = [name for name, p in trainable.items() if not largest_magnitude(shards.local(p)) < HUGE_WEIGHT]
+        is_loss_bad = not is_finite(torch.stack(list(self.local_terms.values())))
+        by_rank = self.run.world.gather((is_loss_bad, bad, max(sizes, default=(0, None)), huge))
+        bad_losses, bad_gradients, largest, huge_weights = zip(*by_rank, strict=True)
+        return Symptoms(
+            ranks_with_bad_loss=[rank for rank, is_bad in enumerate(bad_losses) if is_bad],
+            bad_gradients=_first_few(bad_gradients),
+            ranks_with_bad_gradient=[rank for rank, names in enumerate(bad_gradients) if names],
+            largest_gradient=max(largest, key=lambda size_and_name: size_and_name[0])[1],
+            huge_weights=_first_few(huge_weights),
         )
-        self.last_folder = folder or self.last_folder
-        logger.warning(
-            f"step {step.number}: {diagnosis.verdict} {_ACTIONS[outcome.action]}"
-            + (f" See {folder}" if folder else "")
-        )
-        return {"incident": diagnosis.cause}
+
+    def locate(self, mode: ExecutionMode) -> FirstBadModule | None:
+        tracer = Tracer()
+        self.hooks.append(tracer)
+        with tracer.watching({role: model.module for role, model in self.run.models.items()}):
+            self.forward_backward(
+                replace(mode, compile=False)
+            )  # Module hooks do not run in a compiled block.
+        self.hooks.remove(tracer)
+        return earliest(self.run.world.gather(tracer.first))
+
+
+def record_incident(
+    writer: incidents.IncidentWriter, step: TrainingStep, outcome: Outcome, weights_version: Any
+) -> Path | None:
+    """Call it before the update, while the weights are those that met the fault. Returns the incident's folder."""
+    diagnosis, run, world = outcome.diagnosis, step.run, step.run.world
+    assert diagnosis is not None
+    tampered = [origin for hook in run.hooks for origin in hook.affected_documents()]
+    record = {"step": step.number, "action": outcome.action, **incidents.describe(diagnosis)} | {
+        "labelled": step.has_labels,
+        "random_state": {
+            "seed": run.seed,
+            "by_rank": [seed_of(run.seed, step.number, rank) for rank in range(world.size)],
+        },
+        "history": diagnosis.history,
+        "student_fingerprint": run.student.weights.fingerprint,
+        "train_token_ids": run.train_token_ids,
+        "vocabulary_cut": run.vocab.shared_vocab_size,
+        "injected_into": [origin for origins in world.gather(tampered) for origin in origins],
+        "dtype": dtype_name(run.compute_dtype),
+        "attention": {role: backend.name for role, backend in run.attention.items()},
+        "config": without_secrets(run.config),
+        "versions": versions(world.device),
+    }
+    folder = writer.write(
+        step.number, record, step.by_rank[world.rank], run.student.trainable(), weights_version
+    )
+    where = f" See {folder}" if folder else ""
+    logger.warning(f"step {step.number}: {diagnosis.verdict} {_CONSEQUENCES[outcome.action]}{where}")
+    return folder
+
+
+def _first_few(lists: Sequence[list[str]]) -> list[str]:
+    return list(dict.fromkeys(name for names in lists for name in names))[:_NAMES_SHOWN]

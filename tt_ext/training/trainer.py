@@ -1,55 +1,112 @@
-"""The training loop."""
+"""The training loop: steps, validation, checkpoints, and the ways in which a run ends."""
 
-import dataclasses
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tt_ext.checkpoint.emergency_save import saving_on_out_of_memory
-from tt_ext.checkpoint.state import RunState
-from tt_ext.data.loader import DataLoader
-from tt_ext.data.prepare import Data
+from tt_ext.checkpoint.folder import Checkpoints
+from tt_ext.checkpoint.resume_point import ResumePoint, settings_to_keep
+from tt_ext.checkpoint.state import TrainState
+from tt_ext.config.secrets import without_secrets
+from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.distributed.exits import Stopped, StopRequest
 from tt_ext.errors import UserError
 from tt_ext.generation.rollouts import Rollouts
+from tt_ext.generation.sampler import Sampler
+from tt_ext.guard.hooks import StepHook
+from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.report.metrics_logger import MetricsLogger
 from tt_ext.report.outcome import best_validation
-from tt_ext.training.diagnostics import IncidentRecorder
-from tt_ext.training.optimizer import Optimizing
-from tt_ext.training.step import Engine, TrainingStep, count_tokens
+from tt_ext.report.run_record import RunRecord, changes_objective
+from tt_ext.training.diagnostics import DiagnosableStep, record_incident
+from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.setup import Run
+from tt_ext.training.step import count_tokens
 from tt_ext.training.validation import mean_losses
 from tt_ext.training.weight_history import CheckpointHistory
-from tt_ext.utils.device import peak_memory_gib
+from tt_ext.utils.device import peak_memory_gib, versions
 from tt_ext.utils.logging import logger
 
 
-@dataclass
 class Trainer:
-    engine: Engine
-    data: Data
-    loader: DataLoader
-    rollouts: Rollouts
-    guard: Guard
-    optimizing: Optimizing
-    state: RunState
-    recorder: IncidentRecorder
-    metrics_logger: MetricsLogger
-    total_steps: int
-    stop: StopRequest = dataclasses.field(default_factory=StopRequest)
+    def __init__(
+        self, run: Run, checkpoints: Checkpoints, resume_point: ResumePoint | None, record: RunRecord
+    ) -> None:
+        self.run, self.record = run, record
+        self.config, self.world = config, world = run.config, run.world
+        self.output_dir = checkpoints.folder.parent
 
-    def __post_init__(self) -> None:
-        self.config, self.world = self.engine.pair.config, self.engine.world
-        self.history = CheckpointHistory(self.engine, self.loader, self.state)
+        batch_sampler = DistributedBatchSampler(config.batch_size, world.rank, world.size)
+        shuffle_seed = run.seed if config.shuffle else None
+        self.loader = DataLoader(
+            run.data.train,
+            batch_sampler,
+            config.gradient_accumulation_steps,
+            shuffle_seed,
+            config.max_steps_per_epoch,
+        )
+        self.total_steps = self._count_steps(resume_point)
+        self.optimizer = ScheduledOptimizer(config, run.student.trainable().values(), self.total_steps)
+        self.guard = Guard(config.guard, run.mode)
+        settings = settings_to_keep(config, run.data, run.student, run.seed)
+        settings |= {"revisions": run.revisions, "train_token_ids": run.train_token_ids}
+        self.state = TrainState(
+            checkpoints,
+            config.keep_last_n_checkpoints,
+            run.student,
+            self.optimizer.optimizer,
+            self.guard,
+            settings,
+        )
+        if resume_point is not None:
+            self.state.resume(resume_point)
+            self.optimizer.advance(self.state.step)
+        if changes_objective(record.start(self._describe(), self.state.step)):
+            self.guard.forget_losses()
+
+        self.history = CheckpointHistory(run, self.loader, self.state)
+        self.incidents = IncidentWriter(
+            self.output_dir, world, config.guard.max_incident_gb, run.tokenizer.decode
+        )
+        sampler = Sampler.of(
+            run.student, run.tokenizer, run.vocab.shared_ids(), config.on_policy.temperature, world
+        )
+        max_length = run.tokenizer.max_seq_len or min(
+            model.spec.max_positions for model in run.models.values()
+        )
+        self.rollouts = Rollouts(config, sampler, max_length, run.data.train.capacity, world, run.seed)
+        self.stop = StopRequest()
+        self._last_incident: Path | None = None
         self._last_save_time = time.monotonic()
         self._is_updating = False
 
-    def train(self) -> None:
-        state = self.state
-        with self.stop.listening(), saving_on_out_of_memory(self.world, self._emergency_save) as mark_updated:
-            outcome = None
+    def train(self, extra_hooks: Sequence[StepHook] = ()) -> None:
+        """Returns after the last step is saved. Any other ending raises, after saving what can be saved."""
+        run, state = self.run, self.state
+        if state.step < self.total_steps:
+            # It has the scores of weights that are about to change.
+            self.world.on_main(lambda: (self.output_dir / "evaluation.json").unlink(missing_ok=True))
+        logger.info(
+            f"Distilling {run.teacher.profile.label} into {run.student.weights.label}: "
+            f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
+            f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
+        )
+        self.metrics = MetricsLogger(self.config, self.output_dir, self.world, state.step, self.total_steps)
+        self.metrics.validations = self.record.comparable(self.metrics.validations)
+        try:
+            with self.metrics, self.stop.listening():
+                self._loop(extra_hooks)
+        finally:
+            self.record.conclude(state.step, self.guard.stats, self.metrics.validations, state.checkpoints)
+
+    def _loop(self, extra_hooks: Sequence[StepHook]) -> None:
+        state, outcome = self.state, None
+        with saving_on_out_of_memory(self.world, self._emergency_save) as mark_updated:
             while True:
                 mark_updated()
                 is_last = state.step >= self.total_steps
@@ -66,45 +123,47 @@ class Trainer:
                     raise Stopped(f"Stopped after step {state.step}. {state.how_to_go_on()}", signal_number)
                 if is_last:
                     return
-                outcome = self._train_step()
+                outcome = self._train_step(extra_hooks)
 
-    def _train_step(self) -> Outcome:
-        engine, state, world, started = self.engine, self.state, self.world, time.perf_counter()
+    def _train_step(self, extra_hooks: Sequence[StepHook]) -> Outcome:
+        state, world, started = self.state, self.world, time.perf_counter()
         number = state.step + 1
         world.watchdog.progress(f"step {number}")
-        microbatches, cursor = self.loader.take(state.cursor)
+        microbatches, next_cursor = self.loader.take(state.cursor)
         notes: dict[str, Any] = {}
-        if on_policy := self.rollouts.is_due(number):
+        if is_on_policy := self.rollouts.is_due(number):
             microbatches, counts = self.rollouts.replace_answers(number, microbatches, self.guard.mode)
             notes = {"on_policy": True, **counts}
-        microbatches = engine.injector.before_step(number, world.rank, microbatches)
+        for hook in self.run.hooks:
+            microbatches = hook.before_step(number, world.rank, microbatches)
         (tokens,) = world.sum_counts([count_tokens(microbatches)])
-        step = TrainingStep(engine, number, {world.rank: microbatches}, tokens, labelled=not on_policy)
+        step = DiagnosableStep(
+            self.run, number, {world.rank: microbatches}, tokens, has_labels=not is_on_policy
+        )
+        step.hooks += extra_hooks
 
-        outcome = self.guard.run(step, self.history)
+        outcome = self.guard.run(step, self.history)  # This runs the forward and backward passes.
         if outcome.diagnosis is not None:
             with world.watchdog.paused():
-                notes |= self.recorder.record(step, outcome, state.weights_version)
-        lr = self.optimizing.lr
-        self._is_updating = True
+                folder = record_incident(self.incidents, step, outcome, state.weights_version)
+            self._last_incident, notes["incident"] = folder or self._last_incident, outcome.diagnosis.cause
+
+        lr, self._is_updating = self.optimizer.lr, True
         if outcome.update:
-            self.optimizing.update(outcome.metrics.grad_norm)
+            self.optimizer.update(outcome.metrics.grad_norm)
             state.healthy_cursors.append(state.cursor)
-        self.optimizing.advance()
-        state.step, state.cursor = number, cursor
+        self.optimizer.advance()
+        state.step, state.cursor = number, next_cursor
         seconds = time.perf_counter() - started
-        target = outcome.rollback_to
-        if target is None and number == self.total_steps and outcome.stop_reason is None:
-            target = self.guard.check_final_weights(self.history)
-        if target is not None:
+        if (target := self._rollback_target(outcome)) is not None:
             with world.watchdog.paused():
                 state.roll_back(target, self._best_steps())
             notes["rolled_back_to"] = target
         self._is_updating = False
 
-        self.metrics_logger.step(
-            {"step": number, **outcome.metrics._asdict(), "lr": lr, "skipped": not outcome.update}
-            | {"epoch": cursor.epoch, "seconds": seconds, "tokens_per_second": tokens / seconds}
+        self.metrics.step(
+            {"step": number, **outcome.metrics.to_json(), "lr": lr, "skipped": not outcome.update}
+            | {"epoch": next_cursor.epoch, "seconds": seconds, "tokens_per_second": tokens / seconds}
             | {"peak_memory_gib": peak_memory_gib(world.device), **notes}
         )
         if tokens == 0:
@@ -116,19 +175,52 @@ class Trainer:
             )
         return outcome
 
+    def _rollback_target(self, outcome: Outcome) -> int | None:
+        if (
+            outcome.rollback_to is None
+            and outcome.stop_reason is None
+            and self.state.step == self.total_steps
+        ):
+            return self.guard.check_final_weights(self.history)
+        return outcome.rollback_to
+
+    def _count_steps(self, resume_point: ResumePoint | None) -> int:
+        config = self.config
+        if config.epochs is None and config.max_steps is not None:
+            return config.max_steps
+        step, cursor = (resume_point.step, resume_point.cursor) if resume_point else (0, Cursor())
+        by_epochs = step + self.loader.steps_left(cursor, config.epochs or 1)
+        return min(by_epochs, config.max_steps or by_epochs)
+
+    def _describe(self) -> dict[str, Any]:
+        """For run.json."""
+        run = self.run
+        return {
+            "student": run.student.weights.label,
+            "teacher": run.teacher.profile.label,
+            "teacher_weights": run.teacher.fingerprint(),
+            "seed": run.seed,
+            "ranks": self.world.size,
+            "total_steps": self.total_steps,
+            "data": run.data.summary,
+            "config": without_secrets(run.config),
+            "versions": versions(self.world.device),
+            "revisions": run.revisions,
+        }
+
     def _validate(self) -> None:
-        items, step = self.data.validation, self.state.step
-        if items is None or self.metrics_logger.has_validation(step):
+        dataset, step = self.run.data.validation, self.state.step
+        if dataset is None or self.metrics.has_validation(step):
             return
         losses = mean_losses(
-            self.engine,
-            lambda: self.loader.batch_sampler.all_microbatches(items),
+            self.run,
+            lambda: self.loader.batch_sampler.all_microbatches(dataset),
             self.guard.mode,
             "Validating",
             should_stop=lambda: self._poll()[0] != 0,
         )
         if losses is not None:
-            self.metrics_logger.validation({"step": step} | {f"val_{name}": x for name, x in losses.items()})
+            self.metrics.validation({"step": step} | {f"val_{name}": x for name, x in losses.items()})
 
     def _poll(self) -> tuple[int, bool]:
         """The stop signal, or 0, and whether a save is due by time. All ranks get the same answer."""
@@ -145,7 +237,7 @@ class Trainer:
 
     def _best_steps(self) -> list[int]:
         """The trained checkpoint with the best validation loss, if there is one."""
-        best = best_validation([line for line in self.metrics_logger.validations if line["step"] > 0])
+        best = best_validation([line for line in self.metrics.validations if line["step"] > 0])
         return [] if best is None else [best["step"]]
 
     def _save(self, wait: bool) -> None:
@@ -153,7 +245,7 @@ class Trainer:
         is_good = state.needs_saving and self.history.is_good()
         with self.world.watchdog.paused():
             if state.needs_saving:
-                self.metrics_logger.sync()
+                self.metrics.sync()
                 state.start_save(is_good, self._best_steps())
                 self.world.barrier()  # An emergency save must find this write begun on every rank.
             if wait:
@@ -170,7 +262,7 @@ class Trainer:
             state.finish_save(must_succeed=False)
             is_consistent = not (self._is_updating or self.history.holds_earlier_weights)
             if state.all_ranks_can_save(is_consistent) and state.needs_saving:
-                self.metrics_logger.sync()
+                self.metrics.sync()
                 state.start_save(
                     is_good=False, keep=self._best_steps()
                 )  # There is no memory to score it with.
@@ -179,7 +271,7 @@ class Trainer:
 
     def _stop_error(self, outcome: Outcome) -> UserError:
         assert outcome.diagnosis is not None
-        folder = self.recorder.last_folder
+        folder = self._last_incident
         advice = "Lower optimizer.lr." if outcome.rollback_to is not None else "Remove the cause if you can."
         return UserError(
             f"The guard stopped the run at step {self.state.step}: {outcome.stop_reason}.\n"

@@ -1,4 +1,4 @@
-"""The objective on given batches, with no gradient."""
+"""The loss on given batches, with no gradient."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,31 +7,38 @@ import torch
 
 from tt_ext.data.batch import Batch, supervised_count
 from tt_ext.data.samples import Document
-from tt_ext.training.step import Engine
+from tt_ext.losses.objective import LossWeights
+from tt_ext.training.setup import Run
+from tt_ext.training.step import compute_loss
 from tt_ext.utils.console import progress
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 
 
 def mean_losses(
-    engine: Engine,
+    run: Run,
     batches: Callable[[], Iterable[list[Document]]],
     mode: ExecutionMode,
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
-    """Per supervised token, over all ranks. None if `should_stop`, which all ranks must answer alike, says so."""
-    world, ratio = engine.world, engine.pair.config.kd_ratio
+    """Per supervised token, over all ranks. None if `should_stop`, which all ranks must answer alike, says so.
+
+    A result that is not finite is computed again in the safe mode, which is why `batches` is a function.
+    """
+    world, ratio = run.world, run.config.kd_ratio
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-    with engine.pair.student.evaluating():
+    with run.student.evaluating():
         for documents in progress(description, iterable=batches(), leave=False, delay=2):
             if should_stop():
                 return None
             world.watchdog.progress(description.lower())
-            totals[:2] += engine.terms(Batch.of(documents, world.device), mode, (0.0, 0.0)).sums
+            terms = compute_loss(run, Batch.of(documents, world.device), mode, LossWeights(0.0, 0.0)).terms
+            totals[0] += terms["class_loss"]
+            totals[1] += terms["kd_loss"]
             totals[2] += supervised_count(documents)
     class_sum, kd_sum, tokens = world.sum(totals).tolist()
     if not math.isfinite(class_sum + kd_sum) and mode != safe_mode(mode):
-        return mean_losses(engine, batches, safe_mode(mode), description, should_stop)
+        return mean_losses(run, batches, safe_mode(mode), description, should_stop)
     return {
         "loss": ((1 - ratio) * class_sum + ratio * kd_sum) / tokens,
         "class_loss": class_sum / tokens,

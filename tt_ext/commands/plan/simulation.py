@@ -1,11 +1,9 @@
 """The recipe's own step, on fake tensors, at the largest batch that the config allows."""
 
 import dataclasses
-import io
 import tempfile
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,22 +22,25 @@ from tt_ext.config import components
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.tokenizer import DEFAULT_MAX_SEQ_LEN
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.kv_cache import KVCache
-from tt_ext.guard.injection import Injector
 from tt_ext.losses import closed_form
 from tt_ext.losses.components import Objectives
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
-from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective
-from tt_ext.models.torchtune.causal_lm import Model
-from tt_ext.teacher.cache.cached_teacher import head_readout
-from tt_ext.training.optimizer import Optimizing
-from tt_ext.training.setup import Pair
-from tt_ext.training.step import Engine, TrainingStep, count_tokens
+from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, TeacherOutput
+from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.teacher.cache.cached_teacher import with_head
+from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.preflight.purposes import PLANNING, Recorded
+from tt_ext.training.setup import Run, build_run
+from tt_ext.training.step import TrainingStep, count_tokens
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
+from tt_ext.utils.logging import captured_logs
 
 _CPU = torch.device("cpu")
 
@@ -55,8 +56,8 @@ class Footprint:
 
 
 def max_seq_len(config: Config) -> int:
-    is_ours = config.tokenizer["_component_"].startswith("tt_ext.")
-    length = config.tokenizer.get("max_seq_len", DEFAULT_MAX_SEQ_LEN if is_ours else None)
+    has_default = config.tokenizer["_component_"].startswith("tt_ext.")
+    length = config.tokenizer.get("max_seq_len", DEFAULT_MAX_SEQ_LEN if has_default else None)
     if length is None:
         raise UserError(
             "With no tokenizer.max_seq_len, memory follows the longest row. Set it to get a plan."
@@ -67,81 +68,90 @@ def max_seq_len(config: Config) -> int:
 def simulate(config: Config, hardware: Hardware) -> Footprint:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        redirect_stdout(io.StringIO()),
+        captured_logs(),
         warnings.catch_warnings(action="ignore"),
         fake_mesh(hardware.ranks) as mesh,
     ):
-        plain = dataclasses.replace(
-            config, compile=False, teacher_cache=None, optimizer=_optimizer(config, hardware)
+        eager = dataclasses.replace(config, compile=False, seed=0, optimizer=_optimizer(config, hardware))
+        tokens = config.model.get("train_tokens")
+        recorded = Recorded(
+            train_token_ids=list(range(len(tokens)))
+            if isinstance(tokens, list) and config.model.get("lora_rank")
+            else []
         )
-        pair = Pair(with_known_shapes(plain, Path(scratch)), hardware.gpu)
         world = World(_CPU, size=hardware.ranks, mesh=mesh)
-        objectives = pair.objectives(torch.device("meta"))  # No kernel can run on fake tensors.
-        if config.teacher_cache:
-            pair.teacher = _StoredTeacher(pair)
-        if isinstance(tokens := pair.student.train_tokens, list):
-            pair.student.train_token_ids = list(range(len(tokens)))  # Only their number matters here.
-        for model in pair.models.values():
-            model.prepare(world)
-            model.attention = _PaddedAsFlex if hardware.gpu else PackedAttention
+        run = build_run(with_known_shapes(eager, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
         with metered_fakes() as meter:
-            on_gpu = hardware.gpu is not None
-            loss = _MeteredLoss(_as_on_gpu(objectives.fast) if on_gpu else objectives.fast, meter)
-            objectives = Objectives(loss, _as_on_gpu(objectives.safe) if on_gpu else objectives.safe)
-            injector = Injector(dataclasses.replace(config.guard.inject, fault=None), pair.student, None)
-            return _measure(Engine(pair, objectives, world, 0, injector), meter, loss)
+            return _measure(_with_stand_ins(run, meter), meter)
 
 
-def _measure(engine: Engine, meter: Meter, loss: "_MeteredLoss") -> Footprint:
-    pair, config, parts = engine.pair, engine.pair.config, dict[str, int]()
-    _fill(pair.student)
+def _with_stand_ins(run: Run, meter: Meter) -> Run:
+    """Replaces what cannot run on fake CPU tensors by parts that take the same memory."""
+    fast, safe = map(_as_on_gpu, run.objectives) if run.gpu else run.objectives
+    if run.gpu:
+        for model in run.models.values():
+            model.attention = _PaddedAsFlex
+    teacher = _CacheStandIn(run) if run.config.teacher_cache else run.teacher
+    return dataclasses.replace(run, teacher=teacher, objectives=Objectives(_MeteredLoss(fast, meter), safe))
+
+
+def _measure(run: Run, meter: Meter) -> Footprint:
+    config, loss, parts = run.config, run.objectives.fast, dict[str, int]()
+    assert isinstance(loss, _MeteredLoss)
+    run.student.allocate()
     parts["student"] = meter.held
-    _fill(pair.teacher.model) if pair.teacher.model else pair.teacher.load(engine.world)
+    if run.teacher.model is None:
+        run.teacher.load(run.load_options("teacher"))
+    else:
+        run.teacher.model.allocate()
     parts["teacher"] = meter.held - parts["student"]
-    optimizing = Optimizing(config, pair.student, total_steps=2)
-    for parameter in optimizing.parameters:
+    optimizer = ScheduledOptimizer(config, run.student.trainable().values(), total_steps=2)
+    for parameter in optimizer.parameters:
         parameter.grad = torch.zeros_like(parameter)
-    optimizing.update(0.0)  # Every step but the first finds the optimizer's state there.
+    optimizer.update(0.0)  # Every step but the first finds the optimizer's state there.
     parts["optimizer"] = meter.held - sum(parts.values())
-    optimizing.advance()
+    optimizer.advance()
     # Saving a checkpoint copies the trained weights and the optimizer's state to the host's memory.
-    trained_bytes = sum(shards.local(parameter).nbytes for parameter in optimizing.parameters)
+    trained_bytes = sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
     saved_bytes = trained_bytes + meter.held - parts["student"] - parts["teacher"]
-    peak_of_saving = meter.held + saved_bytes if pair.gpu is None else 0
+    peak_of_saving = meter.held + saved_bytes if run.gpu is None else 0
 
     length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
     # A third micro-batch holds no more than the second.
     microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
     before = meter.operations
-    TrainingStep(engine, 1, {0: microbatches}, count_tokens(microbatches), labelled=True).accumulate(
-        pair.mode
+    TrainingStep(run, 1, {0: microbatches}, count_tokens(microbatches), has_labels=True).accumulate_gradients(
+        run.mode
     )
-    operations = (meter.operations - before) // len(microbatches) * accumulation * engine.world.size
-    optimizing.update(0.0)
-    optimizing.advance()
+    operations = (meter.operations - before) // len(microbatches) * accumulation * run.world.size
+    optimizer.update(0.0)
+    optimizer.advance()
     if config.on_policy.fraction:
-        _start_sampling(pair, length)
+        _start_sampling(run, length)
     outside = max(loss.peak_outside, meter.take_peak())
     parts |= {"activations": max(0, outside - sum(parts.values())), "loss": loss.own}
     peak = max(outside, loss.peak, peak_of_saving)
     parts["extra for the guard's safe path"] = extra = max(
-        0, _safe_path_peak(engine, meter, microbatches) - peak
+        0, _safe_path_peak(run, meter, microbatches) - peak
     )
-    tokens = length * config.batch_size * accumulation * engine.world.size
+    tokens = length * config.batch_size * accumulation * run.world.size
     return Footprint(parts, peak + extra, tokens, operations)
 
 
-def _safe_path_peak(engine: Engine, meter: Meter, microbatches: list[list[Document]]) -> int:
+def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
     """Of the guard's retry of a bad step, or 0 where that is known to need less than the step itself."""
-    pair, guard = engine.pair, engine.pair.config.guard
+    guard = run.config.guard
     # It checkpoints activations and takes the loss in smaller chunks, so only fp32 can make it the larger.
-    if not guard.enabled or pair.mode.precision != "fp16":
+    if not guard.enabled or run.mode.precision != "fp16":
         return 0
-    first, student = microbatches[:1], pair.student
-    TrainingStep(engine, 1, {0: first}, count_tokens(first), labelled=True).accumulate(safe_mode(pair.mode))
+    first, student = microbatches[:1], run.student
+    TrainingStep(run, 1, {0: first}, count_tokens(first), has_labels=True).accumulate_gradients(
+        safe_mode(run.mode)
+    )
     # A later micro-batch also finds the gradients there. Those of adapters wait unsharded.
     gradients = sum(
-        4 * (p if student.has_adapters else shards.local(p)).numel() for p in student.trained().values()
+        4 * (p if student.spec.has_adapters else shards.local(p)).numel()
+        for p in student.trainable().values()
     )
     return meter.take_peak() + (gradients if len(microbatches) > 1 else 0)
 
@@ -156,32 +166,19 @@ def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
     return block | {"foreach": True} if hardware.gpu and is_open else block
 
 
-def _fill(model: Model) -> None:
-    state = {}
-    for name, parameter in model.decoder.named_parameters():
-        if shards.is_nf4(parameter):
-            raise UserError(
-                f"The planner cannot follow the nf4 tensors of `{model.key}`. Plan without quantize_base."
-            )
-        rows = torch.empty(shards.local(parameter).shape, dtype=parameter.dtype)
-        state[name] = shards.sharded_like(parameter, rows)
-    model.decoder.load_state_dict(state, strict=False, assign=True)
-
-
 def _documents(lengths: list[int]) -> list[Document]:
-    """They share no start, and all of their tokens are supervised."""
+    """They share no prefix, and all of their tokens are supervised."""
     return [document(np.full(length, number), np.ones(length)) for number, length in enumerate(lengths)]
 
 
-def _start_sampling(pair: Pair, length: int) -> None:
+def _start_sampling(run: Run, length: int) -> None:
     """The KV cache is largest for a full batch of prompts of which one is as long as can be."""
-    config, student = pair.config, pair.student
-    room = min(config.on_policy.max_new_tokens, length - 1)
-    batch = Batch.of(_documents([length - room, *[2] * (config.on_policy.batch_size - 1)]), _CPU)
+    config, student = run.config, run.student
+    max_new_tokens = min(config.on_policy.max_new_tokens, length - 1)
+    batch = Batch.of(_documents([length - max_new_tokens, *[2] * (config.on_policy.batch_size - 1)]), _CPU)
     with student.evaluating(), student.gathered():
-        student.read_rows(
-            batch.tokens, batch.positions, batch.loss_indices[:1], KVCache(batch.lengths, room), pair.mode
-        )
+        last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
+        student.hidden_states(last_only, KVCache(batch.lengths, max_new_tokens), run.mode)
 
 
 def _as_on_gpu(objective: Objective) -> Objective:
@@ -201,13 +198,13 @@ class _MeteredLoss:
         self.own = self.peak = self.peak_outside = 0
 
     def __call__(
-        self, student: HiddenStates, teacher: HiddenStates, targets: Tensor, weights: LossWeights
+        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput:
         self.peak_outside, held = max(self.peak_outside, self.meter.take_peak()), self.meter.held
-        terms = self.objective(student, teacher, targets, weights)
+        output = self.objective(student, teacher, targets, weights)
         peak = self.meter.take_peak()
         self.own, self.peak = max(self.own, peak - held), max(self.peak, peak)
-        return terms
+        return output
 
 
 class _PaddedAsFlex(PackedAttention):
@@ -221,19 +218,28 @@ class _PaddedAsFlex(PackedAttention):
         return causal_attention(padded[0], padded[1], padded[2], 0.0, None).contiguous()[:, :, :length]
 
 
-class _StoredTeacher:
-    """A cache that need not exist yet: the head, and a hidden state for each supervised token."""
+class _CacheStandIn:
+    """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
 
-    model: Model | None = None
+    model: CausalLM | None = None
+    top_k_vocab_size: int | None = None
 
-    def __init__(self, pair: Pair) -> None:
-        self.profile, self.dtype = pair.teacher.profile, pair.dtype
-        self._shape = pair.models["teacher"].backbone.head_parameters()[0].shape
-
-    def load(self, world: World) -> None:
-        self._head = torch.empty(self._shape, dtype=self.dtype)
-
-    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        return head_readout(
-            torch.empty(len(batch.loss_indices), self._shape[1], dtype=self.dtype), [self._head], mode
+    def __init__(self, run: Run) -> None:
+        self.profile, self.dtype, self.spec = (
+            run.teacher.profile,
+            run.compute_dtype,
+            run.models["teacher"].spec,
         )
+
+    def fingerprint(self) -> None:
+        return None
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        pass
+
+    def load(self, options: LoadOptions) -> None:
+        self._head = torch.empty(self.spec.vocab_size, self.spec.hidden_size, dtype=self.dtype)
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        hidden = torch.empty(len(batch.loss_indices), self.spec.hidden_size, dtype=self.dtype)
+        return with_head(hidden, [self._head], mode)

@@ -1,6 +1,5 @@
 """Rebuilds an incident's step, and reports what the trials show."""
 
-import dataclasses
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,14 +14,14 @@ from tt_ext.distributed.world import World, pick_device
 from tt_ext.errors import UserError
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.guard.incidents import Incident
-from tt_ext.guard.injection import Injector
 from tt_ext.guard.policy import Guard
-from tt_ext.models.torchtune.causal_lm import Model
-from tt_ext.training.setup import Pair
-from tt_ext.training.step import Engine, TrainingStep, count_tokens
+from tt_ext.models.interface import CausalLM
+from tt_ext.training.diagnostics import DiagnosableStep
+from tt_ext.training.preflight.purposes import REPLAY, Recorded
+from tt_ext.training.setup import Run, build_run
+from tt_ext.training.step import count_tokens
 from tt_ext.utils import files
-from tt_ext.utils.device import gpu_info, versions
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.device import versions
 from tt_ext.utils.logging import logger
 
 
@@ -32,20 +31,24 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
     with tempfile.TemporaryDirectory() as scratch:
         with incident.reading():
             config = recorded_config(record, overrides, trust_components, Path(scratch))
-            mode, microbatches_by_rank = ExecutionMode(**record["route"]), incident.microbatches_by_rank()
+            mode, by_rank = incident.execution_mode(), incident.microbatches_by_rank()
             guard = Guard(config.guard, mode)
-            guard.window.load_state_dict(record["history"])
+            guard.spikes.load_state_dict(record["history"])
+            recorded = Recorded(
+                seed=record["random_state"]["seed"],
+                train_token_ids=record.get("train_token_ids", []),
+                shared_vocab_size=record["vocabulary_cut"],
+                injected_into=record["injected_into"],
+            )
         world = World(pick_device(config.device))
-        pair = Pair(config, gpu_info(world.device))
-        pair.fit = dataclasses.replace(pair.fit, cut=record["vocabulary_cut"])
-        pair.student.train_token_ids = record.get("train_token_ids", [])
-        _load(pair, incident, microbatches_by_rank, world)
-        injector = Injector(config.guard.inject, pair.student, pair.teacher.model)
-        injector.after_replay_starts(record["injected_into"])
-        engine = Engine(pair, pair.objectives(world.device), world, record["random_state"]["seed"], injector)
-        tokens = sum(map(count_tokens, microbatches_by_rank.values()))
-        step = TrainingStep(engine, record["step"], microbatches_by_rank, tokens, record["labelled"])
-        diagnosis = investigate(step, guard, mode, record["fault"], is_half=pair.dtype != torch.float32)
+        run = build_run(config, world, REPLAY, recorded)
+        _check_is_same_student(run, incident, by_rank)
+        _restore_weights(run.student, incident)
+        tokens = sum(map(count_tokens, by_rank.values()))
+        step = DiagnosableStep(run, record["step"], by_rank, tokens, record["labelled"])
+        diagnosis = investigate(
+            step, guard, mode, record["fault"], is_half=run.compute_dtype != torch.float32
+        )
 
     logger.info(f"\n{bug_report.trials_table(diagnosis)}\n")
     logger.info(f"First bad module: {bug_report.describe_module(diagnosis)}")
@@ -59,40 +62,38 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
     return diagnosis
 
 
-def _load(
-    pair: Pair, incident: Incident, microbatches_by_rank: dict[int, Microbatches], world: World
-) -> None:
-    record, student = incident.record, pair.student
-    limit = min(student.vocabulary, pair.teacher.profile.vocabulary)
-    docs = [doc for microbatches in microbatches_by_rank.values() for batch in microbatches for doc in batch]
-    if student.weights.fingerprint != record["student_fingerprint"] or any(
-        doc.tokens.min(initial=0) < 0 or doc.tokens.max(initial=0) >= limit for doc in docs
-    ):
+def _check_is_same_student(run: Run, incident: Incident, by_rank: dict[int, Microbatches]) -> None:
+    weights, vocab_size = (
+        run.student.weights,
+        min(run.student.spec.vocab_size, run.teacher.profile.vocab_size),
+    )
+    documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
+    has_unknown_ids = any(
+        doc.tokens.min(initial=0) < 0 or doc.tokens.max(initial=0) >= vocab_size for doc in documents
+    )
+    if weights.fingerprint != incident.record["student_fingerprint"] or has_unknown_ids:
         raise UserError(
-            f"{student.weights.label} is not the student that this incident came from. Name that one: student=DIR"
-        )
-    pair.choose_attention(world)
-    pair.load(world, record["random_state"]["seed"])
-    if record["has_weights"]:
-        _restore_weights(student, incident)
-    else:
-        logger.warning(
-            "the incident holds no weights, as guard.max_incident_gb was used up. Replaying with the first ones."
+            f"{weights.label} is not the student that this incident came from. Name that one: student=DIR"
         )
 
 
 @torch.no_grad()
-def _restore_weights(student: Model, incident: Incident) -> None:
-    waiting = student.trained()
+def _restore_weights(student: CausalLM, incident: Incident) -> None:
+    if not incident.record["has_weights"]:
+        logger.warning(
+            "the incident holds no weights, as guard.max_incident_gb was used up. Replaying with the initial ones."
+        )
+        return
+    unrestored = student.trainable()
     for name, tensor in incident.weights():
-        if name not in waiting or waiting[name].shape != tensor.shape:
+        if name not in unrestored or unrestored[name].shape != tensor.shape:
             raise UserError(
                 f"The incident's tensor {name!r} does not fit this student. Leave `model` as it was."
             )
-        waiting.pop(name).copy_(tensor)
-    if waiting:
+        unrestored.pop(name).copy_(tensor)
+    if unrestored:
         raise UserError(
-            f"{incident.folder} lacks the tensor {next(iter(waiting))}. Copy the whole folder again."
+            f"{incident.folder} lacks the tensor {next(iter(unrestored))}. Copy the whole folder again."
         )
 
 

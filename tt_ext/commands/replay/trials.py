@@ -9,7 +9,7 @@ from tt_ext.data.samples import Document
 from tt_ext.guard.diagnosis import Diagnosis, Trial, differences, taking
 from tt_ext.guard.health import Fault
 from tt_ext.guard.policy import Guard
-from tt_ext.training.step import TrainingStep
+from tt_ext.training.diagnostics import DiagnosableStep
 from tt_ext.utils.execution_mode import ExecutionMode
 
 _PLAINEST = ExecutionMode(compile=False, fast_attention=False, fused_loss=False, precision="fp32")
@@ -22,11 +22,11 @@ _CHANGES = {
 
 
 def investigate(
-    step: TrainingStep, guard: Guard, mode: ExecutionMode, recorded: Fault, is_half: bool
+    step: DiagnosableStep, guard: Guard, mode: ExecutionMode, recorded: Fault, is_half: bool
 ) -> Diagnosis:
     trials: list[Trial] = []
 
-    def is_healthy(name: str, mode: ExecutionMode, step: TrainingStep = step) -> bool:
+    def is_healthy(name: str, mode: ExecutionMode, step: DiagnosableStep = step) -> bool:
         trials.append(guard.trial(name, step, mode))
         return trials[-1].fault is None
 
@@ -45,7 +45,7 @@ def investigate(
         diagnosis.components = suspects
     alone = [
         (rank, doc.origin, is_healthy(f"only {doc.origin}", mode, _only(step, rank, doc)))
-        for rank, doc in _documents(step.microbatches_by_rank)
+        for rank, doc in _documents(step.by_rank)
     ]
     if diagnosis.fault.startswith("non-finite"):
         diagnosis.first_bad_module = step.locate(mode)
@@ -58,10 +58,10 @@ def investigate(
     return diagnosis
 
 
-def _documents(microbatches_by_rank: dict[int, Microbatches]) -> Iterator[tuple[int, Document]]:
-    for rank, microbatches in microbatches_by_rank.items():
+def _documents(by_rank: dict[int, Microbatches]) -> Iterator[tuple[int, Document]]:
+    for rank, microbatches in by_rank.items():
         yield from ((rank, doc) for batch in microbatches for doc in batch if doc.supervised.any())
 
 
-def _only(step: TrainingStep, rank: int, doc: Document) -> TrainingStep:
-    return TrainingStep(step.engine, step.number, {rank: [[doc]]}, supervised_count([doc]), step.labelled)
+def _only(step: DiagnosableStep, rank: int, doc: Document) -> DiagnosableStep:
+    return DiagnosableStep(step.run, step.number, {rank: [[doc]]}, supervised_count([doc]), step.has_labels)

@@ -1,21 +1,20 @@
 """A decoder run up to, but not through, its head."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from torchtune.modules import TiedLinear, TransformerDecoder
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.compat.pytorch import allow_recompiles
-from tt_ext.losses.objective import HiddenStates
+from tt_ext.config.schema import Config
+from tt_ext.models import parallelize
+from tt_ext.models.interface import Head
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 
@@ -27,20 +26,23 @@ class Backbone(nn.Module):
     MixedPrecisionPolicy makes those copies. On one rank `_casts` does, so the two compute the same values.
     """
 
-    def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype) -> None:
+    def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype, config: Config) -> None:
         super().__init__()
-        self.decoder, self.dtype = decoder, dtype
+        self.decoder, self.dtype, self.config = decoder, dtype, config
         self.has_master_weights = any(p.requires_grad and p.dtype != dtype for p in decoder.parameters())
         self._is_sharded = False
         self._kept_casts: dict[nn.Module, dict[str, Tensor]] | None = None
-        self.checkpointing = False
-        self.offloading = False
-        self.compiled = False
+        self.checkpointing = config.enable_activation_checkpointing or config.enable_activation_offloading
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, rows: Tensor, layout: PackedAttention, mode: ExecutionMode
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        indices: Tensor,
+        attention: PackedAttention,
+        mode: ExecutionMode,
     ) -> Tensor:
-        """tokens and positions: [1, s]; returns the normed hidden states at `rows`: [n, width]."""
+        """tokens and positions: [1, s]; returns the normed hidden states at `indices`: [n, hidden_size]."""
         hidden = self.decoder.tok_embeddings(tokens).to(self.dtype)
         if (token_rows := self._token_rows("embedding_rows")) is not None:
             hidden = token_rows.add_to_embeddings(hidden, tokens)
@@ -51,14 +53,14 @@ class Backbone(nn.Module):
             if checkpointing:
                 with self._saving_inputs(hidden):
                     hidden = checkpoint(
-                        self._run, layer, hidden, positions, layout, mode, use_reentrant=False
+                        self._run, layer, hidden, positions, attention, mode, use_reentrant=False
                     )
             else:
-                hidden = self._run(layer, hidden, positions, layout, mode)
-        return self._call(self.decoder.norm, hidden[0].index_select(0, rows))
+                hidden = self._run(layer, hidden, positions, attention, mode)
+        return self._call(self.decoder.norm, hidden[0].index_select(0, indices))
 
-    def readout(self, hidden: Tensor, mode: ExecutionMode) -> HiddenStates:
-        """Pairs the result of `forward` with the head. Its weights are cast once, for all chunks of the loss."""
+    def head(self, mode: ExecutionMode) -> Head:
+        """Its weights are cast once here, for all chunks of the loss."""
         head = self.decoder.output
         is_tied = isinstance(head, TiedLinear)
         owner = head.tied_module if is_tied else head
@@ -75,7 +77,12 @@ class Backbone(nn.Module):
                 return out if token_rows is None else token_rows.add_to_logits(out, chunk)
 
         used = [*weights.values(), *(() if token_rows is None else token_rows.parameters())]
-        return HiddenStates(hidden, logits, [tensor for tensor in used if tensor.requires_grad])
+        return Head(
+            logits,
+            weights["weight"],
+            weights.get("bias"),
+            [tensor for tensor in used if tensor.requires_grad],
+        )
 
     def _token_rows(self, name: str) -> TokenRows | None:
         return getattr(self.decoder, name, None)
@@ -110,51 +117,28 @@ class Backbone(nn.Module):
         layer: nn.Module,
         hidden: Tensor,
         positions: Tensor,
-        layout: PackedAttention,
+        attention: PackedAttention,
         mode: ExecutionMode,
     ) -> Tensor:
-        switch = {"compiled": mode.compile} if self.compiled else {}
+        switch = {"compiled": mode.compile} if self.config.compile else {}
         with computing_on(mode, hidden.device):
-            return self._call(layer, hidden, mask=layout, input_pos=positions, **switch)
+            return self._call(layer, hidden, mask=attention, input_pos=positions, **switch)
 
     def _saving_inputs(self, hidden: Tensor) -> AbstractContextManager[Any]:
         return (
-            torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda) if self.offloading else nullcontext()
+            torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda)
+            if self.config.enable_activation_offloading
+            else nullcontext()
         )
 
-    def head_parameters(self) -> list[nn.Parameter]:
-        head = self.decoder.output
-        return list((head.tied_module if isinstance(head, TiedLinear) else head).parameters())
-
-    def compile_layers(self) -> None:
-        """Only `forward`: FSDP's hooks stay outside the graph, and a route can still ask for eager code."""
-        # Two models, training and validation, and the first layer, whose input may need no gradient.
-        allow_recompiles(32)
-        backend = os.environ.get("TORCH_COMPILE_BACKEND", "inductor")
-        for layer in self.decoder.layers:
-            layer.forward = _either(
-                layer.forward, torch.compile(layer.forward, backend=backend, dynamic=True)
+    def parallelize(self, mesh: DeviceMesh | None) -> None:
+        decoder = self.decoder
+        if self.config.compile:
+            parallelize.compile_blocks(decoder.layers)
+        if mesh is not None:
+            # A tied embedding is also the head, so it belongs to the root.
+            units = [*decoder.layers] + (
+                [] if isinstance(decoder.output, TiedLinear) else [decoder.tok_embeddings]
             )
-        self.compiled = True
-
-    def shard(self, mesh: DeviceMesh, reshard_after_forward: bool, cpu_offload: bool) -> None:
-        offload = CPUOffloadPolicy() if cpu_offload and mesh.device_type != "cpu" else OffloadPolicy()
-        precision = MixedPrecisionPolicy()
-        if self.has_master_weights:
-            # Inputs stay as they are, since the fp32 route passes fp32 hidden states.
-            precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        options: dict[str, Any] = {"mesh": mesh, "offload_policy": offload, "mp_policy": precision}
-        units = list(self.decoder.layers)
-        if not isinstance(self.decoder.output, TiedLinear):
-            units.append(self.decoder.tok_embeddings)
-        for unit in units:
-            fully_shard(unit, reshard_after_forward=reshard_after_forward, **options)
-        fully_shard(self, reshard_after_forward=False, **options)
-        self._is_sharded = True
-
-
-def _either(eager: Callable[..., Tensor], fast: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def forward(*args: Any, compiled: bool = True, **kwargs: Any) -> Tensor:
-        return (fast if compiled else eager)(*args, **kwargs)
-
-    return forward
+            parallelize.shard(self, units, mesh, self.config, self.dtype if self.has_master_weights else None)
+            self._is_sharded = True

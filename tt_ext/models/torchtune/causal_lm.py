@@ -1,7 +1,8 @@
-"""A student or a live teacher, from its config blocks to its hidden states."""
+"""`CausalLM` for a torchtune `TransformerDecoder`, from `from_pretrained` or from one of torchtune's builders."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,14 +17,17 @@ from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
+from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.losses.objective import HiddenStates
+from tt_ext.models import parallelize
+from tt_ext.models.interface import Head, LoadOptions, ModelSpec
 from tt_ext.models.quantize import quantize_layers
-from tt_ext.models.token_rows import TokenRows, TrainTokens
+from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.torchtune import loading
 from tt_ext.models.torchtune.backbone import Backbone
+from tt_ext.models.torchtune.export import export
 from tt_ext.models.torchtune.identity import builder_identity
 from tt_ext.models.torchtune.names import is_adapter
 from tt_ext.models.torchtune.self_attention import SelfAttention
@@ -37,130 +41,126 @@ from tt_ext.utils.logging import logger
 _CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpointer"}
 
 
-class Model:
-    """Made on the meta device, which takes no memory and reads no weight. Then `load` it."""
+class TorchtuneCausalLM:
+    """The methods are documented on `CausalLM`."""
 
-    def __init__(self, config: Config, key: str, dtype: torch.dtype, frozen: bool = False) -> None:
-        """It computes in `dtype`, and stores frozen weights so. Trained weights are always fp32."""
+    def __init__(self, config: Config, key: str, dtype: torch.dtype, frozen: bool) -> None:
         self.config, self.key, self.dtype = config, key, dtype
         with set_default_dtype(dtype), torch.device("meta"):
             self.decoder = instantiate(key, getattr(config, key))
+        self.module: nn.Module = self.decoder
         self._adopt_attention()
         if adapters := get_adapter_params(self.decoder):
             set_trainable_params(self.decoder, adapters)
-        self.has_adapters = bool(adapters)
         if frozen:
             self.decoder.requires_grad_(False)
         # In bf16, an update below 1/256 of a weight would be rounded away.
-        for parameter in self.trained().values():
+        for parameter in self.trainable().values():
             parameter.data = parameter.data.float()
-        self.train_tokens: TrainTokens = getattr(self.decoder, "train_tokens", None)  # as the config has it
-        self.train_token_ids: list[int] = []  # Set it before `load`.
         self.weights = self._find_weights()
-        self.size = sum(p.numel() for name, p in self.decoder.named_parameters() if not is_adapter(name))
-        self.backbone = Backbone(self.decoder, dtype).train(not frozen)
+        self.spec = self._describe(has_adapters=bool(adapters))
+        self.backbone = Backbone(self.decoder, dtype, config).train(not frozen)
         self.attention: AttentionFactory = PackedAttention
 
-    @property
-    def vocabulary(self) -> int:
-        return self.decoder.tok_embeddings.weight.shape[0]
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.decoder.layers)
 
-    def heads(self, dtype: torch.dtype) -> AttentionSpec:
-        modules = [layer.attn for layer in self.decoder.layers]
-        first, is_trained = modules[0], bool(self.trained())
-        # torchtune's own module repeats the key heads before it attends.
-        keys = first.num_kv_heads if isinstance(first, SelfAttention) else first.num_heads
-        window = next((m.window for m in modules if getattr(m, "window", None)), None)
-        return AttentionSpec(first.num_heads, keys, first.head_dim, dtype, is_trained, window)
+    def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
+        return self.backbone(batch.tokens, batch.positions, batch.loss_indices, attention, mode)
+
+    def head(self, mode: ExecutionMode) -> Head:
+        return self.backbone.head(mode)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.decoder.named_parameters() if p.requires_grad}
 
     def identity(self) -> dict[str, Any]:
-        """The settings that give the trained tensors their meaning, as JSON values under readable names."""
         return getattr(self.decoder, "identity", None) or builder_identity(getattr(self.config, self.key))
 
     def check_files(self) -> None:
-        """Names, shapes and file sizes, from headers alone, of weights that are on this disk already."""
         if isinstance(self.weights, HFWeights) and self.weights.is_downloaded:
             loading.check_names_and_shapes(self.decoder, self.weights)
 
-    def load(self, world: World, seed: int) -> None:
+    def load(self, options: LoadOptions) -> None:
+        world = options.world
         loading.match_checkpoint(self.decoder, self.weights)
-        self.prepare(world)
-        offloaded = self.config.fsdp_cpu_offload and world.mesh is not None
-        loading.load_weights(
-            self.decoder, self.weights, torch.device("cpu") if offloaded else world.device, seed
-        )
+        self.prepare(options)
+        is_offloaded = self.config.fsdp_cpu_offload and world.mesh is not None
+        device = torch.device("cpu") if is_offloaded else world.device
+        loading.load_weights(self.decoder, self.weights, device, options.seed)
         self.weights.release()
 
-    def prepare(self, world: World) -> None:
-        """All of loading but the weights."""
-        config = self.config
+    def prepare(self, options: LoadOptions) -> None:
+        self.attention = options.attention
         if scheme := getattr(self.decoder, "quantize", None):
             quantize_layers(self.decoder, scheme)
-        self._add_token_rows()
-        self.backbone.offloading = config.enable_activation_offloading
-        self.backbone.checkpointing = (
-            config.enable_activation_checkpointing or config.enable_activation_offloading
-        )
-        loading.place_buffers(self.decoder, world.device)
-        if config.compile:
-            self.backbone.compile_layers()
-        if world.mesh is not None:
-            self.backbone.shard(world.mesh, config.fsdp_reshard_after_forward, config.fsdp_cpu_offload)
+        if options.train_token_ids:
+            self._add_token_rows(options.train_token_ids)
+        loading.place_buffers(self.decoder, options.world.device)
+        self.backbone.parallelize(options.world.mesh)
 
-    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        layout = (self.attention if mode.fast_attention else PackedAttention)(batch.lengths)
-        return self.read_rows(batch.tokens, batch.positions, batch.loss_indices, batch.layout(layout), mode)
+    def allocate(self) -> None:
+        state = {}
+        for name, parameter in self.decoder.named_parameters():
+            if shards.is_nf4(parameter):
+                raise UserError(
+                    f"The planner cannot follow the nf4 tensors of `{self.key}`. Plan without quantize_base."
+                )
+            shard = torch.empty(shards.local(parameter).shape, dtype=parameter.dtype)
+            state[name] = shards.sharded_like(parameter, shard)
+        self.decoder.load_state_dict(state, strict=False, assign=True)
 
-    def read_rows(
-        self, tokens: Tensor, positions: Tensor, rows: Tensor, layout: PackedAttention, mode: ExecutionMode
-    ) -> HiddenStates:
-        return self.backbone.readout(self.backbone(tokens, positions, rows, layout, mode), mode)
-
-    def trained(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.decoder.named_parameters() if p.requires_grad}
-
-    def forget_training(self, seed: int) -> None:
-        for name, parameter in self.trained().items():
-            rows = shards.local(parameter)
-            rows.copy_(loading.first_value(name, parameter, self.weights, rows.device, seed))
+    def reset(self, seed: int) -> None:
+        for name, parameter in self.trainable().items():
+            shard = shards.local(parameter)
+            shard.copy_(loading.first_value(name, parameter, self.weights, shard.device, seed))
         loading.start_dora(self.decoder)
 
-    def reduce_gradients(self, now: bool) -> None:
-        """Adapters' gradients are small enough to wait, unsharded, for a step's last micro-batch."""
-        if self.has_adapters and isinstance(self.backbone, FSDPModule):
-            self.backbone.set_requires_gradient_sync(now)
+    def set_gradient_sync(self, is_last_microbatch: bool) -> None:
+        # Adapters' gradients are small enough to wait, unsharded, for a step's last micro-batch.
+        if self.spec.has_adapters and isinstance(self.backbone, FSDPModule):
+            self.backbone.set_requires_gradient_sync(is_last_microbatch)
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        was_training = self.backbone.training
-        self.backbone.eval()
-        with torch.no_grad():
-            yield
-        self.backbone.train(was_training)
-        # With no backward pass, nothing else puts the sharded parameters back.
-        for module in self.backbone.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def evaluating(self) -> AbstractContextManager[None]:
+        return parallelize.evaluating(self.backbone)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Inside `evaluating`: after one forward pass on every rank, each may run as many more as it likes."""
-        units = [m for m in self.decoder.modules() if isinstance(m, FSDPModule)]
-        for unit in units:
-            unit.set_reshard_after_forward(False, recurse=False)
-        with self.backbone.keeping_casts():
+        with parallelize.keeping_gathered(self.backbone, self.config), self.backbone.keeping_casts():
             yield
-        for unit in units:
-            unit.set_reshard_after_forward(self.config.fsdp_reshard_after_forward, recurse=False)
 
-    def _add_token_rows(self) -> None:
-        if not self.train_token_ids:
-            return
-        decoder, hidden_size = self.decoder, self.decoder.tok_embeddings.weight.shape[1]
-        decoder.embedding_rows = TokenRows(self.train_token_ids, hidden_size)
+    def export(
+        self, output_dir: Path, tokenizer: Tokenizer, trained_on_chats: bool, world: World
+    ) -> list[Path]:
+        return export(self, self.config, tokenizer, trained_on_chats, output_dir, world)
+
+    def _describe(self, has_adapters: bool) -> ModelSpec:
+        decoder = self.decoder
+        modules = [layer.attn for layer in decoder.layers]
+        first, is_own = modules[0], isinstance(modules[0], SelfAttention)
+        # torchtune's module repeats the key heads before it attends, and its RoPE has a table of positions.
+        num_kv_heads = first.num_kv_heads if is_own else first.num_heads
+        window = next((m.window for m in modules if getattr(m, "window", None)), None)
+        is_trained = bool(self.trainable())
+        vocab_size, hidden_size = decoder.tok_embeddings.weight.shape
+        return ModelSpec(
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            num_params=sum(p.numel() for name, p in decoder.named_parameters() if not is_adapter(name)),
+            max_positions=decoder.max_seq_len,
+            has_position_table=not is_own,
+            has_adapters=has_adapters,
+            attention=AttentionSpec(
+                first.num_heads, num_kv_heads, first.head_dim, self.dtype, is_trained, window
+            ),
+            train_tokens=getattr(decoder, "train_tokens", None),
+        )
+
+    def _add_token_rows(self, ids: Sequence[int]) -> None:
+        self.decoder.embedding_rows = TokenRows(ids, self.spec.hidden_size)
         # A tied head shares the embeddings' rows, and LoRA on the head already trains each of its rows.
-        if type(decoder.output) is nn.Linear:
-            decoder.head_rows = TokenRows(self.train_token_ids, hidden_size)
+        if type(self.decoder.output) is nn.Linear:
+            self.decoder.head_rows = TokenRows(ids, self.spec.hidden_size)
 
     def _adopt_attention(self) -> None:
         name = getattr(self.config, self.key)["_component_"]

@@ -15,6 +15,7 @@ from tt_ext.errors import UserError
 from tt_ext.models.quantize import QuantizedLinear
 from tt_ext.models.torchtune.names import is_adapter
 from tt_ext.models.weights import Weights
+from tt_ext.utils.tensors import is_finite
 
 
 def check_names_and_shapes(decoder: TransformerDecoder, weights: Weights) -> None:
@@ -104,8 +105,3 @@ def read_checked(
             "Use an earlier checkpoint of this model, or download it again."
         )
     return value
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # The extremes show any NaN or infinity, with no mask of the tensor's size.
-    return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())

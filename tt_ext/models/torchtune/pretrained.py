@@ -51,7 +51,8 @@ def from_pretrained(
     lora = None
     if lora_rank is not None:
         attention = ["q_proj", "v_proj", "output_proj"] if lora_attn_modules is None else lora_attn_modules
-        targets = frozenset([*attention, *["mlp"] * apply_lora_to_mlp, *["output"] * apply_lora_to_output])
+        switches = {"mlp": apply_lora_to_mlp, "output": apply_lora_to_output}
+        targets = frozenset([*attention, *(name for name, is_on in switches.items() if is_on)])
         lora = Lora(lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha, lora_dropout, targets)
         _check(lora, shape.tied)
     if lora is not None and isinstance(train_tokens, list) and torch.get_default_device().type != "meta":
@@ -61,6 +62,21 @@ def from_pretrained(
     decoder = build_pretrained(shape, weights, lora)
     decoder.train_tokens = None if lora is None else train_tokens  # Without LoRA, all rows are trained.
     return decoder
+
+
+def frozen_from_pretrained(
+    source: str, quantize: Scheme | None = None, revision: str | None = None
+) -> TransformerDecoder:
+    """As `tt_ext.models.from_pretrained`, but frozen and in eval mode.
+
+    Args:
+        source: a folder or a hub id.
+        quantize: store the layers' weights as `nf4`, `int8` or `fp8`, a tensor at a time as they load.
+        revision: a branch, tag or commit of a hub model.
+    """
+    weights = HFWeights(source, revision)
+    decoder = build_pretrained(read_architecture(weights.folder, source), weights, quantize=quantize)
+    return decoder.requires_grad_(False).eval()
 
 
 def build_pretrained(

@@ -1,4 +1,7 @@
-"""Runs the teacher once over all of the data. Each shard is whole or absent, so a kill costs one a rank."""
+"""Runs the teacher once over all of the data.
+
+Each shard is whole or absent, so a killed build loses at most one shard per rank.
+"""
 
 import filecmp
 import itertools
@@ -15,13 +18,13 @@ from torch import Tensor
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
-from tt_ext.distributed import shards as rows_of
+from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.losses.objective import HiddenStates
-from tt_ext.models.torchtune.loading import is_finite
-from tt_ext.teacher import top_k
+from tt_ext.losses.objective import HiddenStates, TopK
+from tt_ext.models.interface import CausalLM, forward
 from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.cache.cached_teacher import fields_of, keys_of, refusal
 from tt_ext.teacher.cache.storage import (
@@ -33,11 +36,12 @@ from tt_ext.teacher.cache.storage import (
     load_checked,
     save_checked,
 )
-from tt_ext.teacher.live import LiveTeacher
+from tt_ext.teacher.interface import ModelProfile
 from tt_ext.utils import files
 from tt_ext.utils.console import progress, size_in_words
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
+from tt_ext.utils.tensors import is_finite
 
 _SIDE_FILES = (
     "config.json",
@@ -56,9 +60,9 @@ class CacheBuilder:
     def __init__(
         self,
         config: Config,
-        teacher: LiveTeacher,
+        teacher: CausalLM,
         corpus: Corpus,
-        real_tokens: int,
+        num_real_tokens: int,
         world: World,
         labels_version: int,
     ) -> None:
@@ -70,12 +74,12 @@ class CacheBuilder:
         self.top_k: dict[str, Any] | None = None
         if config.teacher_cache_top_k:
             k, temperature = (
-                min(config.teacher_cache_top_k, real_tokens),
+                min(config.teacher_cache_top_k, num_real_tokens),
                 config.kd_loss.get("temperature", 1.0),
             )
-            self.top_k = {"k": k, "temperature": temperature, "width": real_tokens}
+            self.top_k = {"k": k, "temperature": temperature, "width": num_real_tokens}
 
-    def plan(self, tokenizer: Any) -> list[int]:
+    def plan(self, tokenizer: Tokenizer) -> list[int]:
         """Starts the cache or checks the one that is there, and states its size. Returns the shards to make."""
         self.world.on_main(lambda: self._start(tokenizer))
         self.record = files.read_versioned(self.folder / "cache.json", FORMAT_VERSION)
@@ -112,13 +116,11 @@ class CacheBuilder:
 
     def build(self, missing: list[int], mode: ExecutionMode, batch_tokens: int) -> None:
         """The teacher must be loaded. Sharded, it needs every rank in every pass, so an idle rank runs filler."""
-        world, body = self.world, self.teacher.body
-        head = {
-            name: rows_of.whole(p).cpu()
-            for name, p in zip(("weight", "bias"), body.backbone.head_parameters(), strict=False)
-        }
+        world, head = self.world, self.teacher.head(mode)
+        tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+        gathered = {name: shards.whole(tensor).cpu() for name, tensor in tensors.items()}
         if world.is_main and not self.top_k:
-            save_checked(head, self.folder / "head.safetensors")
+            save_checked(gathered, self.folder / "head.safetensors")
         mine = missing[world.rank :: world.size]
         work = (
             (shard, batch) for shard in mine for batch in in_batches(self._documents(shard), batch_tokens)
@@ -137,8 +139,8 @@ class CacheBuilder:
                     bar.update()
         world.on_main(lambda: files.write_json(self.folder / "cache.json", self.record | {"complete": True}))
 
-    def _start(self, tokenizer: Any) -> None:
-        self.teacher.body.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
+    def _start(self, tokenizer: Tokenizer) -> None:
+        self.teacher.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
         teacher = cache_identity.teacher_identity(self.config)
         data = cache_identity.data_identity(tokenizer, [self.corpus])
         is_started = (self.folder / "cache.json").is_file()
@@ -148,7 +150,7 @@ class CacheBuilder:
             raise UserError(
                 f"teacher_cache is {self.folder}, which holds other files. Choose an empty folder."
             )
-        profile = self.teacher.profile
+        profile = ModelProfile.of(self.teacher)
         names = [
             file.name for pattern in _SIDE_FILES for file in profile.folder.glob(pattern) if file.is_file()
         ]
@@ -165,7 +167,7 @@ class CacheBuilder:
             "labels_version": self.labels_version,
             "complete": False,
             "teacher": teacher,
-            "profile": {"vocabulary": profile.vocabulary, "size": profile.size, "context": profile.context},
+            "profile": profile.to_json(),
             "data": data | {"samples": self._samples_digest()},
             "top_k": self.top_k,
             "bytes": self._bytes(int(index["rows"].sum())),
@@ -197,8 +199,8 @@ class CacheBuilder:
     def _bytes(self, rows: int) -> int:
         if self.top_k:
             return rows * (8 * self.top_k["k"] + 4)
-        head = self.teacher.body.backbone.head_parameters()[0]
-        return (rows + head.shape[0]) * head.shape[1] * head.element_size()
+        spec = self.teacher.spec
+        return (rows + spec.vocab_size) * spec.hidden_size * self.teacher.dtype.itemsize
 
     def _is_whole(self, shard: int) -> bool:
         try:
@@ -211,31 +213,30 @@ class CacheBuilder:
         for sample in self.shards.samples_in(shard):
             yield self.corpus[self._by_key[int(self.shards.keys[sample])]]
 
+    @torch.no_grad()
     def _values(self, batch: Batch, mode: ExecutionMode) -> list[list[Tensor]]:
         """For each document, one tensor for each field."""
-        readout = self.teacher.readout(batch, mode)
-        if self.world.sum_counts([not is_finite(readout.hidden)])[0]:
-            readout = self.teacher.readout(batch, safe_mode(mode))
+        output = forward(self.teacher, batch, mode)
+        if self.world.sum_counts([not is_finite(output.hidden)])[0]:
+            output = forward(self.teacher, batch, safe_mode(mode))
         counts = [int(doc.supervised.sum()) for doc in batch.documents]
-        for doc, hidden in zip(batch.documents, readout.hidden.split(counts) if counts else (), strict=True):
+        for doc, hidden in zip(batch.documents, output.hidden.split(counts) if counts else (), strict=True):
             if not is_finite(hidden):
                 raise UserError(
                     f"The teacher gives NaN or infinity on {doc.origin}. Remove that row, or use dtype=fp32."
                 )
         if not counts:
             return []
-        dtype = self.teacher.body.backbone.head_parameters()[0].dtype
-        columns = self._top_k(readout) if self.top_k else [readout.hidden.to(dtype)]
+        columns = self._top_k(output) if self.top_k else [output.hidden.to(self.teacher.dtype)]
         return [
             list(sample) for sample in zip(*(column.cpu().split(counts) for column in columns), strict=True)
         ]
 
-    @torch.no_grad()
-    def _top_k(self, readout: HiddenStates) -> list[Tensor]:
+    def _top_k(self, output: HiddenStates) -> list[Tensor]:
         assert self.top_k is not None
-        k, temperature, width = (self.top_k[name] for name in ("k", "temperature", "width"))
-        starts = range(0, len(readout.hidden), 256)
+        k, temperature, vocab_size = (self.top_k[name] for name in ("k", "temperature", "width"))
+        starts = range(0, len(output.hidden), 256)
         chunks = [
-            top_k.truncate(readout.logits(slice(at, at + 256))[:, :width], k, temperature) for at in starts
+            TopK.of(output.logits(slice(at, at + 256))[:, :vocab_size], k, temperature) for at in starts
         ]
-        return [torch.cat([log_p for _, log_p in chunks]), torch.cat([ids for ids, _ in chunks])]
+        return [torch.cat([chunk.log_probs for chunk in chunks]), torch.cat([chunk.ids for chunk in chunks])]

@@ -1,5 +1,6 @@
-"""A teacher that answers from a cache, with no body loaded."""
+"""A teacher whose outputs come from a cache, so that none of its layers is loaded."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,13 @@ from torch import Tensor
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
-from tt_ext.distributed.world import World
+from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
-from tt_ext.losses.objective import HiddenStates
-from tt_ext.models.torchtune.causal_lm import Model
+from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
+from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked
 from tt_ext.teacher.interface import ModelProfile
-from tt_ext.teacher.top_k import TopKReadout
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 from tt_ext.utils.files import read_versioned
 from tt_ext.utils.logging import logger
@@ -43,7 +43,7 @@ def refusal(folder: Path, differences: list[str]) -> UserError:
 
 
 class CachedTeacher:
-    model: Model | None = None
+    model: CausalLM | None = None
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
         self.folder, self.dtype = Path(str(config.teacher_cache)).expanduser(), dtype
@@ -69,10 +69,16 @@ class CachedTeacher:
                 self.folder,
                 [f"kd_loss.temperature: a top-k cache serves only its own, {stored}, not {temperature}"],
             )
-        self.profile = ModelProfile(record["teacher"]["name"], self.folder / "teacher", **record["profile"])
+        self.profile = ModelProfile.from_json(
+            record["teacher"]["name"], self.folder / "teacher", record["profile"]
+        )
+        self.top_k_vocab_size: int | None = self.top_k["width"] if self.top_k else None
         self.shards = Shards(self.folder, fields_of(self.top_k))
 
-    def check_covers(self, tokenizer: Any, corpora: list[Corpus]) -> None:
+    def fingerprint(self) -> str | None:
+        return self.record["teacher"]["weights"]
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         for corpus in corpora:
             missing = np.flatnonzero(self.shards.find(keys_of(corpus)) < 0)
             if len(missing):
@@ -82,7 +88,8 @@ class CachedTeacher:
                 count = f"{len(missing):,} of {len(corpus):,} samples are not in it, such as {first}"
                 raise refusal(self.folder, [*reasons, count])
 
-    def load(self, world: World) -> None:
+    def load(self, options: LoadOptions) -> None:
+        world = options.world
         for shard in range(world.rank, self.shards.count, world.size):
             self.shards.verify(shard, every_sample=self.record["bytes"] <= _VERIFY_AT_START)
         self._head: list[Tensor] = []
@@ -92,24 +99,24 @@ class CachedTeacher:
                 head[name].to(world.device, self.dtype) for name in ("weight", "bias") if name in head
             ]
         kind = f"top {self.top_k['k']} tokens" if self.top_k else "exact"
-        logger.info(f"Teacher: from the cache {self.folder} ({kind}), with no body loaded.")
+        logger.info(f"Teacher: from the cache {self.folder} ({kind}), so its layers are not loaded.")
 
-    def readout(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+    def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
         device = batch.tokens.device
         keys = np.array([key_of(doc) for doc in batch.documents if doc.supervised.any()], dtype=np.int64)
         samples = [self.shards.read(number) for number in self.shards.find(keys)]
         columns = [torch.cat(column).to(device, non_blocking=True) for column in zip(*samples, strict=True)]
         if self.top_k and samples:
-            width, temperature = self.top_k["width"], self.top_k["temperature"]
-            return TopKReadout(hidden=columns[0], ids=columns[1], width=width, temperature=temperature)
-        return head_readout(columns[0] if samples else torch.empty(0, device=device), self._head, mode)
+            log_probs, ids = columns
+            return TopK(ids, log_probs, self.top_k["width"], self.top_k["temperature"])
+        return with_head(columns[0] if samples else torch.empty(0, device=device), self._head, mode)
 
 
-def head_readout(hidden: Tensor, head: list[Tensor], mode: ExecutionMode) -> HiddenStates:
+def with_head(hidden: Tensor, head: list[Tensor], mode: ExecutionMode) -> HiddenStates:
     """`head` is a weight, and perhaps a bias."""
 
-    def logits(rows: Tensor) -> Tensor:
-        with computing_on(mode, rows.device):
-            return F.linear(rows.to(head[0].dtype) if mode.precision == "stored" else rows.float(), *head)
+    def logits(hidden: Tensor) -> Tensor:
+        with computing_on(mode, hidden.device):
+            return F.linear(hidden.to(head[0].dtype) if mode.precision == "stored" else hidden.float(), *head)
 
     return HiddenStates(hidden, logits)

@@ -1,6 +1,7 @@
 """What a teacher cache was made from, so that a mismatch can be named."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import xxhash
 
 from tt_ext.config.schema import Config
 from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.weights import HFWeights
 from tt_ext.utils.files import read_json
@@ -63,7 +65,7 @@ def _is_commit(revision: str | None) -> bool:
     return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
-def data_identity(tokenizer: Any, corpora: list[Corpus]) -> dict[str, Any]:
+def data_identity(tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> dict[str, Any]:
     def digest(text: str) -> str:
         return xxhash.xxh3_64_hexdigest(text.encode())
 

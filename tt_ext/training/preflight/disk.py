@@ -1,26 +1,30 @@
-"""Is there room for what a run will write?"""
+"""Is `output_dir` free to use, and is there room for what the run will write and download?"""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from tt_ext.checkpoint.output_dir import has_model
+from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
-from tt_ext.models.torchtune.export import export_dtype
+from tt_ext.models.export_config import export_dtype
+from tt_ext.models.interface import CausalLM
 from tt_ext.models.weights import HFWeights
-from tt_ext.training.setup import Pair
+from tt_ext.report.metrics import MetricsFile
 from tt_ext.utils.console import size_in_words
 from tt_ext.utils.logging import logger
 
 _COPIES = 3  # in a checkpoint: the weights, and Adam's two moments
 
 
-def check_disk(pair: Pair) -> None:
-    config, student = pair.config, pair.student
-    trained = sum(p.numel() * p.element_size() for p in student.trained().values())
-    model = trained * student.has_adapters
-    if not (student.has_adapters and config.save_adapter_weights_only):
-        model += student.size * export_dtype(student).itemsize
+def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
+    student = models["student"]
+    trained = sum(p.numel() * p.element_size() for p in student.trainable().values())
+    model = trained * student.spec.has_adapters
+    if not (student.spec.has_adapters and config.save_adapter_weights_only):
+        model += student.spec.num_params * export_dtype(config, student.dtype).itemsize
     folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
     # A new checkpoint is whole before an old one goes.
     wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1)
@@ -32,14 +36,14 @@ def check_disk(pair: Pair) -> None:
         logger.warning(f"the run may write {sizes}. Free some space, or lower keep_last_n_checkpoints.")
     else:
         logger.info(f"Disk: the run writes up to {sizes}.")
-    _check_downloads(pair)
+    _check_downloads(models)
 
 
-def _check_downloads(pair: Pair) -> None:
-    absent = [
-        m for m in pair.models.values() if isinstance(m.weights, HFWeights) and not m.weights.is_downloaded
-    ]
-    needed = sum(2 * model.size for model in absent)  # Hub weights are nearly always in half precision.
+def _check_downloads(models: Mapping[str, CausalLM]) -> None:
+    absent = [m for m in models.values() if isinstance(m.weights, HFWeights) and not m.weights.is_downloaded]
+    needed = sum(
+        2 * model.spec.num_params for model in absent
+    )  # Hub weights are nearly always in half precision.
     cache = Path(constants.HF_HUB_CACHE)
     if needed > (free := _free(cache)):
         raise UserError(
@@ -51,3 +55,18 @@ def _check_downloads(pair: Pair) -> None:
 def _free(folder: Path) -> int:
     folder = folder.absolute()
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
+def check_is_free(folder: Path, resuming: bool) -> None:
+    has_checkpoint = any(folder.glob("checkpoints/step_*"))
+    if resuming and has_model(folder) and not has_checkpoint:
+        raise UserError(
+            f"{folder} holds a finished model but no checkpoint to resume from. Choose another output_dir."
+        )
+    if not resuming and (
+        has_checkpoint or has_model(folder) or any(line["step"] for line in MetricsFile(folder).read())
+    ):
+        raise UserError(
+            f"{folder} holds an earlier run. Add resume_from_checkpoint=True to continue it, "
+            "or choose another output_dir."
+        )

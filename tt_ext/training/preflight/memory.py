@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
+from tt_ext.checkpoint.emergency_save import is_out_of_memory
 from tt_ext.config.loading import values_of
 from tt_ext.config.schema import Config
 from tt_ext.distributed.world import World
@@ -26,10 +25,6 @@ def report_memory(config: Config, world: World) -> None:
             logger.info(f"Memory: {plan['verdict']}")
         else:
             logger.warning(f"{plan['verdict']} {plan['way_out']}")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 @contextmanager

@@ -76,13 +76,13 @@ class Checkpoints:
         self.world.barrier()
 
     def load(
-        self, step: int, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
+        self, step: int, trainable: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
     ) -> None:
         """Onto any number of ranks. The optimizer keeps the config's settings, and gets only its state."""
         folder, world = self.path(step), self.world
         if optimizer is not None:
-            _make_state(optimizer, trained, self.state(step)["optimizer_slots"])
-        tensors, _ = tensors_to_store(trained, optimizer)
+            _make_state(optimizer, trainable, self.state(step)["optimizer_slots"])
+        tensors, _ = tensors_to_store(trainable, optimizer)
         try:
             reader = SafeReader(folder)
             reader.read_metadata()  # Inside `load`, torch 2.11 swallows what is wrong with it.
@@ -98,25 +98,27 @@ class Checkpoints:
 
 
 def _make_state(
-    optimizer: torch.optim.Optimizer, trained: dict[str, nn.Parameter], slots: dict[str, Any]
+    optimizer: torch.optim.Optimizer, trainable: dict[str, nn.Parameter], slots: dict[str, Any]
 ) -> None:
     """One idle step makes state of the optimizer's own kind to load into. The weights are loaded over too."""
     optimizer.state.clear()
-    for name, parameter in trained.items():
+    for name, parameter in trainable.items():
         parameter.grad = torch.zeros_like(parameter) if name in slots else None
     optimizer.step()
     optimizer.zero_grad()
     for name, plain_values in slots.items():
-        optimizer.state[trained[name]].update(plain_values)
+        optimizer.state[trainable[name]].update(plain_values)
 
 
 def tensors_to_store(
-    trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
+    trainable: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
     """The tensors by stored name, and for each parameter that has optimizer state, the part that is no tensor."""
-    tensors: dict[str, Tensor] = {f"model.{name}": parameter.detach() for name, parameter in trained.items()}
+    tensors: dict[str, Tensor] = {
+        f"model.{name}": parameter.detach() for name, parameter in trainable.items()
+    }
     slots: dict[str, dict[str, Any]] = {}
-    for name, parameter in trained.items():
+    for name, parameter in trainable.items():
         if optimizer is not None and (state := optimizer.state.get(parameter)):
             tensors |= {f"optimizer.{name}.{key}": x for key, x in state.items() if isinstance(x, Tensor)}
             slots[name] = {key: x for key, x in state.items() if not isinstance(x, Tensor)}

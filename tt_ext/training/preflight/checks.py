@@ -1,0 +1,181 @@
+"""The checks that run before any weight loads. Each also builds the part of the run that it checks."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tt_ext.attention.candidates import BackendCandidate
+from tt_ext.attention.selection import choose
+from tt_ext.checkpoint.resume_point import settings_to_keep
+from tt_ext.config import components
+from tt_ext.config.revisions import with_pinned_revisions
+from tt_ext.config.schema import Config
+from tt_ext.data.interface import Tokenizer
+from tt_ext.data.prepare import Data, prepare_data
+from tt_ext.distributed.world import World
+from tt_ext.losses.components import Objectives, choose_objectives
+from tt_ext.losses.on_triton import fastest_chunk_loss
+from tt_ext.models.build import build_model
+from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.build import build_teacher
+from tt_ext.teacher.cache.storage import stored_labels_version
+from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.vocabulary import VocabMatch
+from tt_ext.training.preflight import tokens
+from tt_ext.training.preflight.disk import check_disk, check_is_free
+from tt_ext.training.preflight.findings import Finding, run_check
+from tt_ext.training.preflight.memory import report_memory
+from tt_ext.training.preflight.purposes import Purpose, Recorded
+from tt_ext.training.preflight.train_tokens import choose_train_tokens
+from tt_ext.utils.device import GpuInfo, choose_dtypes
+from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.logging import logger
+
+# The checks whose results each one uses. It is skipped if one of them did not pass.
+_BUILDS_ON = {
+    "models": (),
+    "vocabulary": ("models",),
+    "loss": ("models", "vocabulary"),
+    "disk": ("models",),
+    "memory": (),
+    "data": ("vocabulary",),
+    "resume": ("data",),
+    "train_tokens": ("data",),
+    "attention": ("models",),
+    "teacher_attention": ("models",),
+}
+
+
+def running_models(student: CausalLM, teacher: Teacher) -> dict[str, CausalLM]:
+    """By role, in the order in which a step runs them."""
+    return {"student": student} if teacher.model is None else {"teacher": teacher.model, "student": student}
+
+
+class Preflight:
+    """Only `build_run` uses it, and reads its attributes once every check has passed."""
+
+    student: CausalLM
+    teacher: Teacher
+    mode: ExecutionMode
+    compute_dtype: torch.dtype
+    vocab: VocabMatch
+    tokenizer: Tokenizer
+    objectives: Objectives
+    data: Data
+
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        gpu: GpuInfo | None,
+        purpose: Purpose,
+        recorded: Recorded,
+        scratch: Path,
+    ) -> None:
+        self.config, self.world, self.gpu = config, world, gpu
+        self.purpose, self.recorded, self.scratch = purpose, recorded, scratch
+        seed = recorded.seed if config.seed is None else config.seed
+        self.seed: int = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
+        self.revisions: dict[str, str] = {}
+        self.attention: dict[str, BackendCandidate] = {}
+        self.train_token_ids = recorded.train_token_ids or []
+        self.failed: list[str] = []
+
+    def run(self) -> Iterator[Finding]:
+        for name in self.purpose.checks:
+            if unmet := [earlier for earlier in _BUILDS_ON[name] if earlier in self.failed]:
+                finding = Finding(name, skipped_for=unmet[0])
+            else:
+                finding = run_check(name, getattr(self, f"_check_{name}"))
+            if finding.status in ("failed", "skipped"):
+                self.failed.append(name)
+            yield finding
+
+    def _check_models(self) -> None:
+        cache = self.config.teacher_cache
+        config = dataclasses.replace(self.config, teacher_cache=None if self.purpose.ignores_cache else cache)
+        if self.purpose.pins_revisions:
+            config, self.revisions = self.world.on_main(
+                partial(with_pinned_revisions, config, self.recorded.revisions)
+            )
+        self.config = dataclasses.replace(config, teacher_cache=cache)
+        student_dtype, self.compute_dtype, precision = choose_dtypes(config.dtype, self.gpu)
+        self.mode = ExecutionMode(compile=config.compile, precision=precision)
+        self.student = build_model(config, "model", student_dtype)
+        self.teacher = build_teacher(config, self.compute_dtype, self.gpu)
+        self.vocab = VocabMatch(self.recorded.shared_vocab_size, self.student.spec.vocab_size)
+        for role, model in running_models(self.student, self.teacher).items():
+            logger.info(f"The {role} {model.weights.label} has {model.spec.num_params:,} parameters.")
+            if self.purpose.checks_files:
+                model.check_files()
+
+    def _check_vocabulary(self) -> None:
+        self.tokenizer, self.vocab = tokens.checked_tokenizer(self.config, self.student, self.teacher)
+        logger.info(
+            f"The teacher's vocabulary matches the student's, over {self.vocab.num_real_tokens:,} tokens."
+        )
+
+    def _check_loss(self) -> None:
+        vocab_size, top_k_size = self.student.spec.vocab_size, self.teacher.top_k_vocab_size
+        shared_vocab_size = min(top_k_size, vocab_size) if top_k_size else self.vocab.shared_vocab_size
+        class_loss, kd_loss = (
+            components.instantiate(key, getattr(self.config, key)) for key in ("loss", "kd_loss")
+        )
+        # The planner's fake tensors cannot run the Triton kernel.
+        device = torch.device("meta") if self.purpose.load == "shapes" else self.world.device
+        fastest = partial(fastest_chunk_loss, vocab_size=vocab_size, dtype=self.compute_dtype, device=device)
+        self.objectives = choose_objectives(class_loss, kd_loss, shared_vocab_size, fastest)
+        ratio = self.config.kd_ratio
+        logger.info(f"Loss: {1 - ratio:g} x class_loss + {ratio:g} x kd_loss.")
+
+    def _check_disk(self) -> None:
+        config = self.config
+        if self.world.is_main:
+            check_is_free(Path(config.output_dir).expanduser(), config.resume_from_checkpoint)
+        self.world.on_main(lambda: check_disk(config, running_models(self.student, self.teacher)))
+
+    def _check_memory(self) -> None:
+        report_memory(self.config, self.world)
+
+    def _check_data(self) -> None:
+        versions = self.recorded.labels_version, stored_labels_version(self.config)
+        self.data = data = prepare_data(self.config, self.tokenizer, self.scratch, self.world, *versions)
+        corpora = data.corpora if self.purpose.uses_training_data else data.corpora[1:]
+        tokens.check_ids(
+            corpora, self.vocab, min(self.student.spec.vocab_size, self.teacher.profile.vocab_size)
+        )
+        tokens.check_lengths(corpora, running_models(self.student, self.teacher))
+        self.teacher.check_data(self.tokenizer, corpora)
+
+    def _check_resume(self) -> None:
+        if (checkpoint := self.recorded.checkpoint) is not None:
+            checkpoint.check_same_run(settings_to_keep(self.config, self.data, self.student, self.seed))
+            checkpoint.check_lora_scale(self.config.model)
+
+    def _check_train_tokens(self) -> None:
+        self.train_token_ids = choose_train_tokens(
+            self.student, self.tokenizer, [self.data.train.corpus], self.world, self.recorded.train_token_ids
+        )
+
+    def _check_attention(self) -> None:
+        for role, model in running_models(self.student, self.teacher).items():
+            self._choose_attention(role, model)
+
+    def _check_teacher_attention(self) -> None:
+        assert self.teacher.model is not None
+        self._choose_attention("teacher", self.teacher.model)
+
+    def _choose_attention(self, role: str, model: CausalLM) -> None:
+        spec = dataclasses.replace(model.spec.attention, dtype=self.compute_dtype)
+        choice = choose(spec, self.world.device, self.config.attention)
+        self.attention[role] = choice.candidate
+        # Ranks on unlike GPUs may choose differently. Gathering also makes them wait for those that compile.
+        by_rank = self.world.gather(choice)
+        for name, other in {other.candidate.name: other for other in by_rank}.items():
+            ranks = [str(rank) for rank, chosen in enumerate(by_rank) if chosen.candidate.name == name]
+            where = "" if len(ranks) == self.world.size else f" on rank {', '.join(ranks)}"
+            logger.info(f"Attention for the {role}{where}: {other}.")

@@ -1,0 +1,65 @@
+"""How the commands differ in what they ask of `build_run`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tt_ext.checkpoint.resume_point import ResumePoint
+
+
+@dataclass(frozen=True)
+class Purpose:
+    checks: tuple[str, ...]  # in order; `Preflight` has a method for each
+    load: Literal[
+        "weights", "shapes", "nothing"
+    ]  # "shapes" shards the models, but leaves them on the meta device
+    ignores_cache: bool = False  # The teacher is live, whatever `teacher_cache` says.
+    uses_training_data: bool = True
+    pins_revisions: bool = True
+    checks_files: bool = True  # False needs only each model's config.json.
+
+
+TRAINING = Purpose(
+    ("models", "vocabulary", "loss", "disk", "memory", "data", "resume", "train_tokens", "attention"),
+    "weights",
+)
+CHECKING = Purpose(("models", "vocabulary", "loss", "attention", "disk", "data"), "nothing")
+# The cache builder loads the teacher itself, and only if part of the cache is missing.
+CACHING = Purpose(
+    ("models", "vocabulary", "loss", "data", "teacher_attention"), "nothing", ignores_cache=True
+)
+EVALUATION = Purpose(
+    ("models", "vocabulary", "loss", "data", "attention"), "weights", uses_training_data=False
+)
+# An incident's config has its revisions pinned already, and the planner must work with no network.
+REPLAY = Purpose(("models", "loss", "attention"), "weights", pins_revisions=False)
+PLANNING = Purpose(("models", "loss"), "shapes", ignores_cache=True, pins_revisions=False, checks_files=False)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Choices that an earlier run made, and that this one must keep. None leaves the choice open."""
+
+    seed: int | None = None
+    revisions: dict[str, str] | None = None
+    labels_version: int | None = None
+    train_token_ids: list[int] | None = None
+    shared_vocab_size: int | None = None  # for a replay, which has no tokenizer to find it with
+    injected_into: list[str] | None = None  # for a replay: the documents that `guard.inject` poisoned
+    checkpoint: ResumePoint | None = None
+
+    @classmethod
+    def of(cls, checkpoint: ResumePoint | None) -> "Recorded":
+        if checkpoint is None:
+            return cls()
+        run = checkpoint.state["run"]
+        # Format version 1 records only the seed.
+        return cls(
+            seed=run["seed"],
+            revisions=run.get("revisions"),
+            labels_version=run.get("labels_version", 1),
+            train_token_ids=run.get("train_token_ids", []),
+            checkpoint=checkpoint,
+        )
+
+
+NOTHING_RECORDED = Recorded()

@@ -1,0 +1,73 @@
+"""Do the tokenizer, both models and the data agree on what each token id means?"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tt_ext.config import components
+from tt_ext.config.schema import Config
+from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
+from tt_ext.errors import UserError
+from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.interface import ModelProfile, Teacher
+from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
+from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare
+
+_BLOCK_TOKENS = 2**24
+
+
+def checked_tokenizer(config: Config, student: CausalLM, teacher: Teacher) -> tuple[Tokenizer, VocabMatch]:
+    tokenizer = components.instantiate("tokenizer", config.tokenizer)
+    vocabulary = _data_vocabulary(config, tokenizer, student)
+    match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary, tokenizer.max_seq_len)
+    if isinstance(tokenizer, HFTokenizer):
+        tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
+    return tokenizer, match
+
+
+def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) -> Vocabulary | None:
+    """The vocabulary that the data is tokenised with, after checking that it is the student's."""
+    weights = student.weights
+    of_student = read_vocabulary(weights.folder)
+    if isinstance(tokenizer, HFTokenizer):
+        source = Path(tokenizer.hf.name_or_path)
+    else:
+        source = Path(config.tokenizer.get("path") or weights.folder)
+    if source.resolve() == weights.folder.resolve() or (of_tokenizer := read_vocabulary(source)) is None:
+        return of_student
+    if of_student is not None:
+        compare(of_tokenizer, of_student, f"the tokenizer {source}", f"the student {weights.label}")
+    # torchtune's tokenizers define their special tokens in code, so the checkpoint's files are more complete.
+    return of_tokenizer if isinstance(tokenizer, HFTokenizer) else of_student or of_tokenizer
+
+
+def check_ids(corpora: Sequence[Corpus], match: VocabMatch, vocab_size: int) -> None:
+    """`vocab_size` is the smaller of the two models'."""
+    for store in {store for corpus in corpora for store in corpus.stores}:
+        if not match.conflicts and store.id_range[0] >= 0 and store.id_range[1] < vocab_size:
+            continue
+        for start in range(0, len(store.tokens), _BLOCK_TOKENS):
+            block = store.tokens[start : start + _BLOCK_TOKENS]
+            bad = np.flatnonzero(np.isin(block, list(match.conflicts)) | (block >= vocab_size) | (block < 0))
+            if len(bad):
+                token, origin = int(block[bad[0]]), store.holder_of(start + bad[0]).origin
+                reason = match.conflicts.get(
+                    token, f"id {token} is outside the {vocab_size:,} that both models have"
+                )
+                raise UserError(
+                    f"{origin} uses a token that the two models do not share: {reason}.\n"
+                    "Use models with the same special tokens (both base, or both instruct), or data without it."
+                )
+
+
+def check_lengths(corpora: Sequence[Corpus], models: Mapping[str, CausalLM]) -> None:
+    longest = max(int(corpus.lengths.max()) for corpus in corpora)
+    for role, model in models.items():
+        if model.spec.has_position_table and longest > model.spec.max_positions:
+            raise UserError(
+                f"A document has {longest:,} tokens, but the {role} takes {model.spec.max_positions:,}. "
+                "Lower tokenizer.max_seq_len."
+            )
