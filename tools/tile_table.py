@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tools import offline_flex
 from tools.offline_flex import Kernel
 from tt_ext.attention import tiles
-from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, LISTED, TILE_NAMES, Capability, KernelOptions
+from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, MAX_SHARED_MEMORY, TILE_NAMES, Capability, KernelOptions
 
 _LENGTH = 1024
 _TENSOR_MEMORY_COLUMNS = 512
@@ -40,7 +40,8 @@ def packed_attention(head_dim: int, dtype: str) -> dict[str, Any]:
 
 def fits(kernel: Kernel, capability: Capability) -> bool:
     return (
-        kernel.shared_bytes <= LISTED[capability] and kernel.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS
+        kernel.shared_bytes <= MAX_SHARED_MEMORY[capability]
+        and kernel.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS
     )
 
 
@@ -84,7 +85,7 @@ def _record(kernel: Kernel) -> dict[str, Any]:
 
 
 def entries(keys: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for head_dim, dtype, capability in itertools.product(HEAD_DIMS, DTYPES, LISTED):
+    for head_dim, dtype, capability in itertools.product(HEAD_DIMS, DTYPES, MAX_SHARED_MEMORY):
         key = tiles.entry_key(capability, head_dim, dtype)
         if (dtype != "bf16" or capability >= (8, 0)) and (not keys or key in keys):
             yield key, {direction: search(capability, head_dim, dtype, direction) for direction in TILE_NAMES}

@@ -30,9 +30,8 @@ from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.preflight.purposes import PLANNING
 from tt_ext.training.setup import build_run
 from tt_ext.training.step import TrainingStep, count_tokens
-from tt_ext.utils.device import gpu_info
+from tt_ext.utils.device import gpu_info, tensor_peak
 from tt_ext.utils.files import write_json
-from tt_ext.utils.memory import tensor_peak
 
 TINY = {
     "vocab_size": 500,

@@ -9,14 +9,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tt_ext.attention.tiles import LISTED
+from tt_ext.attention.tiles import MAX_SHARED_MEMORY
 from tt_ext.losses import on_triton
 from tt_ext.losses.reference import Divergence
 from tt_ext.losses.triton_kernel import DIVERGENCES, WARPS, distill_loss_kernel
 
 
 @pytest.mark.parametrize("name", DIVERGENCES)
-@pytest.mark.parametrize("capability", LISTED, ids=str)
+@pytest.mark.parametrize("capability", MAX_SHARED_MEMORY, ids=str)
 def test_it_fits_shared_memory_and_spills_no_register(capability, name, tmp_path, monkeypatch):
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
     driver = SimpleNamespace(
@@ -40,6 +40,6 @@ def test_it_fits_shared_memory_and_spills_no_register(capability, name, tmp_path
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
         assert kernel.metadata.target == target
-        assert kernel.metadata.shared <= LISTED[capability]
+        assert kernel.metadata.shared <= MAX_SHARED_MEMORY[capability]
         assert (usage["STACK"], usage["LOCAL"]) == ("0", "0")
         assert int(usage["REG"]) * 32 * WARPS <= 2**16

@@ -9,8 +9,8 @@ from support.runs import CONFIG
 from tt_ext.distributed.world import join_world
 from tt_ext.report import charts
 from tt_ext.training import distill
+from tt_ext.utils.device import tensor_peak
 from tt_ext.utils.logging import logger
-from tt_ext.utils.memory import tensor_peak
 
 
 def measured_peak(overrides, device):

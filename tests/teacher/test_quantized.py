@@ -8,7 +8,7 @@ from tt_ext import teacher
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.errors import UserError
-from tt_ext.utils.memory import tensor_peak
+from tt_ext.utils.device import tensor_peak
 
 
 @pytest.mark.parametrize(("scheme", "most"), [("int8", 2e-4), ("fp8", 4e-3), ("nf4", 4e-2)])

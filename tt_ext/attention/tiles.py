@@ -22,7 +22,7 @@ HEAD_DIMS = (64, 80, 96, 128, 192, 256)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 # The maximum shared memory of one thread block in bytes, by compute capability.
-LISTED = {
+MAX_SHARED_MEMORY = {
     (7, 5): 65_536,
     (8, 0): 166_912,
     (8, 6): 101_376,
@@ -49,14 +49,15 @@ def kernel_options(
     capability, name = (capability[0], capability[1]), dtype_name(dtype)
     if name == "bf16" and capability < (8, 0):
         raise UserError(f"A GPU of capability {capability[0]}.{capability[1]} has no bf16. Use fp16.")
-    limit = shared_memory or LISTED.get(capability) or _reported_limit(capability)
-    fitting = [listed for listed, size in LISTED.items() if size <= limit]
+    limit = shared_memory or MAX_SHARED_MEMORY.get(capability) or _reported_limit(capability)
+    fitting = [listed for listed, size in MAX_SHARED_MEMORY.items() if size <= limit]
     listed_dim = next((dim for dim in HEAD_DIMS if dim >= head_dim), None)
     if not fitting or listed_dim is None:
         return uniform_tiles(16, stages=1)
     # Use the entry of the GPU with the most shared memory within the limit. Break ties by nearest capability.
     nearest = max(
-        fitting, key=lambda listed: (LISTED[listed], -abs(_sm_version(listed) - _sm_version(capability)))
+        fitting,
+        key=lambda listed: (MAX_SHARED_MEMORY[listed], -abs(_sm_version(listed) - _sm_version(capability))),
     )
     if nearest < (8, 0) and name == "bf16":
         name = "fp16"  # That GPU has no bf16 entries, and fp16 values are the same size.
@@ -108,4 +109,4 @@ def _sm_version(capability: Capability) -> int:
 
 def _reported_limit(capability: Capability) -> int:
     gpu = gpu_info(torch.device("cuda")) if torch.cuda.is_available() else None
-    return gpu.shared_memory if gpu and gpu.capability == capability else min(LISTED.values())
+    return gpu.shared_memory if gpu and gpu.capability == capability else min(MAX_SHARED_MEMORY.values())

@@ -1,5 +1,6 @@
 """report.html: one or more runs on one page, with no script and nothing to fetch."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +14,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     from tt_ext.report import charts  # matplotlib takes half a second, and only one rank draws.
 
     runs = [Run.read(folder) for folder in folders]
-    template = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.ChainableUndefined, trim_blocks=True)
-    environment.filters["count"] = lambda value: f"{value:,}" if isinstance(value, int) else ""
-    environment.filters["figure"] = lambda value: f"{value:.4f}" if isinstance(value, int | float) else "none"
-    page = environment.from_string(template).render(
+    page = _template().render(
         runs=runs,
         charts=[(chart.title, svg) for chart in charts.CHARTS if (svg := charts.draw(chart, runs))],
         colour_of=charts.colour_of,
@@ -29,3 +26,11 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     with files.writing(target, "Check the folder, and free some space."):
         files.write_text(target, page)
     return target
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.ChainableUndefined, trim_blocks=True)
+    environment.filters["count"] = lambda value: f"{value:,}" if isinstance(value, int) else ""
+    environment.filters["figure"] = lambda value: f"{value:.4f}" if isinstance(value, int | float) else "none"
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from tt_ext.attention.tiles import LISTED
+from tt_ext.attention.tiles import MAX_SHARED_MEMORY
 from tt_ext.config.schema import Config
 from tt_ext.distributed.world import pick_device
 from tt_ext.errors import UserError, suggest
@@ -54,7 +54,7 @@ def listed_gpu(name: str) -> GpuInfo:
     if name.lower() not in GPUS:
         raise UserError(f"The planner knows no GPU '{name}'. {suggest(name.lower(), GPUS)}")
     capability, gib = GPUS[name.lower()]
-    return GpuInfo(name.lower(), capability, LISTED[capability], int(gib * GIB))
+    return GpuInfo(name.lower(), capability, MAX_SHARED_MEMORY[capability], int(gib * GIB))
 
 
 def hardware_for(config: Config, gpu: str | None = None, ranks: int | None = None) -> Hardware:
