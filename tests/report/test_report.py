@@ -34,7 +34,7 @@ def test_one_page_holds_the_run_and_text_stays_text(run):
     data = run.data([chat(MARKUP, f"Answer {n}") for n in range(5)])
     output = run(data, "val_data=0.2", inject("poisoned_document", step=2), "max_steps=3", into="a<b>")
     page = Page(output.folder / "report.html")
-    assert page.tags.count("svg") == len(CHARTS)
+    assert page.tags.count("svg") == len(CHARTS) - 1  # A dense student has no router loss.
     assert MARKUP in page.text
     assert output.incident(2)["verdict"] in page.text
     assert ("id", "incident-mark-2") in page.attributes

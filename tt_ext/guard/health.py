@@ -20,6 +20,7 @@ class StepMetrics(NamedTuple):
     kd_loss: float
     grad_norm: float
     tokens: int
+    router_loss: float | None = None  # of a mixture-of-experts student
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -28,7 +29,7 @@ class StepMetrics(NamedTuple):
             "kd_loss": self.kd_loss,
             "grad_norm": self.grad_norm,
             "tokens": self.tokens,
-        }
+        } | ({} if self.router_loss is None else {"router_loss": self.router_loss})
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "StepMetrics":
@@ -37,7 +38,7 @@ class StepMetrics(NamedTuple):
             math.nan if record[key] is None else record[key]
             for key in ("loss", "class_loss", "kd_loss", "grad_norm")
         )
-        return cls(loss, class_loss, kd_loss, grad_norm, record["tokens"])
+        return cls(loss, class_loss, kd_loss, grad_norm, record["tokens"], record.get("router_loss"))
 
 
 class SpikeDetector:

@@ -34,6 +34,7 @@ CHARTS = (
     Chart("Loss", "loss"),
     Chart("Class loss", "class_loss"),
     Chart("Distillation loss", "kd_loss"),
+    Chart("Router loss", "router_loss"),
     Chart("Validation loss", "val_loss"),
     Chart("Gradient norm, with incidents in red", "grad_norm"),
     Chart("Learning rate", "lr", from_zero=True),
