@@ -1,9 +1,12 @@
 """The tensor peak of real runs, as the allocator counts it. Under a launcher: -m support.peaks RUNS.json"""
 
+import copy
 import gc
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 from support.runs import CONFIG
 from tt_ext.distributed.world import join_world
@@ -13,9 +16,22 @@ from tt_ext.utils.device import tensor_peak
 from tt_ext.utils.logging import logger
 
 
+class FreeingOnMainThread(ThreadPoolExecutor):
+    """torch's CPU profiler misses frees on other threads, so a checkpoint's copies would seem to stay in memory.
+
+    The writer gets a shallow copy of each argument, so that the caller holds the last reference to the tensors.
+    """
+
+    def submit(self, function, /, *args):
+        future = super().submit(function, *map(copy.copy, args))
+        wait([future])
+        return future
+
+
 def measured_peak(overrides, device):
     gc.collect()
-    return tensor_peak(lambda: distill(CONFIG, overrides), device)
+    with mock.patch("tt_ext.checkpoint.writer.ThreadPoolExecutor", FreeingOnMainThread):
+        return tensor_peak(lambda: distill(CONFIG, overrides), device)
 
 
 if __name__ == "__main__":
