@@ -13,7 +13,7 @@ import xxhash
 from tt_ext.data.samples import Document
 from tt_ext.utils.files import read_json, write_json
 
-VERSION = 3  # Part of the cache key: raise it when the same rows would give other files.
+VERSION = 4  # Part of the cache key: raise it when the same rows would give other files.
 
 _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
 _MAX_COLUMN_NAMES = 100

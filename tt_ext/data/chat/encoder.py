@@ -11,6 +11,7 @@ import numpy as np
 
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.messages import EMPTY_ANSWER, Findings
+from tt_ext.data.chat.reasoning import is_empty_answer
 from tt_ext.data.chat.text_rows import HFEncoder, foreign_marker_warnings
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
@@ -78,7 +79,7 @@ class RowEncoder:
             return Encoded([rendered], is_chat=True)
         prompt, completion = self._encoder.without_bos_and_eos(prompt, completion)
         findings.warnings += foreign_marker_warnings(prompt)
-        if not completion.strip():
+        if is_empty_answer(completion):
             return Encoded([], is_chat=True, warnings=(EMPTY_ANSWER,))
         messages = [*system, question | {"content": prompt}, answer | {"content": completion}]
         return self._encode_chat(dataclasses.replace(chat, messages=messages))

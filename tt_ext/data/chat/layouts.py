@@ -70,6 +70,10 @@ LABEL_ZERO = (
     "have the label 0, and are trained on. If 0 marks a bad answer, write false, which leaves the row out."
 )
 EMPTY_PROMPT = "have an empty prompt, and are trained as answers to nothing. Fill it in, or remove the row."
+TWO_PROMPTS = (
+    "have a completion that starts with a prompt of its own, which differs from the row's prompt, so both are "
+    "kept. Remove one of them."
+)
 MESSAGES_AS_TEXT = (
     "hold a list of messages inside a string, which is trained as that text. "
     "Store it as a list to train it as a chat."
@@ -222,19 +226,29 @@ def _prompt_and_completion(
         before.pop()  # `chosen` takes the place of the chat's own last answer.
     # In preference data the completion is often the whole chat, prompt included.
     messages = [turn.message for turn in after]
-    starts = range(len(after)) if prompt_is_text else [0]
+    starts = range(len(after)) if prompt_is_text else [0, 1] if _starts_with(messages, "system") else [0]
     if (
         before
         and (start := next((n for n in starts if messages[n : n + len(before)] == before), None)) is not None
     ):
         before, after = messages[: start + len(before)], after[start + len(before) :]
-    elif prompt_is_text and messages and messages[0]["role"] in ("system", "user"):
+    elif prompt_is_text and _starts_with(messages, "system", "user"):
         findings.unread_columns.append("the prompt, where the completion is a whole chat")
         before = []
+    elif _starts_with(messages, "system", "user"):
+        # The completion may repeat only the end of the prompt, such as its question without the system text.
+        repeated = next((n for n in range(len(before), 0, -1) if before[-n:] == messages[:n]), 0)
+        after = after[repeated:]
+        if not repeated and before and before[-1]["role"] == "user":
+            findings.warnings.append(TWO_PROMPTS)
     if prompt_is_text and before and not before[-1]["content"].strip():
         findings.warnings.append(EMPTY_PROMPT)
     is_text_pair = prompt_is_text and not _holds_messages(completion)
     return [*(Turn(message, False) for message in before), *after], is_text_pair
+
+
+def _starts_with(messages: list[dict[str, Any]], *roles: str) -> bool:
+    return bool(messages) and messages[0]["role"] in roles
 
 
 def _decoded(value: Any) -> Any:

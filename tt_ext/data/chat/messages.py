@@ -1,11 +1,13 @@
 """Converts messages in the OpenAI, ShareGPT and similar formats to the format that chat templates take."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tt_ext.data.chat.reasoning import is_empty_answer
 from tt_ext.data.io.json_rows import Decimal, nested
 from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
 
@@ -30,6 +32,8 @@ _FIELDS = {
     "weight",
     *_REASONING,
 }
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_CALL_FIELDS = ("name", "type", "index", "id", "call_id", "tool_call_id")
 _LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -82,8 +86,11 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
     if name not in _ROLE_OF:
         raise BadRow(f"{what} has the role {quote(name)}, which is none of: {', '.join(_ROLES)}")
     role, content = _ROLE_OF[name], fields.get("content", fields.get("value"))
-    calls = _tool_calls(fields.get("tool_calls") or fields.get("function_call") or [], what)
+    calls = _tool_calls(fields.get("tool_calls") or fields.get("function_call") or [], what, findings)
     reasoning = [fields[key] for key in _REASONING if fields.get(key)][:1]
+    findings.unread_columns += [
+        f"{key} (in a message)" for key in _REASONING if fields.get(key) and fields[key] not in reasoning
+    ]
     if name in ("function_call", "tool_call") and content and not calls:
         content, calls = _calls_in(content, what, findings)
     elif role == "tool" and isinstance(content, Mapping | list) and not is_text_parts(content):
@@ -97,7 +104,9 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
     message: dict[str, Any] = {"role": role, "content": text_of("" if content is None else content, what)}
     message |= {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
     if reasoning:
-        message["reasoning_content"] = text_of(reasoning, f"{what}'s reasoning")
+        message["reasoning_content"] = "".join(
+            text_of(_part_text(each), f"{what}'s reasoning") for each in reasoning
+        )
     if calls:
         message["tool_calls"] = calls
     trained = role == "assistant" and fields.get("weight") not in (0, "0")
@@ -108,7 +117,8 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
 
 
 def is_empty(message: Mapping[str, Any]) -> bool:
-    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+    has_reasoning = bool(message.get("reasoning_content", "").strip())
+    return is_empty_answer(message["content"]) and not has_reasoning and "tool_calls" not in message
 
 
 def _calls_in(content: Any, what: str, findings: Findings) -> tuple[Any, list[dict[str, Any]]]:
@@ -119,24 +129,35 @@ def _calls_in(content: Any, what: str, findings: Findings) -> tuple[Any, list[di
         body = content.removeprefix(thought)
         written = [body] if _TAGGED_CALL.sub("", body).strip() else _TAGGED_CALL.findall(body)
     try:
-        return thought, [call for calls in written for call in _tool_calls(calls, what)]
+        return thought, [call for calls in written for call in _tool_calls(calls, what, findings)]
     except BadRow:
         findings.warnings.append(UNREADABLE_CALL)
         return content, []
 
 
-def _tool_calls(given: Any, what: str) -> list[dict[str, Any]]:
+def _tool_calls(given: Any, what: str, findings: Findings) -> list[dict[str, Any]]:
     calls = []
     for item in as_list(nested(given, f"{what}'s calls")):
         call = nested(item, f"{what}'s calls")
-        function = call.get("function") or call if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not function.get("name"):
+        outer = normalise_keys(call) if isinstance(call, Mapping) else {}
+        inner = outer.pop("function", None) or {}
+        fields = outer | normalise_keys(inner) if isinstance(inner, Mapping) else {}
+        if not fields.get("name"):
             raise BadRow(f"{what} has a tool call with no function name")
+        filled = [key for key in fields if key not in _CALL_FIELDS and not is_blank(fields[key])]
+        source = next((key for key in _ARGUMENTS if key in filled), None)
+        unread = [key for key in filled if source is None or fields[key] != fields[source]]
+        if unread and all(fields.get(key) is None for key in _ARGUMENTS):
+            # These keys may well be the arguments, and a call with none would teach the model to omit them.
+            raise BadRow(
+                f"{what} has a tool call with {quote(unread[0])} but no 'arguments'. Put its arguments there"
+            )
+        findings.unread_columns += [f"{key} (in a tool call)" for key in unread]
         # OpenAI stores the arguments as text; chat templates want the object.
-        written = function.get("arguments") or function.get("parameters") or function.get("args") or {}
-        plain = {"name": function["name"], "arguments": nested(written, f"{what}'s tool arguments")}
-        identity = {"id": call["id"]} if call.get("id") else {}
-        calls.append(identity | {"type": "function", "function": plain})
+        written = (fields[source] or {}) if source else {}
+        function = {"name": fields["name"], "arguments": nested(written, f"{what}'s tool arguments")}
+        identity = {"id": outer["id"]} if outer.get("id") else {}
+        calls.append(identity | {"type": "function", "function": function})
     return calls
 
 
@@ -150,10 +171,22 @@ def text_of(value: Any, what: str) -> str:
     if isinstance(value, int | float) and value == value:
         return json.dumps(value)
     if isinstance(value, list):
-        return "".join(text_of(_part_text(part), what) for part in value)
+        return _joined(value, what)
     if is_text_parts([value]):
         return text_of(_part_text(value), what)
     raise BadRow(f"{what} holds {quote(value)}, which is not text")
+
+
+def _joined(parts: list[Any], what: str) -> str:
+    """Typed parts are concatenated, as chat templates do. Bare strings have no such convention."""
+    texts = [(text, isinstance(part, Mapping)) for part in parts if (text := text_of(_part_text(part), what))]
+    for (left, left_is_typed), (right, right_is_typed) in itertools.pairwise(texts):
+        if not (left_is_typed and right_is_typed) and not (left[-1].isspace() or right[0].isspace()):
+            raise BadRow(
+                f"{what} is a list whose items would run together: {quote(left)}, {quote(right)}. "
+                "Join them into one string, with the separator that you want"
+            )
+    return "".join(text for text, _ in texts)
 
 
 def is_text_parts(value: Any) -> bool:

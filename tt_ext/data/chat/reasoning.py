@@ -183,3 +183,9 @@ def continue_prompt(
 def _as_fields(text: str) -> dict[str, str]:
     """Templates read either name, or `thinking`, which transformers adds."""
     return {"reasoning_content": text, "reasoning": text}
+
+
+def is_empty_answer(content: str) -> bool:
+    """True of white space, and of an empty reasoning block with nothing after it."""
+    text = content.strip()
+    return not text or any(text.removeprefix(tags.start).lstrip() == tags.end for tags in _KNOWN_TAGS)
