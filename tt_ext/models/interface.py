@@ -32,16 +32,26 @@ class ModelSpec:
     has_adapters: bool
     attention: AttentionSpec
     train_tokens: TrainTokens = None  # as the config has it
+    # For transformers' modules these two are estimates until `load` has compared with the model's own forward pass.
+    can_pack: bool = True
+    can_share_prefixes: bool = True
+    max_packed_length: int | None = None  # A batch with a longer document runs each document apart.
+    router_loss_coef: float | None = None  # set for a mixture-of-experts student that has a router loss
 
 
 @dataclass(frozen=True)
 class Head:
-    """The output projection. Under FSDP2 it is valid only after a forward pass, which gathers it."""
+    """The output projection. Under FSDP2 it is valid only after a forward pass, which gathers it.
+
+    `logits` computes soft_cap * tanh(scale * linear(hidden, weight, bias) / soft_cap).
+    """
 
     logits: Callable[[Tensor], Tensor]  # [n, hidden_size] to new logits [n, vocab_size]
     weight: Tensor  # [vocab_size, hidden_size], without any adapter
     bias: Tensor | None
     trainable: Sequence[Tensor]  # all that `logits` uses and that needs a gradient
+    scale: float = 1.0
+    soft_cap: float | None = None
 
 
 @dataclass(frozen=True)
