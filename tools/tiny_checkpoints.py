@@ -1,5 +1,6 @@
 """A tiny random checkpoint of any causal LM type, made by shrinking transformers' default config for it."""
 
+import copy
 import dataclasses
 import functools
 from pathlib import Path
@@ -17,12 +18,14 @@ MAX_PARAMETERS = 20_000_000  # A type that stays larger has a size that the rule
 # Each value, and the names that families give it. A field whose default is None is derived, and is left alone.
 _NAMES_BY_VALUE = (
     (TOKENS, "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size"),
+    (32, "hidden_size d_model n_embd emb_dim embedding_size"),
     (
         32,
-        "hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim out_hidden_size",
+        "embedding_dim word_embed_proj_dim out_hidden_size",
     ),
     (48, "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff dim_ff d_inner"),
     (48, "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size"),
+    (32, "input_embedding_size output_embedding_size lru_width"),
     (48, "mlp_only_intermediate_size feed_forward_size"),
     (LAYERS, "num_hidden_layers num_layers n_layer n_layers decoder_layers num_decoder_layers"),
     (1, "encoder_layers num_encoder_layers depth"),
@@ -44,6 +47,7 @@ _NAMES_BY_VALUE = (
     # Latent and sparse attention
     (16, "kv_lora_rank q_lora_rank o_lora_rank hc_lowrank index_head_dim indexer_head_dim"),
     (8, "qk_rope_head_dim qk_nope_head_dim v_head_dim"),
+    (16, "index_topk"),
     (2, "index_n_heads index_num_heads indexer_n_heads o_groups"),
     # Linear attention and state-space layers
     (8, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
@@ -130,7 +134,8 @@ def _shrunk_fields(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     ):  # Latent attention has no grouped queries.
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     fields |= _per_layer_lists(values, default)
-    fields |= EXCEPTIONS.get(default.model_type, {})
+    for name, value in EXCEPTIONS.get(default.model_type, {}).items():
+        fields[name] = copy.deepcopy(value)  # Configs change their arguments in place.
     return fields if "text_config" in fields else fields | overrides
 
 
