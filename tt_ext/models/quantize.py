@@ -1,89 +1,209 @@
-"""Frozen linear layers stored in 4 or 8 bits, and widened one at a time as they are used.
+"""Frozen weights stored in 4 or 8 bits. Each layer is dequantized when it runs, and again in the backward pass.
 
-torchao picks the codes. Its tensor subclasses are not used, because they restrict a layer's shape and how it
-shards. Here each row of a weight is packed with its own scales into one row of a plain parameter, so FSDP2
-splits it like any other, and a rank quantizes only its own rows.
+torchao does the quantization. Its tensor subclasses are not used, because they restrict a layer's shape and how
+it shards. Here each row of a weight is packed, with its own scales, into one row of a plain parameter. FSDP2
+shards that like any other parameter, and each rank quantizes only its own shard.
 """
 
 import math
-from typing import Literal
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
 
 from tt_ext.compat.ao import to_float8
+from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.utils.device import GpuInfo
 
 Scheme = Literal["nf4", "int8", "fp8"]
 
-_BLOCK = {"nf4": 64, "int8": 128, "fp8": 128}  # weights that share a scale
+_BLOCK_SIZE = {"nf4": 64, "int8": 128, "fp8": 128}  # weights that share a scale
 _BITS = {"nf4": 4, "int8": 8, "fp8": 8}
+# A router is tiny, and an error in it sends a token to other experts, so it is never quantized.
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
 
-class QuantizedLinear(nn.Module):
+class Quantizer(nn.Module):
+    """Packs and unpacks one parameter, in blocks along its last dimension."""
+
     level_bits: Tensor
 
-    def __init__(self, plain: nn.Linear, scheme: Scheme, levels: Tensor) -> None:
+    def __init__(self, parameter: Tensor, scheme: Scheme) -> None:
         super().__init__()
-        self.scheme, self.inputs, self.bias = scheme, plain.in_features, plain.bias
-        self.blocks = math.ceil(self.inputs / _BLOCK[scheme])
-        self.code_bytes = self.blocks * _BLOCK[scheme] * _BITS[scheme] // 8
-        self.compute_dtype = plain.weight.dtype
-        # The packed bytes are labelled float32. FSDP2 in torch 2.11 takes no integer parameter, and on CUDA
-        # its all-gather rewrites every bf16 or fp16 word that looks like a NaN (pytorch#159333). For the same
-        # reason, a quantized model must never be cast, nor sharded with a MixedPrecisionPolicy.
-        columns = self.code_bytes // 4 + self.blocks
-        self.weight = nn.Parameter(
-            torch.empty(plain.out_features, columns, dtype=torch.float32, device="meta"), False
-        )
+        self.scheme, self.shape, self.compute_dtype = scheme, tuple(parameter.shape), parameter.dtype
+        self.num_blocks = math.ceil(self.shape[-1] / _BLOCK_SIZE[scheme])
+        self.code_bytes = self.num_blocks * _BLOCK_SIZE[scheme] * _BITS[scheme] // 8
+        self.packed_shape = (*self.shape[:-1], self.code_bytes // 4 + self.num_blocks)
+        with torch.device("cpu"):
+            levels = to_nf4(torch.arange(4.0), 2, 2).nf4.float()
+        # Stored as integers, so that casting the model cannot round them.
         self.register_buffer("level_bits", levels.view(torch.int32), persistent=False)
 
-    def pack(self, rows: Tensor) -> Tensor:
-        """fp32 [n, inputs] to n rows of `weight`."""
-        if len(rows) == 0:
-            return rows.new_empty(0, self.weight.shape[1], dtype=self.weight.dtype)
-        size = _BLOCK[self.scheme]
-        blocks = F.pad(rows, (0, self.blocks * size - self.inputs)).reshape(-1, size)
+    def pack(self, values: Tensor) -> Tensor:
+        """Quantizes an fp32 slice of the parameter's first dimension, such as this rank's shard."""
+        packed_shape = (len(values), *self.packed_shape[1:])
+        if len(values) == 0:
+            return values.new_empty(packed_shape)
+        size, rows = _BLOCK_SIZE[self.scheme], values.flatten(0, -2)
+        blocks = F.pad(rows, (0, self.num_blocks * size - self.shape[-1])).reshape(-1, size)
         parts = _QUANTIZERS[self.scheme](blocks, self.level_bits.view(torch.float32).to(rows.device))
         as_bytes = [part.reshape(len(rows), -1).view(torch.uint8) for part in parts]
-        return torch.cat(as_bytes, dim=1).view(self.weight.dtype)
+        return torch.cat(as_bytes, dim=1).view(torch.float32).view(packed_shape)
 
-    def unpack(self) -> Tensor:
-        stored = self.weight.view(torch.uint8)
+    def unpack(self, packed: Tensor) -> Tensor:
+        stored = packed.flatten(0, -2).view(torch.uint8)
         codes, scales = stored[:, : self.code_bytes], stored[:, self.code_bytes :].view(torch.float32)
         dtype = self.compute_dtype
         if self.scheme == "nf4":
-            levels = self.level_bits.view(torch.float32).to(dtype)
-            # One look-up a byte, in a table of all 256 pairs of levels.
+            levels = self.level_bits.view(torch.float32).to(packed.device, dtype)
+            # Each byte holds two codes, so it indexes a table of all 256 pairs of levels.
             values = F.embedding(codes.int(), torch.cartesian_prod(levels, levels))
         else:
             values = codes.view(torch.int8 if self.scheme == "int8" else torch.float8_e4m3fn).to(dtype)
-        return (
-            values.reshape(len(stored), self.blocks, -1).mul_(scales[..., None]).flatten(1)[:, : self.inputs]
-        )
+        values = values.reshape(len(stored), self.num_blocks, -1).mul_(scales[..., None])
+        return values.flatten(1)[:, : self.shape[-1]].unflatten(0, packed.shape[:-1])
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Other subclasses of nn.Linear may compute anything, so they do not count."""
+    return type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its weight as [in_features, out_features]."""
+    return type(module).__name__ == "Conv1D" or getattr(module, "fan_in_fan_out", False)
+
+
+class QuantizableLinear(nn.Module):
+    """What the quantized layer and the LoRA layer share: a `weight` that may be packed, transposed, or both."""
+
+    weight: Tensor
+    bias: Tensor | None
+    fan_in_fan_out: bool  # PEFT's word for Conv1D's layout
+
+    def dense_weight(self, stored: Tensor) -> Tensor:
+        """`stored` is `self.weight`, or a gathered copy of it. Returns [out_features, in_features]."""
+        quantizer = quantizer_of(self, "weight")
+        weight = stored if quantizer is None else quantizer.unpack(stored)
+        return weight.T if self.fan_in_fan_out else weight
+
+    def base_linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if quantizer_of(self, "weight") is None or not (torch.is_grad_enabled() and x.requires_grad):
+            return self._linear(x, self.weight, bias)
+        if torch.compiler.is_compiling():
+            # The compiler would merge an autograd function's two dequantizations, and save the result.
+            return checkpoint(self._linear, x, self.weight, bias, use_reentrant=False)
+        return _DequantizingLinear.apply(x, self.weight, bias, self.dense_weight)
+
+    def _linear(self, x: Tensor, stored: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self.dense_weight(stored), bias)
+
+
+class QuantizedLinear(QuantizableLinear):
+    def __init__(self, plain: Any, scheme: Scheme) -> None:
+        super().__init__()
+        self.weight, self.bias, self.fan_in_fan_out = plain.weight, plain.bias, is_transposed(plain)
+        _quantize_parameters(self, ["weight"], scheme)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.unpack(), self.bias)
+        return self.base_linear(x, self.bias)
 
 
-def quantize_layers(decoder: nn.Module, scheme: Scheme) -> None:
-    """On the meta device. The embeddings, the norms and the head stay as they are."""
-    with torch.device("cpu"):
-        levels = to_nf4(torch.arange(4.0), 2, 2).nf4.float()
-    for parent in list(decoder.get_submodule("layers").modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Linear:
-                setattr(parent, name, QuantizedLinear(child, scheme, levels))
+class _DequantizingLinear(torch.autograd.Function):
+    """A frozen linear layer that saves only its packed weight for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, packed: Tensor, bias: Tensor | None, dequantize: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.dequantize = dequantize
+        return F.linear(x, dequantize(packed), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        weight = ctx.dequantize(*ctx.saved_tensors)
+        return grad_output @ weight.to(grad_output.dtype), None, None, None
 
 
-def check_gpu(scheme: Scheme | None, gpu: GpuInfo | None) -> None:
+def quantize_blocks(blocks: Iterable[nn.Module], scheme: Scheme) -> None:
+    """Replaces the frozen weights of linear layers (with or without LoRA) and of fused experts by packed ones.
+
+    Call it on the meta device, after freezing. Every parameter keeps its name; `quantizer_of` gives its packer.
+    """
+    for block in blocks:
+        for name, module in list(block.named_modules()):
+            frozen = {key: p for key, p in module.named_parameters(recurse=False) if not p.requires_grad}
+            if not frozen or hasattr(module, "quantizers") or {"lora_a", "lora_b"} & set(name.split(".")):
+                continue
+            if isinstance(module, QuantizableLinear):
+                _quantize_parameters(module, ["weight"], scheme)
+            elif is_linear(module) and not _ROUTER_NAMES & set(name.split(".")):
+                block.set_submodule(name, QuantizedLinear(module, scheme))
+            elif "Experts" in type(module).__name__ and (
+                fused := [k for k, p in frozen.items() if p.dim() == 3]
+            ):
+                _quantize_parameters(module, fused, scheme)
+                module.forward = partial(_run_experts, module, module.forward)
+
+
+def quantizer_of(root: nn.Module, parameter_name: str) -> Quantizer | None:
+    """None if that parameter is not quantized."""
+    *path, name = parameter_name.split(".")
+    quantizers = getattr(root.get_submodule(".".join(path)) if path else root, "quantizers", None)
+    return quantizers[name] if quantizers is not None and name in quantizers else None
+
+
+def full_parameter(root: nn.Module, name: str) -> Tensor:
+    """Gathered and dequantized, in the checkpoint's layout. This is a collective: every rank must call it."""
+    stored, quantizer = shards.whole(root.get_parameter(name)), quantizer_of(root, name)
+    return stored if quantizer is None else quantizer.unpack(stored)
+
+
+def _quantize_parameters(module: nn.Module, names: list[str], scheme: Scheme) -> None:
+    quantizers = {name: Quantizer(module.get_parameter(name), scheme) for name in names}
+    module.quantizers = nn.ModuleDict(quantizers)
+    for name, quantizer in quantizers.items():
+        # The packed bytes are labelled float32. FSDP2 in torch 2.11 takes no integer parameter, and on CUDA
+        # its all-gather rewrites every bf16 or fp16 word that looks like a NaN (pytorch#159333). For the same
+        # reason they must never be cast, neither by `to` nor by a MixedPrecisionPolicy.
+        packed = torch.empty(quantizer.packed_shape, dtype=torch.float32, device="meta")
+        setattr(module, name, nn.Parameter(packed, requires_grad=False))
+
+
+def _run_experts(module: Any, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a transformers experts module on dequantized copies of its fused weights."""
+
+    def run(hidden: Tensor, *args: Any) -> Any:
+        # A torch function mode is not active when a checkpoint is recomputed, so it must not be active now.
+        # The weights take the input's dtype instead, which serves the guard's fp32 mode.
+        with nullcontext() if torch.compiler.is_compiling() else torch._C.DisableTorchFunction():
+            # An instance attribute hides the parameter of the same name, and FSDP2 never sees it.
+            for name, quantizer in module.quantizers.items():
+                vars(module)[name] = quantizer.unpack(getattr(module, name)).to(hidden.dtype).contiguous()
+            try:
+                return forward(hidden, *args, **kwargs)
+            finally:
+                for name in module.quantizers:
+                    del vars(module)[name]
+
+    if torch.is_grad_enabled():
+        return checkpoint(run, hidden, *args, use_reentrant=False)
+    return run(hidden, *args)
+
+
+def check_gpu(scheme: Scheme | None, gpu: GpuInfo | None, key: str = "teacher_model") -> None:
     if scheme == "fp8" and gpu is not None and gpu.capability < (8, 9):
         raise UserError(
-            f"teacher_model.quantize is fp8, which {gpu.name} does not have: it needs "
+            f"{key}.quantize is fp8, which {gpu.name} does not have: it needs "
             "capability 8.9 or later (L40S, RTX 4090, H100). Use int8, which is as small."
         )
 

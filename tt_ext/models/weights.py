@@ -21,7 +21,16 @@ Shape = tuple[int, ...]
 
 
 class Weights(abc.ABC):
-    label: str  # as the user named it
+    label: str  # the checkpoint's folder or hub id
+
+    @property
+    def name(self) -> str:
+        """The model as the user named it. For a PEFT adapter, `label` is its base model."""
+        return self.label
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder
 
     @property
     @abc.abstractmethod
@@ -99,7 +108,7 @@ class HFWeights(Weights):
     def _locations(self) -> dict[str, _Location]:
         locations: dict[str, _Location] = {}
         for file in self._files():
-            for key, shape in _shapes_in(file).items():
+            for key, shape in shapes_in(file).items():
                 name = without_wrappers(key)
                 if name in locations and locations[name].key != key:
                     raise UserError(
@@ -114,15 +123,7 @@ class HFWeights(Weights):
         return {name: location.shape for name, location in self._locations.items()}
 
     def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
-        file, key, shape = self._locations[stored_name]
-        if file.suffix == ".bin":
-            return _load_bin(file)[key][rows]
-        start, stop, _ = rows.indices(shape[0])
-        if start >= stop:
-            return torch.empty(0, *shape[1:], device="cpu")
-        # Opened each time, so that pages that have been read do not stay mapped.
-        with torch.device("cpu"), safe_open(file, "pt") as tensors:
-            return tensors.get_slice(key)[start:stop]
+        return read_tensor(*self._locations[stored_name], rows)
 
     def _files(self) -> list[Path]:
         folder = model_folder(self.label, weights=True, revision=self.revision)
@@ -138,7 +139,18 @@ class HFWeights(Weights):
         )
 
 
-def _shapes_in(file: Path) -> dict[str, Shape]:
+def read_tensor(file: Path, key: str, shape: Shape, rows: slice) -> Tensor:
+    if file.suffix == ".bin":
+        return _load_bin(file)[key][rows] if shape else _load_bin(file)[key]
+    start, stop, _ = rows.indices(shape[0] if shape else 1)
+    if start >= stop:
+        return torch.empty(0, *shape[1:], device="cpu")
+    # Opened each time, so that pages that have been read do not stay mapped.
+    with torch.device("cpu"), safe_open(file, "pt") as tensors:
+        return tensors.get_slice(key)[start:stop] if shape else tensors.get_tensor(key)
+
+
+def shapes_in(file: Path) -> dict[str, Shape]:
     if not file.is_file():
         raise UserError(f"{file} is missing, though the index lists it. Download it again.")
     try:

@@ -53,9 +53,7 @@ class Architecture:
 
 def read_architecture(folder: Path, label: str) -> Architecture:
     if not (folder / "config.json").is_file():
-        is_adapter = (folder / "adapter_config.json").is_file()
-        hint = "It is an adapter: use the merged model, final/." if is_adapter else "Check the path."
-        raise UserError(f"{label} has no config.json, so it is no Hugging Face model folder. {hint}")
+        raise UserError(f"{label} has no config.json, so it is no Hugging Face model folder. Check the path.")
     return architecture_of(read_json(folder / "config.json"), label)
 
 

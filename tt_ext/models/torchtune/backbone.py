@@ -140,5 +140,7 @@ class Backbone(nn.Module):
             units = [*decoder.layers] + (
                 [] if isinstance(decoder.output, TiedLinear) else [decoder.tok_embeddings]
             )
-            parallelize.shard(self, units, mesh, self.config, self.dtype if self.has_master_weights else None)
+            # FSDP2 would also cast a quantized model's packed bytes, so there the adapters cast themselves.
+            fsdp_casts = self.has_master_weights and not getattr(decoder, "quantize", None)
+            parallelize.shard(self, units, mesh, self.config, self.dtype if fsdp_casts else None)
             self._is_sharded = True

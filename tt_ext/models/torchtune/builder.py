@@ -1,6 +1,6 @@
-"""torchtune modules for an architecture, with or without LoRA."""
+"""torchtune modules for an architecture."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from torch import nn
 from torchtune.modules import (
@@ -11,24 +11,19 @@ from torchtune.modules import (
 )
 
 from tt_ext.models.torchtune.architecture import Architecture
-from tt_ext.models.torchtune.layers import LeanLoRALinear, SwiGLU
+from tt_ext.models.torchtune.layers import SwiGLU
 from tt_ext.models.torchtune.self_attention import Rope, SelfAttention
 
-
-@dataclass(frozen=True)
-class Lora:
-    rank: int
-    alpha: float
-    dropout: float
-    targets: frozenset[str]  # of q_proj, k_proj, v_proj, output_proj, mlp, output
+_MODULES_OF_TARGET = {"mlp": ("w1", "w2", "w3")}
 
 
-def build_decoder(shape: Architecture, lora: Lora | None) -> TransformerDecoder:
-    def linear(name: str, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        if lora is None or name not in lora.targets:
-            return nn.Linear(inputs, outputs, bias)
-        return LeanLoRALinear(inputs, outputs, lora.rank, lora.alpha, lora.dropout, bias)
+def lora_target_modules(decoder: TransformerDecoder, targets: Collection[str]) -> list[str]:
+    """The names of the modules that `ModelSettings.lora_targets` stands for."""
+    endings = {ending for target in targets for ending in _MODULES_OF_TARGET.get(target, (target,))}
+    return [name for name, _ in decoder.named_modules() if name.rpartition(".")[2] in endings]
 
+
+def build_decoder(shape: Architecture) -> TransformerDecoder:
     def head_norm() -> nn.Module | None:
         return RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
 
@@ -39,10 +34,10 @@ def build_decoder(shape: Architecture, lora: Lora | None) -> TransformerDecoder:
             num_heads=shape.heads,
             num_kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
-            q_proj=linear("q_proj", width, queries, shape.qkv_bias),
-            k_proj=linear("k_proj", width, keys, shape.qkv_bias),
-            v_proj=linear("v_proj", width, keys, shape.qkv_bias),
-            output_proj=linear("output_proj", queries, width, shape.output_bias),
+            q_proj=nn.Linear(width, queries, shape.qkv_bias),
+            k_proj=nn.Linear(width, keys, shape.qkv_bias),
+            v_proj=nn.Linear(width, keys, shape.qkv_bias),
+            output_proj=nn.Linear(queries, width, shape.output_bias),
             q_norm=head_norm(),
             k_norm=head_norm(),
             pos_embeddings=rope,
@@ -50,9 +45,9 @@ def build_decoder(shape: Architecture, lora: Lora | None) -> TransformerDecoder:
             attn_dropout=shape.attention_dropout,
         )
         mlp = SwiGLU(
-            gate_proj=linear("mlp", width, shape.mlp_width, shape.mlp_bias),
-            up_proj=linear("mlp", width, shape.mlp_width, shape.mlp_bias),
-            down_proj=linear("mlp", shape.mlp_width, width, shape.mlp_bias),
+            gate_proj=nn.Linear(width, shape.mlp_width, shape.mlp_bias),
+            up_proj=nn.Linear(width, shape.mlp_width, shape.mlp_bias),
+            down_proj=nn.Linear(shape.mlp_width, width, shape.mlp_bias),
             activation=nn.SiLU(),
         )
         return TransformerSelfAttentionLayer(
@@ -69,5 +64,5 @@ def build_decoder(shape: Architecture, lora: Lora | None) -> TransformerDecoder:
         num_heads=shape.heads,
         head_dim=shape.head_dim,
         norm=RMSNorm(width, shape.norm_eps),
-        output=TiedLinear(embeddings) if shape.tied else linear("output", width, shape.vocabulary, False),
+        output=TiedLinear(embeddings) if shape.tied else nn.Linear(width, shape.vocabulary, False),
     )

@@ -23,13 +23,15 @@ from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models import parallelize
 from tt_ext.models.interface import Head, LoadOptions, ModelSpec
-from tt_ext.models.quantize import quantize_layers
+from tt_ext.models.lora import is_adapter
+from tt_ext.models.quantize import quantize_blocks
+from tt_ext.models.settings import ModelSettings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.torchtune import loading
 from tt_ext.models.torchtune.backbone import Backbone
 from tt_ext.models.torchtune.export import export
 from tt_ext.models.torchtune.identity import builder_identity
-from tt_ext.models.torchtune.names import is_adapter
+from tt_ext.models.torchtune.pretrained import build_pretrained
 from tt_ext.models.torchtune.self_attention import SelfAttention
 from tt_ext.models.torchtune.stock_attention import accept_documents
 from tt_ext.models.torchtune.stock_checks import check_against_config
@@ -44,13 +46,22 @@ _CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpoin
 class TorchtuneCausalLM:
     """The methods are documented on `CausalLM`."""
 
-    def __init__(self, config: Config, key: str, dtype: torch.dtype, frozen: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        key: str,
+        dtype: torch.dtype,
+        frozen: bool,
+        settings: ModelSettings | None = None,
+    ) -> None:
+        """`settings` is the block's `model_settings`, if the caller has them. Otherwise the component is called."""
         self.config, self.key, self.dtype = config, key, dtype
         with set_default_dtype(dtype), torch.device("meta"):
-            self.decoder = instantiate(key, getattr(config, key))
+            self.decoder = build_pretrained(settings) if settings else instantiate(key, getattr(config, key))
         self.module: nn.Module = self.decoder
         self._adopt_attention()
-        if adapters := get_adapter_params(self.decoder):
+        adapters = get_adapter_params(self.decoder)
+        if adapters and loading.attached_adapter(self.decoder) is None:
             set_trainable_params(self.decoder, adapters)
         if frozen:
             self.decoder.requires_grad_(False)
@@ -93,9 +104,10 @@ class TorchtuneCausalLM:
     def prepare(self, options: LoadOptions) -> None:
         self.attention = options.attention
         if scheme := getattr(self.decoder, "quantize", None):
-            quantize_layers(self.decoder, scheme)
-        if options.train_token_ids:
-            self._add_token_rows(options.train_token_ids)
+            quantize_blocks(self.blocks(), scheme)
+        adapter = loading.attached_adapter(self.decoder)
+        if token_ids := sorted({*options.train_token_ids, *(adapter.token_ids if adapter else ())}):
+            self._add_token_rows(token_ids)
         loading.place_buffers(self.decoder, options.world.device)
         self.backbone.parallelize(options.world.mesh)
 
@@ -113,8 +125,8 @@ class TorchtuneCausalLM:
     def reset(self, seed: int) -> None:
         for name, parameter in self.trainable().items():
             shard = shards.local(parameter)
-            shard.copy_(loading.first_value(name, parameter, self.weights, shard.device, seed))
-        loading.start_dora(self.decoder)
+            shard.copy_(loading.initial_shard(self.decoder, name, self.weights, shard.device, seed))
+        loading.init_dora(self.decoder)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
         # Adapters' gradients are small enough to wait, unsharded, for a step's last micro-batch.
@@ -157,10 +169,12 @@ class TorchtuneCausalLM:
         )
 
     def _add_token_rows(self, ids: Sequence[int]) -> None:
-        self.decoder.embedding_rows = TokenRows(ids, self.spec.hidden_size)
+        decoder = self.decoder
+        if not decoder.tok_embeddings.weight.requires_grad:
+            decoder.embedding_rows = TokenRows(ids, self.spec.hidden_size)
         # A tied head shares the embeddings' rows, and LoRA on the head already trains each of its rows.
-        if type(self.decoder.output) is nn.Linear:
-            self.decoder.head_rows = TokenRows(ids, self.spec.hidden_size)
+        if type(decoder.output) is nn.Linear and not decoder.output.weight.requires_grad:
+            decoder.head_rows = TokenRows(ids, self.spec.hidden_size)
 
     def _adopt_attention(self) -> None:
         name = getattr(self.config, self.key)["_component_"]

@@ -12,8 +12,10 @@ from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed.shards import in_batches
 from tt_ext.distributed.world import World
+from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export_config import export_dtype, write_model_config, write_tokenizer
 from tt_ext.models.interface import CausalLM
+from tt_ext.models.lora import MergeRounding, lora_modules
 from tt_ext.models.torchtune import merging
 from tt_ext.models.torchtune.architecture import FAMILIES
 from tt_ext.models.torchtune.names import hf_module_name, hf_name
@@ -23,12 +25,6 @@ from tt_ext.utils.logging import logger
 
 _SHARD_BYTES = 2**30  # All that rank 0 holds at once.
 _HINT = "The last checkpoint is whole. Free some space, then add resume_from_checkpoint=True."
-_PEFT_NAMES = {
-    "lora_a.weight": "lora_A.weight",
-    "lora_b.weight": "lora_B.weight",
-    "magnitude": "lora_magnitude_vector",
-    "token_rows": "token_adapter.trainable_tokens_delta",
-}
 _NOTABLE_ROUNDING = 0.1  # of the update
 
 
@@ -43,7 +39,7 @@ def export(
     """Every rank calls it, and rank 0 writes. Returns the folders."""
     decoder: Any = student.module
     weights = student.weights
-    dtype, rounding = export_dtype(config, student.dtype), merging.MergeRounding()
+    dtype, rounding = export_dtype(config, student.dtype), MergeRounding()
     if isinstance(weights, CheckpointerWeights) and not _is_hf_family(weights):
         merged = merging.merged_tensors(decoder, False, dtype, rounding)
         folder = _export_through_checkpointer(merged, weights, world)
@@ -57,9 +53,9 @@ def export(
         write_model_config(folder, weights.folder, dtype, isinstance(decoder.output, TiedLinear), token_ids)
 
     def write_adapter(folder: Path, named: merging.Named) -> None:
-        peft = {_peft_name(name): tensor.cpu().contiguous() for name, tensor in named}
-        save_file(peft, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        write_json(folder / "adapter_config.json", _adapter_config(student))
+        layers = {hf_module_name(name): layer for name, layer in lora_modules(decoder).items()}
+        renamed = ((hf_name(name), tensor) for name, tensor in named)
+        write_peft_adapter(folder, renamed, layers, _token_indices(decoder), weights)
         write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
 
     jobs: list[tuple[str, Callable[[Path, merging.Named], None], merging.Named]] = []
@@ -79,7 +75,7 @@ def export(
     return [output_dir / name for name, _, _ in jobs]
 
 
-def _report_rounding(rounding: merging.MergeRounding, dtype: torch.dtype, has_adapter_folder: bool) -> None:
+def _report_rounding(rounding: MergeRounding, dtype: torch.dtype, has_adapter_folder: bool) -> None:
     if dtype != torch.float32 and rounding.lost_share > _NOTABLE_ROUNDING:
         other_way = " Or serve adapter/ unmerged: it holds the whole update." if has_adapter_folder else ""
         logger.warning(
@@ -124,32 +120,9 @@ def _write_shards(folder: Path, named: merging.Named) -> None:
         )
 
 
-def _peft_name(name: str) -> str:
-    ours = next(suffix for suffix in _PEFT_NAMES if name.endswith(suffix))
-    return f"base_model.model.{hf_module_name(name.removesuffix('.' + ours))}.{_PEFT_NAMES[ours]}"
-
-
-def _adapter_config(student: CausalLM) -> dict[str, Any]:
-    modules = merging.adapted_modules(student.module)
-    first: Any = next(iter(modules.values()))
-    rank, source = first.lora_a.out_features, Path(student.weights.label).expanduser()
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(source.resolve()) if source.is_dir() else student.weights.label,
-        "r": rank,
-        "lora_alpha": merging.lora_scale(first) * rank,
-        "lora_dropout": getattr(first.dropout, "p", 0.0),
-        "target_modules": sorted({hf_module_name(name).rpartition(".")[2] for name in modules}),
-        "use_dora": hasattr(first, "magnitude"),
-        "bias": "none",
-        "inference_mode": True,
+def _token_indices(decoder: Any) -> TokenIndices:
+    owners = {"embedding_rows": "embed_tokens", "head_rows": "lm_head"}
+    ids = {
+        owner: getattr(decoder, name).ids.tolist() for name, owner in owners.items() if hasattr(decoder, name)
     }
-    if revision := getattr(student.weights, "revision", None):
-        config["revision"] = revision
-    if (token_rows := getattr(student.module, "embedding_rows", None)) is not None:
-        ids = token_rows.ids.tolist()
-        # Given a list, PEFT changes the embeddings, and with them a tied head.
-        has_head_rows = hasattr(student.module, "head_rows")
-        config["trainable_token_indices"] = {"embed_tokens": ids, "lm_head": ids} if has_head_rows else ids
-    return config
+    return ids if "lm_head" in ids else ids.get("embed_tokens")

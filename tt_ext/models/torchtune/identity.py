@@ -6,7 +6,6 @@ from typing import Any
 from tt_ext.config import components
 from tt_ext.config.schema import Component
 from tt_ext.models.torchtune.architecture import Architecture
-from tt_ext.models.torchtune.builder import Lora
 
 _CONFIG_JSON_NAMES = {
     "vocabulary": "vocab_size",
@@ -23,16 +22,13 @@ _NOT_IN_IDENTITY = ("context", "attention_dropout", "rope_frequencies", "rope_ga
 _HARMLESS_ARGUMENTS = ("max_seq_len", "attention_backend", "kernel_options")
 
 
-def pretrained_identity(architecture: Architecture, lora: Lora | None) -> dict[str, Any]:
+def architecture_identity(architecture: Architecture) -> dict[str, Any]:
     fields = dataclasses.asdict(architecture) | architecture.rope_parameters
-    identity = {
+    return {
         f"config.json: {_CONFIG_JSON_NAMES.get(name, name)}": list(value) if type(value) is tuple else value
         for name, value in fields.items()
         if name not in _NOT_IN_IDENTITY
     }
-    if lora is not None:
-        identity |= {"model.lora_rank": lora.rank, "model.lora_alpha": lora.alpha}
-    return identity
 
 
 def builder_identity(block: Component) -> dict[str, Any]:

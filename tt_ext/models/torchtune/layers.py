@@ -6,16 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchtune.modules import FeedForward
-from torchtune.modules.peft import LoRALinear
-
-
-class LeanLoRALinear(LoRALinear):
-    def forward(self, x: Tensor) -> Tensor:
-        out = F.linear(x, self.weight, self.bias)
-        if self.disabled:
-            return out
-        # Scaled while it is narrow.
-        return self.lora_b(self.lora_a(self.dropout(x)) * (self.alpha / self.rank)).add_(out)
 
 
 class SwiGLU(FeedForward):

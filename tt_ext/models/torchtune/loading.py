@@ -1,9 +1,8 @@
 """Fills a model on the meta device with its weights. Each rank reads only its own rows."""
 
-import math
+from functools import partial
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torchao.dtypes.nf4tensor import to_nf4
@@ -12,14 +11,17 @@ from torchtune.training import load_from_full_model_state_dict
 
 from tt_ext.distributed import shards
 from tt_ext.errors import UserError
-from tt_ext.models.quantize import QuantizedLinear
-from tt_ext.models.torchtune.names import is_adapter
+from tt_ext.models.adapters import AttachedAdapter
+from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
+from tt_ext.models.quantize import quantizer_of
 from tt_ext.models.weights import Weights
 from tt_ext.utils.tensors import is_finite
 
 
 def check_names_and_shapes(decoder: TransformerDecoder, weights: Weights) -> None:
     wanted = {name: tuple(p.shape) for name, p in decoder.named_parameters() if not is_adapter(name)}
+    if _reads_head_from_embeddings(decoder, weights):
+        del wanted["output.weight"]
     weights.check_fit(wanted, spare=["output.weight"])
 
 
@@ -38,21 +40,21 @@ def match_checkpoint(decoder: TransformerDecoder, weights: Weights) -> None:
 def load_weights(decoder: TransformerDecoder, weights: Weights, device: torch.device, seed: int) -> None:
     state, sharded_nf4 = {}, {}
     for name, parameter in decoder.named_parameters():
-        owner = decoder.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, QuantizedLinear) and parameter is owner.weight:
-            rows = read_checked(name, shards.local_rows(parameter), torch.float32, weights, device)
-            state[name] = shards.sharded_like(parameter, owner.pack(rows))
+        read = partial(read_checked, decoder, name, weights=weights)
+        if (quantizer := quantizer_of(decoder, name)) is not None:
+            shard = read(shards.local_rows(parameter), torch.float32, device)
+            state[name] = shards.sharded_like(parameter, quantizer.pack(shard))
         elif not shards.is_nf4(parameter):
-            state[name] = shards.sharded_like(parameter, first_value(name, parameter, weights, device, seed))
+            state[name] = shards.sharded_like(parameter, initial_shard(decoder, name, weights, device, seed))
         elif isinstance(parameter, DTensor):
-            sharded_nf4[name] = read_checked(name, slice(None), parameter.dtype, weights, torch.device("cpu"))
+            sharded_nf4[name] = read(slice(None), parameter.dtype, torch.device("cpu"))
         else:
-            value = read_checked(name, slice(None), parameter.dtype, weights, device)
+            value = read(slice(None), parameter.dtype, device)
             state[name] = to_nf4(value, parameter.block_size, parameter.scaler_block_size)
     if sharded_nf4:
         load_from_full_model_state_dict(decoder, sharded_nf4, device)
     decoder.load_state_dict(state, strict=False, assign=True)
-    start_dora(decoder)
+    init_dora(decoder)
 
 
 def place_buffers(decoder: nn.Module, device: torch.device) -> None:
@@ -68,32 +70,36 @@ def place_buffers(decoder: nn.Module, device: torch.device) -> None:
             setattr(module, name, buffer.to(device))
 
 
-def first_value(name: str, parameter: Tensor, weights: Weights, device: torch.device, seed: int) -> Tensor:
-    """This rank's rows of a parameter before any training."""
+def initial_shard(decoder: nn.Module, name: str, weights: Weights, device: torch.device, seed: int) -> Tensor:
+    """This rank's shard of a parameter, before any training."""
+    parameter, adapter = decoder.get_parameter(name), attached_adapter(decoder)
     rows = shards.local_rows(parameter)
-    if not is_adapter(name):
-        return read_checked(name, rows, parameter.dtype, weights, device)
-    value = torch.zeros(parameter.shape, dtype=torch.float32, device="cpu")
-    if name.endswith("lora_a.weight"):
-        # Seeded by name, so that it is the same for any number of ranks. The range is torchtune's.
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), seed))
-        bound = 1 / math.sqrt(parameter.shape[1])
-        value.uniform_(-bound, bound, generator=generator)
-    return value[rows].to(device, parameter.dtype, copy=True)
+    if is_adapter(name) and not (adapter and adapter.has(name)):
+        return initial_value(name, parameter.shape, seed)[rows].to(device, parameter.dtype, copy=True)
+    return read_checked(decoder, name, rows, parameter.dtype, device, weights)
 
 
-def start_dora(decoder: nn.Module) -> None:
-    for module in decoder.modules():
-        if isinstance(magnitude := getattr(module, "magnitude", None), Tensor):
-            norms = shards.whole(module.get_parameter("weight")).float().norm(dim=1)
-            shards.local(magnitude).copy_(norms[shards.local_rows(magnitude)])
+def init_dora(decoder: nn.Module) -> None:
+    if attached_adapter(decoder) is None:  # A PEFT adapter has its own magnitudes.
+        init_dora_magnitudes(decoder)
+
+
+def attached_adapter(decoder: nn.Module) -> AttachedAdapter | None:
+    return getattr(decoder, "attached_adapter", None)
+
+
+def _reads_head_from_embeddings(decoder: nn.Module, weights: Weights) -> bool:
+    is_untied = getattr(decoder, "is_untied_by_adapter", False)
+    return is_untied and weights.stored_name("output.weight") not in weights.shapes
 
 
 def read_checked(
-    name: str, rows: slice, dtype: torch.dtype, weights: Weights, device: torch.device
+    decoder: nn.Module, name: str, rows: slice, dtype: torch.dtype, device: torch.device, weights: Weights
 ) -> Tensor:
-    stored_name = weights.stored_name(name)
-    stored = weights.read(stored_name, rows)
+    is_embedding_copy = name == "output.weight" and _reads_head_from_embeddings(decoder, weights)
+    stored_name = weights.stored_name("tok_embeddings.weight" if is_embedding_copy else name)
+    read_base, adapter = partial(weights.read, stored_name), attached_adapter(decoder)
+    stored = read_base(rows) if adapter is None else adapter.value(name, rows, read_base)
     value = stored.to(device, dtype, copy=True)
     if not is_finite(value):
         if is_finite(stored):

@@ -28,8 +28,6 @@ def hf_module_name(name: str) -> str:
 
 def hf_name(name: str) -> str:
     module, _, tensor = name.rpartition(".")
+    if module.endswith((".lora_a", ".lora_b")):
+        return f"{hf_name(module)}.{tensor}"
     return f"{hf_module_name(module)}.{tensor.replace('scale', 'weight')}"
-
-
-def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude", "_rows.delta"))

@@ -24,7 +24,7 @@ def report_memory(config: Config, world: World) -> None:
         if plan["fits"]:
             logger.info(f"Memory: {plan['verdict']}")
         else:
-            logger.warning(f"{plan['verdict']} {plan['way_out']}")
+            logger.warning(f"{plan['verdict']} {plan['hint']}")
 
 
 @contextmanager

@@ -1,0 +1,179 @@
+"""LoRA and DoRA on any linear layer: the module, its initial values, and merging it for export."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor, nn
+from torchtune.modules import peft
+
+from tt_ext.distributed import shards
+from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    use_dora: bool = False
+    use_rslora: bool = False
+
+    @property
+    def scaling(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
+
+
+class _AdapterLinear(nn.Linear):
+    """Casts its own fp32 master weight. With a quantized base FSDP2 cannot, as it would cast the packed bytes too."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+class LoRALinear(peft.LoRALinear, QuantizableLinear):
+    """Replaces an nn.Linear or a Conv1D, and computes what PEFT's layer does. `quantize_blocks` makes it QLoRA.
+
+    The base layer's `weight` and `bias` keep their names. It adds `lora_a.weight`, `lora_b.weight` and, for DoRA,
+    `magnitude`, on the meta device. It is one of torchtune's layers, so that stock recipes recognise it.
+    """
+
+    def __init__(self, base: Any, settings: LoraSettings) -> None:
+        in_features, out_features = base.weight.shape if is_transposed(base) else base.weight.shape[::-1]
+        with torch.device("meta"):
+            super().__init__(
+                in_features,
+                out_features,
+                settings.rank,
+                settings.alpha,
+                settings.dropout,
+                base.bias is not None,
+            )
+            self.lora_a = _AdapterLinear(in_features, settings.rank, bias=False)
+            self.lora_b = _AdapterLinear(settings.rank, out_features, bias=False)
+            if settings.use_dora:
+                self.magnitude = nn.Parameter(torch.empty(out_features))
+        self.to(base.weight.dtype)
+        self.weight, self.bias, self.fan_in_fan_out = base.weight, base.bias, is_transposed(base)
+        self.in_features, self.out_features = in_features, out_features
+        self.settings, self.scaling = settings, settings.scaling
+
+    def adapter_params(self) -> list[str]:
+        return super().adapter_params() + (["magnitude"] if self.settings.use_dora else [])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.settings.use_dora and not self.disabled:
+            return self._dora(x)
+        out = self.base_linear(x, self.bias)
+        return out if self.disabled else self._update(self.dropout(x)).add_(out)
+
+    def _update(self, x: Tensor) -> Tensor:
+        # Scale the rank-r activation: it is much smaller than the output.
+        return self.lora_b(self.lora_a(x) * self.scaling)
+
+    def _dora(self, x: Tensor) -> Tensor:
+        # As in section 4.3 of the DoRA paper, the norm is a constant for the gradient.
+        with torch.no_grad():
+            a, b = self.lora_a.weight.float(), self.lora_b.weight.float()
+            norm = (self.dense_weight(self.weight).float() + self.scaling * (b @ a)).norm(dim=1)
+        base = dropped_base = self.base_linear(x, None)
+        if self.training and self.settings.dropout:
+            x = self.dropout(x)
+            dropped_base = self.base_linear(x, None)
+        gain = _gain(self.magnitude, norm)
+        # `gain - 1` is taken in fp32, since the gain is close to 1 and half precision would round it to 1.
+        out = base + (gain - 1).to(base.dtype) * dropped_base + gain.to(base.dtype) * self._update(x)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+
+def add_lora(root: nn.Module, settings_by_module: Mapping[str, LoraSettings]) -> None:
+    """Wraps those modules, and freezes everything but the adapters. Call it before `quantize_blocks`."""
+    for name, settings in settings_by_module.items():
+        root.set_submodule(name, LoRALinear(root.get_submodule(name), settings))
+    for name, parameter in root.named_parameters():
+        parameter.requires_grad_(is_adapter(name))
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a parameter is one that LoRA, DoRA or `TokenRows` adds, so that the checkpoint does not have it."""
+    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude", "_rows.delta"))
+
+
+def lora_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """By name. It also finds torchtune's own LoRA and DoRA layers."""
+    return {name: module for name, module in root.named_modules() if hasattr(module, "lora_a")}
+
+
+def lora_scaling(module: Any) -> float:
+    return getattr(module, "scaling", None) or module.alpha / module.rank
+
+
+def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """A new adapter tensor, unsharded, in fp32 on the CPU. `init_dora_magnitudes` then sets the magnitudes."""
+    value = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    if name.endswith("lora_a.weight"):
+        # Seeded by name, so that it is the same for any number of ranks. The range is torchtune's and PEFT's.
+        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), seed))
+        bound = 1 / math.sqrt(shape[1])
+        value.uniform_(-bound, bound, generator=generator)
+    return value
+
+
+@torch.no_grad()
+def init_dora_magnitudes(root: nn.Module) -> None:
+    """For new adapters, once the base weights are loaded. This is a collective: every rank must call it."""
+    for module in lora_modules(root).values():
+        if isinstance(magnitude := getattr(module, "magnitude", None), Tensor):
+            norms = full_parameter(module, "weight").float().norm(dim=0 if is_transposed(module) else 1)
+            shards.local(magnitude).copy_(norms[shards.local_rows(magnitude)])
+
+
+def merge(weight: Tensor, a: Tensor, b: Tensor, scaling: float, magnitude: Tensor | None = None) -> Tensor:
+    """The weight [out_features, in_features] of one plain layer that computes the same, in fp32."""
+    merged = weight.float().addmm(b.float(), a.float(), alpha=scaling)
+    return merged if magnitude is None else merged * _gain(magnitude, merged.norm(dim=1))[:, None]
+
+
+@torch.no_grad()
+def merged_parameter(module: nn.Module, kind: str, base: Tensor) -> Tensor:
+    """A LoRA layer's "weight" or "bias" with the adapter merged in, in fp32 and in the checkpoint's layout.
+
+    `base` is that parameter's `full_parameter`. This is a collective: every rank must call it.
+    """
+    a, b = (shards.whole(module.get_parameter(f"lora_{half}.weight")) for half in "ab")
+    magnitude = shards.whole(module.get_parameter("magnitude")) if hasattr(module, "magnitude") else None
+    scaling = lora_scaling(module)
+    if kind == "weight":
+        if is_transposed(module):
+            return merge(base.T, a, b, scaling, magnitude).T
+        return merge(base, a, b, scaling, magnitude)
+    if magnitude is None or isinstance(module, LoRALinear):
+        return base.float()
+    # torchtune's own DoRA layer, unlike PEFT's and ours, rescales the bias along with the weight.
+    return base * _gain(magnitude, merge(full_parameter(module, "weight"), a, b, scaling).norm(dim=1))
+
+
+def _gain(magnitude: Tensor, norm: Tensor) -> Tensor:
+    """An output whose weights are all zero, as in a pruned or padded layer, would otherwise give 0 / 0."""
+    return magnitude.float() / norm.masked_fill(norm == 0, 1.0)
+
+
+@dataclass
+class MergeRounding:
+    """Sums of squares over all merged weights: of the adapters' update, and of the error in storing it."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    @property
+    def lost_share(self) -> float:
+        """0 if the stored weights are exact, and 1 if they are still the pretrained ones."""
+        return math.sqrt(self.error / self.update) if self.update else 0.0
+
+    def add(self, base: Tensor, merged: Tensor, stored: Tensor) -> None:
+        self.update += float(torch.dist(merged, base.float())) ** 2
+        self.error += float(torch.dist(merged, stored.float())) ** 2
