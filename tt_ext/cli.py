@@ -83,6 +83,12 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", metavar="OUTPUT_DIR", type=Path, nargs="+")
     report.add_argument("--output", metavar="FILE", type=Path)
 
+    export = command("export", "export:export", "write any checkpoint as a model folder")
+    export.add_argument("folder", metavar="OUTPUT_DIR", type=Path)
+    export.add_argument("--step", default="last", metavar="N|best|last", help="default: last")
+    export.add_argument("--to", metavar="DIR", type=Path, required=True, dest="target")
+    add_overrides(export)
+
     drill = command(
         "drill", "drill.command:drill", "inject each kind of fault, and check the guard's verdicts"
     )

@@ -1,0 +1,101 @@
+"""`tt-ext export`: any checkpoint of a run, as a Hugging Face model folder."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tt_ext.checkpoint.folder import Checkpoints
+from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.config.loading import config_from_values
+from tt_ext.config.schema import Config
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.report.metrics import MetricsFile
+from tt_ext.report.outcome import best_validation
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.training.preflight.purposes import Purpose, Recorded
+from tt_ext.training.preflight.tokens import checked_tokenizer
+from tt_ext.training.setup import build_run
+from tt_ext.utils import files
+from tt_ext.utils.logging import logger
+
+# The teacher is never loaded, but a base student takes its chat template.
+_EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
+_SETTINGS = (
+    *("model", "checkpointer", "tokenizer", "export_dtype"),
+    *("teacher_model", "teacher_checkpointer", "teacher_cache", "kd_loss", "kd_ratio"),
+)
+
+
+def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
+    """It runs on the CPU, and may run beside the training job."""
+    if not (folder / "run.json").is_file():
+        raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already. Choose a new or empty folder for --to.")
+    record, world = files.read_versioned(folder / "run.json", RUN_FORMAT_VERSION), World(torch.device("cpu"))
+    checkpoints = Checkpoints(folder, world)
+    number = _choose_step(step, checkpoints, record)
+    if cause := checkpoints.damage(number):
+        raise UserError(
+            f"The checkpoint {checkpoints.path(number)} is damaged ({cause}). Choose another --step."
+        )
+    point = ResumePoint(checkpoints.path(number), checkpoints.state(number))
+
+    with files.atomic_folder(target, "Free some space, or choose another folder.") as draft:
+        run = build_run(_config_of(record, overrides, draft), world, _EXPORT, Recorded.of(point))
+        tokenizer, _ = checked_tokenizer(run.config, run.student, run.teacher)
+        run.student.load(run.load_options("student"))
+        trainable = run.student.trainable()
+        shapes = {name: list(parameter.shape) for name, parameter in trainable.items()}
+        student = {
+            "model": run.student.identity(),
+            "trained": shapes,
+            "student": run.student.weights.fingerprint,
+        }
+        point.check_same_run(student)
+        checkpoints.load(number, trainable, optimizer=None)
+        model_folder = run.student.export(draft, tokenizer, record["data"]["chats"] > 0, world)[0]
+        # adapter/ stays beside the merged model's files.
+        for file in list(model_folder.iterdir()):
+            file.rename(draft / file.name)
+        model_folder.rmdir()
+    logger.info(f"The student of step {number} is in {target}")
+
+
+def _choose_step(step: str, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
+    steps, number = checkpoints.steps(), None
+    if not steps:
+        raise UserError(f"{checkpoints.folder} holds no checkpoint yet.")
+    if step == "last":
+        number = steps[-1]
+    elif step == "best":
+        # A run that is still going, or was killed, has recorded no outcome.
+        lines = [
+            x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x and x["step"] in steps
+        ]
+        best = best_validation(lines)
+        number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
+        if not number:
+            raise UserError(
+                "No checkpoint of this run has a validation loss, so none is best. Use --step last."
+            )
+    elif step.isdigit():
+        number = int(step)
+    if number not in steps:
+        raise UserError(f"--step is {step}, but the choices are best, last, {', '.join(map(str, steps))}.")
+    return int(number)
+
+
+def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -> Config:
+    stored = record["config"]
+    values = {key: stored[key] for key in _SETTINGS if key in stored}
+    # With no dtype set, a run on a GPU computes in bf16 where it can, and one on the CPU in fp32.
+    values["dtype"] = stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
+    values |= {"output_dir": str(output_dir), "dataset": {"source": "unused"}}
+    config = config_from_values(values, overrides)
+    if config.checkpointer is None:
+        return config
+    return dataclasses.replace(config, checkpointer=config.checkpointer | {"output_dir": str(output_dir)})
