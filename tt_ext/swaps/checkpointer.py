@@ -10,7 +10,7 @@ from tt_ext.losses.distill_loss import REAL_TOKENS
 from tt_ext.models.weights import HFWeights
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.tokenizer_files import read_vocabulary
-from tt_ext.teacher.vocab_size import check_pair
+from tt_ext.teacher.vocabulary import check_pair
 from tt_ext.utils.files import read_json
 
 
