@@ -17,9 +17,10 @@ from support.runs import (
     skipping,
 )
 
+from tt_ext.data.loader import Cursor
 from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
-from tt_ext.guard.divergence import Score, rollback_target
+from tt_ext.guard.divergence import Losses, ReferenceStep, ReferenceSteps, Score, rollback_target
 from tt_ext.guard.health import StepMetrics
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.training.step import TrainingStep
@@ -225,17 +226,86 @@ def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, mo
         run(*settings)
 
 
+def test_forgetting_is_no_divergence(run):
+    """The last rows are ones that the initial student knew, and has forgotten since."""
+    sums = [chat(f"{a}+{b}?", str(a + b)) for a in range(3) for b in range(3)]
+    data = run.data([*(sums * 5)[:44], *prose(5)])
+    settings = (data, *IN_ORDER, "kd_ratio=0", "optimizer.lr=0.004", "save_every_n_steps=20")
+    output = run(*settings)
+    assert output.steps[44]["loss"] > 1 + output.steps[43]["loss"]
+    assert rollbacks(output) == []
+    assert outcome(output)["lost_updates"] == 0
+
+
+def test_a_late_divergence_that_stays_below_the_initial_loss(toys, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.02)
+    run = Runner(toys, tmp_path)
+    settings = (
+        run.data(PROSE),
+        ALL_WEIGHTS,
+        "kd_ratio=0",
+        "optimizer.lr=0.02",
+        "batch_size=2",
+        "max_steps=68",
+    )
+    assert rollbacks(run(*settings, inject("slow_divergence", 66, 3))) == [64]
+    # With no checkpoint to go back to, it says so.
+    output = run(*settings, inject("slow_divergence", 66, 3), "save_every_n_steps=null")
+    assert rollbacks(output) == []
+    assert "The run ended worse than its best" in capsys.readouterr().out
+
+
+def test_a_teacher_that_fails_below_the_spike_limit_is_not_imitated(run, monkeypatch):
+    data = run.data(prose(18))
+    clean = run(data, *IN_ORDER, "max_steps=12", "optimizer.lr=1e-4", "kd_ratio=0.1")
+    spoil_teacher(monkeypatch, 13, lambda x: x.zero_())
+    output = run(data, *IN_ORDER, "optimizer.lr=1e-4", "kd_ratio=0.1", "guard.spike_factor=1000")
+    assert "The teacher has failed" in output.incident(13)["verdict"]
+    assert_same_weights(output, clean)
+
+
+def test_a_teacher_that_fails_in_the_last_validation_is_named(run, monkeypatch, capsys):
+    spoil_teacher(monkeypatch, 3, lambda x: x.fill_(math.nan))
+    run(run.data(prose(4)), "val_data=0.25", *IN_ORDER)
+    said = capsys.readouterr().out
+    assert "The teacher gave NaN or infinity in the last validation" in said
+    assert "optimizer.lr" not in said
+
+
+def test_after_a_change_of_teacher_validation_starts_from_a_new_baseline(run, toys, capsys):
+    data = run.data(PROSE)
+    settings = (data, f"val_{data}", ALL_WEIGHTS, "kd_ratio=1", RESUME)
+    run(*settings, into="run")
+    output = run(*settings, f"teacher={toys.teacher}", "max_steps=12", "optimizer.lr=0.01", into="run")
+    assert [line["step"] for line in output.validations] == [0, 2, 2, 12]
+    assert "The student ended worse on the validation labels" in capsys.readouterr().out
+
+
+def on_batches(*losses, largest_weight=0.0):
+    return Score([Losses(*(x if isinstance(x, tuple) else (x, x))) for x in losses], largest_weight)
+
+
 @pytest.mark.parametrize(
     ("current", "expected"),
     [
-        (Score(1.0, 1.0), None),
-        (Score(4.0, 4.0), 20),
-        (Score(math.nan, math.nan), 20),
-        (Score(1.0, 1.0, largest_weight=1e30), 20),
-        (Score(1.0, 4.0), None),  # Distillation has raised the class loss alone.
-        (Score(4.0, 1.0), None),  # The teacher has raised the total alone.
+        (on_batches(1, 1, 1), None),
+        (on_batches(4, 4, 4), 20),
+        (on_batches(4, 4, 1), 20),
+        (on_batches(4, 1, 1), None),  # worse on a minority
+        (on_batches(4, 4, 0), None),  # It has learned the last batch, and forgotten the others.
+        (on_batches(math.nan, 1, 1), 20),
+        (on_batches(1, 1, 1, largest_weight=1e30), 20),
+        (on_batches(*[(1, 4)] * 3), None),  # Distillation has raised the class loss alone.
+        (on_batches(*[(4, 1)] * 3), None),  # The teacher has raised the total alone.
     ],
 )
 def test_the_rollback_target_is_the_newest_weights_that_score_well(current, expected):
-    earlier = {0: Score(2.0, 2.0), 10: Score(1.0, 1.0), 20: Score(1.1, 1.1), 30: Score(3.0, 3.0)}
-    assert rollback_target(current, earlier | {40: Score(math.nan, math.nan)}, 10.0) == expected
+    earlier = {step: on_batches(x, x, x) for step, x in {0: 2, 10: 1, 20: 1.1, 30: 3, 40: math.nan}.items()}
+    assert rollback_target(current, earlier, 10.0) == expected
+
+
+def test_reference_steps_stay_few_and_cover_the_run():
+    references = ReferenceSteps()
+    for number in range(1000):
+        references.add(ReferenceStep(Cursor(steps=number), None))
+    assert [step.cursor.steps for step in references.all()] == [*range(0, 1000, 128), 998, 999]

@@ -1,6 +1,5 @@
 """How far a run has come: resumed, saved and rolled back."""
 
-from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
@@ -19,7 +18,6 @@ from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 from tt_ext.utils.tensors import is_finite
 
-_HEALTHY_STEPS_KEPT = 3
 _MOST_FAILED_SAVES = 3  # in a row
 
 
@@ -46,8 +44,6 @@ class TrainState:
             "student": student.weights.fingerprint,
         }
         self.step, self.cursor = 0, Cursor()
-        # Where the last few healthy steps took their batches, oldest first. The guard scores weights on them.
-        self.healthy_cursors: deque[Cursor] = deque(maxlen=_HEALTHY_STEPS_KEPT)
         self._writer = CheckpointWriter(checkpoints, keep_last)
         self._saved_step = 0
         self._pending: tuple[int, Future[None]] | None = None
@@ -57,7 +53,6 @@ class TrainState:
         point.check_same_run(self._settings)
         self.step = self._saved_step = point.step
         self.cursor = point.cursor
-        self.healthy_cursors.extend(map(Cursor.from_json, point.state.get("healthy_cursors", ())))
         self.checkpoints.load(point.step, self.trainable, self.optimizer)
         self.guard.load_state_dict(point.state["guard"])
         logger.info(f"Resuming from {point.path}.")
@@ -75,7 +70,6 @@ class TrainState:
         self.finish_save(must_succeed=False)
         state = {
             "cursor": self.cursor.to_json(),
-            "healthy_cursors": [cursor.to_json() for cursor in self.healthy_cursors],
             "run": self._settings,
             "guard": self.guard.state_dict(),
             "is_good": is_good,
@@ -134,9 +128,15 @@ class TrainState:
         return f"Add resume_from_checkpoint=True to go on from {self.checkpoints.path(self._saved_step)}."
 
     def _remove_after(self, target: int, keep: Collection[int]) -> None:
-        for step in self.checkpoints.steps():
-            if step > target and step not in keep:
-                files.remove(self.checkpoints.path(step))
+        """The newest of them stays under another name, in case the user disagrees with the guard."""
+        checkpoints = self.checkpoints
+        abandoned = [
+            checkpoints.path(step) for step in checkpoints.steps() if step > target and step not in keep
+        ]
+        if abandoned:
+            for folder in [*checkpoints.folder.glob("diverged_step_*"), *abandoned[:-1]]:
+                files.remove(folder)
+            abandoned[-1].rename(abandoned[-1].with_name(f"diverged_{abandoned[-1].name}"))
 
 
 def _warn_of_failure(future: Future[None]) -> None:

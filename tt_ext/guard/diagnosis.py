@@ -73,6 +73,8 @@ class Diagnosis:
         """One word for scripts; docs/nan.md lists them."""
         if self.one_off:
             return "one_off"
+        if self.fault == "changed teacher":
+            return "teacher_forward"
         if self.components:
             return "+".join(self.components)
         if self.symptoms.huge_weights or self.weights_diverged:
@@ -88,6 +90,11 @@ class Diagnosis:
         place, fault = self._place(), self.fault
         if self.one_off:
             return f"A one-off fault: the {fault} did not come again on the same batches and the same path."
+        if fault == "changed teacher":
+            return (
+                f"The teacher has failed: kd_loss jumped to {self.metrics.kd_loss:.4g}, and its outputs for a fixed "
+                "text are not those that it gave when the run started. A restart loads it again."
+            )
         if self.components:
             names = " together with ".join(COMPONENTS[name] for name in self.components)
             return f"The {fault} comes from {names}, since the same batches are healthy without it{place}."

@@ -1,40 +1,107 @@
 """Have the weights diverged?
 
-A bad step does not say so: the data or the teacher may be at fault. The evidence is a comparison on batches
-that were healthy a few steps ago. The current weights have been trained on those batches and earlier weights
-have not, so if earlier weights still score much better there, training has done harm.
+A bad step does not say so: the data or the teacher may be at fault. The evidence comes from reference batches:
+those of healthy steps from all over the run. Divergence makes the weights worse on all of them. New data makes
+them worse on some and better on others, which is forgetting, and no reason to roll back.
 """
 
 import math
 import statistics
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from tt_ext.data.loader import Cursor
 from tt_ext.guard.diagnosis import HUGE_WEIGHT
 
 DEFAULT_SPIKE_FACTOR = 10.0
 _TREND_STEPS = 6
+_MOST_SPREAD, _MOST_RECENT = 8, 2  # reference steps
 # Shares of the margin. The second is larger, so that a checkpoint which was good when saved is a rollback target.
 _GOOD_WHEN_SAVED, _GOOD_AS_TARGET = 0.25, 0.5
 
 
-class Score(NamedTuple):
-    """Mean losses of one set of weights on recently healthy batches."""
+class Losses(NamedTuple):
+    """Per token, on one batch."""
 
     loss: float
     class_loss: float  # needs no teacher, so it stays meaningful when the teacher fails
+
+
+class Score(NamedTuple):
+    """One set of weights on the reference batches."""
+
+    by_batch: Sequence[Losses]
     largest_weight: float = (
         0.0  # Huge weights can give a finite loss: a norm layer overflows, and outputs zeros.
     )
 
+    @property
+    def mean(self) -> Losses:
+        return Losses(*(sum(values) / len(values) for values in zip(*self.by_batch, strict=True)))
+
+
+class ReferenceStep(NamedTuple):
+    cursor: Cursor  # where it took its batches
+    losses: Losses | None  # before its update. None for an on-policy step, which trained on other text.
+
+    def to_json(self) -> dict[str, Any]:
+        losses = self.losses and {"loss": self.losses.loss, "class_loss": self.losses.class_loss}
+        return {"cursor": self.cursor.to_json(), "losses": losses}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "ReferenceStep":
+        losses = record["losses"]
+        return cls(
+            Cursor.from_json(record["cursor"]), losses and Losses(losses["loss"], losses["class_loss"])
+        )
+
+
+@dataclass
+class ReferenceSteps:
+    """A few healthy steps that are evenly spread over the run, and the most recent ones."""
+
+    spread: list[ReferenceStep] = field(default_factory=list)
+    recent: list[ReferenceStep] = field(default_factory=list)
+    seen: int = 0
+    stride: int = 1
+
+    def add(self, step: ReferenceStep) -> None:
+        if self.seen % self.stride == 0:
+            self.spread.append(step)
+        if len(self.spread) > _MOST_SPREAD:
+            self.spread, self.stride = self.spread[::2], 2 * self.stride
+        self.recent, self.seen = [*self.recent, step][-_MOST_RECENT:], self.seen + 1
+
+    def all(self) -> list[ReferenceStep]:
+        """Oldest first. A checkpoint of format version 1 lists none, and the run's first step stands in."""
+        return list(dict.fromkeys([*self.spread, *self.recent])) or [ReferenceStep(Cursor(), None)]
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {"spread": self.spread, "recent": self.recent}
+        steps = {name: [step.to_json() for step in found] for name, found in lists.items()}
+        return steps | {"seen": self.seen, "stride": self.stride}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any] | None) -> "ReferenceSteps":
+        if record is None:
+            return cls()
+        spread, recent = (list(map(ReferenceStep.from_json, record[name])) for name in ("spread", "recent"))
+        return cls(spread, recent, record["seen"], record["stride"])
+
 
 class WeightHistory(Protocol):
-    """Scores weights on recently healthy batches, and leaves the current ones as they are. All ranks call it."""
+    """Scores weights on the batches of reference steps, and leaves the current ones as they are. All ranks call it."""
 
-    def score_current(self) -> Score: ...
+    def score_current(self, steps: Sequence[ReferenceStep], whole_steps: bool = False) -> Score:
+        """On each step's first micro-batch, unless `whole_steps`: that keeps the check short."""
 
-    def score_earlier(self) -> dict[int, Score]:
+    def score_earlier(self, steps: Sequence[ReferenceStep]) -> dict[int, Score]:
         """By checkpoint step. Step 0 stands for the initial weights."""
+
+    def has_teacher_changed(self) -> bool:
+        """Does it give other outputs than when the run started, for the same tokens?"""
 
 
 def exceeds(loss: float, reference: float, spike_factor: float | None, share: float = 1.0) -> bool:
@@ -43,25 +110,54 @@ def exceeds(loss: float, reference: float, spike_factor: float | None, share: fl
     return loss > reference + share * margin
 
 
+def is_far_worse(losses: Losses, reference: Losses, spike_factor: float | None) -> bool:
+    # Both must have risen: distillation may raise the class loss alone, and a bad teacher the total alone.
+    return all(exceeds(*pair, spike_factor) for pair in zip(losses, reference, strict=True))
+
+
+def worse_than_in_training(
+    current: Score, steps: Sequence[ReferenceStep], spike_factor: float | None
+) -> float:
+    """The share of the reference batches on which the weights are far worse than when they trained on them."""
+    pairs = zip(current.by_batch, steps, strict=True)
+    return statistics.mean(
+        step.losses is not None and is_far_worse(now, step.losses, spike_factor) for now, step in pairs
+    )
+
+
+def is_plainly_healthy(current: Score, steps: Sequence[ReferenceStep], spike_factor: float | None) -> bool:
+    """If so, no checkpoint has to be loaded for a comparison."""
+    can_tell = all(step.losses is not None for step in steps) and math.isfinite(current.mean.class_loss)
+    return (
+        can_tell
+        and current.largest_weight < HUGE_WEIGHT
+        and not worse_than_in_training(current, steps, spike_factor)
+    )
+
+
 def rollback_target(current: Score, earlier: dict[int, Score], spike_factor: float | None) -> int | None:
-    """The newest step that scores about as well as the best. None unless the current weights are far worse."""
-    limit = max(HUGE_WEIGHT, 10 * earlier[0].largest_weight)
+    """The newest step that scores about as well as the best, of those that are clearly better than `current`."""
+    weight_limit = max(HUGE_WEIGHT, 10 * earlier[0].largest_weight)
 
     def is_usable(score: Score) -> bool:
-        return math.isfinite(score.class_loss) and score.largest_weight < limit
+        return math.isfinite(score.mean.class_loss) and score.largest_weight < weight_limit
+
+    def is_clearly_better(score: Score) -> bool:
+        """Far better on most batches, and far worse on none."""
+        pairs = list(zip(current.by_batch, score.by_batch, strict=True))
+        wins = sum(is_far_worse(now, then, spike_factor) for now, then in pairs)
+        return wins > len(pairs) / 2 and not any(is_far_worse(then, now, spike_factor) for now, then in pairs)
 
     usable = {step: score for step, score in earlier.items() if is_usable(score)}
-    if not usable:
+    if not usable or (is_usable(current) and not any(map(is_clearly_better, usable.values()))):
         return None
-    teacher_works = all(math.isfinite(score.loss) for score in usable.values())
-    losses = {step: score.loss if teacher_works else score.class_loss for step, score in usable.items()}
-    best = min(losses, key=losses.__getitem__)
-    # Both must have risen: distillation may raise the class loss alone, and a bad teacher the total alone.
-    is_worse = all(exceeds(*pair, spike_factor) for pair in zip(current[:2], usable[best][:2], strict=True))
-    if is_usable(current) and not is_worse:
-        return None
+    teacher_works = all(math.isfinite(score.mean.loss) for score in usable.values())
+    losses = {
+        step: score.mean.loss if teacher_works else score.mean.class_loss for step, score in usable.items()
+    }
+    best = min(losses.values())
     return max(
-        step for step in losses if not exceeds(losses[step], losses[best], spike_factor, _GOOD_AS_TARGET)
+        step for step, loss in losses.items() if not exceeds(loss, best, spike_factor, _GOOD_AS_TARGET)
     )
 
 
@@ -93,18 +189,19 @@ class LossTrend:
         if self.baseline is None or (level < self.baseline and not self.hold):
             self.baseline = level
 
-    def accept_rise(self, loss: float, weights_are_best: bool) -> None:
+    def accept_rise(self, loss: float, weights_are_healthy: bool) -> None:
         """After a false alarm. Each holds the baseline for twice as long, so noisy data costs few comparisons."""
         self.baseline = self._level_with(loss)
         self.hold = self.window * 2**self.false_alarms
         self.false_alarms += 1
-        if weights_are_best:
+        if weights_are_healthy:
             self.lowest = self.baseline
 
     def is_near_lowest(self, score: Score) -> bool:
-        if self.lowest is None or not (math.isfinite(score.loss) and score.largest_weight < HUGE_WEIGHT):
+        loss = score.mean.loss
+        if self.lowest is None or not (math.isfinite(loss) and score.largest_weight < HUGE_WEIGHT):
             return False
-        return not exceeds(score.loss, self.lowest, self.spike_factor, _GOOD_WHEN_SAVED)
+        return not exceeds(loss, self.lowest, self.spike_factor, _GOOD_WHEN_SAVED)
 
     def _level_with(self, loss: float) -> float:
         # The upper median, so that alternating on-policy and off-policy steps give a steady level.

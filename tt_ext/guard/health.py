@@ -5,7 +5,9 @@ import statistics
 from collections import deque
 from typing import Any, Literal, NamedTuple
 
-Fault = Literal["non-finite loss", "non-finite gradient", "loss spike", "gradient spike", "rising loss"]
+Fault = Literal[
+    "non-finite loss", "non-finite gradient", "loss spike", "gradient spike", "rising loss", "changed teacher"
+]
 
 _OPENING = 8  # the run's first healthy steps
 _LOWEST_OPENING_NORM = 0.01
@@ -77,6 +79,14 @@ class SpikeDetector:
         usual = self._usual("loss", opening_share=1)
         return loss <= usual + slack * max(self.factor * _LOSS_MARGIN, abs(usual) * self.factor / 5)
 
+    def is_kd_loss_high(self, metrics: StepMetrics) -> bool:
+        """Far above the recent steps', by a margin that is much narrower than that for a spike."""
+        if self.factor is None or not self.recent:
+            return False
+        recent = sorted(step.kd_loss for step in self.recent)
+        usual = recent[len(recent) * 3 // 4]
+        return metrics.kd_loss > usual + max(_LOSS_MARGIN, abs(usual) / 2)
+
     def adopt(self, spikes: list[StepMetrics]) -> None:
         """Makes steps like these usual for good, however seldom they come."""
         self.adopted = spikes
@@ -94,7 +104,7 @@ class SpikeDetector:
 
     def state_dict(self) -> dict[str, Any]:
         lists = {"recent": self.recent, "opening": self.opening, "adopted": self.adopted}
-        return {name: [metrics.to_json() for metrics in measures] for name, measures in lists.items()}
+        return {name: [metrics.to_json() for metrics in steps] for name, steps in lists.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.recent.clear()

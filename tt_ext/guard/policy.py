@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tt_ext.config.schema import GuardConfig
+from tt_ext.data.loader import Cursor
+from tt_ext.guard import divergence
 from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, differences, taking
-from tt_ext.guard.divergence import LossTrend, Score, WeightHistory, rollback_target
+from tt_ext.guard.divergence import Losses, LossTrend, ReferenceStep, ReferenceSteps, Score, WeightHistory
 from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.guard.scaler import LossScaler
+from tt_ext.guard.stats import GuardStats
 from tt_ext.guard.tracing import FirstBadModule
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
@@ -20,6 +22,8 @@ class Step(Protocol):
 
     number: int
     tokens: int
+    has_labels: bool  # False for an on-policy step
+    cursor: Cursor  # where it took its batches
 
     def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
         """Forward and backward, from no gradient. The gradients stay until the next call."""
@@ -48,51 +52,12 @@ class Outcome(NamedTuple):
         return "update" if self.update else "skip"
 
 
-@dataclass
-class GuardStats:
-    faults: dict[str, int] = field(default_factory=dict)  # by component
-    switched_off: list[str] = field(default_factory=list)
-    streak: int = 0  # skipped steps in a row
-    skipped: int = 0
-    recovered: int = 0
-    unsupervised: int = 0
-    updates: int = 0  # that the weights hold now
-    rollbacks: int = 0
-    rollbacks_at_stop: int = 0  # A run that is resumed after a stop gets `max_rollbacks` anew.
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "faults": dict(self.faults),
-            "switched_off": list(self.switched_off),
-            "streak": self.streak,
-            "skipped": self.skipped,
-            "recovered": self.recovered,
-            "unlabelled": self.unsupervised,
-            "updates": self.updates,
-            "rollbacks": self.rollbacks,
-            "rollbacks_at_stop": self.rollbacks_at_stop,
-        }
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "GuardStats":
-        return cls(
-            faults=dict(record["faults"]),
-            switched_off=list(record["switched_off"]),
-            streak=record["streak"],
-            skipped=record["skipped"],
-            recovered=record["recovered"],
-            unsupervised=record["unlabelled"],
-            updates=record["updates"],
-            rollbacks=record["rollbacks"],
-            rollbacks_at_stop=record.get("rollbacks_at_stop", 0),
-        )
-
-
 class Guard:
     def __init__(self, config: GuardConfig, mode: ExecutionMode) -> None:
         self.config, self._chosen_mode = config, mode
         self.scaler = LossScaler()
         self.stats = GuardStats()
+        self.final_warning: str | None = None  # set by `check_final_weights`
         self.forget_losses()
 
     @property
@@ -106,6 +71,7 @@ class Guard:
         """For when earlier losses say nothing about later ones, as after a change of the objective."""
         self.spikes = SpikeDetector(self.config.spike_window, self.config.spike_factor)
         self.trend = LossTrend(self.config.spike_factor, self.config.spike_window)
+        self.references = ReferenceSteps()
         self._recent_skips: dict[int, StepMetrics] = {}  # by step, within the last `spike_window` steps
 
     def run(self, step: Step, history: WeightHistory) -> Outcome:
@@ -117,7 +83,15 @@ class Guard:
         if not self.config.enabled:
             self.stats.updates += 1
             return Outcome(metrics, update=True)
-        if (fault := self.spikes.judge(metrics)) is None:
+        fault = self.spikes.judge(metrics)
+        # A teacher that fails with finite values may stay below the spike limit, and would be imitated.
+        may_be_teacher = fault in (None, "loss spike", "gradient spike") and self.spikes.is_kd_loss_high(
+            metrics
+        )
+        if may_be_teacher and history.has_teacher_changed():
+            diagnosis = Diagnosis("changed teacher", metrics, mode, Symptoms(), self.spikes.state_dict())
+            return self._after_bad_step(step, diagnosis, history)
+        if fault is None:
             return self._after_healthy_step(step, metrics, history)
         diagnosis = Diagnosis(fault, metrics, mode, step.symptoms(), self.spikes.state_dict())
         healthy = self._investigate(step, diagnosis)
@@ -125,18 +99,35 @@ class Guard:
             return self._after_bad_step(step, diagnosis, history)
         self.stats.recovered += 1
         self._blame(diagnosis.components)
-        return self._update(healthy, diagnosis)
+        return self._update(step, healthy, diagnosis)
 
     def check_final_weights(self, history: WeightHistory) -> int | None:
         """The step to roll back to, if the last updates did harm. No later step would show it."""
         if not (self.config.enabled and self.stats.updates):
             return None
-        current = history.score_current()
-        if self.trend.is_near_lowest(current):
+        steps = self.references.all()
+        # A run that ends close to its lowest loss needs no comparison.
+        if self.trend.is_near_lowest(history.score_current(steps[-2:])):
             return None
-        target = self._rollback_target(current, history.score_earlier())
-        self.stats.rollbacks += target is not None
-        return target
+        if (target := self._compare_weights(history)[0]) is not None:
+            self.stats.rollbacks += 1
+            return target
+        current = history.score_current(steps, whole_steps=True)
+        if (share := divergence.worse_than_in_training(current, steps, self.config.spike_factor)) >= 0.25:
+            lowest = min(step.losses.loss for step in steps if step.losses)
+            self.final_warning = (
+                f"The run ended worse than its best: on {share:.0%} of a sample of its own training batches, the "
+                f"model does far worse than when it trained on them (mean loss {current.mean.loss:.4f}, where the "
+                f"lowest was {lowest:.4f}). No checkpoint is clearly better. Lower optimizer.lr, or shuffle the data."
+            )
+        return None
+
+    def is_worth_keeping(self, history: WeightHistory) -> bool:
+        """Do the weights score about as well as at the run's best? It takes one forward pass."""
+        if not self.config.enabled:
+            return True
+        # Not the very last batch: diverging weights can still fit the one that they have just trained on.
+        return self.trend.is_near_lowest(history.score_current(self.references.all()[-2:][:1]))
 
     def attempt(self, step: Step, mode: ExecutionMode) -> StepMetrics:
         if mode.precision == "fp16":
@@ -148,7 +139,7 @@ class Guard:
         return Trial(name, mode, metrics, self.spikes.judge(metrics))
 
     def _investigate(self, step: Step, diagnosis: Diagnosis) -> StepMetrics | None:
-        """Fills in the diagnosis. If it returns a measure, the step holds that healthy pass's gradients."""
+        """Fills in the diagnosis. If it returns metrics, the step holds that healthy pass's gradients."""
 
         def is_healthy(name: str, mode: ExecutionMode) -> bool:
             diagnosis.trials.append(self.trial(name, step, mode))
@@ -173,12 +164,14 @@ class Guard:
 
     def _after_healthy_step(self, step: Step, metrics: StepMetrics, history: WeightHistory) -> Outcome:
         if not self.trend.is_rising(metrics.loss):
-            return self._update(metrics)
-        current, earlier = history.score_current(), history.score_earlier()
-        if (target := self._rollback_target(current, earlier)) is None:
-            is_best = all(current.loss <= score.loss for score in earlier.values())
-            self.trend.accept_rise(metrics.loss, is_best)
-            return self._update(metrics)
+            return self._update(step, metrics)
+        target, current = self._compare_weights(history)
+        if target is None:
+            is_healthy = divergence.is_plainly_healthy(
+                current, self.references.all(), self.config.spike_factor
+            )
+            self.trend.accept_rise(metrics.loss, is_healthy)
+            return self._update(step, metrics)
         diagnosis = Diagnosis("rising loss", metrics, self.mode, Symptoms(), self.spikes.state_dict())
         self.stats.skipped += 1
         return self._roll_back(diagnosis, target, self._spent_skip_budget())
@@ -194,11 +187,16 @@ class Guard:
         is_check_due = stats.streak % config.rollback_after == 0 or spikes
         current = None
         if stats.updates and (is_check_due or self._spent_skip_budget()):
-            current = history.score_current()
-            if (target := self._rollback_target(current, history.score_earlier())) is not None:
+            target, current = self._compare_weights(history)
+            if target is not None:
                 return self._roll_back(diagnosis, target, self._spent_skip_budget())
         # If batches that were healthy now spike too, the teacher or the device has changed, not the data.
-        is_new_normal = bool(spikes) and current is not None and self.spikes.is_usual(current.loss)
+        is_data = (
+            diagnosis.fault != "changed teacher"
+            and current is not None
+            and self.spikes.is_usual(current.mean.loss)
+        )
+        is_new_normal = bool(spikes) and is_data
         if is_new_normal:
             self.spikes.adopt(spikes)
             self._recent_skips, stats.streak = {}, 0
@@ -214,12 +212,19 @@ class Guard:
         often = number in spikes and len(spikes) >= max(config.rollback_after, config.spike_window // 8)
         return list(spikes.values()) if in_a_row or often else []
 
-    def _rollback_target(self, current: Score, earlier: dict[int, Score]) -> int | None:
-        return rollback_target(current, earlier, self.config.spike_factor)
+    def _compare_weights(self, history: WeightHistory) -> tuple[int | None, Score]:
+        """The step to roll back to, if the weights have diverged, and their score."""
+        steps, factor = self.references.all(), self.config.spike_factor
+        current = history.score_current(steps)
+        if divergence.is_plainly_healthy(current, steps, factor):
+            return None, current
+        return divergence.rollback_target(current, history.score_earlier(steps), factor), current
 
-    def _update(self, metrics: StepMetrics, diagnosis: Diagnosis | None = None) -> Outcome:
+    def _update(self, step: Step, metrics: StepMetrics, diagnosis: Diagnosis | None = None) -> Outcome:
         self.spikes.accept(metrics)
         self.trend.add(metrics.loss)
+        losses = Losses(metrics.loss, metrics.class_loss) if step.has_labels else None
+        self.references.add(ReferenceStep(step.cursor, losses))
         self.stats.streak = 0
         self.stats.updates += 1
         return Outcome(metrics, update=True, diagnosis=diagnosis)
@@ -283,6 +288,7 @@ class Guard:
         return {
             "window": self.spikes.state_dict(),
             "trend": self.trend.state_dict(),
+            "references": self.references.to_json(),
             "recent_skips": {str(step): metrics.to_json() for step, metrics in self._recent_skips.items()},
             "scaler": self.scaler.to_json(),
             "tally": self.stats.to_json(),
@@ -298,6 +304,7 @@ class Guard:
 
     def _load_losses(self, state: dict[str, Any]) -> None:
         self.spikes.load_state_dict(state["window"])
+        self.references = ReferenceSteps.from_json(state.get("references"))
         if "trend" in state:
             self.trend.load_state_dict(state["trend"])
         else:  # Format version 1 has no trend, but the window holds the losses to rebuild it from.

@@ -1,8 +1,10 @@
 """What a run achieved, in the sentences that its closing lines and its report share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tt_ext.guard.divergence import exceeds
 from tt_ext.report.metrics import Line
 
 _VISIBLE = 1e-4  # Losses are shown with four decimals.
@@ -34,7 +36,7 @@ class UpdateCounts:
 
 def best_validation(validations: Sequence[Line]) -> Line | None:
     """The one with the lowest finite loss; of equals, the latest."""
-    finite = [line for line in validations if _loss(line) < float("inf")]
+    finite = [line for line in validations if _loss(line) < math.inf]
     return min(reversed(finite), key=_loss, default=None)
 
 
@@ -44,6 +46,17 @@ def regressions(validations: Sequence[Line]) -> list[str]:
         return []
     first, last, best = validations[0], validations[-1], best_validation(validations)
     found = []
+    before, after = (_finite_or_worst(line.get("val_class_loss")) for line in (first, last))
+    if _loss(last) == math.inf and after < math.inf:
+        return [
+            f"The teacher gave NaN or infinity in the last validation. The student's class loss, which needs no "
+            f"teacher, went from {before:.4f} at step {first['step']:,} to {after:.4f} at step {last['step']:,}."
+        ]
+    if _loss(last) <= _loss(first) + _VISIBLE and exceeds(after, before, None):
+        found.append(
+            f"The student ended worse on the validation labels: its class loss went from {before:.4f} at step "
+            f"{first['step']:,} to {after:.4f} at step {last['step']:,}. Check that the teacher suits this data."
+        )
     if _loss(last) > _loss(first) + _VISIBLE:
         found.append(
             f"The run ended worse than it began: validation loss went from {_loss(first):.4f} at step "
@@ -58,6 +71,9 @@ def regressions(validations: Sequence[Line]) -> list[str]:
 
 
 def _loss(line: Line) -> float:
-    """NaN, which metrics.jsonl stores as null, counts as the worst loss."""
-    loss = line["val_loss"]
-    return float("inf") if loss is None or loss != loss else loss
+    return _finite_or_worst(line["val_loss"])
+
+
+def _finite_or_worst(loss: float | None) -> float:
+    """metrics.jsonl stores NaN as null."""
+    return math.inf if loss is None or math.isnan(loss) else loss

@@ -1,6 +1,7 @@
 """Writes run.json: what a run is, which settings changed when it was resumed, and how it ended."""
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.config.secrets import safe_settings
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.guard.policy import GuardStats
+from tt_ext.guard.policy import Guard
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import UpdateCounts, best_validation, regressions
 from tt_ext.report.run import RUN_FORMAT_VERSION
@@ -30,10 +31,11 @@ class RunRecord:
         self.file, self.world = folder / "run.json", world
         self.earlier: dict[str, Any] = world.on_main(self._read) if is_resuming else {}
         self._record: dict[str, Any] = {}
+        self._changes: Changes = {}
 
     def start(self, description: dict[str, Any], step: int) -> Changes:
         """Announces and records what differs from the run that is resumed at `step`, and returns that."""
-        changes = _changes(self.earlier, description) if self.earlier else {}
+        self._changes = changes = _changes(self.earlier, description) if self.earlier else {}
         for key, change in changes.items():
             logger.warning(
                 f"{key} has changed since the checkpoint: it was {change['was']!r}, and is {change['is']!r}."
@@ -47,16 +49,19 @@ class RunRecord:
     def comparable(self, validations: Sequence[Line]) -> list[Line]:
         """Those since the objective or the validation data last changed."""
         resumes = [
-            entry["step"]
-            for entry in self._record["changes"]
-            if changes_objective(entry["settings"]) or "val_data" in entry["settings"]
+            entry["step"] for entry in self._record["changes"] if changes_validation(entry["settings"])
         ]
-        return [line for line in validations if line["step"] > max(resumes, default=-1)]
+        since = max(resumes, default=-1)
+        # The step of the change has two: one from before it, and the new baseline.
+        at_change = [line for line in validations if line["step"] == since and line.get("new_baseline")]
+        is_new = changes_validation(self._changes)
+        return ([] if is_new else at_change[-1:]) + [line for line in validations if line["step"] > since]
 
     def conclude(
-        self, step: int, stats: GuardStats, validations: Sequence[Line], checkpoints: Checkpoints
+        self, step: int, guard: Guard, validations: Sequence[Line], checkpoints: Checkpoints
     ) -> None:
         """The closing lines, however the run ends. They go into run.json too, for the report."""
+        stats = guard.stats
         counts = UpdateCounts(
             step, stats.updates, stats.skipped, stats.unsupervised, stats.recovered, stats.rollbacks
         )
@@ -68,7 +73,16 @@ class RunRecord:
         warnings = regressions(validations)
         best = best_validation([line for line in validations if line["step"] > 0])
         if warnings and best is not None and best["step"] != step and checkpoints.path(best["step"]).is_dir():
-            warnings[-1] += f" The best checkpoint is kept, in {checkpoints.path(best['step'])}."
+            command = f"tt-ext export {shlex.quote(str(self.file.parent))} --step best --to DIR"
+            warnings[-1] += (
+                f" The best checkpoint is kept, in {checkpoints.path(best['step'])}. To use it: {command}"
+            )
+        if guard.final_warning is not None:
+            warnings.append(guard.final_warning)
+        if counts.lost > counts.updates:
+            warnings.append(
+                f"Rollbacks undid most of the training: {counts.lost:,} updates. Lower optimizer.lr."
+            )
         for sentence in warnings:
             logger.warning(sentence)
         outcome = {"summary": str(counts), "updates": counts.updates, "lost_updates": counts.lost}
@@ -85,7 +99,9 @@ class RunRecord:
             record = files.read_versioned(self.file, RUN_FORMAT_VERSION)
             record["config"] = safe_settings(record["config"])  # Format version 1 may hold secrets.
             dict(_settings(record))
-        except (UserError, LookupError, AttributeError):
+            for entry in record.get("changes", []):
+                changes_validation(entry["settings"]), int(entry["step"])
+        except (UserError, LookupError, AttributeError, TypeError):
             # The checkpoint holds all that a resume needs, so a requeued job must not stop here.
             logger.warning(f"{self.file} is missing or damaged, so changes of settings cannot be announced.")
             if self.file.is_file():
@@ -102,6 +118,10 @@ class RunRecord:
 
 def changes_objective(changes: Changes) -> bool:
     return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in changes)
+
+
+def changes_validation(changes: Changes) -> bool:
+    return changes_objective(changes) or "val_data" in changes
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:

@@ -9,6 +9,7 @@ import torch
 
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.secrets import without_secrets
+from tt_ext.data.loader import Cursor
 from tt_ext.distributed import shards
 from tt_ext.guard import incidents
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
@@ -31,6 +32,8 @@ _CONSEQUENCES = {
 
 class DiagnosableStep(TrainingStep):
     """Implements the guard's `Step` protocol. These methods sync with the host, so only bad steps call them."""
+
+    cursor = Cursor()  # The trainer sets it. A replay has no loader.
 
     def symptoms(self) -> Symptoms:
         trainable = self.run.student.trainable()

@@ -22,7 +22,7 @@ from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.report.metrics_logger import MetricsLogger
 from tt_ext.report.outcome import best_validation
-from tt_ext.report.run_record import RunRecord, changes_objective
+from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.setup import Run
@@ -31,6 +31,8 @@ from tt_ext.training.validation import mean_losses
 from tt_ext.training.weight_history import CheckpointHistory
 from tt_ext.utils.device import peak_memory_gib, versions
 from tt_ext.utils.logging import logger
+
+_FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_steps`
 
 
 class Trainer:
@@ -66,7 +68,9 @@ class Trainer:
         if resume_point is not None:
             self.state.resume(resume_point)
             self.optimizer.advance(self.state.step)
-        if changes_objective(record.start(self._describe(), self.state.step)):
+        changes = record.start(self._describe(), self.state.step)
+        self._needs_new_baseline = changes_validation(changes)
+        if changes_objective(changes):
             self.guard.forget_losses()
 
         self.history = CheckpointHistory(run, self.loader, self.state)
@@ -102,7 +106,7 @@ class Trainer:
             with self.metrics, self.stop.listening():
                 self._loop(extra_hooks)
         finally:
-            self.record.conclude(state.step, self.guard.stats, self.metrics.validations, state.checkpoints)
+            self.record.conclude(state.step, self.guard, self.metrics.validations, state.checkpoints)
 
     def _loop(self, extra_hooks: Sequence[StepHook]) -> None:
         state, outcome = self.state, None
@@ -111,7 +115,8 @@ class Trainer:
                 mark_updated()
                 is_last = state.step >= self.total_steps
                 is_stopped = outcome is not None and outcome.stop_reason is not None
-                if is_last or state.step == 0 or _is_due(state.step, self.config.run_val_every_n_steps):
+                is_first = state.step == 0 or self._needs_new_baseline
+                if is_last or is_first or _is_due(state.step, self.config.run_val_every_n_steps):
                     self._validate()
                 signal_number, is_time_up = self._poll()
                 is_ending = is_last or is_stopped or signal_number != 0
@@ -141,6 +146,7 @@ class Trainer:
             self.run, number, {world.rank: microbatches}, tokens, has_labels=not is_on_policy
         )
         step.hooks += extra_hooks
+        step.cursor = state.cursor
 
         outcome = self.guard.run(step, self.history)  # This runs the forward and backward passes.
         if outcome.diagnosis is not None:
@@ -151,7 +157,6 @@ class Trainer:
         lr, self._is_updating = self.optimizer.lr, True
         if outcome.update:
             self.optimizer.update(outcome.metrics.grad_norm)
-            state.healthy_cursors.append(state.cursor)
         self.optimizer.advance()
         state.step, state.cursor = number, next_cursor
         seconds = time.perf_counter() - started
@@ -220,7 +225,9 @@ class Trainer:
             should_stop=lambda: self._poll()[0] != 0,
         )
         if losses is not None:
-            self.metrics.validation({"step": step} | {f"val_{name}": x for name, x in losses.items()})
+            line: dict[str, Any] = {"step": step} | {f"val_{name}": x for name, x in losses.items()}
+            self.metrics.validation(line | ({"new_baseline": True} if self._needs_new_baseline else {}))
+            self._needs_new_baseline = False
 
     def _poll(self) -> tuple[int, bool]:
         """The stop signal, or 0, and whether a save is due by time. All ranks get the same answer."""
@@ -233,7 +240,15 @@ class Trainer:
         step = self.state.step
         # Before new data is trained on, so that a rollback from it would lose nothing earlier.
         is_turning_point = outcome is not None and (outcome.is_new_normal or outcome.rollback_to is not None)
-        return is_turning_point or step in self._best_steps() or _is_due(step, self.config.save_every_n_steps)
+        # A divergence before the first routine save would otherwise cost the whole run so far.
+        every = self.config.save_every_n_steps
+        is_early = (
+            self.config.guard.enabled
+            and every is not None
+            and _FIRST_EARLY_SAVE <= step < every
+            and step.bit_count() == 1
+        )
+        return is_turning_point or is_early or step in self._best_steps() or _is_due(step, every)
 
     def _best_steps(self) -> list[int]:
         """The trained checkpoint with the best validation loss, if there is one."""
@@ -242,7 +257,7 @@ class Trainer:
 
     def _save(self, wait: bool) -> None:
         state, self._last_save_time = self.state, time.monotonic()
-        is_good = state.needs_saving and self.history.is_good()
+        is_good = state.needs_saving and self.guard.is_worth_keeping(self.history)
         with self.world.watchdog.paused():
             if state.needs_saving:
                 self.metrics.sync()
@@ -263,9 +278,8 @@ class Trainer:
             is_consistent = not (self._is_updating or self.history.holds_earlier_weights)
             if state.all_ranks_can_save(is_consistent) and state.needs_saving:
                 self.metrics.sync()
-                state.start_save(
-                    is_good=False, keep=self._best_steps()
-                )  # There is no memory to score it with.
+                # It is not marked good, since there is no memory to score it with.
+                state.start_save(is_good=False, keep=self._best_steps())
                 state.finish_save(must_succeed=True)
                 logger.info(f"Saved {state.checkpoints.path(state.step)}.")
 
