@@ -29,7 +29,7 @@ class Checkpoints:
         self.folder, self.world = output_dir / "checkpoints", world
 
     def steps(self) -> list[int]:
-        """Oldest first. A draft, and a checkpoint that was found damaged, have other names."""
+        """Oldest first. Half-written, damaged and diverged checkpoints have other names, and are not listed."""
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
         return sorted(int(found[1]) for found in names if found)
 
@@ -78,10 +78,10 @@ class Checkpoints:
     def load(
         self, step: int, trainable: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None
     ) -> None:
-        """Onto any number of ranks. The optimizer keeps the config's settings, and gets only its state."""
+        """Works on any number of ranks. The optimizer's state is loaded; its hyperparameters stay the config's."""
         folder, world = self.path(step), self.world
         if optimizer is not None:
-            _make_state(optimizer, trainable, self.state(step)["optimizer_slots"])
+            _init_optimizer_state(optimizer, trainable, self.state(step)["optimizer_slots"])
         tensors, _ = tensors_to_store(trainable, optimizer)
         try:
             reader = SafeReader(folder)
@@ -97,10 +97,13 @@ class Checkpoints:
             ) from error
 
 
-def _make_state(
+def _init_optimizer_state(
     optimizer: torch.optim.Optimizer, trainable: dict[str, nn.Parameter], slots: dict[str, Any]
 ) -> None:
-    """One idle step makes state of the optimizer's own kind to load into. The weights are loaded over too."""
+    """Runs one step with zero gradients, so that the optimizer allocates the state to load into.
+
+    The step may move the weights, but loading then overwrites them.
+    """
     optimizer.state.clear()
     for name, parameter in trainable.items():
         parameter.grad = torch.zeros_like(parameter) if name in slots else None

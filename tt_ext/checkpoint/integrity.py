@@ -47,7 +47,7 @@ def _check_files(folder: Path, rank: int, world_size: int) -> str | None:
 
 
 def _check_version_1(folder: Path, rank: int, world_size: int) -> str | None:
-    """It has no checksums of ours, but torch stores each tensor as a zip archive, which has its own."""
+    """Version 1 has no checksums.json, but torch stores each tensor as a zip archive with a CRC."""
     locations = list(SafeReader(folder).read_metadata().storage_data.values())
     for location in locations[rank::world_size]:
         with (folder / location.relative_path).open("rb") as file:

@@ -1,4 +1,4 @@
-"""Takes hold of `output_dir`, so that no run overwrites another."""
+"""Locks `output_dir`, so that no run overwrites another."""
 
 import uuid
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from tt_ext.utils import files
 @contextmanager
 def claimed(folder: Path, world: World) -> Iterator[None]:
     """One process at a time may write to the folder, and every rank must see it."""
-    mark = folder / ".lock"
+    lock_file = folder / ".lock"
     with ExitStack() as stack:
 
         def claim() -> str:
             with files.writing(folder, "Choose another folder."):
-                if not stack.enter_context(files.locked(mark, wait=False)):
+                if not stack.enter_context(files.locked(lock_file, wait=False)):
                     raise UserError(f"Another run is using {folder}. Stop it, or choose another folder.")
                 (folder / (name := f".{uuid.uuid4().hex}")).touch()
             return name

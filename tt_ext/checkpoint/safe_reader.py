@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint keeps its index in a pickle. This reader lets it name only plain records."""
+"""Reads the pickled index of torch.distributed.checkpoint, allowing only the classes that an index needs."""
 
 import pickle
 from pathlib import Path

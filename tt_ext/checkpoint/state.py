@@ -1,4 +1,4 @@
-"""How far a run has come: resumed, saved and rolled back."""
+"""The training state, and how it is saved, resumed and rolled back."""
 
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -18,7 +18,7 @@ from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 from tt_ext.utils.tensors import is_finite
 
-_MOST_FAILED_SAVES = 3  # in a row
+_MAX_FAILED_SAVES = 3  # in a row
 
 
 class TrainState:
@@ -79,7 +79,7 @@ class TrainState:
         self._pending = self.step, future
 
     def finish_save(self, must_succeed: bool) -> None:
-        """Waits for the write in progress. Training outlasts a disk that is full for a while, but not for good."""
+        """Waits for the write in progress. A failed save raises only if it must succeed, or is the third in a row."""
         if self._pending is None:
             return
         (step, future), self._pending = self._pending, None
@@ -87,8 +87,8 @@ class TrainState:
             future.result()
         except SaveFailed as error:
             self._failed_saves += 1
-            if must_succeed or self._failed_saves >= _MOST_FAILED_SAVES:
-                raise UserError(f"{error} {self.how_to_go_on()}") from error
+            if must_succeed or self._failed_saves >= _MAX_FAILED_SAVES:
+                raise UserError(f"{error} {self.resume_hint()}") from error
         else:
             self._saved_step, self._failed_saves = step, 0
 
@@ -97,11 +97,11 @@ class TrainState:
         return all(self._writer.world.gather(can_save))
 
     def non_finite_tensor(self) -> str | None:
-        mine = [name for name, p in self.trainable.items() if not is_finite(shards.local(p))]
-        return next((names[0] for names in self.world.gather(mine) if names), None)
+        local_names = [name for name, p in self.trainable.items() if not is_finite(shards.local(p))]
+        return next((names[0] for names in self.world.gather(local_names) if names), None)
 
     def load_weights(self, step: int, with_optimizer: bool) -> None:
-        """Of a checkpoint, or the initial ones for step 0."""
+        """Loads a checkpoint's weights. Step 0 gives the initial ones."""
         if step:
             self.checkpoints.load(step, self.trainable, self.optimizer if with_optimizer else None)
             return
@@ -122,13 +122,13 @@ class TrainState:
             f"{updates - self.guard.stats.updates:,} updates. If it happens again, lower optimizer.lr."
         )
 
-    def how_to_go_on(self) -> str:
+    def resume_hint(self) -> str:
         if not self._saved_step:
             return "There is no checkpoint yet; add resume_from_checkpoint=True to start again in the same folder."
         return f"Add resume_from_checkpoint=True to go on from {self.checkpoints.path(self._saved_step)}."
 
     def _remove_after(self, target: int, keep: Collection[int]) -> None:
-        """The newest of them stays under another name, in case the user disagrees with the guard."""
+        """Removes later checkpoints. The newest is only renamed, in case the user disagrees with the guard."""
         checkpoints = self.checkpoints
         abandoned = [
             checkpoints.path(step) for step in checkpoints.steps() if step > target and step not in keep
@@ -140,6 +140,6 @@ class TrainState:
 
 
 def _warn_of_failure(future: Future[None]) -> None:
-    """At once: the next save, which waits for this one, may be half an hour away."""
+    """Warns as soon as the write fails: `finish_save` may not be called for another half hour."""
     if isinstance(error := future.exception(), SaveFailed):
         logger.warning(f"{error} Earlier checkpoints are intact.")

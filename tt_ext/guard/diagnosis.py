@@ -17,8 +17,8 @@ COMPONENTS = {
 HUGE_WEIGHT = 1e4  # No healthy trained weight comes near it.
 
 
-def taking(mode: ExecutionMode, component: str, other: ExecutionMode) -> ExecutionMode:
-    """`mode`, with that one component as `other` has it."""
+def with_component(mode: ExecutionMode, component: str, other: ExecutionMode) -> ExecutionMode:
+    """A copy of `mode` in which that one component has the setting of `other`."""
     return dataclasses.replace(mode, **{component: getattr(other, component)})
 
 
@@ -28,7 +28,7 @@ def differences(mode: ExecutionMode, other: ExecutionMode) -> list[str]:
 
 @dataclass(frozen=True)
 class Symptoms:
-    """Read from the bad pass itself, so they exist even for a fault that never comes again."""
+    """Collected from the failed pass itself, so they are available even if the fault cannot be reproduced."""
 
     ranks_with_bad_loss: list[int] = field(default_factory=list)
     bad_gradients: list[str] = field(default_factory=list)  # the first few parameters
@@ -60,13 +60,13 @@ class Diagnosis:
     metrics: StepMetrics
     mode: ExecutionMode
     symptoms: Symptoms
-    history: dict[str, Any]  # the window that judged it
+    history: dict[str, Any]  # the spike detector's state, so that a replay applies the same limits
     trials: list[Trial] = field(default_factory=list)
-    components: list[str] = field(default_factory=list)  # the fault needs these
+    components: list[str] = field(default_factory=list)  # without which the step is healthy
     one_off: bool = False
     weights_diverged: bool = False  # earlier weights score much better on batches that were healthy
     first_bad_module: FirstBadModule | None = None
-    documents: list[str] = field(default_factory=list)  # the fault needs these
+    documents: list[str] = field(default_factory=list)  # origins of those in which the fault starts
 
     @property
     def cause(self) -> str:

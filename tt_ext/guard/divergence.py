@@ -17,8 +17,9 @@ from tt_ext.guard.diagnosis import HUGE_WEIGHT
 
 DEFAULT_SPIKE_FACTOR = 10.0
 _TREND_STEPS = 6
-_MOST_SPREAD, _MOST_RECENT = 8, 2  # reference steps
-# Shares of the margin. The second is larger, so that a checkpoint which was good when saved is a rollback target.
+_MAX_SPREAD, _MAX_RECENT = 8, 2  # reference steps
+# How far above the lowest loss a checkpoint may score, as a fraction of the margin of `exceeds`. The second
+# is larger, so that a checkpoint which was good when it was saved also qualifies as a rollback target.
 _GOOD_WHEN_SAVED, _GOOD_AS_TARGET = 0.25, 0.5
 
 
@@ -33,9 +34,8 @@ class Score(NamedTuple):
     """One set of weights on the reference batches."""
 
     by_batch: Sequence[Losses]
-    largest_weight: float = (
-        0.0  # Huge weights can give a finite loss: a norm layer overflows, and outputs zeros.
-    )
+    # Huge weights can give a finite loss: a norm layer overflows, and outputs zeros.
+    largest_weight: float = 0.0
 
     @property
     def mean(self) -> Losses:
@@ -43,7 +43,7 @@ class Score(NamedTuple):
 
 
 class ReferenceStep(NamedTuple):
-    cursor: Cursor  # where it took its batches
+    cursor: Cursor  # the data loader's position before this step
     losses: Losses | None  # before its update. None for an on-policy step, which trained on other text.
 
     def to_json(self) -> dict[str, Any]:
@@ -70,9 +70,9 @@ class ReferenceSteps:
     def add(self, step: ReferenceStep) -> None:
         if self.seen % self.stride == 0:
             self.spread.append(step)
-        if len(self.spread) > _MOST_SPREAD:
+        if len(self.spread) > _MAX_SPREAD:
             self.spread, self.stride = self.spread[::2], 2 * self.stride
-        self.recent, self.seen = [*self.recent, step][-_MOST_RECENT:], self.seen + 1
+        self.recent, self.seen = [*self.recent, step][-_MAX_RECENT:], self.seen + 1
 
     def all(self) -> list[ReferenceStep]:
         """Oldest first. A checkpoint of format version 1 lists none, and the run's first step stands in."""
@@ -105,7 +105,10 @@ class WeightHistory(Protocol):
 
 
 def exceeds(loss: float, reference: float, spike_factor: float | None, share: float = 1.0) -> bool:
-    """By default the margin is half a nat, or a quarter of the reference if that is more. NaN exceeds nothing."""
+    """Is `loss` above `reference` by more than `share` of the margin? False for NaN.
+
+    At the default spike factor the margin is half a nat, or a quarter of the reference if that is more.
+    """
     margin = max(0.5, abs(reference) / 4) * (spike_factor or DEFAULT_SPIKE_FACTOR) / DEFAULT_SPIKE_FACTOR
     return loss > reference + share * margin
 
@@ -126,7 +129,7 @@ def worse_than_in_training(
 
 
 def is_plainly_healthy(current: Score, steps: Sequence[ReferenceStep], spike_factor: float | None) -> bool:
-    """If so, no checkpoint has to be loaded for a comparison."""
+    """Do the weights still fit every reference batch? Then no checkpoint has to be loaded for a comparison."""
     can_tell = all(step.losses is not None for step in steps) and math.isfinite(current.mean.class_loss)
     return (
         can_tell

@@ -1,4 +1,4 @@
-"""The global gradient norm, from each rank's rows."""
+"""The global gradient norm, from each rank's shards."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from tt_ext.distributed import shards
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [rows for p in parameters if p.grad is not None and (rows := shards.local(p.grad)).numel()]
+    return [shard for p in parameters if p.grad is not None and (shard := shards.local(p.grad)).numel()]
 
 
 def squared_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
@@ -20,10 +20,10 @@ def squared_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     if gradients[0].is_cuda:
         parts = torch.stack(norms(gradients, torch.float32))
     else:
-        # By row: the CPU adds fp32 squares one after another, and loses the fourth digit on a large tensor.
+        # Along the last dimension first: the CPU sums fp32 squares in sequence, which is inexact for a large tensor.
         parts = torch.cat(
             [torch.linalg.vector_norm(g, dim=-1, dtype=torch.float32).flatten() for g in gradients]
         )
     total = parts.double().square().sum()
-    # Through fp32: what overflows there would overflow Adam's second moment too.
+    # Cast through fp32 on purpose: a sum that overflows there would overflow Adam's second moment too.
     return total.float().double().to(device)[None]

@@ -9,7 +9,7 @@ Fault = Literal[
     "non-finite loss", "non-finite gradient", "loss spike", "gradient spike", "rising loss", "changed teacher"
 ]
 
-_OPENING = 8  # the run's first healthy steps
+_OPENING = 8  # how many of the run's first healthy steps set the floor under the limits
 _LOWEST_OPENING_NORM = 0.01
 _LOSS_MARGIN = 0.5  # nats per token for each unit of spike_factor
 
@@ -35,7 +35,7 @@ class StepMetrics(NamedTuple):
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "StepMetrics":
-        """Strict JSON has null for what was not finite."""
+        """A value that was not finite is stored as null, and comes back as NaN."""
         loss, class_loss, kd_loss, grad_norm = (
             math.nan if record[key] is None else record[key]
             for key in ("loss", "class_loss", "kd_loss", "grad_norm")
@@ -44,10 +44,10 @@ class StepMetrics(NamedTuple):
 
 
 class SpikeDetector:
-    """The recent healthy steps, and the run's first few.
+    """Compares a step's loss and gradient norm with those of the recent healthy steps.
 
-    Against recent steps alone, new data after a stretch of easy data is a spike. But new data costs about
-    what all data did at the start, so the limits never fall far below those that the opening steps set.
+    Compared with recent steps alone, new data after a stretch of easy data would look like a spike. But new data
+    has about the loss that all data had at the start, so the first steps set a floor under the limits.
     """
 
     def __init__(self, size: int, factor: float | None) -> None:
@@ -63,7 +63,7 @@ class SpikeDetector:
             return "non-finite gradient"
         if self.factor is None or not self.recent:
             return None
-        # A mean over few tokens is noisier, by the square root.
+        # The noise of a mean grows with 1 / sqrt(tokens), so a short step gets a wider margin.
         slack = math.sqrt(max(1, statistics.median(m.tokens for m in self.recent) / metrics.tokens))
         if not self.is_usual(metrics.loss, slack):
             return "loss spike"
@@ -88,7 +88,7 @@ class SpikeDetector:
         return metrics.kd_loss > usual + max(_LOSS_MARGIN, abs(usual) / 2)
 
     def adopt(self, spikes: list[StepMetrics]) -> None:
-        """Makes steps like these usual for good, however seldom they come."""
+        """Raises the limits permanently, so that steps like these no longer count as spikes."""
         self.adopted = spikes
 
     def accept(self, metrics: StepMetrics) -> None:

@@ -60,7 +60,7 @@ class IncidentWriter:
         trainable: dict[str, Any],
         weights_version: Any,
     ) -> Path | None:
-        """Every rank calls it. Trouble with the disk costs the incident, never the run.
+        """Every rank calls it. If the disk fails, the incident is left out and training goes on.
 
         Incidents with equal `weights_version` share one copy of the weights.
         """
@@ -68,13 +68,13 @@ class IncidentWriter:
         last = self._last_weights
         same_weights = last[1] if last and last[0] == weights_version else None
         needed = 0 if same_weights else sum(p.numel() * p.element_size() for p in trainable.values())
-        room = self.world.on_main(self._room)
-        if room < _RECORD_BYTES:
+        free_bytes = self.world.on_main(self._free_bytes)
+        if free_bytes < _RECORD_BYTES:
             logger.warning(
                 f"no incident is written for step {step}: guard.max_incident_gb is used up, or the disk is."
             )
             return None
-        with_weights = needed <= room - _RECORD_BYTES
+        with_weights = needed <= free_bytes - _RECORD_BYTES
         wanted = trainable if with_weights and not same_weights else {}
         tensors = ((name, shards.whole(parameter)) for name, parameter in wanted.items())
         written = self.world.is_main and self._store(
@@ -88,7 +88,7 @@ class IncidentWriter:
             self._last_weights = (weights_version, target)
         return target
 
-    def _room(self) -> float:
+    def _free_bytes(self) -> float:
         sizes = {(s := path.stat()).st_ino: s.st_size for path in self.folder.glob("*/*")}
         # Half of the disk stays for checkpoints.
         return min(self.cap - sum(sizes.values()), shutil.disk_usage(self.folder.parent).free / 2)
@@ -103,9 +103,9 @@ class IncidentWriter:
         with_weights: bool,
     ) -> bool:
         placed = [
-            (r, m, doc)
-            for r, microbatches in enumerate(microbatches_by_rank)
-            for m, batch in enumerate(microbatches)
+            (rank, micro, doc)
+            for rank, microbatches in enumerate(microbatches_by_rank)
+            for micro, batch in enumerate(microbatches)
             for doc in batch
         ]
         documents = [
@@ -115,7 +115,7 @@ class IncidentWriter:
             for rank, micro, doc in placed
         ]
         arrays = {
-            name: np.concatenate([getattr(p, name) for _, _, p in placed])
+            name: np.concatenate([getattr(doc, name) for _, _, doc in placed])
             for name in ("tokens", "supervised")
         }
         extra = {"ranks": len(microbatches_by_rank), "has_weights": with_weights, "documents": documents}
@@ -189,7 +189,7 @@ class Incident:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """The record may have been edited, or cut, on its way here."""
+        """Turns a lookup that fails in an edited or truncated record into a clear error."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -198,7 +198,6 @@ class Incident:
             ) from error
 
     def microbatches_by_rank(self) -> dict[int, Microbatches]:
-        """By rank, as they ran."""
         file = self.folder / "batch.safetensors"
         try:
             arrays = load_file(file)

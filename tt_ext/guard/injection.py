@@ -33,11 +33,11 @@ class FaultInjector(StepHook):
         self._attempts = 0 if replayed is None else 1  # In a replay, a one-off fault is already past.
         self._batch: Batch
         if plan.fault == "teacher_nan" and teacher is not None:
-            teacher.blocks()[0].register_forward_hook(self._spoil)
+            teacher.blocks()[0].register_forward_hook(self._corrupt_output)
         elif plan.fault == "fast_attention":
-            student.attention = self._spoiled(student.attention)
+            student.attention = self._corrupted_attention(student.attention)
         else:
-            student.blocks()[-1].register_forward_hook(self._spoil)
+            student.blocks()[-1].register_forward_hook(self._corrupt_output)
 
     def before_step(self, step: int, rank: int, microbatches: Microbatches) -> Microbatches:
         self._attempts = 0
@@ -47,7 +47,7 @@ class FaultInjector(StepHook):
             os.kill(os.getpid(), signal.SIGUSR1)
         if not self._is_due(step, self.plan.rank):
             return microbatches
-        # These strike all ranks alike.
+        # The faults below apply to every rank.
         if self.plan.fault == "divergence":
             for parameter in self.student.trainable().values():
                 shards.local(parameter).fill_(1e30)
@@ -79,7 +79,7 @@ class FaultInjector(StepHook):
     def _is_due(self, step: int, rank: int) -> bool:
         return rank == self.plan.rank and 0 <= step - self.plan.step < self.plan.steps
 
-    def _spoil(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    def _corrupt_output(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
         if self._fault in ("teacher_nan", "student_nan", "one_off"):
             return output * torch.nan
         if self._fault in ("backward_nan", "spike"):
@@ -87,22 +87,22 @@ class FaultInjector(StepHook):
         if self._fault == "poisoned_document" and self._batch.documents:
             factors = output.new_full((output.shape[1], 1), torch.nan)
             by_document = self._batch.expand_index.split(self._batch.lengths)
-            for doc, places in zip(self._batch.documents, by_document, strict=True):
+            for doc, positions in zip(self._batch.documents, by_document, strict=True):
                 if doc.origin not in self.poisoned:
-                    factors[places] = 1
+                    factors[positions] = 1
             return output * factors
         return output
 
-    def _spoiled(self, backend: AttentionFactory) -> AttentionFactory:
+    def _corrupted_attention(self, backend: AttentionFactory) -> AttentionFactory:
         injector = self
 
-        class Spoiled(PackedAttention):
+        class CorruptedAttention(PackedAttention):
             @torch.compiler.disable
             def attend(self, *args: Any, **kwargs: Any) -> Tensor:
                 output = backend(self.lengths).attend(*args, **kwargs)
                 return output * torch.nan if injector._fault else output
 
-        return Spoiled
+        return CorruptedAttention
 
 
 class _ScaleGradient(torch.autograd.Function):

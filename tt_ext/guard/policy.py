@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from tt_ext.config.schema import GuardConfig
 from tt_ext.data.loader import Cursor
 from tt_ext.guard import divergence
-from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, differences, taking
+from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, differences, with_component
 from tt_ext.guard.divergence import Losses, LossTrend, ReferenceStep, ReferenceSteps, Score, WeightHistory
 from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.guard.scaler import LossScaler
@@ -23,13 +23,13 @@ class Step(Protocol):
     number: int
     tokens: int
     has_labels: bool  # False for an on-policy step
-    cursor: Cursor  # where it took its batches
+    cursor: Cursor  # the data loader's position before this step
 
     def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
-        """Forward and backward, from no gradient. The gradients stay until the next call."""
+        """Clears the gradients, then runs all micro-batches. The gradients stay until the next call."""
 
     def symptoms(self) -> Symptoms:
-        """Of the last `forward_backward`."""
+        """Where the last `forward_backward` left bad values."""
 
     def locate(self, mode: ExecutionMode) -> FirstBadModule | None: ...
 
@@ -64,7 +64,7 @@ class Guard:
     def mode(self) -> ExecutionMode:
         mode = self._chosen_mode
         for component in self.stats.switched_off:
-            mode = taking(mode, component, safe_mode(mode))
+            mode = with_component(mode, component, safe_mode(mode))
         return mode
 
     def forget_losses(self) -> None:
@@ -85,10 +85,8 @@ class Guard:
             return Outcome(metrics, update=True)
         fault = self.spikes.judge(metrics)
         # A teacher that fails with finite values may stay below the spike limit, and would be imitated.
-        may_be_teacher = fault in (None, "loss spike", "gradient spike") and self.spikes.is_kd_loss_high(
-            metrics
-        )
-        if may_be_teacher and history.has_teacher_changed():
+        is_finite = fault in (None, "loss spike", "gradient spike")
+        if is_finite and self.spikes.is_kd_loss_high(metrics) and history.has_teacher_changed():
             diagnosis = Diagnosis("changed teacher", metrics, mode, Symptoms(), self.spikes.state_dict())
             return self._after_bad_step(step, diagnosis, history)
         if fault is None:
@@ -157,8 +155,10 @@ class Guard:
             diagnosis.one_off = True
             return diagnosis.trials[-1].metrics
         suspects = differences(mode, safe)
-        guilty = [name for name in suspects if not is_healthy(f"only {name}", taking(safe, name, mode))]
-        diagnosis.components = guilty or suspects
+        at_fault = [
+            name for name in suspects if not is_healthy(f"only {name}", with_component(safe, name, mode))
+        ]
+        diagnosis.components = at_fault or suspects
         locate()
         return diagnosis.trials[-1].metrics if is_healthy("safe path", safe) else None
 

@@ -21,7 +21,7 @@ class MetricsFile:
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "metrics.jsonl"
         self._unwritten: list[Line] = []
-        self._torn_at: int | None = None  # The file's size before a write that failed partway.
+        self._intact_size: int | None = None  # The file's size before a write that failed partway.
 
     def read(self) -> list[Line]:
         lines, damaged = self._parse()
@@ -29,8 +29,8 @@ class MetricsFile:
             logger.warning(f"{self._describe(damaged)} Left out.")
         return lines
 
-    def cut_back(self, step: int) -> list[Line]:
-        """Keep the lines up to and including a step. Damaged lines move to a file of their own."""
+    def truncate(self, step: int) -> list[Line]:
+        """Keeps the lines up to and including a step. Damaged lines move to a file of their own."""
         lines, damaged = self._parse()
         kept = [line for line in lines + self._unwritten if line["step"] <= step]
         with files.writing(self.path, "Free some space, then add resume_from_checkpoint=True."):
@@ -40,7 +40,7 @@ class MetricsFile:
                     file.writelines(text + b"\n" for text in damaged.values())
                 logger.warning(f"{self._describe(damaged)} Moved to {aside}.")
             files.write_text(self.path, _as_text(kept))
-        self._unwritten, self._torn_at = [], None
+        self._unwritten, self._intact_size = [], None
         return kept
 
     def append(self, line: Line) -> None:
@@ -65,25 +65,25 @@ class MetricsFile:
     def _flush(self) -> None:
         if not self._unwritten:
             return
-        is_retry = self._torn_at is not None
+        is_retry = self._intact_size is not None
         try:
-            if self._torn_at is None:
-                self._torn_at = self.path.stat().st_size if self.path.exists() else 0
+            if self._intact_size is None:
+                self._intact_size = self.path.stat().st_size if self.path.exists() else 0
             with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 if is_retry:
-                    file.truncate(self._torn_at)
+                    file.truncate(self._intact_size)
                 file.write(_as_text(self._unwritten))
         except OSError as error:
-            if self._torn_at is not None:
+            if self._intact_size is not None:
                 with suppress(OSError):  # So that a reader meets no half line in the meantime.
-                    os.truncate(self.path, self._torn_at)
+                    os.truncate(self.path, self._intact_size)
             if not is_retry:
                 logger.warning(
                     f"cannot write {self.path}: {first_line(error)}. Training goes on, and the lines wait in memory. "
                     "Free some space before the next checkpoint."
                 )
         else:
-            self._unwritten, self._torn_at = [], None
+            self._unwritten, self._intact_size = [], None
 
     def _parse(self) -> tuple[list[Line], dict[int, bytes]]:
         """The whole lines, and the damaged ones by line number."""

@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only the first rank writes."""
+"""Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only rank 0 writes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +23,12 @@ class MetricsLogger:
     def __init__(self, config: Config, output_dir: Path, world: World, step: int, total_steps: int) -> None:
         self.config, self.is_writer, self.file = config, world.is_main, MetricsFile(output_dir)
         # With no checkpoint, a step-0 validation may be that of another config.
-        kept = world.on_main(lambda: [x for x in self.file.cut_back(step or -1) if "val_loss" in x])
+        kept = world.on_main(lambda: [x for x in self.file.truncate(step or -1) if "val_loss" in x])
         self.validations: list[Line] = kept
         self.logger: Any = None
         self._logger_has_failed = False
         if self.is_writer and config.metric_logger is not None:
-            with self._surviving_logger():
+            with self._ignoring_logger_errors():
                 self.logger = components.instantiate("metric_logger", config.metric_logger)
                 self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
         self.bar = progress("Distilling", total=total_steps, initial=step, unit="step")
@@ -40,7 +40,7 @@ class MetricsLogger:
         self.bar.close()
         self.file.close()
         if self.logger is not None:
-            with self._surviving_logger():
+            with self._ignoring_logger_errors():
                 self.logger.close()
 
     def step(self, line: Line) -> None:
@@ -57,7 +57,7 @@ class MetricsLogger:
         return bool(self.validations) and self.validations[-1]["step"] == step
 
     def sync(self) -> None:
-        """Before a checkpoint, which must never be ahead of the metrics."""
+        """Flushes the metrics to disk. Call it before saving, so that a checkpoint is never ahead of them."""
         if self.is_writer:
             self.file.sync()
 
@@ -66,11 +66,11 @@ class MetricsLogger:
             self.file.append(line)
         if self.logger is not None and to_logger:
             numbers = {k: float(v) for k, v in line.items() if k != "step" and isinstance(v, int | float)}
-            with self._surviving_logger():
+            with self._ignoring_logger_errors():
                 self.logger.log_dict(numbers, step=line["step"])
 
     @contextmanager
-    def _surviving_logger(self) -> Iterator[None]:
+    def _ignoring_logger_errors(self) -> Iterator[None]:
         """A logging service may be down for a while, so the logger is called again at the next step."""
         try:
             yield

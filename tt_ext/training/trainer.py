@@ -125,7 +125,7 @@ class Trainer:
                 if outcome is not None and is_stopped:
                     raise self._stop_error(outcome)
                 if signal_number:
-                    raise Stopped(f"Stopped after step {state.step}. {state.how_to_go_on()}", signal_number)
+                    raise Stopped(f"Stopped after step {state.step}. {state.resume_hint()}", signal_number)
                 if is_last:
                     return
                 outcome = self._train_step(extra_hooks)
@@ -267,7 +267,7 @@ class Trainer:
                 if name := state.non_finite_tensor():
                     state.finish_save(must_succeed=False)
                     raise UserError(
-                        f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.how_to_go_on()}"
+                        f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.resume_hint()}"
                     )
                 state.finish_save(must_succeed=True)
 
@@ -291,7 +291,7 @@ class Trainer:
             f"The guard stopped the run at step {self.state.step}: {outcome.stop_reason}.\n"
             f"{outcome.diagnosis.verdict}\n"
             + (f"To find out more: tt-ext replay {shlex.quote(str(folder))}\n" if folder else "")
-            + f"The healthy weights are saved. {advice} {self.state.how_to_go_on()}"
+            + f"The healthy weights are saved. {advice} {self.state.resume_hint()}"
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tt_ext.data.batch import supervised_count
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
-from tt_ext.guard.diagnosis import Diagnosis, Trial, differences, taking
+from tt_ext.guard.diagnosis import Diagnosis, Trial, differences, with_component
 from tt_ext.guard.health import Fault
 from tt_ext.guard.policy import Guard
 from tt_ext.training.diagnostics import DiagnosableStep
@@ -40,7 +40,7 @@ def investigate(
         return diagnosis
     plainest = _PLAINEST if is_half else dataclasses.replace(_PLAINEST, precision=mode.precision)
     suspects = differences(mode, plainest)
-    diagnosis.components = [s for s in suspects if is_healthy(_CHANGES[s], taking(mode, s, plainest))]
+    diagnosis.components = [s for s in suspects if is_healthy(_CHANGES[s], with_component(mode, s, plainest))]
     if len(suspects) > 1 and is_healthy("all of those", plainest) and not diagnosis.components:
         diagnosis.components = suspects
     alone = [
