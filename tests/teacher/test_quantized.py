@@ -6,6 +6,7 @@ from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
 from tt_ext.commands.drill.toys import write_toy
+from tt_ext.models.quantize import full_parameter
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.errors import UserError
 from tt_ext.utils.device import tensor_peak
@@ -21,7 +22,7 @@ def test_any_layer_shape_stays_close_to_the_plain_teacher(tmp_path, scheme, most
 
 def test_nf4_weights_are_those_of_torchao_but_for_its_rounded_scales(tmp_path):
     folder = write_toy(tmp_path, hidden_size=128, intermediate_size=128)
-    ours = teacher.from_pretrained(str(folder), "nf4").layers[0].mlp.w1.dense_weight(.layers[0].mlp.w1.weight)
+    ours = full_parameter(teacher.from_pretrained(str(folder), "nf4"), "layers.0.mlp.w1.weight")
     plain = oracle.load(folder, torch.float32).model.layers[0].mlp.gate_proj.weight.detach()
     torch.testing.assert_close(ours, to_nf4(plain).get_original_weight(), rtol=0.01, atol=0)
 
