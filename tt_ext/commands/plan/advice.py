@@ -9,7 +9,7 @@ from tt_ext.commands.plan.simulation import Footprint, max_seq_len, simulate
 from tt_ext.config.loading import with_overrides
 from tt_ext.config.schema import Config
 
-_SHORTEST = 1024
+_MIN_SEQ_LEN = 1024
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,22 @@ class Advice:
 
 
 def to_fit(config: Config, hardware: Hardware, footprint: Footprint, budget: int) -> Advice | None:
-    """Changes that leave the result as it is come first. None if even all of them are too little."""
+    """Tries first the overrides that do not change the trained model. None if all of them together are not enough."""
     overrides: dict[str, object] = {}
     while footprint.peak > budget:
         if change := next(_savings(config, footprint, budget), None):
             overrides |= change
-            config = with_overrides(config, _spelled(change))
+            config = with_overrides(config, _as_overrides(change))
         elif hardware.gpu is not None and hardware.ranks < 64:
             hardware = dataclasses.replace(hardware, ranks=2 * hardware.ranks)
         else:
             return None
         footprint = simulate(config, hardware)
-    return Advice(_spelled(overrides), hardware.ranks, footprint.peak)
+    return Advice(_as_overrides(overrides), hardware.ranks, footprint.peak)
 
 
 def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Advice | None:
-    """Neither change alters the tokens of a step."""
+    """Tries no activation checkpointing, then a larger micro-batch. Both keep the tokens per step."""
     accumulation, spare = config.gradient_accumulation_steps, hardware.budget - footprint.peak
     changes: list[dict[str, object]] = []
     if config.enable_activation_checkpointing and spare > footprint.parts["activations"]:
@@ -45,9 +45,9 @@ def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Ad
             {"batch_size": 2 * config.batch_size, "gradient_accumulation_steps": accumulation // 2}
         )
     for change in changes:
-        peak = simulate(with_overrides(config, _spelled(change)), hardware).peak
+        peak = simulate(with_overrides(config, _as_overrides(change)), hardware).peak
         if peak <= hardware.budget:
-            return Advice(_spelled(change), hardware.ranks, peak)
+            return Advice(_as_overrides(change), hardware.ranks, peak)
     return None
 
 
@@ -71,9 +71,9 @@ def _savings(config: Config, footprint: Footprint, budget: int) -> Iterator[dict
     )
     if can_quantize and (scheme := config.teacher_model.get("quantize")) != "nf4":
         yield {"teacher_model.quantize": "nf4" if scheme else "int8"}
-    if weights_fit and (length := max_seq_len(config)) > _SHORTEST:
+    if weights_fit and (length := max_seq_len(config)) > _MIN_SEQ_LEN:
         yield {"tokenizer.max_seq_len": length // 2, "gradient_accumulation_steps": 2 * accumulation}
 
 
-def _spelled(change: dict[str, object]) -> list[str]:
+def _as_overrides(change: dict[str, object]) -> list[str]:
     return [f"{key}={value}" for key, value in change.items()]

@@ -1,4 +1,7 @@
-"""Plans for a running recipe, which has a real process group where the planner needs a fake one. JSON in and out."""
+"""The planner as a subprocess of a running recipe, with JSON on stdin and stdout.
+
+It needs a process of its own, because it makes a fake process group and the recipe has a real one.
+"""
 
 import json
 import sys

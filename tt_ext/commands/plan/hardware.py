@@ -12,7 +12,7 @@ from tt_ext.errors import UserError, suggest
 from tt_ext.utils.device import GpuInfo, gpu_info
 
 GIB = 2**30
-# The capability, and the GiB that torch can see, rounded down.
+# Each GPU's compute capability, and the GiB that torch reports, rounded down.
 GPUS = {
     "t4": ((7, 5), 14.5),
     "a100": ((8, 0), 79),
@@ -28,7 +28,7 @@ GPUS = {
     "b200": ((10, 0), 178),
     "rtx5090": ((12, 0), 31),
 }
-_HEADROOM, _CONTEXT = 0.1, GIB
+_HEADROOM_FRACTION, _CUDA_CONTEXT_BYTES = 0.1, GIB
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Hardware:
 
     @property
     def memory(self) -> int:
-        """Of one rank."""
+        """The bytes that one rank has."""
         return self.gpu.memory if self.gpu else psutil.virtual_memory().total // self.ranks
 
     @property
     def budget(self) -> int:
-        """For tensors. The rest is headroom for what the planner cannot see."""
-        return int(self.memory * (1 - _HEADROOM)) - _CONTEXT
+        """The bytes that tensors may take. The rest is headroom for the CUDA context and fragmentation."""
+        return int(self.memory * (1 - _HEADROOM_FRACTION)) - _CUDA_CONTEXT_BYTES
 
     def __str__(self) -> str:
         return f"{self.ranks} x {self.gpu.name if self.gpu else 'CPU'}"
@@ -58,7 +58,7 @@ def listed_gpu(name: str) -> GpuInfo:
 
 
 def hardware_for(config: Config, gpu: str | None = None, ranks: int | None = None) -> Hardware:
-    """What was asked for; else this machine's GPU; else what the config was sized for; else the CPU."""
+    """The first that exists of: the named GPU, this machine's GPU, the config's `sized_for`, and the CPU."""
     ranks = config.sized_for.ranks if ranks is None else ranks
     if ranks < 1:
         raise UserError(f"--ranks is {ranks}, but it must be at least 1.")

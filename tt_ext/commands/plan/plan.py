@@ -23,9 +23,10 @@ class Plan:
     @property
     def verdict(self) -> str:
         hardware = self.hardware
+        owner = "the GPU's" if hardware.gpu else "each rank's"
         return (
-            f"An estimated peak of {_gib(self.footprint.peak)} GiB a rank {'fits' if self.fits else 'does not fit'} "
-            f"{hardware}: {_gib(hardware.budget)} of its {_gib(hardware.memory)} GiB are for tensors."
+            f"An estimated peak of {_gib(self.footprint.peak)} GiB per rank {'fits' if self.fits else 'does not fit'} "
+            f"on {hardware}. Budget: {_gib(hardware.budget)} GiB of {owner} {_gib(hardware.memory)}, after headroom."
         )
 
     @property
@@ -33,8 +34,11 @@ class Plan:
         advice = self.advice
         if advice is None:
             return "" if self.fits else "No override makes it fit. Use a larger GPU, a teacher_cache or LoRA."
-        steps = [f"add {' '.join(advice.overrides)}"] * bool(advice.overrides)
-        steps += [f"run on {advice.ranks} GPUs"] * (advice.ranks != self.hardware.ranks)
+        steps = []
+        if advice.overrides:
+            steps.append(f"add {' '.join(advice.overrides)}")
+        if advice.ranks != self.hardware.ranks:
+            steps.append(f"run on {advice.ranks} GPUs")
         aim = "To use the spare memory" if self.fits else "To make it fit"
         return f"{aim} ({_gib(advice.peak)} GiB), {' and '.join(steps)}"
 
@@ -42,12 +46,12 @@ class Plan:
         footprint = self.footprint
         rows = [(name, _gib(size)) for name, size in (footprint.parts | {"peak": footprint.peak}).items()]
         lines = [
-            table(("part", "GiB a rank"), rows) + "\n",
+            table(("part", "GiB per rank"), rows) + "\n",
             self.verdict,
             self.hint,
             f"A step has up to {footprint.tokens:,} tokens and {footprint.operations / 1e12:,.1f} TFLOP of matrix "
-            "products, attention aside.",
-            "Not seen: the CUDA context, fragmentation, and what compile, offloading and the Triton loss save.",
+            "multiplications, not counting attention.",
+            "Not estimated: the CUDA context, fragmentation, and savings from compile, offloading and the Triton loss.",
         ]
         return "\n".join(filter(None, lines))
 
@@ -65,7 +69,7 @@ class Plan:
 def make_plan(
     config: Config, hardware: Hardware, look_for_spare: bool = True, overflowed: bool = False
 ) -> Plan:
-    """If the run has `overflowed`, it does not fit whatever the estimate says, and must shrink by a fifth."""
+    """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
     footprint = simulate(config, hardware)
     budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
     if footprint.peak > budget:

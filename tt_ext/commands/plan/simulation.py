@@ -47,12 +47,12 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one rank, in bytes. Activations and the loss peak at different moments, so the parts can exceed `peak`."""
+    """One rank's bytes. Activations and the loss peak at different times, so `parts` can sum to more than `peak`."""
 
     parts: dict[str, int]
     peak: int
-    tokens: int  # a step, on all ranks
-    operations: int  # of matrix products, a step, on all ranks
+    tokens: int  # per step, over all ranks
+    operations: int  # FLOPs of matrix multiplications per step, over all ranks
 
 
 def max_seq_len(config: Config) -> int:
@@ -60,7 +60,7 @@ def max_seq_len(config: Config) -> int:
     length = config.tokenizer.get("max_seq_len", DEFAULT_MAX_SEQ_LEN if has_default else None)
     if length is None:
         raise UserError(
-            "With no tokenizer.max_seq_len, memory follows the longest row. Set it to get a plan."
+            "Without tokenizer.max_seq_len, memory depends on the longest row. Set it to get a plan."
         )
     return length
 
@@ -108,7 +108,7 @@ def _measure(run: Run, meter: Meter) -> Footprint:
     optimizer = ScheduledOptimizer(config, run.student.trainable().values(), total_steps=2)
     for parameter in optimizer.parameters:
         parameter.grad = torch.zeros_like(parameter)
-    optimizer.update(0.0)  # Every step but the first finds the optimizer's state there.
+    optimizer.update(0.0)  # Allocates the optimizer's state, which every step after the first has.
     parts["optimizer"] = meter.held - sum(parts.values())
     optimizer.advance()
     # Saving a checkpoint copies the trained weights and the optimizer's state to the host's memory.
@@ -117,7 +117,7 @@ def _measure(run: Run, meter: Meter) -> Footprint:
     peak_of_saving = meter.held + saved_bytes if run.gpu is None else 0
 
     length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
-    # A third micro-batch holds no more than the second.
+    # Two are enough: later micro-batches need no more memory than the second.
     microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
     before = meter.operations
     TrainingStep(run, 1, {0: microbatches}, count_tokens(microbatches), has_labels=True).accumulate_gradients(
@@ -139,7 +139,7 @@ def _measure(run: Run, meter: Meter) -> Footprint:
 
 
 def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
-    """Of the guard's retry of a bad step, or 0 where that is known to need less than the step itself."""
+    """The peak of the guard's retry of a bad step, or 0 where the retry needs less than the step itself."""
     guard = run.config.guard
     # It checkpoints activations and takes the loss in smaller chunks, so only fp32 can make it the larger.
     if not guard.enabled or run.mode.precision != "fp16":
@@ -148,7 +148,7 @@ def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) 
     TrainingStep(run, 1, {0: first}, count_tokens(first), has_labels=True).accumulate_gradients(
         safe_mode(run.mode)
     )
-    # A later micro-batch also finds the gradients there. Those of adapters wait unsharded.
+    # Later micro-batches also hold the accumulated gradients, which for adapters are not sharded yet.
     gradients = sum(
         4 * (p if student.spec.has_adapters else shards.local(p)).numel()
         for p in student.trainable().values()
@@ -157,13 +157,13 @@ def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) 
 
 
 def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
-    """On a GPU, torch steps all tensors at once unless told otherwise, which takes more memory."""
+    """On a GPU, torch's optimizers default to `foreach`, which takes more memory."""
     block = config.optimizer
-    is_open = "foreach" in components.parameters("optimizer", block) and not block.keys() & {
+    uses_default = "foreach" in components.parameters("optimizer", block) and not block.keys() & {
         "foreach",
         "fused",
     }
-    return block | {"foreach": True} if hardware.gpu and is_open else block
+    return block | {"foreach": True} if hardware.gpu and uses_default else block
 
 
 def _documents(lengths: list[int]) -> list[Document]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from transformers import AutoConfig
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 from transformers.utils import is_accelerate_available, is_kernels_available
 
@@ -21,6 +23,7 @@ _PACKAGES = {
     "compressed-tensors": "compressed-tensors",
     "gptq": "gptqmodel optimum",
 }
+_FP8_METHODS = ("fp8", "mxfp8")
 _USE_THE_ORIGINAL = "name the unquantized checkpoint and set teacher_model.quantize to int8, fp8 or nf4"
 
 
@@ -64,7 +67,7 @@ def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, q
             f"{subject}, but no kernel for that runs here, so transformers will dequantize it. Each rank will "
             f"hold all of it at full size. To save memory, {_USE_THE_ORIGINAL}."
         )
-    elif method in ("fp8", "mxfp8") and not is_kernels_available():
+    elif method in _FP8_METHODS and not is_kernels_available():
         # transformers would find this out only in the first forward pass.
         raise UserError(
             f"{subject}, and transformers' FP8 kernels need the `kernels` package. Run `pip install "
@@ -76,18 +79,38 @@ def load_prequantized(
     model_class: Any, folder: Path, label: str, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> Any:
     """The frozen model on `device`. `options` go to `from_pretrained`."""
+    settings = quantization_of(AutoConfig.from_pretrained(folder)) or {}
     model, report = model_class.from_pretrained(
         folder, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
     )
-    # transformers only warns of these. A missing tensor gets random values, and a scale left over is not applied.
-    unused_scales = [name for name in report["unexpected_keys"] if "weight_scale" in name]
-    for problem, names in (("has no tensor", report["missing_keys"]), ("has an unused scale", unused_scales)):
-        if names:
-            raise UserError(
-                f"{label} {problem} {min(names)}, so its weights do not match its quantization_config. "
-                f"Download it again, or {_USE_THE_ORIGINAL}."
-            )
+    if problem := _mismatch(report, folder, is_fp8=_method(settings) in _FP8_METHODS):
+        raise UserError(
+            f"{label} has {problem}, so its weights do not match its quantization_config. "
+            f"Download it again, or {_USE_THE_ORIGINAL}."
+        )
     return model.requires_grad_(False).eval()
+
+
+def _mismatch(report: dict[str, Any], folder: Path, is_fp8: bool) -> str | None:
+    """transformers goes on after each of these, with random values or with unscaled codes as weights."""
+    if missing := report["missing_keys"]:
+        return f"no tensor {min(missing)}"
+    if unused := [name for name in report["unexpected_keys"] if "weight_scale" in name]:
+        return f"an unused scale {min(unused)}"
+    if is_fp8 and (unscaled := _unscaled_fp8_weights(folder)):
+        return f"no scale for {min(unscaled)}"
+    return None
+
+
+def _unscaled_fp8_weights(folder: Path) -> list[str]:
+    dtypes = {}
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            dtypes |= {name: tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    # Families name a weight's scale differently, but all keep it in the weight's own module.
+    scaled_modules = {name.rpartition(".")[0] for name in dtypes if "scale" in name.rpartition(".")[2]}
+    weights = [name for name, dtype in dtypes.items() if dtype == "F8_E4M3"]
+    return [name for name in weights if name.rpartition(".")[0] not in scaled_modules]
 
 
 def _method(settings: dict[str, Any]) -> str:
