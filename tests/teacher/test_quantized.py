@@ -6,9 +6,9 @@ from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
 from tt_ext.commands.drill.toys import write_toy
-from tt_ext.models.quantize import full_parameter
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.errors import UserError
+from tt_ext.models.quantize import full_parameter
 from tt_ext.utils.device import tensor_peak
 
 

@@ -68,6 +68,10 @@ def _build_config(tree: DictConfig, overrides: Sequence[str]) -> Config:
     used = _interpolated_names(tree)
     for override in overrides:
         _apply_override(tree, override)
+    teachers = [override.partition("=")[2] for override in overrides if override.startswith("teacher=")]
+    if teachers and teachers[-1] in ("None", "null"):
+        # It also removes a teacher that the file names without `${teacher}`, as torchtune's own configs do.
+        tree.teacher_model, tree.teacher_checkpointer = None, None
     _add_default_components(tree)
     used |= _interpolated_names(tree)
     user_keys = used - _KEYS
@@ -108,6 +112,8 @@ def _environment_values(masked: Any, values: Any, path: tuple[Any, ...] = ()) ->
 def _check_combinations(config: Config) -> None:
     if isinstance(config.val_data, int | float) and not 0 < config.val_data < 1:
         raise UserError(f"val_data is {config.val_data}: give a fraction between 0 and 1, a path, or null.")
+    if not config.has_teacher:
+        _check_needs_no_teacher(config)
     if config.on_policy.fraction and config.teacher_cache:
         raise UserError(
             "on_policy needs a live teacher: a teacher_cache cannot hold samples that the student has yet to "
@@ -115,6 +121,19 @@ def _check_combinations(config: Config) -> None:
         )
     if config.on_policy.fraction and config.kd_ratio == 0:
         raise UserError("on_policy steps learn only from the teacher, but kd_ratio is 0. Raise kd_ratio.")
+
+
+def _check_needs_no_teacher(config: Config) -> None:
+    needs_teacher = {
+        "kd_ratio=0": config.kd_ratio != 0,
+        "on_policy.fraction=0": config.on_policy.fraction != 0,
+        "teacher_cache=null": config.teacher_cache is not None,
+    }
+    if changes := [change for change, is_needed in needs_teacher.items() if is_needed]:
+        raise UserError(
+            f"teacher is null, so there is nothing to distil from. For plain fine-tuning, add {' '.join(changes)}. "
+            "To distil, pass teacher=PATH_OR_HUB_ID, even with a teacher_cache."
+        )
 
 
 def _read(path: Path) -> DictConfig:
@@ -181,7 +200,8 @@ def _check_names(tree: DictConfig, used: set[str]) -> None:
                 f"'{name}' is set, but nothing in this config uses ${{{name}}}, so it would have no effect. "
                 f"Change the '{block}' block instead."
             )
-        if given.get(name) is None and name in _interpolated_names(tree):
+        is_no_teacher = name == "teacher" and name in given
+        if given.get(name) is None and name in _interpolated_names(tree) and not is_no_teacher:
             raise UserError(f"The config needs '{name}'. Add it to the file, or pass {name}=PATH_OR_HUB_ID")
 
 
@@ -205,5 +225,5 @@ def _resolve(tree: DictConfig) -> Any:
 def _check_components(config: Config) -> None:
     for key, value in vars(config).items():
         for block in value if isinstance(value, list) else [value]:
-            if isinstance(block, dict):
+            if isinstance(block, dict) and (key != "teacher_model" or config.has_teacher):
                 components.check(key, block)

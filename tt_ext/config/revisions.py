@@ -3,6 +3,7 @@
 import dataclasses
 from contextlib import suppress
 
+from tt_ext.config.adapter_source import adapter_base
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
 from tt_ext.errors import UserError
 from tt_ext.utils import hub
@@ -14,32 +15,42 @@ _BLOCKS = ("model", "teacher_model", "tokenizer")
 def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tuple[Config, dict[str, str]]:
     """The config with a commit hash as each hub block's `revision`, and the record to pass in on resume.
 
-    The record maps `BLOCK:SOURCE`, or `BLOCK:SOURCE@REVISION` if the user set one, to the commit. Call this on
-    one rank and share the result, since two ranks could find a branch at different commits.
+    The record maps `BLOCK:SOURCE`, or `BLOCK:SOURCE@REVISION` if the user set one, to the commit. A PEFT
+    adapter's base model is pinned too, as `BLOCK.base`. Call this on one rank and share the result,
+    since two ranks could find a branch at different commits.
     """
     blocks: dict[str, Component] = {}
     record: dict[str, str] = {}
-    for key in _BLOCKS:
-        block = getattr(config, key)
-        if not _takes_revision(key, block) or not hub.is_hub_model(block["source"]):
-            continue
-        source, requested = block["source"], block.get("revision")
-        if key == "tokenizer" and _tokenizer_follows_student(config) and "model" in blocks:
-            blocks[key] = block | {"revision": blocks["model"]["revision"]}
-            continue
-        name = f"{key}:{source}" if requested is None else f"{key}:{source}@{requested}"
+
+    def pin(key: str, argument: str, source: str, requested: str | None, is_loaded: bool) -> None:
+        owner = key if argument == "revision" else f"{key}.base"
+        name = f"{owner}:{source}" if requested is None else f"{owner}:{source}@{requested}"
         # The recorded commit also applies if the user has since removed `revision` from the config.
         earlier = [found for found in recorded or {} if name in (found, found.partition("@")[0])]
-        is_loaded = key != "teacher_model" or not config.teacher_cache
         if recorded and earlier:
             name, commit = earlier[0], recorded[earlier[0]]
             if is_loaded:
-                _warn_if_branch_moved(key, source, requested, commit)
+                _warn_if_branch_moved(f"{key}.{argument}", source, requested, commit)
         elif is_loaded:
             commit = str(hub.resolved_revision(source, requested))
         else:
+            return
+        record[name], blocks[key] = commit, blocks.get(key, getattr(config, key)) | {argument: commit}
+
+    for key in _BLOCKS:
+        block = getattr(config, key)
+        if not _takes_revision(key, block) or block["source"] is None:
             continue
-        record[name], blocks[key] = commit, block | {"revision": commit}
+        is_loaded = key != "teacher_model" or not config.teacher_cache
+        if hub.is_hub_model(block["source"]):
+            if key == "tokenizer" and _tokenizer_follows_student(config) and "model" in blocks:
+                blocks[key] = block | {"revision": blocks["model"]["revision"]}
+            else:
+                pin(key, "revision", block["source"], block.get("revision"), is_loaded)
+        if key != "tokenizer" and is_loaded:
+            base = adapter_base(block["source"], blocks.get(key, block).get("revision"))
+            if base is not None and hub.is_hub_model(base[0]):
+                pin(key, "base_revision", base[0], block.get("base_revision") or base[1], is_loaded)
     return dataclasses.replace(config, **blocks), record  # type: ignore[arg-type]
 
 
@@ -69,5 +80,5 @@ def _warn_if_branch_moved(key: str, source: str, requested: str | None, commit: 
         if (current := hub.current_commit(source, requested)) != commit:
             logger.warning(
                 f"{source} has moved to commit {current} on the hub. This run stays on {commit}, with which it "
-                f"began. Set {key}.revision to use another."
+                f"began. Set {key} to use another."
             )

@@ -128,16 +128,17 @@ class Config:
     output_dir: str
     """Where the run writes. All nodes must share it. See [checkpoints](checkpoints.md)."""
     student: str | None = None
-    """A folder or a hub id. The default `model` and `tokenizer` blocks read it."""
+    """A folder or a hub id, of a model or a PEFT adapter. The default `model` and `tokenizer` blocks read it."""
     teacher: str | None = None
-    """A folder or a hub id. The default `teacher_model` block reads it."""
+    """Like `student`. The default `teacher_model` block reads it. `teacher=null kd_ratio=0` is
+    [plain fine-tuning](teacher.md#fine-tuning-with-no-teacher)."""
     data: str | None = None
     """A file, folder or hub id. The default `dataset` block reads it. See [data](data.md)."""
     val_data: str | Number | None = None
     """Validation data, given like `data`, or the fraction of `data` to hold out."""
 
     model: Component
-    """The student: a Llama, Mistral, Qwen2, Qwen2.5 or Qwen3 checkpoint. A torchtune builder also works, with a
+    """The student: any transformers causal LM. A torchtune builder also works, with a
     `checkpointer`. See [the student](student.md)."""
     teacher_model: Component
     """The teacher. A torchtune builder also works, with a `teacher_checkpointer`. See [the teacher](teacher.md)."""
@@ -243,6 +244,11 @@ class Config:
 
     def __post_init__(self, from_environment: tuple[EnvironmentValue, ...]) -> None:
         object.__setattr__(self, "from_environment", from_environment)
+
+    @property
+    def has_teacher(self) -> bool:
+        """False for `teacher=null`. A torchtune builder's block has no `source` at all."""
+        return self.teacher_model.get("source", "") is not None
 
     def environment_values(self) -> tuple[EnvironmentValue, ...]:
         return self.from_environment  # type: ignore[attr-defined]

@@ -40,6 +40,16 @@ def loss_and_gradient(
     return class_losses, kd_losses, gradient
 
 
+def cross_entropy_and_gradient(student: Tensor, targets: Tensor, weights: LossWeights | None) -> ChunkResult:
+    """As `reference.cross_entropy_and_gradient`, but it may overwrite the logits."""
+    log_p = _log_softmax_(at_least_fp32(student))
+    losses = -log_p.gather(1, targets[:, None])[:, 0]
+    if weights is None:
+        return losses, torch.zeros_like(losses), None
+    gradient = log_p.exp_().scatter_add_(1, targets[:, None], log_p.new_full((len(log_p), 1), -1.0))
+    return losses, torch.zeros_like(losses), gradient.mul_(weights.class_loss)
+
+
 def by_blocks(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:

@@ -41,10 +41,7 @@ def choose_objectives(
     """The divergence is taken over the first `shared_vocab_size` tokens, or all."""
     distill_loss = _as_distill_loss(kd_loss)
     if distill_loss is None or not _is_plain_cross_entropy(class_loss):
-        other = kd_loss if distill_loss is None else class_loss
-        logger.info(
-            f"Loss: {_name(other)} has no fused form, so it gets whole logits, which take more memory."
-        )
+        _report_unfused(kd_loss if distill_loss is None else class_loss)
         on_logits = LogitsObjective(class_loss, distill_loss or kd_loss, shared_vocab_size)
         return Objectives(on_logits, on_logits)
     if distill_loss is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
@@ -62,12 +59,27 @@ def choose_objectives(
     return Objectives(fused, safe)
 
 
+def fine_tuning_objectives(class_loss: Loss, chunk_size: int | None) -> Objectives:
+    """For a run with no teacher."""
+    if not _is_plain_cross_entropy(class_loss):
+        _report_unfused(class_loss)
+        on_logits = LogitsObjective(class_loss, None, None)
+        return Objectives(on_logits, on_logits)
+    fused = FusedObjective(Divergence(), DistillLoss(chunk_size=chunk_size).chunk_size)
+    safe = dataclasses.replace(fused, cross_entropy=reference.cross_entropy_and_gradient, chunk_divisor=4)
+    return Objectives(fused, safe)
+
+
+def _report_unfused(loss: Loss) -> None:
+    logger.info(f"Loss: {_name(loss)} has no fused form, so it gets whole logits, which take more memory.")
+
+
 @dataclass(frozen=True)
 class LogitsObjective:
     """Calls the components as torchtune does, on the supervised tokens. Each returns a mean per token."""
 
     class_loss: Loss
-    kd_loss: Loss
+    kd_loss: Loss | None  # None in a run with no teacher
     shared_vocab_size: int | None
 
     def __call__(
@@ -79,12 +91,13 @@ class LogitsObjective:
             return LossOutput(
                 logits.sum(), dict.fromkeys(LossWeights._fields, logits.new_zeros((), dtype=torch.float64))
             )
-        with torch.no_grad():
-            of_teacher = teacher_logits(teacher, logits).float()
-        means = [
-            _call(self.class_loss, [logits], targets),
-            _call(self.kd_loss, [x[:, : self.shared_vocab_size] for x in (logits, of_teacher)], targets),
-        ]
+        means = [_call(self.class_loss, [logits], targets), logits.new_zeros(())]
+        if teacher is not None and self.kd_loss is not None:
+            with torch.no_grad():
+                of_teacher = teacher_logits(teacher, logits).float()
+            means[1] = _call(
+                self.kd_loss, [x[:, : self.shared_vocab_size] for x in (logits, of_teacher)], targets
+            )
         sums = torch.stack([mean.double() for mean in means]) * len(targets)
         return LossOutput(
             weights[0] * sums[0] + weights[1] * sums[1],

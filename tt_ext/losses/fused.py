@@ -29,6 +29,10 @@ class FusedObjective:
     chunk_size: int | None = None
     chunk_loss: ChunkLoss = closed_form.loss_and_gradient
     chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each token
+    # Takes the place of `chunk_loss` in a run with no teacher.
+    cross_entropy: Callable[[Tensor, Tensor, LossWeights | None], ChunkResult] = (
+        closed_form.cross_entropy_and_gradient
+    )
 
     def __call__(
         self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
@@ -63,14 +67,17 @@ class FusedObjective:
         """The chunk's two sums. Adds its gradients to `gradients`, if there are any."""
         hidden = student.hidden[chunk].detach().requires_grad_(bool(gradients))
         logits = student.head(hidden)
+        grad_weights = weights if gradients else None
         with torch.no_grad():
-            class_losses, kd_losses, grad_logits = self.chunk_loss(
-                logits.detach(),
-                teacher_logits(teacher, logits, chunk),
-                targets[chunk],
-                self.divergence,
-                weights if gradients else None,
-            )
+            if teacher is None:
+                result = self.cross_entropy(logits.detach(), targets[chunk], grad_weights)
+            else:
+                of_teacher = teacher_logits(teacher, logits, chunk)
+                result = self.chunk_loss(
+                    logits.detach(), of_teacher, targets[chunk], self.divergence, grad_weights
+                )
+                del of_teacher  # It is as large as the logits, and the backward pass below does not need it.
+        class_losses, kd_losses, grad_logits = result
         if grad_logits is not None:
             # Autograd takes it through the head, so a LoRA head works and a frozen one costs nothing.
             chunk_gradients = torch.autograd.grad(

@@ -53,10 +53,13 @@ class TopK:
         return tail.scatter_(1, ids, log_probs[:, :-1]).mul_(self.temperature)
 
 
-TeacherOutput = HiddenStates | TopK
+TeacherOutput = HiddenStates | TopK | None
+"""None if the run has no teacher."""
 
 
-def teacher_logits(teacher: TeacherOutput, student_logits: Tensor, chunk: slice = slice(None)) -> Tensor:
+def teacher_logits(
+    teacher: HiddenStates | TopK, student_logits: Tensor, chunk: slice = slice(None)
+) -> Tensor:
     return (
         teacher.logits_beside(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
     )

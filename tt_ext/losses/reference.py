@@ -66,5 +66,14 @@ def loss_and_gradient(
     return class_losses.detach(), kd_losses.detach(), gradient
 
 
+def cross_entropy_and_gradient(student: Tensor, targets: Tensor, weights: LossWeights | None) -> ChunkResult:
+    """As `loss_and_gradient`, for a run with no teacher. The divergence is 0."""
+    with torch.set_grad_enabled(weights is not None):
+        logits = at_least_fp32(student).detach().requires_grad_()
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        gradient = None if weights is None else torch.autograd.grad(weights[0] * losses.sum(), logits)[0]
+    return losses.detach(), torch.zeros_like(losses), gradient
+
+
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(-1)

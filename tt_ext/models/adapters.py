@@ -58,12 +58,16 @@ class PeftAdapter:
     def __init__(self, source: str, revision: str | None = None) -> None:
         self.label, self.revision = source, revision
         self.folder = hub.model_folder(source, revision=revision)
-        self.base_source, self.base_revision = base_of(self.folder, source)
         self.config: dict[str, Any] = read_json(self.folder / "adapter_config.json")
         for field, value in sorted(self.config.items(), key=lambda item: item[0] != "peft_type"):
             is_known = field in _IMPLEMENTED or field in _NO_EFFECT
             if value not in _ALLOWED_VALUES[field] if field in _ALLOWED_VALUES else value and not is_known:
                 raise self.refusal(f"has {field} = {value!r} in adapter_config.json")
+
+    @functools.cached_property
+    def base(self) -> tuple[str, str | None]:
+        """The base model's folder or hub id, and its revision."""
+        return base_of(self.folder, self.label)
 
     def refusal(self, what: str) -> UserError:
         return UserError(f"The adapter {self.label} {what}, which tt_ext does not implement. {_MERGE_HINT}")
@@ -166,6 +170,9 @@ class PeftAdapter:
             digest.update(self.read(name).float().contiguous().numpy().tobytes())
         return digest.hexdigest()
 
+    def fingerprint_on(self, base_fingerprint: str) -> str:
+        return xxhash.xxh3_128_hexdigest(f"{base_fingerprint} {self.fingerprint}".encode())
+
 
 def hub_file(source: str, revision: str | None, name: str) -> Path:
     commit = hub.resolved_revision(source, revision)
@@ -182,7 +189,7 @@ class AdaptedWeights(HFWeights):
     """The base model's checkpoint, with a fingerprint and a tokenizer that take the adapter into account."""
 
     def __init__(self, adapter: PeftAdapter, base_revision: str | None = None) -> None:
-        super().__init__(adapter.base_source, base_revision or adapter.base_revision)
+        super().__init__(adapter.base[0], base_revision or adapter.base[1])
         self.adapter = adapter
 
     @property
@@ -195,8 +202,7 @@ class AdaptedWeights(HFWeights):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        base = HFWeights(self.label, self.revision).fingerprint
-        return xxhash.xxh3_128_hexdigest(f"{base} {self.adapter.fingerprint}".encode())
+        return self.adapter.fingerprint_on(HFWeights(self.label, self.revision).fingerprint)
 
 
 def open_weights(source: str, revision: str | None = None, base_revision: str | None = None) -> HFWeights:
@@ -298,5 +304,5 @@ class AttachedAdapter:
     def _mismatch(self, what: str) -> UserError:
         return UserError(
             f"The adapter {self.adapter.label} {what}. Check its adapter_config.json, which names "
-            f"{self.adapter.base_source} as the base. If the vocabulary was resized, give the merged model."
+            f"{self.adapter.base[0]} as the base. If the vocabulary was resized, give the merged model."
         )

@@ -9,6 +9,7 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.losses.objective import TeacherOutput
+from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.utils.execution_mode import ExecutionMode
 
@@ -22,11 +23,14 @@ class ModelProfile:
     vocab_size: int  # the head's outputs, padding included
     num_params: int | None
     max_positions: int | None
+    adapter_folder: Path | None = None  # if the model is a PEFT adapter
 
     @classmethod
     def of(cls, model: CausalLM) -> "ModelProfile":
         spec, weights = model.spec, model.weights
-        return cls(weights.label, weights.folder, spec.vocab_size, spec.num_params, spec.max_positions)
+        adapter_folder = weights.adapter.folder if isinstance(weights, AdaptedWeights) else None
+        sizes = spec.vocab_size, spec.num_params, spec.max_positions
+        return cls(weights.name, weights.tokenizer_folder, *sizes, adapter_folder)
 
     def to_json(self) -> dict[str, Any]:
         return {"vocabulary": self.vocab_size, "size": self.num_params, "context": self.max_positions}
@@ -41,9 +45,7 @@ class Teacher(Protocol):
 
     profile: ModelProfile
     model: CausalLM | None  # None if no model runs in this process
-    top_k_vocab_size: (
-        int | None
-    )  # the vocabulary that a `TopK` output covers; None if it gives `HiddenStates`
+    top_k_vocab_size: int | None  # the vocabulary that a `TopK` output covers, if it gives one
 
     def fingerprint(self) -> str | None:
         """Identifies its weights, if that can be known."""

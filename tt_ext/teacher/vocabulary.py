@@ -134,7 +134,10 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
 
 
 def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
-    if student.folder.resolve() == teacher.folder.resolve():
+    if (
+        student.folder.resolve() == teacher.folder.resolve()
+        and student.adapter_folder == teacher.adapter_folder
+    ):
         logger.warning(
             f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach."
         )

@@ -141,5 +141,5 @@ def _warn_if_teacher_is_a_copy(run: Run) -> None:
     may_be_copy = teacher.shapes == student.shapes and teacher.folder.resolve() != student.folder.resolve()
     if may_be_copy and teacher.fingerprint == student.fingerprint:
         logger.warning(
-            f"the teacher {teacher.label} is a copy of the student's own checkpoint, so it has nothing to teach."
+            f"the teacher {teacher.name} is a copy of the student's own checkpoint, so it has nothing to teach."
         )

@@ -73,7 +73,7 @@ def _check_is_same_student(run: Run, incident: Incident, by_rank: dict[int, Micr
     )
     if weights.fingerprint != incident.record["student_fingerprint"] or has_unknown_ids:
         raise UserError(
-            f"{weights.label} is not the student that this incident came from. Name that one: student=DIR"
+            f"{weights.name} is not the student that this incident came from. Name that one: student=DIR"
         )
 
 

@@ -56,7 +56,8 @@ def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: boo
     for name, key in _SHORT_NAMES.items():
         if {name, f"{key}.source"} & overridden and isinstance(values.get(key), dict):
             overridden.add(f"{key}.source")
-            values[key].pop("revision", None)  # It was a revision of the other source.
+            for pinned in ("revision", "base_revision"):  # They were revisions of the other source.
+                values[key].pop(pinned, None)
     _check_stored(values, lambda path: any(f"{path}.".startswith(f"{key}.") for key in overridden))
     for key, block in values.items():
         if key.rpartition("_")[2] in _TRUSTED and not trust and isinstance(block, dict):

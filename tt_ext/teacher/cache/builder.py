@@ -118,7 +118,10 @@ class CacheBuilder:
         """The teacher must be loaded. Sharded, it needs every rank in every pass, so an idle rank runs filler."""
         world, head = self.world, self.teacher.head(mode)
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-        gathered = {name: shards.whole(tensor).cpu() for name, tensor in tensors.items()}
+        gathered = {name: shards.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
+        for name, value in {"scale": head.scale, "soft_cap": head.soft_cap}.items():
+            if value is not None:
+                gathered[name] = torch.tensor([value], dtype=torch.float64)
         if world.is_main and not self.top_k:
             save_checked(gathered, self.folder / "head.safetensors")
         mine = missing[world.rank :: world.size]

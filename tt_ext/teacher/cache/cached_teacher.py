@@ -93,11 +93,13 @@ class CachedTeacher:
         for shard in range(world.rank, self.shards.count, world.size):
             self.shards.verify(shard, every_sample=self.record["bytes"] <= _VERIFY_AT_START)
         self._head: list[Tensor] = []
+        self._scale_and_cap: dict[str, float] = {}  # Formats 1 and 2 have neither: their heads are linear.
         if not self.top_k:
             head = load_checked(self.folder / "head.safetensors")
             self._head = [
                 head[name].to(world.device, self.dtype) for name in ("weight", "bias") if name in head
             ]
+            self._scale_and_cap = {name: head[name].item() for name in ("scale", "soft_cap") if name in head}
         kind = f"top {self.top_k['k']} tokens" if self.top_k else "exact"
         logger.info(f"Teacher: from the cache {self.folder} ({kind}), so its layers are not loaded.")
 
@@ -109,14 +111,20 @@ class CachedTeacher:
         if self.top_k and samples:
             log_probs, ids = columns
             return TopK(ids, log_probs, self.top_k["width"], self.top_k["temperature"])
-        return with_head(columns[0] if samples else torch.empty(0, device=device), self._head, mode)
+        hidden = columns[0] if samples else torch.empty(0, device=device)
+        return with_head(hidden, self._head, mode, **self._scale_and_cap)
 
 
-def with_head(hidden: Tensor, head: list[Tensor], mode: ExecutionMode) -> HiddenStates:
-    """`head` is a weight, and perhaps a bias."""
+def with_head(
+    hidden: Tensor, head: list[Tensor], mode: ExecutionMode, scale: float = 1.0, soft_cap: float | None = None
+) -> HiddenStates:
+    """`head` is a weight, and perhaps a bias. `Head` says what `scale` and `soft_cap` do."""
 
     def logits(hidden: Tensor) -> Tensor:
         with computing_on(mode, hidden.device):
-            return F.linear(hidden.to(head[0].dtype) if mode.precision == "stored" else hidden.float(), *head)
+            out = F.linear(hidden.to(head[0].dtype) if mode.precision == "stored" else hidden.float(), *head)
+        if scale != 1:
+            out.mul_(scale)
+        return out if soft_cap is None else out.div_(soft_cap).tanh_().mul_(soft_cap)
 
     return HiddenStates(hidden, logits)

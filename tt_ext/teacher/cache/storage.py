@@ -17,7 +17,7 @@ from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is whole."
 
 

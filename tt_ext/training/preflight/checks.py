@@ -17,10 +17,12 @@ from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.distributed.world import World
-from tt_ext.losses.components import Objectives, choose_objectives
+from tt_ext.errors import UserError
+from tt_ext.losses.components import Objectives, choose_objectives, fine_tuning_objectives
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import CausalLM
+from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.build import build_teacher
 from tt_ext.teacher.cache.storage import stored_labels_version
 from tt_ext.teacher.interface import Teacher
@@ -105,21 +107,32 @@ class Preflight:
         self.config = dataclasses.replace(config, teacher_cache=cache)
         student_dtype, self.compute_dtype, precision = choose_dtypes(config.dtype, self.gpu)
         self.mode = ExecutionMode(compile=config.compile, precision=precision)
+        check_gpu(config.model.get("quantize"), self.gpu, "model")
         self.student = build_model(config, "model", student_dtype)
-        self.teacher = build_teacher(config, self.compute_dtype, self.gpu)
+        self.teacher = build_teacher(config, self.student, self.compute_dtype, self.gpu)
         self.vocab = VocabMatch(self.recorded.shared_vocab_size, self.student.spec.vocab_size)
         for role, model in running_models(self.student, self.teacher).items():
-            logger.info(f"The {role} {model.weights.label} has {model.spec.num_params:,} parameters.")
+            weights = model.weights
+            base = "" if weights.name == weights.label else f" is a PEFT adapter on {weights.label}, which"
+            logger.info(f"The {role} {weights.name}{base} has {model.spec.num_params:,} parameters.")
             if self.purpose.checks_files:
                 model.check_files()
 
     def _check_vocabulary(self) -> None:
         self.tokenizer, self.vocab = tokens.checked_tokenizer(self.config, self.student, self.teacher)
-        logger.info(
-            f"The teacher's vocabulary matches the student's, over {self.vocab.num_real_tokens:,} tokens."
-        )
+        tokens_found = f"{self.vocab.num_real_tokens:,} tokens"
+        if self.config.has_teacher:
+            logger.info(f"The teacher's vocabulary matches the student's, over {tokens_found}.")
+        else:
+            logger.info(f"The student's vocabulary has {tokens_found}.")
 
     def _check_loss(self) -> None:
+        if not self.config.has_teacher:
+            self.objectives = fine_tuning_objectives(
+                components.instantiate("loss", self.config.loss), self.config.kd_loss.get("chunk_size")
+            )
+            logger.info("Loss: class_loss alone, since there is no teacher.")
+            return
         vocab_size, top_k_size = self.student.spec.vocab_size, self.teacher.top_k_vocab_size
         shared_vocab_size = min(top_k_size, vocab_size) if top_k_size else self.vocab.shared_vocab_size
         class_loss, kd_loss = (
@@ -154,6 +167,14 @@ class Preflight:
     def _check_resume(self) -> None:
         if (checkpoint := self.recorded.checkpoint) is not None:
             checkpoint.check_same_run(settings_to_keep(self.config, self.data, self.student, self.seed))
+            # A checkpoint that does not record the setting is older than QLoRA.
+            if self.config.model.get("quantize") and "model.quantize" not in checkpoint.state["run"].get(
+                "model", {}
+            ):
+                raise UserError(
+                    f"Cannot resume from {checkpoint.path}: it was trained without model.quantize. "
+                    "Remove that setting, or start anew in another output_dir."
+                )
             checkpoint.check_lora_scale(self.config.model)
 
     def _check_train_tokens(self) -> None:

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from tt_ext.config import components
-from tt_ext.config.schema import Config
+from tt_ext.config.schema import Component, Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
+from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
@@ -20,26 +21,45 @@ _BLOCK_TOKENS = 2**24
 
 
 def checked_tokenizer(config: Config, student: CausalLM, teacher: Teacher) -> tuple[Tokenizer, VocabMatch]:
-    tokenizer = components.instantiate("tokenizer", config.tokenizer)
+    tokenizer = components.instantiate("tokenizer", _tokenizer_block(config, student))
     vocabulary = _data_vocabulary(config, tokenizer, student)
+    if not config.has_teacher:
+        vocab_size = student.spec.vocab_size
+        return tokenizer, VocabMatch(None, min(vocab_size, vocabulary.size) if vocabulary else vocab_size)
     match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary, tokenizer.max_seq_len)
     if isinstance(tokenizer, HFTokenizer):
         tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
     return tokenizer, match
 
 
+def _tokenizer_block(config: Config, student: CausalLM) -> Component:
+    """A PEFT adapter with no tokenizer of its own has that of its base model."""
+    block, weights = config.tokenizer, student.weights
+    if not isinstance(weights, AdaptedWeights) or block.get("source") != weights.name:
+        return block
+    if weights.tokenizer_folder == weights.adapter.folder:
+        return block
+    template = weights.adapter.folder / "chat_template.jinja"
+    if template.is_file() and block.get("chat_template") is None:
+        block = block | {"chat_template": str(template)}
+    return block | {"source": weights.label, "revision": weights.revision}
+
+
 def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) -> Vocabulary | None:
     """The vocabulary that the data is tokenised with, after checking that it is the student's."""
     weights = student.weights
-    of_student = read_vocabulary(weights.folder)
+    of_student = read_vocabulary(weights.tokenizer_folder)
     if isinstance(tokenizer, HFTokenizer):
         source = Path(tokenizer.hf.name_or_path)
     else:
-        source = Path(config.tokenizer.get("path") or weights.folder)
-    if source.resolve() == weights.folder.resolve() or (of_tokenizer := read_vocabulary(source)) is None:
+        source = Path(config.tokenizer.get("path") or weights.tokenizer_folder)
+    if (
+        source.resolve() == weights.tokenizer_folder.resolve()
+        or (of_tokenizer := read_vocabulary(source)) is None
+    ):
         return of_student
     if of_student is not None:
-        compare(of_tokenizer, of_student, f"the tokenizer {source}", f"the student {weights.label}")
+        compare(of_tokenizer, of_student, f"the tokenizer {source}", f"the student {weights.name}")
     # torchtune's tokenizers define their special tokens in code, so the checkpoint's files are more complete.
     return of_tokenizer if isinstance(tokenizer, HFTokenizer) else of_student or of_tokenizer
 
