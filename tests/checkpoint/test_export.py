@@ -71,7 +71,7 @@ def test_a_students_own_template_is_also_in_tokenizer_config(run):
     assert config["chat_template"] == CHAT_TEMPLATE
 
 
-def test_what_a_bf16_merge_rounds_away_is_reported_with_a_way_out_that_works(run, toys, capsys):
+def test_what_a_bf16_merge_rounds_away_is_reported_with_a_hint_that_works(run, toys, capsys):
     settings = ("dtype=bf16", "optimizer.lr=1e-4")
     rounded = run(*settings, into="out").weights
     share = int(re.search(r"rounds away (\d+)% .*export_dtype=fp32", capsys.readouterr().out)[1])

@@ -37,7 +37,7 @@ from tt_ext.errors import UserError
         ("~absent", "no such key"),
     ],
 )
-def test_a_mistake_is_named_with_the_way_out(override, message):
+def test_a_mistake_is_named_with_a_hint(override, message):
     with pytest.raises(UserError, match=message):
         load_config(CONFIG, [override])
 

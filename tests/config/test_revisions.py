@@ -92,7 +92,7 @@ def test_the_tokenizer_follows_the_student_unless_it_is_another(publish):
 def test_a_folder_and_a_cached_teacher_need_no_hub(publish, tmp_path):
     local = config(f"student={tmp_path}", "teacher=never/downloaded", "teacher_cache=cache")
     assert with_pinned_revisions(local, None) == (local, {})
-    with pytest.raises(UserError, match="is a folder here, so it has no revision 'v1'"):
+    with pytest.raises(UserError, match="is a local folder, so it has no revision 'v1'"):
         hub.model_folder(str(tmp_path), revision="v1")
     with pytest.raises(UserError, match="its revision 'v9'"):
         with_pinned_revisions(config(model="v9"), None)

@@ -95,7 +95,8 @@ def test_a_long_answer_is_cut_and_a_long_prompt_dropped_with_a_count(toys, tmp_p
     )
     assert tokenizer.decode(sample["tokens"]).startswith("<|im_start|>user\na<|im_end|>")
     assert len(sample["tokens"]) == 16
-    assert "1 cut at max_seq_len 16; 1 dropped for having no supervised token" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "1 truncated at max_seq_len 16; 1 dropped for having no supervised token" in printed
     with pytest.raises(UserError, match=r"No row .* is left"):
         len(auto_dataset(tokenizer, str(write_lines(tmp_path / "b.jsonl", [chat(long, "a")]))))
 

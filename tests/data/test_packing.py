@@ -47,7 +47,7 @@ def test_a_pack_for_a_stock_recipe_has_no_label_at_a_boundary(toys, tmp_path):
 
 @pytest.mark.parametrize(
     ("rule", "targets", "said"),
-    [("split", 120, "1 split"), ("truncate", 59, "1 cut"), ("drop", 0, "1 dropped")],
+    [("split", 120, "1 split"), ("truncate", 59, "1 truncated"), ("drop", 0, "1 dropped")],
 )
 def test_a_sample_of_over_twice_the_pack(toys, tmp_path, capsys, rule, targets, said):
     file = write_lines(tmp_path / "a.jsonl", [ids(121), ids(2, 300)])

@@ -50,7 +50,7 @@ def config(device, tmp_path):
         ["enable_activation_checkpointing=True", "gradient_accumulation_steps=1"],
     )
     if gpu and gpu.memory < 70 * GIB:
-        pytest.skip("needs a card of 80 GB")
+        pytest.skip("needs an 80 GB GPU")
     for role in ("student", "teacher"):
         (tmp_path / role).mkdir()
         fields = KNOWN[getattr(load_config("h100_8B_to_3B"), role)] | ({} if gpu else TINY)
@@ -89,12 +89,12 @@ def our_step(config, device, docs):
     for role, model in run.models.items():
         randomise(model.module, device)
         model.prepare(run.load_options(role))
-    optimizing = ScheduledOptimizer(config, run.student.trainable().values(), 1000)
+    optimizer = ScheduledOptimizer(config, run.student.trainable().values(), 1000)
 
     def step():
         metrics = TrainingStep(run, 1, {0: [docs]}, count_tokens([docs]), True).forward_backward(run.mode)
-        optimizing.update(metrics.grad_norm)
-        optimizing.advance()
+        optimizer.update(metrics.grad_norm)
+        optimizer.advance()
         return metrics.class_loss
 
     return step

@@ -99,7 +99,7 @@ def test_packing_leaves_the_rows_where_they_are():
 
 
 @fault
-def test_the_route_without_flex_builds_no_mask_of_length_squared():
+def test_the_path_without_flex_builds_no_mask_of_length_squared():
     assert attention_utils.create_block_causal_mask([torch.tensor([500, 500])]).numel() < 1000**2
 
 

@@ -20,7 +20,7 @@ FOR_GPUS = [name for name in shipped_configs() if name != CONFIG]
 
 
 @pytest.mark.parametrize("name", FOR_GPUS)
-def test_it_fits_its_card_with_no_network_and_uses_it_as_the_docs_say(name):
+def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     config = load_config(name)
     plan = make_plan(config, hardware_for(config, config.sized_for.gpu), look_for_spare=False)
     assert plan.fits
@@ -43,7 +43,7 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
     assert all(x.isfinite().all() for x in output.weights.values())
 
 
-def test_the_advice_for_a_smaller_card_makes_it_fit(capsys):
+def test_the_advice_for_a_smaller_gpu_makes_it_fit(capsys):
     def plan(*overrides):
         main(["plan", "--config", "t4_1.5B_to_0.5B", "--gpu", "t4", "--json", "batch_size=4", *overrides])
         return json.loads(capsys.readouterr().out)

@@ -50,13 +50,14 @@ def supervised_logits(model, folder, rows):
     return torch.cat(logits), torch.cat(targets)
 
 
-def step(student_folder, teacher_folder, rows, ratio=0.5, cut=None, **settings):
+def step(student_folder, teacher_folder, rows, ratio=0.5, shared_vocab_size=None, **settings):
     """One step's figures, as metrics.jsonl names them, and its gradients."""
     student = load(student_folder)
-    ours, targets = supervised_logits(student, student_folder, rows)
-    theirs, _ = supervised_logits(load(teacher_folder).requires_grad_(False), student_folder, rows)
-    class_loss = F.cross_entropy(ours, targets)
-    kd_loss = divergence(ours[:, :cut], theirs[:, :cut], **settings).mean()
+    student_logits, targets = supervised_logits(student, student_folder, rows)
+    teacher_logits, _ = supervised_logits(load(teacher_folder).requires_grad_(False), student_folder, rows)
+    class_loss = F.cross_entropy(student_logits, targets)
+    shared = slice(shared_vocab_size)
+    kd_loss = divergence(student_logits[:, shared], teacher_logits[:, shared], **settings).mean()
     (loss := (1 - ratio) * class_loss + ratio * kd_loss).backward()
     gradients = {name: p.grad for name, p in student.named_parameters()}
     norm = torch.cat([g.flatten() for g in gradients.values()]).norm()

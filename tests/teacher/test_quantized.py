@@ -42,6 +42,6 @@ def test_the_full_precision_model_never_exists(tmp_path):
         ("dtype=bf16", "t4", "dtype=fp16"),
     ],
 )
-def test_what_the_card_lacks_is_refused_with_the_way_out(toys, tmp_path, setting, gpu, message):
+def test_what_the_gpu_lacks_is_refused_with_a_hint(toys, tmp_path, setting, gpu, message):
     with pytest.raises(UserError, match=message):
         built(toys, tmp_path, setting, gpu=listed_gpu(gpu))

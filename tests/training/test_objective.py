@@ -81,7 +81,8 @@ def test_heads_that_differ_only_in_padding_train(run, tmp_path, capsys, widths):
     )
     rows, pair = ROWS[-2:], (f"student={student}", f"teacher={teacher}")
     output = run(*ONE_STEP, run.data(rows), *pair, "kd_loss.divergence=jsd")
-    oracle.assert_took_step(output, student, oracle.step(student, teacher, rows, cut=TOKENS, name="jsd"))
+    expected = oracle.step(student, teacher, rows, shared_vocab_size=TOKENS, name="jsd")
+    oracle.assert_took_step(output, student, expected)
     assert f"over the {TOKENS} real tokens" in capsys.readouterr().out
     assert oracle.load(output.folder / "final").lm_head.out_features == widths[0]
 

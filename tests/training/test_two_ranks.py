@@ -123,7 +123,8 @@ def test_a_rank_with_nothing_to_supervise_adds_nothing(ran, toys):
 
 def test_untied_head_with_rows_that_do_not_divide(ran, toys):
     student = ran.root / "untied"
-    oracle.assert_took_step(ran.untied, student, oracle.step(student, toys.teacher, ROWS, cut=400))
+    expected = oracle.step(student, toys.teacher, ROWS, shared_vocab_size=400)
+    oracle.assert_took_step(ran.untied, student, expected)
 
 
 def test_fp16_keeps_master_weights(ran, toys):
@@ -175,7 +176,7 @@ def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):
 
 def test_ranks_may_choose_unlike_attention(ran):
     ran.check("to_one_rank")
-    assert "Attention for the student on rank 1: the back end of card 1" in ran.said
+    assert "Attention for the student on rank 1: the back end of GPU 1" in ran.said
 
 
 def test_a_run_resumes_on_another_number_of_ranks(ran, run):

@@ -15,7 +15,7 @@ _DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
 
 
 def cache_teacher(config: Config) -> None:
-    """Covers the validation data too. The student is checked against the teacher, but never loaded."""
+    """Caches training and validation data. The student is checked against the teacher, but never loaded."""
     if not config.has_teacher:
         raise UserError("teacher is null, so there is nothing to cache. Pass teacher=PATH_OR_HUB_ID")
     if config.teacher_cache is None:

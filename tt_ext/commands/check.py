@@ -40,7 +40,7 @@ def check(config: str, overrides: list[str], ranks: int | None, as_json: bool) -
         checks = [{"name": found.name, "status": found.status, "detail": found.detail} for found in findings]
         print(to_json({"go": go, "checks": checks}, indent=2))
     else:
-        logger.info("Go." if go else "No go: see what failed above.")
+        logger.info("The run can start." if go else "The run cannot start: see the failed checks above.")
     if not go:
         raise SystemExit(1)
 
@@ -75,7 +75,7 @@ def _run_checks(
         is_on_wrong_device = finding.name == "attention" and device_finding.error is not None
         report(Finding(finding.name, skipped_for="device") if is_on_wrong_device else finding)
 
-    with suppress(UserError):  # It only lists the failures, which have been reported.
+    with suppress(UserError):  # The error only repeats the failures, which are reported already.
         build_run(config, World(device), CHECKING, report=report_preflight)
     report(run_check("memory", lambda: _check_memory(config, ranks)))
 

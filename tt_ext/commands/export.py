@@ -21,7 +21,7 @@ from tt_ext.training.setup import build_run
 from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
-# The teacher is never loaded, but a base student takes its chat template.
+# The teacher is never loaded, but a student with no chat template uses the teacher's.
 _EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
 _SETTINGS = (
     *("model", "checkpointer", "tokenizer", "export_dtype"),
@@ -30,7 +30,7 @@ _SETTINGS = (
 
 
 def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
-    """It runs on the CPU, and may run beside the training job."""
+    """Exports one checkpoint. This runs on the CPU, and is safe while the job is still training."""
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):

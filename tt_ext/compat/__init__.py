@@ -1,1 +1,1 @@
-"""The only code that touches private names of torchtune or torch."""
+"""The only code that touches private names of torch, torchao or torchtune."""

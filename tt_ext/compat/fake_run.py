@@ -66,7 +66,7 @@ def metered_fakes() -> Iterator[Meter]:
     meter, propagate = Meter(), ShardingPropagator._propagate_tensor_meta_non_cached
 
     def unmetered(*args: Any) -> Any:
-        """DTensor finds an output's shape by running the operation on whole tensors that never exist."""
+        """Hides DTensor's shape inference from the meter: it runs operations on fake unsharded tensors."""
         with mock.patch.object(meter, "is_paused", True):
             return propagate(*args)
 

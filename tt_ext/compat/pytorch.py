@@ -62,5 +62,5 @@ def collectives_started(group: dist.ProcessGroup) -> int:
     """How many collectives this rank has started in the group. It is safe to call from any thread."""
     try:
         return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except RuntimeError:  # Not every back end counts.
+    except RuntimeError:  # Some process group back ends keep no such count.
         return 0

@@ -53,12 +53,12 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
 def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
     """How many rows were truncated, split or dropped, as one phrase for each cause."""
     kinds = {
-        f"cut at max_seq_len {limit}": counts.cut,
+        f"truncated at max_seq_len {limit}": counts.cut,
         f"split at max_seq_len {limit}": counts.split,
         f"dropped for being over max_seq_len {limit}": counts.too_long,
         "dropped for having no supervised token"
         + (f" in the first {limit}" if limit else ""): counts.unsupervised,
-        "left out for the label false, which marks a bad answer": counts.marked_bad,
+        "left out because the label is false, which marks a bad answer": counts.marked_bad,
         f"skipped as bad, first {counts.first_bad}": counts.bad,
     }
     return [f"{count:,} {what}" for what, count in kinds.items() if count]

@@ -124,7 +124,7 @@ def auto_dataset(
             f"dataset.encoding is '{encoding}', which is unknown. Use a name like cp1251."
         ) from error
     named = layouts.explicit_columns(columns) if columns else None
-    # A custom component may call this function in a run with labels version 1. Only the tokenizer shows that.
+    # A custom component passes no labels version, so infer it from the tokenizer's class.
     version = 1 if isinstance(tokenizer, TokenizerV1) else LABELS_VERSION
     return (_PackedAutoDataset if packed else AutoDataset)(
         tokenizer,

@@ -15,7 +15,7 @@ LABELS_VERSION = 2
 
 # These limits bound memory, and are far above any real row: LONGEST_ROW is about four million tokens.
 LONGEST_ROW = 2**24  # characters
-LONGEST_CHAT = 2**22  # characters. A chat is tokenised in one call, which takes about 200 bytes for each.
+LONGEST_CHAT = 2**22  # characters. A chat is tokenised in one call, at about 200 bytes per character.
 DEEPEST_NESTING = 64
 TOO_LONG = f"is longer than the limit of {LONGEST_ROW:,} characters"
 

@@ -13,7 +13,7 @@ import xxhash
 from tt_ext.data.samples import Document
 from tt_ext.utils.files import read_json, write_json
 
-VERSION = 4  # Part of the cache key: raise it when the same rows would give other files.
+VERSION = 4  # Part of the cache key: increase it when a code change alters the stored files.
 
 _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
 _MAX_COLUMN_NAMES = 100
@@ -30,7 +30,7 @@ class Counts:
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
     bad: int = 0  # rows that could not be read, and were skipped
-    marked_bad: int = 0  # rows left out for their label
+    marked_bad: int = 0  # rows left out because their `label` column is false
     supervised_tokens: int = 0
     first_bad: str = ""
     warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # warning -> row count and first row

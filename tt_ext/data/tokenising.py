@@ -27,7 +27,7 @@ from tt_ext.utils.files import atomic_folder, cache_root, locked, writing
 from tt_ext.utils.logging import logger
 
 Overlong = Literal["truncate", "split", "drop"]
-Task = tuple[int, list[tuple[int, Any]]]  # a part's number, and some of its rows
+Task = tuple[int, list[tuple[int, Any]]]  # the index of a source file, and some of its numbered rows
 
 _ROWS_PER_TASK = 500
 _CHARACTERS_PER_TASK = 2**22
@@ -44,7 +44,7 @@ class Job:
     max_seq_len: int | None
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
-    left_out: dict[str, str] = field(default_factory=dict)  # files beside the parts, and why each is not read
+    left_out: dict[str, str] = field(default_factory=dict)  # skipped files, each with the reason
 
     @property
     def hint(self) -> str:

@@ -110,7 +110,7 @@ def _asks_to_stop(number: int) -> bool:
 
 
 def print_once(message: str) -> None:
-    """Prints why the job ends, unless another rank has got there first."""
+    """Prints why the job ends, unless another rank has printed it already."""
     if not under_launcher():
         print_error(message)
         return

@@ -51,7 +51,7 @@ def in_batches(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterat
     """Groups tensors into contiguous CPU batches, so that a writer holds one file's worth at a time."""
     batch: dict[str, Tensor] = {}
     for name, tensor in tensors:
-        if batch and tensor.nbytes + sum(held.nbytes for held in batch.values()) > most_bytes:
+        if batch and tensor.nbytes + sum(other.nbytes for other in batch.values()) > most_bytes:
             yield batch
             batch = {}
         batch[name] = tensor.cpu().contiguous()

@@ -20,8 +20,8 @@ from tt_ext.utils.logging import flush_warnings
 
 T = TypeVar("T")
 
-# One rank may download, tokenise or export for hours while the others wait. The watchdog can tell that from
-# a hang and a collective's own timeout cannot, so that timeout must come last.
+# One rank may download, tokenise or export for hours while the others wait. Only the watchdog can tell that
+# from a hang, so the process group's timeout must be much longer than the watchdog's.
 _COLLECTIVE_TIMEOUT = timedelta(hours=24)
 _MIN_START_SECONDS = 120  # Ranks finish importing at different times, however short the hang timeout is.
 
@@ -106,7 +106,7 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
         # An error skips this shutdown, which would block on ranks that are still inside a collective.
         world.barrier()
         flush_warnings()
-        world.barrier()  # Flushing needs the store, which may end with rank 0.
+        world.barrier()  # Flushing warnings needs the store, which may close when rank 0 exits.
     watchdog.groups = []
     if owns_group:
         dist.destroy_process_group()

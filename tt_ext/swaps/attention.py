@@ -43,7 +43,7 @@ def device_aware(
     modules = [module for module in model.modules() if isinstance(module, MultiHeadAttention)]
     if not modules:
         raise UserError(
-            f"{builder} has no MultiHeadAttention, so there is nothing to swap. Name it directly."
+            f"{builder} has no MultiHeadAttention, so there is nothing to swap. Use it as _component_."
         )
     weight = next(model.parameters())
     device = weight.device
@@ -61,7 +61,7 @@ def device_aware(
         # torchtune has already repeated the KV heads when it calls attention, so there are `num_heads` of them.
         spec = AttentionSpec(module.num_heads, module.num_heads, module.head_dim, weight.dtype, backward=True)
         if spec not in converters:
-            # The recipe's `with torch.device(...)` is thread-local, so a new thread keeps it out of the probe.
+            # Probe in a new thread, to escape the recipe's `with torch.device(...)`, which is thread-local.
             with ThreadPoolExecutor(1) as thread:
                 choice = thread.submit(_choose_on, device, spec, settings).result()
             logger.info(f"Attention for {builder}: {choice}.")

@@ -1,4 +1,4 @@
-"""The `loss` component for stock recipes. They choose their chunked path by this class's name."""
+"""The `loss` component for stock recipes. Keep the class name: they check it to enable chunked logits."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ class CEWithChunkedOutputLoss(stock.CEWithChunkedOutputLoss):
     is_plain_cross_entropy = True  # Lets tt_ext/kd_distributed replace it by the fused loss.
 
     def compute_cross_entropy(self, logits: Tensor, labels: Tensor, normalize: bool = True) -> Tensor:
-        """The sum over tokens. It masks and does not index, to keep shapes static: torchtune compiles it."""
+        """The sum over tokens. It masks instead of indexing, so that shapes stay static under compile."""
         masked = at_least_fp32(logits.where((labels != self.ignore_index)[:, None], 0))
         return torch.nn.functional.cross_entropy(
             masked, labels, ignore_index=self.ignore_index, reduction="sum"

@@ -1,4 +1,4 @@
-"""A run: its parts assembled from a config, one step, and the loop."""
+"""The recipe (distill.py), its set-up (setup.py), the loop (trainer.py) and one step (step.py)."""
 
 from tt_ext.training.distill import distill
 

@@ -58,9 +58,8 @@ class DiagnosableStep(TrainingStep):
         tracer = Tracer()
         self.hooks.append(tracer)
         with tracer.watching({role: model.module for role, model in self.run.models.items()}):
-            self.forward_backward(
-                replace(mode, compile=False)
-            )  # Module hooks do not run in a compiled block.
+            # Module hooks do not run in a compiled block.
+            self.forward_backward(replace(mode, compile=False))
         self.hooks.remove(tracer)
         return earliest(self.run.world.gather(tracer.first))
 
@@ -68,7 +67,7 @@ class DiagnosableStep(TrainingStep):
 def record_incident(
     writer: incidents.IncidentWriter, step: TrainingStep, outcome: Outcome, weights_version: Any
 ) -> Path | None:
-    """Call it before the update, while the weights are those that met the fault. Returns the incident's folder."""
+    """Call it before the update, so that it saves the bad step's weights. Returns the folder."""
     diagnosis, run, world = outcome.diagnosis, step.run, step.run.world
     assert diagnosis is not None
     tampered = [origin for hook in run.hooks for origin in hook.affected_documents()]

@@ -57,7 +57,7 @@ def _distill(config: Config, folder: Path, world: World) -> None:
     if resume_point is not None and record.earlier:
         resume_point = dataclasses.replace(resume_point, model_block=record.earlier["config"]["model"])
     if config.cudnn_deterministic_mode is not None:
-        set_seed(0, config.cudnn_deterministic_mode)  # For the mode alone: each step seeds itself.
+        set_seed(0, config.cudnn_deterministic_mode)  # Only sets the mode: each step sets its own seed.
 
     run = build_run(config, world, TRAINING, Recorded.of(resume_point), scratch=folder)
     trainer = Trainer(run, checkpoints, resume_point, record)

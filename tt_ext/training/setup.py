@@ -42,15 +42,14 @@ class Run:
 
     student: CausalLM
     teacher: Teacher
-    attention: dict[str, BackendCandidate]  # by role: what this rank chose
+    attention: dict[str, BackendCandidate]  # this rank's back end for "student" and "teacher"
     train_token_ids: list[int]
     vocab: VocabMatch
     objectives: Objectives
     hooks: tuple[StepHook, ...] = ()
 
-    inputs: tuple[Tokenizer, Data] | None = (
-        None  # None for the planner and replay, which bring their own batches
-    )
+    # None for commands that read no data set: the planner, replay and export.
+    inputs: tuple[Tokenizer, Data] | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -85,16 +84,16 @@ def build_run(
     scratch: Path | None = None,
     report: Callable[[Finding], None] = log_or_raise,
 ) -> Run:
-    """Runs the purpose's preflight checks, cheapest first, and then loads the models.
+    """Runs the preflight checks, which also build the models and the data, and then loads the weights.
 
     Args:
-        purpose: which checks to run, and how far to load.
-        recorded: what an earlier run has fixed, for a resume, an evaluation or a replay.
+        purpose: which checks to run, and whether to load the weights.
+        recorded: an earlier run's choices, such as its seed, for a resume, an evaluation or a replay.
         gpu: a GPU to plan for, in place of the one that `world` has.
         scratch: a folder that all ranks share, for tokens that cannot be cached. None takes a temporary one.
         report: gets each check's finding. If it does not raise on a failure, the remaining checks still run.
     """
-    # A temporary folder can go at once: a memory-mapped file stays readable after it is deleted.
+    # The temporary folder can be deleted after the checks, since memory-mapped files stay readable.
     with nullcontext(scratch) if scratch else tempfile.TemporaryDirectory() as folder:
         checked = Preflight(
             config, world, gpu or gpu_info(world.device), purpose, recorded, Path(folder) / ".tokens"

@@ -93,7 +93,7 @@ class Trainer:
         """Returns after the last step is saved. Any other ending raises, after saving what can be saved."""
         run, state = self.run, self.state
         if state.step < self.total_steps:
-            # It has the scores of weights that are about to change.
+            # An earlier evaluation.json scored weights that are about to change, so delete it.
             self.world.on_main(lambda: (self.output_dir / "evaluation.json").unlink(missing_ok=True))
         logger.info(
             f"Distilling {run.teacher.profile.label} into {run.student.weights.label}: "
@@ -198,7 +198,7 @@ class Trainer:
         return min(by_epochs, config.max_steps or by_epochs)
 
     def _describe(self) -> dict[str, Any]:
-        """For run.json."""
+        """The description of the run that run.json stores."""
         run = self.run
         return {
             "student": run.student.weights.label,
@@ -238,7 +238,7 @@ class Trainer:
 
     def _is_worth_a_checkpoint(self, outcome: Outcome | None) -> bool:
         step = self.state.step
-        # Before new data is trained on, so that a rollback from it would lose nothing earlier.
+        # Save after a rollback, and when the guard accepts a data shift, so a later rollback loses little.
         is_turning_point = outcome is not None and (outcome.is_new_normal or outcome.rollback_to is not None)
         # A divergence before the first routine save would otherwise cost the whole run so far.
         every = self.config.save_every_n_steps
@@ -273,7 +273,7 @@ class Trainer:
 
     def _emergency_save(self) -> None:
         state = self.state
-        with suppress(UserError):  # The failed write has been warned of, and must not hide the first error.
+        with suppress(UserError):  # A failed write logs its own warning, and must not hide the OOM error.
             state.finish_save(must_succeed=False)
             is_consistent = not (self._is_updating or self.history.holds_earlier_weights)
             if state.all_ranks_can_save(is_consistent) and state.needs_saving:

@@ -21,8 +21,9 @@ def mean_losses(
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
-    """Per supervised token, over all ranks. None if `should_stop`, which all ranks must answer alike, says so.
+    """The mean losses per supervised token, over all ranks.
 
+    Returns None once `should_stop` returns True, which it must do on all ranks at the same time.
     A result that is not finite is computed again in the safe mode, which is why `batches` is a function.
     """
     world, ratio = run.world, run.config.kd_ratio

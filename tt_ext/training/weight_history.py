@@ -1,4 +1,4 @@
-"""Runs the measurements that the guard's divergence check asks for."""
+"""Scores the current weights and earlier checkpoints, so that the guard can tell if training diverged."""
 
 from collections.abc import Sequence
 
@@ -75,7 +75,7 @@ class CheckpointHistory:
 
     @torch.no_grad()
     def _probe_teacher(self) -> Tensor | None:
-        """Its hidden states for the start of the first document. None for a cache, which has checksums."""
+        """The teacher's hidden states for a fixed text. None for a cached teacher, which has checksums."""
         run = self.run
         if run.teacher.model is None:
             return None

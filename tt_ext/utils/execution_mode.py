@@ -25,7 +25,7 @@ class ExecutionMode:
 
     @property
     def needs_checkpointing(self) -> bool:
-        """The guard's fallbacks take more memory, and must still fit a run that was sized without them."""
+        """Whether to force activation checkpointing, so that the guard's fallbacks fit in memory."""
         return self.precision == "fp32" or not (self.fast_attention and self.fused_loss)
 
 

@@ -44,7 +44,7 @@ def resolved_revision(source: str, revision: str | None = None) -> str | None:
     if path.is_dir():
         if revision is not None:
             raise UserError(
-                f"'{source}' is a folder here, so it has no revision '{revision}'. "
+                f"'{source}' is a local folder, so it has no revision '{revision}'. "
                 "Give a hub id, or set that block's revision to null."
             )
         return None
@@ -95,6 +95,6 @@ def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     except Exception as error:  # The hub client lets its HTTP library's own errors through.
         wanted = "it" if revision is None else f"its revision '{revision}'"
         raise UserError(
-            f"'{repo}' is no folder here, and the hub did not give {wanted}: {first_line(error)}.\n"
+            f"'{repo}' is not a local folder, and the hub did not return {wanted}: {first_line(error)}.\n"
             "Check the name and the connection; for a private model run `hf auth login`."
         ) from error

@@ -52,7 +52,7 @@ def captured_logs() -> Iterator[list[logging.LogRecord]]:
 
 
 def flush_warnings() -> None:
-    """Shows the warnings that still wait to be compared with those of other ranks."""
+    """Prints the warnings that were delayed for deduplication across ranks."""
     if warnings := _rank_warnings():
         warnings.flush()
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def is_finite(tensor: Tensor) -> bool:
-    # The extremes show any NaN or infinity, and need no mask of the tensor's size.
+    # Any NaN or infinity shows in the min or max, which avoids allocating a full-size mask.
     return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 

@@ -61,7 +61,7 @@ def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     # utf_16 and utf_32 match only a byte-order mark. Without one, UTF-16 shows in its many zero bytes.
     is_wide = sample[:4096].count(0) > len(sample[:4096]) // 4
     candidates = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if is_wide else ["utf_8", "cp1252"])]
-    # No threshold: code and symbols look like a wrong decoding to the library, but are ordinary data.
+    # No threshold, since charset-normalizer would take code and symbols for a wrong decoding.
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )

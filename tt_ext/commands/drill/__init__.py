@@ -1,1 +1,1 @@
-"""`tt-ext drill`: injects each kind of fault into a short run, and checks what the guard makes of it."""
+"""`tt-ext drill`: injects each kind of fault into a short run, and checks the guard's response."""

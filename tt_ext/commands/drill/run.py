@@ -36,8 +36,8 @@ _AS_CLEAN = "equals the clean run"
 @dataclass(frozen=True)
 class Scenario:
     fault: str | None  # for guard.inject
-    ending: str  # expected, as `_ending` words it
-    cause: str | None = None  # expected of the first incident
+    ending: str  # the expected result of `_ending`
+    cause: str | None = None  # the expected cause of the first incident
     steps: int = 1
     resumes_from: int | None = None  # the checkpoint that a second run is expected to go on from
     ends_the_process: bool = False
@@ -83,7 +83,7 @@ def settings_for(name: str, folder: Path, overrides: Sequence[str], ranks: int) 
 
 
 def drill(folder: Path, config: str, overrides: Sequence[str]) -> None:
-    """The scenarios that end the process have had their first run already."""
+    """Scenarios that kill the process were run in separate jobs before this is called."""
     with join_world(load_config(config, overrides).device) as world:
         for name in ("clean", *SCENARIOS):
             logger.info(f"Running {name}")

@@ -79,9 +79,7 @@ def _trained_student(run: Run, folder: Path, record: dict[str, Any]) -> CausalLM
     checkpoints = Checkpoints(folder, run.world)
     step, damaged = checkpoints.newest_intact()
     for number, cause in damaged.items():
-        logger.warning(
-            f"the checkpoint {checkpoints.path(number)} is damaged ({cause}), so it is passed over."
-        )
+        logger.warning(f"the checkpoint {checkpoints.path(number)} is damaged ({cause}), so it is skipped.")
     is_final_newest = step is None or (record.get("exported_step") or 0) >= step
     # Loaded in the run's dtype, an export in another dtype would be rounded a second time.
     is_final_exact = not (run.config.save_adapter_weights_only or run.config.export_dtype)

@@ -138,7 +138,7 @@ FIXES = {
     "vocabulary": Fix(
         "Check the teacher's vocabulary in the KD recipes\n\n"
         "A teacher of the same size with other token ids is accepted, and teaches\n"
-        "nonsense. A wider one fails on a shape, after both models have loaded.\n"
+        "nonsense. A larger vocabulary gives a shape error, after both models load.\n"
         "Compare the two folders' files first.",
         _check_vocabulary,
         "tests/recipes/test_kd_vocabulary.py",

@@ -1,1 +1,1 @@
-"""Before a run: will it fit, and will it work?"""
+"""`tt-ext plan`: estimates a run's memory by simulating one step."""

@@ -52,7 +52,7 @@ class Hardware:
 
 def listed_gpu(name: str) -> GpuInfo:
     if name.lower() not in GPUS:
-        raise UserError(f"The planner knows no GPU '{name}'. {suggest(name.lower(), GPUS)}")
+        raise UserError(f"The planner does not know the GPU '{name}'. {suggest(name.lower(), GPUS)}")
     capability, gib = GPUS[name.lower()]
     return GpuInfo(name.lower(), capability, MAX_SHARED_MEMORY[capability], int(gib * GIB))
 

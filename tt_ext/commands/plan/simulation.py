@@ -141,7 +141,7 @@ def _measure(run: Run, meter: Meter) -> Footprint:
 def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
     """The peak of the guard's retry of a bad step, or 0 where the retry needs less than the step itself."""
     guard = run.config.guard
-    # It checkpoints activations and takes the loss in smaller chunks, so only fp32 can make it the larger.
+    # The retry checkpoints activations and uses smaller loss chunks, so only fp32 can make it need more.
     if not guard.enabled or run.mode.precision != "fp16":
         return 0
     first, student = microbatches[:1], run.student
@@ -167,12 +167,12 @@ def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
 
 
 def _documents(lengths: list[int]) -> list[Document]:
-    """They share no prefix, and all of their tokens are supervised."""
+    """Worst-case documents: they share no prefix, and all of their tokens are supervised."""
     return [document(np.full(length, number), np.ones(length)) for number, length in enumerate(lengths)]
 
 
 def _start_sampling(run: Run, length: int) -> None:
-    """The KV cache is largest for a full batch of prompts of which one is as long as can be."""
+    """Prefills the largest possible KV cache: a full batch of prompts, one of the maximum length."""
     config, student = run.config, run.student
     max_new_tokens = min(config.on_policy.max_new_tokens, length - 1)
     batch = Batch.of(_documents([length - max_new_tokens, *[2] * (config.on_policy.batch_size - 1)]), _CPU)
@@ -182,7 +182,7 @@ def _start_sampling(run: Run, length: int) -> None:
 
 
 def _as_on_gpu(objective: Objective) -> Objective:
-    """Fake tensors are on the CPU, where the loss would take smaller chunks and blocks."""
+    """Gives the loss its GPU chunk size and code path, although the fake tensors are on the CPU."""
     if not isinstance(objective, FusedObjective):
         return objective
     is_blocked = objective.chunk_loss is closed_form.by_blocks

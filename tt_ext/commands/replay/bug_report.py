@@ -1,4 +1,4 @@
-"""A replay as Markdown. Whatever comes from the user or the incident stands in a code block."""
+"""A replay as Markdown. Text from the user or the incident is always put in a code block."""
 
 import re
 from typing import Any

@@ -1,6 +1,6 @@
 """The config for a replay.
 
-An incident may be a stranger's, so it chooses no code and no place to write, and reads no environment variable.
+An incident is untrusted input: it must not choose code to import or paths to write, or read the environment.
 """
 
 import copy
@@ -18,7 +18,7 @@ from tt_ext.config.schema import Config
 from tt_ext.config.secrets import REMOVED
 from tt_ext.errors import UserError
 
-# All that decides a step's arithmetic. The data, the optimizer and the logger are never built.
+# The keys that affect a step's result. The data, the optimizer and the logger are never built.
 _KEPT = (
     "model",
     "teacher_model",
@@ -65,7 +65,7 @@ def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: boo
         elif key.rpartition("_")[2] in _TRUSTED and isinstance(block, str):
             values[key] = {}  # The whole block came from the environment, and an override supplies it.
     if torch.cuda.is_available() and record["versions"]["gpu"]:
-        # inductor writes option values into kernel source, so only numbers and switches are taken.
+        # inductor writes option values into kernel source, so only numbers and booleans are accepted.
         options = recorded["attention"]["kernel_options"]
         plain = options and {name: value for name, value in options.items() if isinstance(value, int)}
         values["attention"] = {"backend": recorded["attention"]["backend"], "kernel_options": plain}
@@ -109,7 +109,7 @@ def _check_trusted(key: str, block: dict[str, Any], is_replaced: bool) -> None:
         if name not in block:
             continue
         path = str(block[name])
-        # By where it is defined too, since a package also holds what it imports.
+        # Check the defining module too: a trusted package also exposes every name that it imports.
         is_known = re.fullmatch(pattern, path) and getattr(
             components.resolve(key, {"_component_": path}), "__module__", ""
         ).startswith(("tt_ext.", "torchtune.", "torch.nn."))

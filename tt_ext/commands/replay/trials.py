@@ -1,4 +1,4 @@
-"""Runs a bad step again, changing one thing at a time, and concludes."""
+"""Runs a bad step again, changing one thing at a time, to find the cause."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def investigate(
     first = trials[0]
     diagnosis = Diagnosis(first.fault or recorded, first.metrics, mode, step.symptoms(), {}, trials)
     if is_gone:
-        # A rising loss is no fault of one step: the run found it by comparing checkpoints.
+        # A rising loss cannot be reproduced in one step: the run found it by comparing checkpoints.
         diagnosis.weights_diverged = recorded == "rising loss"
         diagnosis.one_off = not diagnosis.weights_diverged
         return diagnosis
@@ -51,7 +51,7 @@ def investigate(
         diagnosis.first_bad_module = step.locate(mode)
     bad = [origin for _, origin, healthy in alone if not healthy]
     bad_ranks = {rank for rank, _, healthy in alone if not healthy}
-    # If a rank's every document is bad, what they share is likelier the cause than any of them.
+    # If all of a rank's documents fail alone, the cause is probably not in any one document.
     has_healthy_neighbour = any(healthy and rank in bad_ranks for rank, _, healthy in alone)
     if has_healthy_neighbour or len(bad) == 1 < len(alone):
         diagnosis.documents = bad

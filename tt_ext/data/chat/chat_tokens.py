@@ -70,9 +70,8 @@ class ChatTokens:
         self, text: str, ids: list[int], offsets: list[Span], completions: list[Completion]
     ) -> Document:
         tokens, supervised = np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)
-        for start, end, starts_in_reasoning in reversed(
-            completions
-        ):  # Reversed, as splitting shifts indices.
+        # Last completion first, because splitting a token shifts the indices after it.
+        for start, end, starts_in_reasoning in reversed(completions):
             first = bisect.bisect_right(offsets, start, key=lambda span: span[1])
             after = bisect.bisect_left(offsets, end, key=lambda span: span[0])
             supervised[first:after] = True

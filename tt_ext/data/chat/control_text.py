@@ -1,7 +1,7 @@
 """Keeps the text of a special token inside a message, such as <|im_end|>, from ending or starting a turn.
 
-Each occurrence (a spelling) becomes a placeholder before the chat is rendered, so that every special token
-in the rendered text is the template's own. The spellings are then restored, and encoded as ordinary text.
+Each literal occurrence becomes a placeholder before the chat is rendered, so that every special token
+in the rendered text is the template's own. The occurrences are then restored, and encoded as ordinary text.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class ControlText:
         self._pattern = any_of(frozenset(self._spellings))
 
     def masked(self, chat: Chat, reasoning_tags: Collection[str]) -> tuple[Chat, set[str]]:
-        """The chat with placeholders, and the control tokens that it spelled. Answers keep `reasoning_tags`."""
+        """The chat with placeholders, and the special tokens they replace. Answers keep `reasoning_tags`."""
         spelled: set[str] = set()
 
         def mask(value: Any, kept: Collection[str] = ()) -> Any:
@@ -62,7 +62,7 @@ class ControlText:
         return dataclasses.replace(chat, messages=messages, tools=mask(chat.tools)), spelled - {_PREFIX}
 
     def restored(self, masked_text: str) -> tuple[str, list[Span]]:
-        """The text with its spellings back, and where they are in it."""
+        """Replaces the placeholders by their original text, and returns the spans of that text too."""
         text, spans = "", []
         for number, part in enumerate(_PLACEHOLDER.split(masked_text)):
             if number % 2:

@@ -31,10 +31,10 @@ class Encoder(Protocol):
     def encode_text(self, text: str) -> Encoded: ...
 
     def encode_rendered_pair(self, prompt: str, completion: str) -> Document | None:
-        """None unless the chat template has already rendered the pair."""
+        """Encodes a prompt and completion that are already in the chat template's format, or returns None."""
 
     def without_bos_and_eos(self, prompt: str, completion: str) -> tuple[str, str]:
-        """Removes the start and end tokens that the row spells out and the template will add again."""
+        """Removes the start and end tokens that the row's text contains and the template will add again."""
 
 
 def encoder_for(tokenizer: Tokenizer) -> Encoder:

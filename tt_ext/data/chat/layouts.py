@@ -53,7 +53,7 @@ _OPTIONAL = {
     "labels": ("labels",),
 }
 COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
-# With explicit columns, these are still found by their own names.
+# These columns are read under their default names even when `dataset.columns` is set.
 _ALWAYS_DETECTED = ("chat_template_kwargs", "label")
 _SYNONYMS = {
     "conversations": "messages",
@@ -273,7 +273,7 @@ def _history(cells: dict[str, Any], findings: Findings) -> list[Turn]:
     if isinstance(history, str) and history.lstrip().startswith("["):
         history = nested(history, "its history")
     if not isinstance(history, list):
-        return []  # A column of prose by that name stays unread, and is reported.
+        return []  # A `history` column of plain text is not read, and the log says so.
     cells.pop("history", None)
     messages = []
     for item in history:

@@ -161,7 +161,7 @@ def continue_prompt(
         # The row's own block was cut off before its end tag. It continues the one that the prompt opened.
         return "", answer.lstrip().removeprefix(tags.start).lstrip("\n")
     if not reasoning.text and not prefill.text:
-        # Qwen3's empty block is its prompt for thinking off. Training it would teach the model not to think.
+        # Qwen3 turns thinking off with an empty block. Training on it would teach the model not to think.
         return empty, answer
     if not reasoning.text and empty:
         if turn.startswith(prefill.text):

@@ -35,7 +35,7 @@ RESERVED_KWARGS = frozenset(
     }
 )
 
-# Rows may bring their own template kwargs, so the results of probes are kept for a bounded number of them.
+# Rows may bring their own template kwargs, so the cache of probe results needs a size limit.
 cached_probe = functools.lru_cache(maxsize=128)
 
 

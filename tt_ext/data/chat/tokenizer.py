@@ -31,7 +31,7 @@ ONLY_LAST_DOCUMENT = (
 _MEDIA = (
     "hold images, which this tokenizer leaves out. To keep them, use the model's own torchtune transform."
 )
-_CUT = "are longer than tokenizer.max_seq_len, and are cut there. To keep their ends, raise it."
+_CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them whole, raise it."
 
 
 class HFTokenizer:

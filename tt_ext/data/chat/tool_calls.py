@@ -53,7 +53,7 @@ def call_format(template: ChatTemplate) -> CallFormat | None:
     for needs_ids, null_content, json_arguments in itertools.product((False, True), repeat=3):
         form = CallFormat(json_arguments, null_content, needs_ids)
         text = _probe_calls(template, form, [_FIRST_VALUE])
-        # A template that prints the arguments as they come expects JSON. An object would be Python's repr.
+        # A template that prints the arguments verbatim needs a JSON string: a dict would print as its repr.
         if _FUNCTION not in text or _FIRST_VALUE not in text or repr({"key": _FIRST_VALUE}) in text:
             continue
         if not needs_ids and not _probe_calls(template, form, [_FIRST_VALUE], result_role="tool"):

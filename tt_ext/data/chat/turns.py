@@ -214,7 +214,7 @@ def _through_stop_token(template: ChatTemplate, turn: str, has_calls: bool) -> t
 
 @cached_probe
 def _missing_header(template: ChatTemplate) -> str:
-    """The assistant's header, if the template has no generation prompt: its users append that themselves."""
+    """The assistant's header, for a template with no generation prompt. Inference code must append it."""
     if "add_generation_prompt" in template.text:
         return ""
     after_question = text_after(QUESTION, template.probe([PROBE_QUESTION]))

@@ -83,7 +83,7 @@ def _from_python(text: str) -> Any:
             tokens.append(token)
     with warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval("".join(tokens))
-    # pandas holds arrays only where the rows came through Arrow, which adds null keys and turns 4 into 4.0.
+    # numpy arrays mean that the rows came through Arrow, which adds null keys and turns 4 into 4.0.
     return _as_before_arrow(value) if is_numpy else value
 
 

@@ -161,7 +161,7 @@ def _table(path: Path, file: TextIO, options: ReadOptions) -> Rows:
         list(itertools.islice(_lines(path, file), _MAX_TITLE_ROWS)), options
     )
     lines: Iterator[str] = itertools.islice(_lines(path, file), above, None)
-    # Where rows end in CRLF, so do the lines inside a cell. Any other carriage return is the user's text.
+    # If rows end in CRLF, so do the lines inside a cell. Any other carriage return is the user's text.
     line_end = re.search(r"\r\n|\r|$", next(lines, ""))[0] or "\n"  # type: ignore[index]
     lines = (line.replace(line_end, "\n") for line in lines)
     hint = f"Put quotes around text that holds {delimiter!r} or a line break"
@@ -197,7 +197,7 @@ def _under_header(
     path: Path, header: list[str], above: int, records: Iterable[list[str]], hint: str, options: ReadOptions
 ) -> Rows:
     if above:
-        yield 0, Note(f"the header of {path} is on line {above + 1}; what stands above it is not read.")
+        yield 0, Note(f"the header of {path} is on line {above + 1}; the lines above it are not read.")
     names = [name for cell in header if (name := cell.strip().lower())]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{path}, row {above + 1}: two columns are named {twice[0]!r}. Rename one.")

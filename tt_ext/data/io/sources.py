@@ -44,7 +44,7 @@ def find_parts(
     if path.is_file():
         return [_file_part(path, options)], {}
     if kind_of(path) or not looks_like_hub_id(source):
-        raise UserError(f"The data '{source}' is no file, folder or hub id (owner/name). Check the path.")
+        raise UserError(f"The data '{source}' is not a file, folder or hub id (owner/name). Check the path.")
     return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
 
 

@@ -37,7 +37,7 @@ from tt_ext.utils.device import GpuInfo, choose_dtypes
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
 
-# The checks whose results each one uses. It is skipped if one of them did not pass.
+# Each check's prerequisites. A check is skipped if one of them did not pass.
 _BUILDS_ON = {
     "models": (),
     "vocabulary": ("models",),
@@ -53,12 +53,12 @@ _BUILDS_ON = {
 
 
 def running_models(student: CausalLM, teacher: Teacher) -> dict[str, CausalLM]:
-    """By role, in the order in which a step runs them."""
+    """The models that run in this process, keyed by "teacher" and "student", in the order that they run."""
     return {"student": student} if teacher.model is None else {"teacher": teacher.model, "student": student}
 
 
 class Preflight:
-    """Only `build_run` uses it, and reads its attributes once every check has passed."""
+    """Each `_check_*` method builds and validates one part of the run. `build_run` collects the parts."""
 
     student: CausalLM
     teacher: Teacher
@@ -194,7 +194,7 @@ class Preflight:
         spec = dataclasses.replace(model.spec.attention, dtype=self.compute_dtype)
         choice = choose(spec, self.world.device, self.config.attention)
         self.attention[role] = choice.candidate
-        # Ranks on unlike GPUs may choose differently. Gathering also makes them wait for those that compile.
+        # Ranks on different GPUs may choose differently. The gather also waits for ranks still compiling.
         by_rank = self.world.gather(choice)
         for name, other in {other.candidate.name: other for other in by_rank}.items():
             ranks = [str(rank) for rank, chosen in enumerate(by_rank) if chosen.candidate.name == name]

@@ -26,7 +26,7 @@ def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
     if not (student.spec.has_adapters and config.save_adapter_weights_only):
         model += student.spec.num_params * export_dtype(config, student.dtype).itemsize
     folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
-    # A new checkpoint is whole before an old one goes.
+    # A new checkpoint is written in full before an old one is deleted.
     wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1)
     free = _free(folder)
     sizes = f"{size_in_words(wanted)} in {folder}, where {size_in_words(free)} is free"

@@ -27,7 +27,7 @@ class Finding:
     @property
     def detail(self) -> str:
         if self.skipped_for is not None:
-            return f"It needs the check of the {self.skipped_for}."
+            return f"It needs the '{self.skipped_for}' check to pass."
         lines = [
             ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
             for record in self.records

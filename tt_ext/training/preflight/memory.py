@@ -1,4 +1,4 @@
-"""The planner's word on a run: before it loads, and when it runs out of memory."""
+"""Asks the planner for a memory estimate before a run loads, and for advice if it runs out of memory."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ from tt_ext.utils.logging import logger
 
 
 def report_memory(config: Config, world: World) -> None:
-    """An estimate stops no run: it cannot see what compile and offloading save."""
+    """Only warns if the run does not fit, since the estimate ignores what compile and offloading save."""
     if gpu_info(world.device) and (plan := world.on_main(lambda: _ask(config, world, overflowed=False))):
         if plan["fits"]:
             logger.info(f"Memory: {plan['verdict']}")

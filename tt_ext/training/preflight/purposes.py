@@ -9,9 +9,8 @@ from tt_ext.checkpoint.resume_point import ResumePoint
 @dataclass(frozen=True)
 class Purpose:
     checks: tuple[str, ...]  # in order; `Preflight` has a method for each
-    load: Literal[
-        "weights", "shapes", "nothing"
-    ]  # "shapes" shards the models, but leaves them on the meta device
+    # "shapes" shards the models, but leaves them on the meta device.
+    load: Literal["weights", "shapes", "nothing"]
     ignores_cache: bool = False  # The teacher is live, whatever `teacher_cache` says.
     uses_training_data: bool = True
     pins_revisions: bool = True

@@ -60,7 +60,7 @@ def _token_names(ids: Sequence[int], tokenizer: Tokenizer) -> str:
 
 
 def _added_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    """Special and added tokens, which are those that a template can add to the vocabulary of pretraining."""
+    """Special and added tokens: a chat template may use these although pretraining never did."""
     if isinstance(tokenizer, HFTokenizer):
         return {number: str(token) for number, token in tokenizer.hf.added_tokens_decoder.items()}
     return {number: token for token, number in getattr(tokenizer, "special_tokens", {}).items()}
