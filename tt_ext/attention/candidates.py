@@ -26,6 +26,8 @@ class AttentionSpec:
     dtype: torch.dtype
     backward: bool
     window: int | None = None  # the sliding window, in tokens
+    soft_cap: float | None = None
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True)

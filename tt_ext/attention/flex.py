@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.scores import PLAIN, ScoreOptions, share_beside_sinks
 from tt_ext.attention.tiles import KernelOptions
 from tt_ext.compat.pytorch import allow_recompiles
 
@@ -28,17 +30,29 @@ class FlexAttention(PackedAttention):
         self._masks: dict[int | None, BlockMask] = {}  # One for each window size, shared by all layers.
 
     @torch.compiler.disable
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
-        if dropout:  # flex_attention has no dropout, so fall back to SDPA.
-            return super().attend(q, k, v, dropout, window)
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
+        # flex_attention has no dropout, and on the CPU it does not return the logsumexp that sinks need.
+        if dropout or (scores.sinks is not None and not q.is_cuda):
+            return super().attend(q, k, v, dropout, window, scores)
         length = q.shape[2]
         padded = padded_length(length)
         if window not in self._masks:
             self._masks[window] = block_mask(self.lengths, padded, window, q.device)
         # Make the inputs contiguous, since different strides would trigger a recompile.
         inputs = [F.pad(x.to(self.dtype), (0, 0, 0, padded - length)).contiguous() for x in (q, k, v)]
-        out = compiled_kernel(self.autotune)(*inputs, self._masks[window], self.options)
+        out = compiled_kernel(self.autotune)(*inputs, self._masks[window], self.options, scores)
         return out[:, :, :length].to(v.dtype)
+
+    def for_any_shape(self) -> PackedAttention:
+        return PackedAttention(self.lengths)
 
 
 def padded_length(length: int) -> int:
@@ -73,9 +87,24 @@ def _block_lists(blocks: np.ndarray) -> list[Tensor]:
     return [torch.from_numpy(x.astype(np.int32))[None, None] for x in (counts, columns)]
 
 
-def kernel(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, options: KernelOptions) -> Tensor:
-    grouped = k.shape[1] != q.shape[1]
-    return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=options)  # type: ignore[call-overload]
+def kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, options: KernelOptions, scores: ScoreOptions = PLAIN
+) -> Tensor:
+    scale, soft_cap, sinks = scores
+    settings: dict[str, Any] = {
+        "block_mask": mask,
+        "scale": scale,
+        "enable_gqa": k.shape[1] != q.shape[1],
+        "kernel_options": options,
+    }
+    if soft_cap is not None:
+        settings["score_mod"] = lambda score, _batch, _head, _query, _key: (
+            soft_cap * torch.tanh(score / soft_cap)
+        )
+    if sinks is None:
+        return flex_attention(q, k, v, **settings)
+    out, aux = flex_attention(q, k, v, return_aux=AuxRequest(lse=True), **settings)
+    return (out * share_beside_sinks(aux.lse, sinks)).to(out.dtype)
 
 
 @functools.cache

@@ -5,6 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
+
+_EXPLICIT_QUERIES = 512
 
 
 class PackedAttention:
@@ -18,12 +23,26 @@ class PackedAttention:
 
     # If it were traced, this loop would recompile for every new set of lengths.
     @torch.compiler.disable
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
         """q: [b, heads, s, d]; k and v: [b, heads or kv_heads, s, d]; returns q's shape."""
         # The backward of `split` is one `cat`. That of each slice would allocate a full-length tensor of zeros.
         documents = zip(*(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True)
-        outputs = [causal_attention(q, k, v, dropout, window).transpose(1, 2) for q, k, v in documents]
+        outputs = [
+            causal_attention(q, k, v, dropout, window, scores).transpose(1, 2) for q, k, v in documents
+        ]
         return torch.cat(outputs, dim=1).transpose(1, 2)
+
+    def for_any_shape(self) -> "PackedAttention":
+        """The same attention without a kernel that was chosen for one head_dim."""
+        return self
 
 
 class SharedPrefix(PackedAttention):
@@ -38,9 +57,20 @@ class SharedPrefix(PackedAttention):
         self.by_document, self.expand_index, self.unique_index = by_document, expand_index, unique_index
 
     @torch.compiler.disable
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
         q, k, v = (_select_tokens(x, self.expand_index) for x in (q, k, v))
-        return _select_tokens(self.by_document.attend(q, k, v, dropout, window), self.unique_index)
+        return _select_tokens(self.by_document.attend(q, k, v, dropout, window, scores), self.unique_index)
+
+    def for_any_shape(self) -> PackedAttention:
+        return SharedPrefix(self.by_document.for_any_shape(), self.expand_index, self.unique_index)
 
 
 def _select_tokens(x: Tensor, index: Tensor) -> Tensor:
@@ -51,10 +81,14 @@ AttentionFactory = Callable[[Sequence[int]], PackedAttention]
 """Builds a packed sequence's `PackedAttention` from its document lengths."""
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions = PLAIN
+) -> Tensor:
+    if not scores.fits_sdpa:
+        return _explicit_in_blocks(q, k, v, dropout, window, scores)
     length = q.shape[2]
     if window is None or length <= window:
-        return sdpa(q, k, v, dropout, mask=None)
+        return sdpa(q, k, v, dropout, None, scores.scale)
     # Sliding window: process `window` queries at a time, so that the mask is at most [window, 2 * window].
     blocks = []
     for start in range(0, length, window):
@@ -62,17 +96,49 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, window: in
         positions = torch.arange(length, device=q.device)
         distance = positions[queries, None] - positions[None, keys]
         mask = (distance >= 0) & (distance < window)
-        blocks.append(sdpa(q[:, :, queries], k[:, :, keys], v[:, :, keys], dropout, mask))
+        blocks.append(sdpa(q[:, :, queries], k[:, :, keys], v[:, :, keys], dropout, mask, scores.scale))
     return torch.cat(blocks, dim=2)
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
+def _explicit_in_blocks(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
+) -> Tensor:
+    """Each block's scores are computed again in the backward pass, so memory stays linear in the length."""
+    length = q.shape[2]
+    reach, positions = window or length, torch.arange(length, device=q.device)
+
+    def attend_block(q: Tensor, k: Tensor, v: Tensor, queries: slice, keys: slice) -> Tensor:
+        distance = positions[queries, None] - positions[None, keys]
+        visible = (distance >= 0) & (distance < reach)
+        return explicit_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, dropout, scores)
+
+    blocks = []
+    for start in range(0, length, _EXPLICIT_QUERIES):
+        stop = start + _EXPLICIT_QUERIES
+        inputs = (q, k, v, slice(start, stop), slice(max(0, start - reach + 1), stop))
+        is_recorded = torch.is_grad_enabled()
+        blocks.append(
+            checkpoint(attend_block, *inputs, use_reentrant=False) if is_recorded else attend_block(*inputs)
+        )
+    return torch.cat(blocks, dim=2)
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None, scale: float | None = None
+) -> Tensor:
     """Causal if there is no mask."""
     if k.shape[1] < q.shape[1] and q.is_cuda:
         # With GQA, SDPA falls back to its quadratic-memory math kernel wherever flash attention cannot run.
         k, v = repeat_key_heads(q, k, v)
     return F.scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=k.shape[1] < q.shape[1]
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=k.shape[1] < q.shape[1],
     )
 
 

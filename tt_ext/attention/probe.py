@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
+from tt_ext.attention.scores import ScoreOptions
 from tt_ext.compat.pytorch import kernel_limit_errors
 from tt_ext.errors import first_line
 
@@ -54,8 +55,9 @@ def _forward_then_backward(
 ) -> Iterator[list[Tensor]]:
     """Yields the output and then the gradients, so that the caller can tell which pass failed."""
     q, k, v = (x.detach().requires_grad_(spec.backward) for x in inputs)
+    sinks = torch.linspace(-1, 3, spec.num_heads, device=q.device) if spec.has_sinks else None
     with torch.set_grad_enabled(spec.backward):
-        out = backend(_LENGTHS).attend(q, k, v, 0.0, spec.window)
+        out = backend(_LENGTHS).attend(q, k, v, 0.0, spec.window, ScoreOptions(None, spec.soft_cap, sinks))
     yield [out.detach()]
     if spec.backward:
         yield list(torch.autograd.grad(out, (q, k, v), grad_output))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from tt_ext.attention.packed import PackedAttention, repeat_key_heads
+from tt_ext.attention.scores import PLAIN, ScoreOptions
 
 
 class VarlenAttention(PackedAttention):
@@ -17,9 +18,17 @@ class VarlenAttention(PackedAttention):
         self._cu_seqlens: Tensor | None = None
 
     @torch.compiler.disable
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
-        if dropout:  # varlen_attn has no dropout, so fall back to SDPA.
-            return super().attend(q, k, v, dropout, window)
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
+        if dropout or not scores.fits_sdpa:  # varlen_attn has no dropout, soft cap or sinks.
+            return super().attend(q, k, v, dropout, window, scores)
         if self._cu_seqlens is None:
             cu_seqlens = [0, *itertools.accumulate(self.lengths)]
             self._cu_seqlens = torch.tensor(cu_seqlens, dtype=torch.int32, device=q.device)
@@ -37,6 +46,10 @@ class VarlenAttention(PackedAttention):
             self._cu_seqlens,
             max_seqlen,
             max_seqlen,
+            scale=scores.scale,
             window_size=window_size,
         )
         return out.transpose(0, 1)[None].to(v.dtype)  # type: ignore[union-attr]
+
+    def for_any_shape(self) -> PackedAttention:
+        return PackedAttention(self.lengths)

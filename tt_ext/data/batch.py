@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Batch:
     targets: Tensor  # [n]: those next tokens
     expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
     unique_index: Tensor  # [s]: where each of `tokens` is in the concatenated documents
+    # For the guard's hooks. While a model runs documents apart: the one in each row, or None for an empty pass.
+    running_rows: list[int | None] = field(default_factory=list)
 
     @classmethod
     def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
 
 
 class KVCache(PackedAttention):
@@ -30,10 +31,18 @@ class KVCache(PackedAttention):
         self.lengths = [self.lengths[number] for number in documents]
         self._caches = [(k[documents], v[documents]) for k, v in self._caches]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
         if self.positions is None:
             self._caches.append((self._filled(k), self._filled(v)))
-            return super().attend(q, k, v, dropout, window)
+            return super().attend(q, k, v, dropout, window, scores)
         keys, values = self._caches[self._layer]
         self._layer += 1
         everyone, longest = torch.arange(len(self.lengths), device=q.device), max(self.lengths)
@@ -41,10 +50,13 @@ class KVCache(PackedAttention):
         values[everyone, :, self.positions] = v[0].transpose(0, 1)
         age = self.positions[:, None] - torch.arange(longest, device=q.device)
         visible = (age >= 0) & (age < (window or longest))
+        if not scores.fits_sdpa:
+            inputs = q.transpose(0, 2), keys[:, :, :longest], values[:, :, :longest], visible[:, None, None]
+            return explicit_attention(*inputs, 0.0, scores).transpose(0, 2)
         # The query heads that share a key head stand where a sequence would, so no key is copied.
         queries = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1))
         out = F.scaled_dot_product_attention(
-            queries, keys[:, :, :longest], values[:, :, :longest], visible[:, None, None]
+            queries, keys[:, :, :longest], values[:, :, :longest], visible[:, None, None], scale=scores.scale
         )
         return out.flatten(1, 2).transpose(0, 1)[None]
 

@@ -49,14 +49,15 @@ class Sampler:
 
     def complete(self, prompts: Sequence[Prompt], mode: ExecutionMode) -> list[list[int]]:
         """Each completion has at least one token, and keeps its stop token."""
-        device, mode = self.allowed_ids.device, replace(mode, compile=False)
-        batch = Batch.of([document(p.tokens, np.zeros(len(p.tokens))) for p in prompts], device)
-        cache = KVCache(batch.lengths, max((len(prompt.uniforms) for prompt in prompts), default=0))
-        last_tokens = batch.expand_index[np.cumsum(batch.lengths) - 1]
-        logits = self._logits(replace(batch, loss_indices=last_tokens), batch.layout(cache), mode)
+        spec, device, mode = self.model.spec, self.allowed_ids.device, replace(mode, compile=False)
+        longest = max((len(prompt.tokens) + len(prompt.uniforms) for prompt in prompts), default=0)
+        packs = spec.can_pack and longest <= (spec.max_packed_length or longest)
+        decoder = (_CachedDecoder if packs else _UncachedDecoder)(self.model, prompts, mode, device)
+        hidden = decoder.start()
         completions: list[list[int]] = [[] for _ in prompts]
-        running = list(range(len(prompts)))  # by slot of the KV cache: its prompt
+        running = list(range(len(prompts)))  # by slot of the decoder: its prompt
         while running:
+            logits = self.model.head(mode).logits(hidden)
             drawn = self._draw(logits, [prompts[n].uniforms[len(completions[n])] for n in running])
             unfinished = []
             for slot, (number, token) in enumerate(zip(running, drawn.tolist(), strict=True)):
@@ -67,17 +68,9 @@ class Sampler:
                 break
             if len(unfinished) < len(running):
                 running, drawn = [running[slot] for slot in unfinished], drawn[unfinished]
-                cache.keep(unfinished)
-            positions, every_token = cache.next_token(device), torch.arange(len(running), device=device)
-            new_tokens = replace(
-                batch, tokens=drawn[None], positions=positions[None], loss_indices=every_token
-            )
-            logits = self._logits(new_tokens, cache, mode)
+                decoder.keep(unfinished)
+            hidden = decoder.append(drawn)
         return completions
-
-    def _logits(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
-        hidden = self.model.hidden_states(batch, attention, mode)
-        return self.model.head(mode).logits(hidden)
 
     def _draw(self, logits: Tensor, uniforms: list[float]) -> Tensor:
         """By inverting the cumulative distribution."""
@@ -91,3 +84,58 @@ class Sampler:
             max=len(self.allowed_ids) - 1
         )
         return self.allowed_ids[indices]
+
+
+class _CachedDecoder:
+    """`start` and `append` return the hidden state of each sequence's last token."""
+
+    def __init__(
+        self, model: CausalLM, prompts: Sequence[Prompt], mode: ExecutionMode, device: torch.device
+    ) -> None:
+        self.model, self.mode = model, mode
+        self.batch = Batch.of([document(p.tokens, np.zeros(len(p.tokens))) for p in prompts], device)
+        self.cache = KVCache(self.batch.lengths, max((len(prompt.uniforms) for prompt in prompts), default=0))
+
+    def start(self) -> Tensor:
+        batch = self.batch
+        last_tokens = batch.expand_index[np.cumsum(batch.lengths) - 1]
+        return self.model.hidden_states(
+            replace(batch, loss_indices=last_tokens), batch.layout(self.cache), self.mode
+        )
+
+    def keep(self, slots: list[int]) -> None:
+        self.cache.keep(slots)
+
+    def append(self, tokens: Tensor) -> Tensor:
+        positions, every_token = (
+            self.cache.next_token(tokens.device),
+            torch.arange(len(tokens), device=tokens.device),
+        )
+        new_tokens = replace(
+            self.batch, tokens=tokens[None], positions=positions[None], loss_indices=every_token
+        )
+        return self.model.hidden_states(new_tokens, self.cache, self.mode)
+
+
+class _UncachedDecoder:
+    """For a model that runs each document apart. It runs the whole sequence again for each token."""
+
+    def __init__(
+        self, model: CausalLM, prompts: Sequence[Prompt], mode: ExecutionMode, device: torch.device
+    ) -> None:
+        self.model, self.mode, self.device = model, mode, device
+        self.sequences = [prompt.tokens.tolist() for prompt in prompts]
+
+    def start(self) -> Tensor:
+        # A supervised placeholder at the end asks for the hidden state of the token before it.
+        documents = [document([*tokens, 0], [False] * len(tokens) + [True]) for tokens in self.sequences]
+        batch = Batch.of(documents, self.device)
+        return self.model.hidden_states(batch, batch.layout(PackedAttention(batch.lengths)), self.mode)
+
+    def keep(self, slots: list[int]) -> None:
+        self.sequences = [self.sequences[slot] for slot in slots]
+
+    def append(self, tokens: Tensor) -> Tensor:
+        for sequence, token in zip(self.sequences, tokens.tolist(), strict=True):
+            sequence.append(token)
+        return self.start()

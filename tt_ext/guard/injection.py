@@ -14,8 +14,10 @@ from tt_ext.config.schema import Injection
 from tt_ext.data.batch import Batch
 from tt_ext.data.loader import Microbatches
 from tt_ext.distributed import shards
+from tt_ext.errors import UserError
 from tt_ext.guard.gradients import local_gradients
 from tt_ext.guard.hooks import StepHook
+from tt_ext.guard.tracing import map_hidden_states
 from tt_ext.models.interface import CausalLM
 
 _SPIKE = 1e4
@@ -35,6 +37,11 @@ class FaultInjector(StepHook):
         if plan.fault == "teacher_nan" and teacher is not None:
             teacher.blocks()[0].register_forward_hook(self._corrupt_output)
         elif plan.fault == "fast_attention":
+            if not student.spec.can_pack:
+                raise UserError(
+                    "guard.inject.fault is fast_attention, but the student runs each document apart, with "
+                    "transformers' own attention. Choose another fault."
+                )
             student.attention = self._corrupted_attention(student.attention)
         else:
             student.blocks()[-1].register_forward_hook(self._corrupt_output)
@@ -79,11 +86,18 @@ class FaultInjector(StepHook):
     def _is_due(self, step: int, rank: int) -> bool:
         return rank == self.plan.rank and 0 <= step - self.plan.step < self.plan.steps
 
-    def _corrupt_output(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    def _corrupt_output(self, _module: nn.Module, _args: Any, output: Any) -> Any:
+        return map_hidden_states(self._corrupt_hidden_states, output)
+
+    def _corrupt_hidden_states(self, output: Tensor) -> Tensor:
         if self._fault in ("teacher_nan", "student_nan", "one_off"):
             return output * torch.nan
         if self._fault in ("backward_nan", "spike"):
             return _ScaleGradient.apply(output, _SPIKE if self._fault == "spike" else torch.nan)
+        if self._fault == "poisoned_document" and (rows := self._batch.running_rows):
+            origins = [None if number is None else self._batch.documents[number].origin for number in rows]
+            factors = output.new_tensor([torch.nan if origin in self.poisoned else 1 for origin in origins])
+            return output * factors[:, None, None]
         if self._fault == "poisoned_document" and self._batch.documents:
             factors = output.new_full((output.shape[1], 1), torch.nan)
             by_document = self._batch.expand_index.split(self._batch.lengths)

@@ -1,13 +1,11 @@
 """Finds the first module that makes a non-finite value, forward or backward. For bad steps only: it syncs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from tt_ext.data.batch import Batch
@@ -58,56 +56,79 @@ class Tracer(StepHook):
                 for name, module in root.named_modules():
                     if isinstance(module, nn.Identity):
                         continue  # It would take the blame for its parent.
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, model, name)))
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, model, name), with_kwargs=True)
+                    )
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, model, name)))
             yield
 
-    def _enter(self, model: str, name: str, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not args or not isinstance(args[0], Tensor):
-            return args
+    def _enter(
+        self, model: str, name: str, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        hidden = args[0] if args else kwargs.get("hidden_states")  # transformers often passes it by keyword.
+        if not isinstance(hidden, Tensor):
+            return None
         # No module's output was bad, so the fault lies in what the parent does between them.
-        self._check(args[0], model, _parent(name), "forward")
-        if not args[0].requires_grad:
-            return args
-        own = args[0].view_as(args[0])  # Its gradient is this module's share alone.
-        own.register_hook(lambda gradient: self._check(gradient, model, name, "backward"))
-        return tuple(own if argument is args[0] else argument for argument in args)
+        self._checker(model, _parent(name), "forward")(hidden)
+        if not hidden.requires_grad:
+            return None
+        own = hidden.view_as(hidden)  # Its gradient is this module's share alone.
+        own.register_hook(self._checker(model, name, "backward"))
+        return (
+            tuple(own if value is hidden else value for value in args),
+            {key: own if value is hidden else value for key, value in kwargs.items()},
+        )
 
     def _leave(self, model: str, name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            self._check(output, model, name, "forward")
-            if output.requires_grad:
-                output = (
-                    output.clone()
+        def watch(hidden: Tensor) -> Tensor:
+            self._checker(model, name, "forward")(hidden)
+            if hidden.requires_grad:
+                hidden = (
+                    hidden.clone()
                 )  # Nested modules return one tensor, and the outer must be asked first.
-                output.register_hook(lambda gradient: self._check(gradient, model, _parent(name), "backward"))
-        return output
+                hidden.register_hook(self._checker(model, _parent(name), "backward"))
+            return hidden
 
-    def _check(self, tensor: Tensor, model: str, module: str, direction: Any) -> None:
-        if self.first is None and tensor.is_floating_point() and not is_finite(tensor.detach()):
-            # The head is a function, not a module, when it is tied.
-            name = module.replace("output.linear", "output") or "loss"
-            self.first = FirstBadModule(model, name, direction, self.rank, self._documents(tensor))
+        return map_hidden_states(watch, output)
 
-    def _documents(self, tensor: Tensor) -> list[str]:
+    def _checker(self, model: str, module: str, direction: Any) -> Callable[[Tensor | None], None]:
+        rows = list(self.batch.running_rows)  # Copied now: it has changed by the time of the backward pass.
+
+        def check(tensor: Tensor | None) -> None:
+            if self.first is not None or tensor is None or not tensor.is_floating_point():
+                return
+            if not is_finite(tensor.detach()):
+                # The head is a function, not a module, when it is tied.
+                name = module.replace("output.linear", "output") or "loss"
+                self.first = FirstBadModule(model, name, direction, self.rank, self._documents(tensor, rows))
+
+        return check
+
+    def _documents(self, tensor: Tensor, rows: list[int | None]) -> list[str]:
         batch = self.batch
-        if tensor.shape[:2] != batch.tokens.shape or not batch.documents:
+        if tensor.dim() < 3 or not batch.documents:
             return []
-        places = (
-            torch.isfinite(tensor[0])
-            .flatten(1)
-            .all(1)[batch.expand_index]
-            .logical_not()
-            .nonzero()[:, 0]
-            .cpu()
-            .numpy()
-        )
-        touched = np.unique(np.searchsorted(np.cumsum(batch.lengths), places, side="right"))
+        is_bad = ~tensor.isfinite().flatten(2).all(2)
+        if rows and len(rows) == len(tensor):
+            bad_rows = zip(rows, is_bad.any(1).tolist(), strict=True)
+            touched = sorted(number for number, bad in bad_rows if bad and number is not None)
+        elif not rows and is_bad.shape == batch.tokens.shape:
+            by_document = is_bad[0, batch.expand_index].split(batch.lengths)
+            touched = [number for number, bad in enumerate(by_document) if bad.any()]
+        else:
+            return []
         return (
             [batch.documents[number].origin for number in touched]
             if len(touched) < len(batch.lengths)
             else []
         )
+
+
+def map_hidden_states(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """A module returns its hidden states alone, or as the first item of a tuple."""
+    if type(output) in (tuple, list) and output and isinstance(output[0], Tensor):
+        return type(output)([change(output[0]), *output[1:]])
+    return change(output) if isinstance(output, Tensor) else output
 
 
 def _parent(name: str) -> str:

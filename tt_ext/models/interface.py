@@ -114,6 +114,13 @@ class CausalLM(Protocol):
         """Writes final/ and adapter/, and returns the folders. Every rank calls it."""
 
 
+class MixtureOfExperts(CausalLM, Protocol):
+    """A student whose `spec.router_loss_coef` is set."""
+
+    def take_router_loss(self) -> Tensor | None:
+        """transformers' `aux_loss` over all tokens of the last `hidden_states`. None if it had no document."""
+
+
 def forward(model: CausalLM, batch: Batch, mode: ExecutionMode) -> HiddenStates:
     backend = model.attention if mode.fast_attention else PackedAttention
     hidden = model.hidden_states(batch, batch.layout(backend(batch.lengths)), mode)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,13 +22,14 @@ from tt_ext.config.schema import Config
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:
     """Each block's `forward` gains an argument `compiled`, with which the guard can still run it eagerly."""
+    for block in blocks:
+        block.forward = _switchable(block.forward, compiled(block.forward))
+
+
+def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     # A graph is needed for each model, for training and validation, and for a first block whose input has no gradient.
     allow_recompiles(32)
-    backend = os.environ.get("TORCH_COMPILE_BACKEND", "inductor")
-    for block in blocks:
-        block.forward = _switchable(
-            block.forward, torch.compile(block.forward, backend=backend, dynamic=True)
-        )
+    return torch.compile(forward, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"), dynamic=True)
 
 
 def _switchable(eager: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,6 +55,13 @@ def shard(
     for unit in units:
         fully_shard(unit, reshard_after_forward=config.fsdp_reshard_after_forward, **options)
     fully_shard(root, reshard_after_forward=False, **options)
+
+
+def offloading_activations(config: Config, device: torch.device) -> AbstractContextManager[Any]:
+    """Around a checkpointed block, whose inputs are all that it saves."""
+    if not config.enable_activation_offloading:
+        return nullcontext()
+    return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
 
 
 @contextmanager

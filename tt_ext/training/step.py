@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 import xxhash
@@ -13,7 +14,7 @@ from tt_ext.data.loader import Microbatches
 from tt_ext.guard.gradients import local_gradients, squared_norm
 from tt_ext.guard.health import StepMetrics
 from tt_ext.losses.objective import LossOutput, LossWeights
-from tt_ext.models.interface import forward
+from tt_ext.models.interface import MixtureOfExperts, forward
 from tt_ext.training.setup import Run
 from tt_ext.utils.execution_mode import ExecutionMode
 
@@ -62,7 +63,11 @@ class TrainingStep:
         means = {name: total / self.tokens for name, total in zip(self.local_terms, sums, strict=True)}
         class_loss, kd_loss = means["class_loss"] if self.has_labels else 0.0, means["kd_loss"]
         loss = self.weights.class_loss * class_loss + self.weights.kd_loss * kd_loss
-        return StepMetrics(loss, class_loss, kd_loss, math.sqrt(squares), self.tokens)
+        if (coef := self.run.student.spec.router_loss_coef) is not None:
+            loss += coef * means["router_loss"]
+        return StepMetrics(
+            loss, class_loss, kd_loss, math.sqrt(squares), self.tokens, means.get("router_loss")
+        )
 
     def accumulate_gradients(self, mode: ExecutionMode, loss_scale: float = 1.0) -> None:
         """It reads no tensor's value, so the planner can run it on fake tensors."""
@@ -75,6 +80,10 @@ class TrainingStep:
         for batch, is_last in self._batches():
             student.set_gradient_sync(is_last)
             output = compute_loss(run, batch, mode, weights)
+            if (coef := student.spec.router_loss_coef) is not None:
+                output = _with_router_loss(
+                    output, cast(MixtureOfExperts, student), len(batch.targets), scale * coef
+                )
             output.loss.backward()
             self.local_terms = {name: self.local_terms.get(name, 0) + x for name, x in output.terms.items()}
             for hook in self.hooks:
@@ -88,7 +97,8 @@ class TrainingStep:
         for rank, microbatches in self.by_rank.items():
             # Dropout depends on this seed alone, so a rerun, a resume and a replay need no saved RNG state.
             torch.manual_seed(seed_of(run.seed, self.number, rank))
-            if run.gpu is None and run.world.mesh is None:
+            # A router loss is not a sum over tokens, so it would change if the micro-batch were split.
+            if run.gpu is None and run.world.mesh is None and run.student.spec.router_loss_coef is None:
                 microbatches = [
                     part for documents in microbatches for part in in_parts(documents, _CPU_TOKENS)
                 ]
@@ -97,6 +107,15 @@ class TrainingStep:
                 for hook in self.hooks:
                     hook.before_batch(self.number, rank, batch)
                 yield batch, index == len(microbatches)
+
+
+def _with_router_loss(
+    output: LossOutput, student: MixtureOfExperts, tokens: int, weight: float
+) -> LossOutput:
+    """Each micro-batch's router loss counts once for each of its supervised tokens, as the other terms do."""
+    router_loss = student.take_router_loss()
+    total = output.loss.new_zeros(()) if router_loss is None else tokens * router_loss
+    return LossOutput(output.loss + weight * total, output.terms | {"router_loss": total.detach().double()})
 
 
 def count_tokens(microbatches: Microbatches) -> int:

@@ -1,0 +1,1 @@
+"""`CausalLM` on transformers' own modules."""

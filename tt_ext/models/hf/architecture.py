@@ -1,0 +1,244 @@
+"""From config.json to transformers' model on the meta device, and what can be read off that model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tt_ext.attention.candidates import AttentionSpec
+from tt_ext.errors import UserError
+from tt_ext.utils.files import read_json
+
+# Past the length in one of these fields, a model attends in another way, which a short probe cannot see.
+_LENGTH_LIMITS = ("attention_chunk_size", "index_topk", "keep_window_size")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_NOT_A_CAUSAL_LM = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice", "RewardModel")
+# Fields of config.json that do not change what the trained tensors mean.
+_NOT_IN_IDENTITY = (
+    "_name_or_path",
+    "_token_id",
+    "architectures",
+    "auto_map",
+    "drop",
+    "dropout",
+    "dtype",
+    "initializer_range",
+    "output_router_logits",
+    "transformers_version",
+    "use_cache",
+)
+
+
+def read_config(folder: Path, label: str) -> Any:
+    """Only classes that transformers itself ships are used, so code in the checkpoint never runs."""
+    fields = read_json(folder / "config.json")
+    model_type = fields.get("model_type") if isinstance(fields, dict) else None
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        needs_code = isinstance(fields, dict) and "auto_map" in fields
+        code = " It needs the code in its own folder, which tt_ext never runs." if needs_code else ""
+        raise UserError(
+            f"{label}: config.json has model_type = {model_type!r}, for which transformers has no causal "
+            f"language model.{code} Use another checkpoint, or upgrade transformers if the model is new."
+        )
+    if other := [name for name in fields.get("architectures") or () if name.endswith(_NOT_A_CAUSAL_LM)]:
+        raise UserError(
+            f"{label}: config.json has architectures = {other}, which does not predict the next token. "
+            "Use a causal language model's checkpoint."
+        )
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(dict(fields))
+    except Exception as error:  # Its validators raise types of their own.
+        raise UserError(
+            f"{label}: transformers refuses its config.json: {in_one_line(error)}. Restore the file."
+        ) from error
+
+
+def build_on_meta(config: Any, dtype: torch.dtype, label: str) -> Any:
+    """Buffers that checkpoints do not store, such as RoPE frequencies, get their values on the CPU."""
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+            )
+        # from_pretrained does the same. The parameters are on the meta device, so initialising them is free.
+        for name, buffer in list(model.named_non_persistent_buffers()):
+            set_tensor(model, name, torch.empty_like(buffer, device="cpu"))
+        with torch.random.fork_rng(devices=[]):
+            model.initialize_weights()
+    except Exception as error:
+        raise UserError(
+            f"{label}: transformers cannot build this model: {in_one_line(error)}. Check its config.json."
+        ) from error
+    if not isinstance(model.get_output_embeddings(), nn.Linear):
+        raise UserError(
+            f"{label}: {type(model).__name__} has no single linear head over its vocabulary, which "
+            "distillation needs. Use another model."
+        )
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and stays_fp32(model, name, dtype):
+            tensor.data = tensor.data.float()
+    return model
+
+
+def stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether transformers keeps this tensor in fp32 when it loads the model in `dtype`."""
+    parts = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        parts += model._keep_in_fp32_modules or ()
+    return any(part in name for part in parts)
+
+
+def embedding_and_head_names(model: Any) -> tuple[str, str]:
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def untie_head(model: Any) -> None:
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
+    model.config.tie_word_embeddings = False
+
+
+def drop_other_modalities(model: Any) -> None:
+    """Removes the vision and audio towers, and freezes what joins them to the text model."""
+    text_config, embeddings = text_config_of(model), model.get_input_embeddings()
+    if text_config is model.config:
+        return
+    for name, module in list(model.named_modules()):
+        is_tower = isinstance(module, PreTrainedModel) and module.config is not text_config
+        if is_tower and embeddings not in module.modules() and module in model.modules():
+            model.set_submodule(name, nn.Module())
+    text_models = [m for m in model.modules() if isinstance(m, PreTrainedModel) and m.config is text_config]
+    if text_models:
+        used = {p for part in (text_models[0], model.get_output_embeddings()) for p in part.parameters()}
+        for parameter in set(model.parameters()) - used:
+            parameter.requires_grad_(False)
+
+
+def text_config_of(model: Any) -> Any:
+    return getattr(model.config, "text_config", None) or model.config
+
+
+def find_blocks(model: Any) -> dict[str, nn.Module]:
+    """The decoder layers, by name."""
+    classes = set(model._no_split_modules or ())
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+    blocks: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_block = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in classes
+        is_outermost = not name.startswith(tuple(f"{outer}." for outer in blocks))
+        if is_block and is_outermost and name.rpartition(".")[0] in lists:
+            blocks[name] = module
+    if blocks or not lists:
+        return blocks
+    largest = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+    return {f"{largest}.{number}": block for number, block in enumerate(lists[largest])}
+
+
+def attention_spec(model: Any, dtype: torch.dtype, backward: bool) -> AttentionSpec:
+    config = text_config_of(model)
+    num_heads = _number(config, "num_attention_heads") or 1
+    head_dim = (
+        _number(config, "qk_head_dim", "head_dim") or model.get_output_embeddings().in_features // num_heads
+    )
+    return AttentionSpec(
+        num_heads,
+        _number(config, "num_key_value_heads") or num_heads,
+        head_dim,
+        dtype,
+        backward,
+        window=_number(config, "sliding_window"),
+        soft_cap=getattr(_layer_configs(config)[0], "attn_logit_softcapping", None),
+        has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
+    )
+
+
+def max_positions(model: Any) -> tuple[int, bool]:
+    """The context length, and whether the model has a table of positions that ends there."""
+    config = text_config_of(model)
+    limit = _number(config, "max_position_embeddings", "max_seq_len", "max_target_positions")
+    has_rope = bool(_rope_settings(config))
+    return limit or 2**20, limit is not None and not has_rope
+
+
+def max_packed_length(model: Any) -> int | None:
+    """The longest document whose result does not depend on how long its neighbours in a batch are."""
+    config = text_config_of(model)
+    limits = [_number(config, field) for field in _LENGTH_LIMITS]
+    for rope in _rope_settings(config):
+        # These two choose their frequencies by the largest position in the batch.
+        if "dynamic" in rope["rope_type"]:
+            limits.append(config.max_position_embeddings)
+        if rope["rope_type"] == "longrope" or "long_mscale" in rope:
+            limits.append(rope["original_max_position_embeddings"])
+    return min(filter(None, limits), default=None)
+
+
+def known_packing_obstacle(model: Any) -> str | None:
+    """What the probe cannot find, because it shows only far into a packed sequence."""
+    if getattr(text_config_of(model), "attn_temperature_tuning", False):
+        return "it scales queries by their index in the sequence"
+    return None
+
+
+def seems_to_pack(model: Any) -> bool:
+    """An estimate from the config alone, for the planner."""
+    layer_types = set(getattr(text_config_of(model), "layer_types", None) or ())
+    has_convolution = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    is_plain = model._supports_attention_backend and not has_convolution
+    return is_plain and layer_types <= _ATTENTION_LAYERS and known_packing_obstacle(model) is None
+
+
+def router_loss_coef(model: Any) -> float | None:
+    """None if transformers adds no router loss for this model, as for those that balance experts with a bias."""
+    coef = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", None)
+    # Some families have a variant without experts, in which the coefficient is still set.
+    has_router = any(
+        {"router", "gate", "router_gate", "experts"} & set(name.split("."))
+        for name, _ in model.named_modules()
+    )
+    return coef if coef and has_router else None
+
+
+def config_identity(folder: Path) -> dict[str, Any]:
+    """From the file, because the defaults that transformers adds change with its version."""
+    fields = read_json(folder / "config.json")
+    fields |= fields.pop("text_config", None) or {}
+    return {
+        f"config.json: {name}": value for name, value in fields.items() if not name.endswith(_NOT_IN_IDENTITY)
+    }
+
+
+def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, tensor)
+
+
+def in_one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(".: ")
+
+
+def _number(config: Any, *fields: str) -> int | None:
+    """The first of these fields that holds a positive integer, in the first layer that has one."""
+    values = (getattr(layer, field, None) for field in fields for layer in _layer_configs(config))
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    """One for the whole model, or one for each layer type."""
+    ropes = [getattr(layer, "rope_parameters", None) or {} for layer in _layer_configs(config)]
+    candidates = [each for rope in ropes for each in (rope, *rope.values())]
+    return [each for each in candidates if isinstance(each, dict) and "rope_type" in each]
+
+
+def _layer_configs(config: Any) -> list[Any]:
+    """Where layers differ in a field, transformers refuses to read it from the whole model's config."""
+    return list(config.per_layer_config) if config.is_heterogeneous else [config]

@@ -1,0 +1,173 @@
+"""Maps a checkpoint's tensors to the model's, with transformers' own renamings and conversions."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from tt_ext.errors import UserError
+from tt_ext.models.hf.architecture import in_one_line, text_config_of
+from tt_ext.models.weights import Shape, Weights
+
+_HINT = "The model's settings and its weights do not belong together: check both, or download again."
+_BLOCK_ROWS = 8192
+
+
+@dataclass(eq=False)
+class Source:
+    """Stored tensors that become model tensors together, such as one layer's experts. Most are one to one."""
+
+    first_name: str
+    converter: Any  # None if the tensor is only renamed
+    stored: list[tuple[str, str | None]] = field(
+        default_factory=list
+    )  # each with the pattern that it matched
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of the model's tensors that they give
+
+
+class Checkpoint:
+    """Build it before the model is changed in any way. It opens the files only when `sources` is first used."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        self.model, self.weights = model, weights
+        self._transforms = get_model_conversion_mapping(model)
+        state = model.state_dict(keep_vars=True)
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        by_tensor: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            by_tensor.setdefault(id(tensor), []).append(name)
+        self._tied_names = {name: by_tensor[id(tensor)] for name, tensor in state.items()}
+        self._last_converted: tuple[Source, dict[str, Tensor]] | None = None
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Source]:
+        """By the name of the model's tensor."""
+        renamings = [each for each in self._transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in self._transforms if isinstance(each, WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        context = (self.model.base_model_prefix, self._shapes)
+        by_first_name: dict[str, Source] = {}
+        for stored in sorted(self.weights.shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(stored, renamings, converters, *context)
+            if name not in self._shapes and stored in self._shapes:
+                name, pattern = stored, None
+            if name in self._shapes:
+                source = by_first_name.setdefault(name, Source(name, by_pattern.get(pattern)))
+                source.stored.append((stored, pattern))
+        for source in by_first_name.values():
+            empty = self._convert(source, lambda name: torch.empty(self.weights.shapes[name], device="meta"))
+            source.shapes = {name: tuple(tensor.shape) for name, tensor in empty.items()}
+        return {name: source for source in by_first_name.values() for name in source.shapes}
+
+    def stored_as(self, name: str) -> str | None:
+        """The model's name under which the checkpoint has this tensor: its own, or that of one tied to it."""
+        return next((each for each in (name, *self._tied_names.get(name, ())) if each in self.sources), None)
+
+    def check(self, names: Iterable[str], block_names: Iterable[str]) -> None:
+        """Refuses a checkpoint that lacks one of `names`, or that has weights of a layer which the model lacks."""
+        label = self.weights.label
+        for name in names:
+            if (stored_as := self.stored_as(name)) is None:
+                raise UserError(f"{label} has no tensor {name}. {_HINT}")
+            if (shape := self.sources[stored_as].shapes[stored_as]) != self._shapes[name]:
+                raise UserError(f"{label}: {name} has shape {shape}, not {self._shapes[name]}. {_HINT}")
+        lists = {name.rpartition(".")[0] for name in block_names}
+        used = [
+            stored
+            for name, source in self.sources.items()
+            for stored, _ in source.stored
+            if _starts(name, lists)
+        ]
+        stored_lists = {re.split(r"\.\d+\.", stored)[0] for stored in used}
+        for stored in self.unused(self.sources):
+            is_weight = stored.endswith(".weight") or len(self.weights.shapes[stored]) in (1, 3)
+            if is_weight and _starts(stored, stored_lists) and not self._is_spare(stored):
+                raise UserError(f"{label} has a tensor {stored} that the model has no place for. {_HINT}")
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that give none of `names`."""
+        used = {stored for name in names if name in self.sources for stored, _ in self.sources[name].stored}
+        return sorted(self.weights.shapes.keys() - used)
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """A slice of dim 0. A tensor that needs a conversion is read whole, so one layer's experts at most."""
+        name = self.stored_as(name) or name
+        source = self.sources[name]
+        if source.converter is None:
+            return self.weights.read(source.stored[0][0], rows)
+        if self._last_converted is None or self._last_converted[0] is not source:
+            self._last_converted = None  # Frees the last one first.
+            self._last_converted = source, self._convert(source, self.weights.read)
+        return self._last_converted[1][name][rows]
+
+    def release(self) -> None:
+        self._last_converted = None
+
+    def differ(self, one: str, other: str) -> bool:
+        """Whether both are stored, with different values."""
+        if one not in self.sources or other not in self.sources:
+            return False
+        blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, self._shapes[one][0], _BLOCK_ROWS)]
+        return not all(torch.equal(self.read(one, rows), self.read(other, rows)) for rows in blocks)
+
+    def to_stored(self, source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From the model's tensors that `source` gives, back to the checkpoint's names and layout."""
+        if source.converter is None:
+            return {source.stored[0][0]: tensors[source.first_name]}
+        # from_pretrained leaves these on the model, for save_pretrained to reverse.
+        self.model._weight_conversions = [each for each in self._transforms if each.was_used()]
+        return revert_weight_conversion(self.model, dict(tensors))
+
+    def _convert(self, source: Source, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if source.converter is None:
+            return {source.first_name: read(source.stored[0][0])}
+        converter = copy.deepcopy(source.converter)
+        for stored, pattern in source.stored:
+            converter.add_tensor(source.first_name, stored, pattern, read(stored))
+        try:
+            converted = converter.convert(source.first_name, model=self._as_built(), config=self.model.config)
+        except Exception as error:
+            raise UserError(
+                f"{self.weights.label}: cannot assemble {source.first_name} ({in_one_line(error)}). {_HINT}"
+            ) from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+    def _as_built(self) -> Any:
+        """Some conversions look at the shape of the model's parameter, which quantization has changed since."""
+
+        def get_parameter(name: str) -> Tensor:
+            return torch.empty(self._shapes[name], device="meta")
+
+        return SimpleNamespace(
+            config=self.model.config,
+            get_parameter=get_parameter,
+            get_parameter_or_buffer=get_parameter,
+            get_submodule=self.model.get_submodule,
+        )
+
+    def _is_spare(self, stored: str) -> bool:
+        """Whether it is a tensor that transformers expects not to use, such as a multi-token prediction layer."""
+        config = text_config_of(self.model)
+        patterns = [r"inv_freq$", *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        for number in range(getattr(config, "num_nextn_predict_layers", None) or 0):
+            patterns.append(rf"\.layers\.{config.num_hidden_layers + number}\.")
+        names = (stored, stored.replace("language_model.", ""))
+        return any(re.search(pattern, name) for pattern in patterns for name in names)
+
+
+def _starts(name: str, modules: Iterable[str]) -> bool:
+    return name.startswith(tuple(f"{module}." for module in modules))

@@ -1,0 +1,82 @@
+"""Fills a model on the meta device with its weights. Each rank keeps only its own shard."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tt_ext.distributed import shards
+from tt_ext.errors import UserError
+from tt_ext.models.adapters import AttachedAdapter
+from tt_ext.models.hf.architecture import set_tensor
+from tt_ext.models.hf.checkpoint import Checkpoint
+from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
+from tt_ext.models.quantize import quantizer_of
+from tt_ext.utils.tensors import is_finite
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, adapter: AttachedAdapter | None) -> None:
+        self.checkpoint, self.model, self.adapter = checkpoint, checkpoint.model, adapter
+
+    def load(self, device: torch.device, buffer_device: torch.device, seed: int) -> None:
+        assign_parameters(self.model, lambda name, _: self._initial_shard(name, device, seed))
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            if buffer.is_meta:
+                set_tensor(
+                    self.model, name, self.checkpoint.read(name).to(buffer_device, buffer.dtype, copy=True)
+                )
+        self._finish()
+
+    def reset(self, trainable: dict[str, nn.Parameter], seed: int) -> None:
+        for name, parameter in trainable.items():
+            shard = shards.local(parameter)
+            shard.copy_(self._initial_shard(name, shard.device, seed))
+        self._finish()
+
+    def _finish(self) -> None:
+        self.checkpoint.release()
+        if self.adapter is None:  # A PEFT adapter has its own magnitudes.
+            init_dora_magnitudes(self.model)
+
+    def _initial_shard(self, name: str, device: torch.device, seed: int) -> Tensor:
+        parameter = self.model.get_parameter(name)
+        rows = shards.local_rows(parameter)
+        if is_adapter(name) and not (self.adapter and self.adapter.has(name)):
+            return initial_value(name, parameter.shape, seed)[rows].to(device, parameter.dtype, copy=True)
+        if (quantizer := quantizer_of(self.model, name)) is not None:
+            return quantizer.pack(self._read(name, rows, torch.float32, device))
+        return self._read(name, rows, parameter.dtype, device)
+
+    def _read(self, name: str, rows: slice, dtype: torch.dtype, device: torch.device) -> Tensor:
+        read_base, label = partial(self.checkpoint.read, name), self.checkpoint.weights.label
+        stored = read_base(rows) if self.adapter is None else self.adapter.value(name, rows, read_base)
+        value = stored.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        if value.is_floating_point() and not is_finite(value):
+            if is_finite(stored):
+                raise UserError(f"{label}: {name} is too large for {dtype}. Use dtype=bf16 or fp32.")
+            raise UserError(
+                f"{label}: the tensor {name} holds NaN or infinity. "
+                "Use an earlier checkpoint of this model, or download it again."
+            )
+        return value
+
+
+def assign_parameters(model: nn.Module, local_shard: Callable[[str, Tensor], Tensor]) -> None:
+    """Replaces each parameter, and keeps tied ones tied."""
+    new = {
+        parameter: nn.Parameter(
+            shards.sharded_like(parameter, local_shard(name, parameter)), parameter.requires_grad
+        )
+        for name, parameter in model.named_parameters()
+    }
+    state = {name: new[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    model.load_state_dict(state, strict=False, assign=True)
+
+
+def place_buffers(model: nn.Module, device: torch.device) -> None:
+    """Those that the checkpoint stores are still on the meta device, and are left there."""
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if not buffer.is_meta:
+            set_tensor(model, name, buffer.to(device))

@@ -1,0 +1,84 @@
+"""Turns a micro-batch into forward passes: one packed sequence, or rows that each hold one document."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.data.batch import Batch
+from tt_ext.data.samples import Document
+
+_MAX_PADDING = 0.2  # of a pass's tokens
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of the model. Its indices count the tokens of all rows, one row after another."""
+
+    tokens: Tensor  # [rows, s]
+    output_indices: Tensor  # the tokens whose hidden states are wanted
+    real_indices: Tensor  # where each token of each document is: no padding, and shared prefixes repeated
+    positions: Tensor | None = None  # [1, s], for a packed sequence
+    attention: PackedAttention | None = None  # for a packed sequence
+    announced: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while the pass runs
+
+
+def packed_pass(batch: Batch, attention: PackedAttention) -> Pass:
+    return Pass(batch.tokens, batch.loss_indices, batch.expand_index, batch.positions, attention)
+
+
+def group_by_length(lengths: Sequence[int], max_padded_length: int | None) -> list[list[int]]:
+    """Documents of similar length share a pass. One longer than `max_padded_length` has its own."""
+    groups: list[list[int]] = []
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        if groups:
+            widened = [lengths[member] for member in (*groups[-1], number)]
+            may_pad = max_padded_length is None or widened[0] <= max_padded_length
+            if may_pad and sum(widened) >= (1 - _MAX_PADDING) * widened[0] * len(widened):
+                groups[-1].append(number)
+                continue
+        groups.append([number])
+    return groups
+
+
+def padded_pass(
+    documents: Sequence[Document],
+    group: Sequence[int],
+    device: torch.device,
+    running_rows: list[int | None] | None = None,
+) -> Pass:
+    """Padding is on the right, where a causal model needs no mask for it. An empty group gives no output."""
+    width = max((len(documents[number].tokens) for number in group), default=2)
+    tokens = np.zeros((max(1, len(group)), width), np.int64)
+    is_real, is_output = np.zeros_like(tokens, bool), np.zeros_like(tokens, bool)
+    for row, number in enumerate(group):
+        doc = documents[number]
+        tokens[row, : len(doc.tokens)] = doc.tokens
+        is_real[row, : len(doc.tokens)] = True
+        is_output[row, : len(doc.tokens) - 1] = doc.supervised[1:]
+    arrays = (tokens, np.flatnonzero(is_output), np.flatnonzero(is_real))
+    on_device = [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+    rows = [] if running_rows is None else running_rows
+
+    @contextmanager
+    def announced() -> Iterator[None]:
+        rows[:] = group or [None]
+        try:
+            yield
+        finally:
+            rows.clear()
+
+    return Pass(on_device[0], on_device[1], on_device[2], announced=announced)
+
+
+def batch_order(
+    documents: Sequence[Document], groups: Sequence[Sequence[int]], device: torch.device
+) -> Tensor:
+    """The index that puts the passes' concatenated outputs in the order of the batch's targets."""
+    numbers = np.array([number for group in groups for number in group], np.int64)
+    counts = np.array([documents[number].supervised.sum() for number in numbers], np.int64)
+    return torch.from_numpy(np.argsort(np.repeat(numbers, counts), kind="stable")).to(device)

@@ -1,0 +1,204 @@
+"""Compares our ways of running a loaded model with its own eager forward pass on each document alone.
+
+It computes in fp32 whatever the weights' dtype, so that rounding cannot hide a difference. Every rank runs the
+same passes, because FSDP gathers weights in them, and all ranks take the same decisions.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.data.batch import Batch
+from tt_ext.data.samples import Document, document
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.models.hf.architecture import in_one_line, known_packing_obstacle, text_config_of
+from tt_ext.models.hf.attention import CannotPack
+from tt_ext.models.hf.backbone import Backbone, BackboneOutput, scale_and_cap
+from tt_ext.models.hf.passes import Pass, packed_pass, padded_pass
+from tt_ext.models.interface import ModelSpec
+from tt_ext.utils.execution_mode import ExecutionMode
+
+_LENGTHS = (14, 23, 17)
+_FP32_TOLERANCE, _HALF_TOLERANCE = 1e-4, 0.06  # of each token's hidden state
+# Rounding can flip a router's choice between two nearly tied experts. A real fault shows on every draw.
+_DRAWS = 3
+
+
+class ProbeResult(NamedTuple):
+    packing_obstacle: str | None
+    can_pad: bool  # whether documents may be the rows of one padded batch
+
+
+class Probe:
+    def __init__(
+        self, backbone: Backbone, spec: ModelSpec, label: str, mode: ExecutionMode, world: World
+    ) -> None:
+        """`mode` is the run's own, for a model that cannot compute in fp32."""
+        self.backbone, self.spec, self.label, self.world = backbone, spec, label, world
+        self.run_mode = replace(mode, compile=False)
+        self.mode = ExecutionMode(precision="fp32") if backbone.can_upcast else self.run_mode
+        self._references: dict[int, Tensor] = {}
+
+    def run(self) -> ProbeResult:
+        """Also sets the backbone's own attention, and the scale and soft cap of its head."""
+        backbone = self.backbone
+        self._check_that_it_runs()
+        self._measure_head()
+        if not self._passes(self._future_is_hidden):
+            raise self._refusal(
+                "it is not causal: a token's hidden state changes with the tokens after it",
+                "Use a decoder-only model; an encoder needs is_decoder = true in its config.json",
+            )
+        self._check_router_loss()
+        obstacle = known_packing_obstacle(backbone.model) or self._packing_obstacle()
+        if obstacle is None and self.spec.max_packed_length is None:
+            return ProbeResult(None, can_pad=False)
+        # SDPA has no soft cap, and short documents may not reach the cap.
+        has_sdpa = backbone.model._supports_sdpa and self.spec.attention.soft_cap is None
+        if has_sdpa and self._passes(lambda draw: self._own_attention_matches(draw, "sdpa", padded=False)):
+            backbone.own_attention = "sdpa"
+        chosen = backbone.own_attention
+        can_pad = self._passes(lambda draw: self._own_attention_matches(draw, chosen, padded=True))
+        return ProbeResult(obstacle, can_pad)
+
+    def _check_that_it_runs(self) -> None:
+        for mode in dict.fromkeys([self.mode, self.run_mode]):  # Some fused kernels take no fp32.
+            self.mode, failure = mode, None
+            try:
+                if not self._reference(0).isfinite().all():
+                    failure = "its hidden states are not finite"
+            except Exception as error:
+                failure = in_one_line(error)
+            if not (failure := next(filter(None, self.world.gather(failure)), None)):
+                return
+        raise self._refusal(f"its forward pass fails on plain token ids ({failure})")
+
+    def _measure_head(self) -> None:
+        """Gives the model known values as its head's output, and sees what logits it makes of them."""
+        backbone, tiny, huge = self.backbone, 2.0**-14, 2.0**20
+        given = torch.linspace(-60, 60, self.spec.vocab_size, device=self.world.device)
+        given[:2] = given.new_tensor([tiny, huge])
+        backbone.stand_in_logits = given
+        logits = self._run([self._alone(self._documents(0)[0])]).model_output.logits.flatten().float()
+        backbone.stand_in_logits = None
+        if logits.shape == given.shape and logits[0] > 0:
+            scale, largest = float(logits[0]) / tiny, float(logits[1])
+            soft_cap = float(f"{largest:.7g}") if largest < scale * huge / 2 else None
+            scale = 1.0 if abs(scale - 1) < 1e-6 else float(f"{scale:.7g}")
+            if torch.allclose(scale_and_cap(given, scale, soft_cap), logits, rtol=1e-5, atol=1e-6):
+                backbone.logit_scale, backbone.soft_cap = scale, soft_cap
+                return
+        raise self._refusal("it changes its head's logits by more than a scale and a soft cap")
+
+    def _check_router_loss(self) -> None:
+        if not self.backbone.has_router_loss:
+            return
+        output = self._run([self._alone(self._documents(0)[0])])
+        own = output.model_output.aux_loss
+        if output.router_loss is None or not torch.allclose(output.router_loss, own, rtol=1e-3):
+            raise self._refusal("tt_ext cannot reproduce its router loss", "It can still be the teacher")
+
+    def _future_is_hidden(self, draw: int) -> bool:
+        tokens, others = self._documents(draw)[0].tokens, self._documents(draw + _DRAWS)[0].tokens
+        kept = len(tokens) // 2
+        changed = _all_supervised(np.concatenate([tokens[:kept], others[kept:]]))
+        return self._is_close(self._run([self._alone(changed)]).hidden[:kept], self._reference(draw)[:kept])
+
+    def _packing_obstacle(self) -> str | None:
+        obstacle = None
+        try:
+            if not self._documents_are_isolated():
+                obstacle = "its layers carry state from one document into the next"
+        except CannotPack as error:
+            obstacle = str(error)
+        except Exception:  # Most often it treats our mask as a tensor.
+            obstacle = "its attention works only with transformers' own masks"
+        if obstacle := next(filter(None, self.world.gather(obstacle)), None):
+            return obstacle
+        if not self._passes(self._packing_matches):
+            return "a packed sequence does not reproduce its own forward pass"
+        return None
+
+    def _documents_are_isolated(self) -> bool:
+        """NaN in the first document reaches the second through any leak, however weak the leak is."""
+        documents = self._documents(0)[:2]
+        length = len(documents[0].tokens)
+
+        def poison(_module: torch.nn.Module, _args: object, output: Tensor) -> Tensor:
+            return output.index_fill(1, torch.arange(length, device=output.device), torch.nan)
+
+        with self.backbone.model.get_input_embeddings().register_forward_hook(poison):
+            return bool(self._run_packed(documents)[length - 1 :].isfinite().all())
+
+    def _packing_matches(self, draw: int) -> bool:
+        return self._is_close(self._run_packed(self._documents(draw)), self._reference(draw))
+
+    def _own_attention_matches(self, draw: int, implementation: str, padded: bool) -> bool:
+        documents, expected = self._documents(draw), self._reference(draw)
+        groups = [[0, 1, 2]] if padded else [[0], [1], [2]]
+        passes = [padded_pass(documents, group, self.world.device) for group in groups]
+        return self._is_close(self._run(passes, implementation).hidden, expected)
+
+    def _passes(self, test: Callable[[int], bool]) -> bool:
+        for draw in range(_DRAWS):
+            try:
+                has_passed = test(draw)
+            except Exception:  # The model does not support this way of running it.
+                has_passed = False
+            if all(self.world.gather(has_passed)):
+                return True
+        return False
+
+    def _documents(self, draw: int) -> list[Document]:
+        """Three documents of ordinary tokens. The last two share a prefix."""
+        model, spec = self.backbone.model, self.spec
+        fields = model.config.to_dict() | text_config_of(model).to_dict()
+        special = [value for name, value in fields.items() if "token_i" in name and type(value) is int]
+        ordinary = np.setdiff1d(np.arange(spec.vocab_size // 8, spec.vocab_size // 2), special)
+        longest = min(spec.max_positions, spec.max_packed_length or spec.max_positions)
+        rng = np.random.RandomState(draw)
+        rows = [rng.choice(ordinary, min(length, longest), replace=False) for length in _LENGTHS]
+        shared = len(rows[2]) // 2
+        rows[2][:shared] = rows[1][:shared]
+        return [_all_supervised(row) for row in rows]
+
+    def _reference(self, draw: int) -> Tensor:
+        if draw not in self._references:
+            self._references[draw] = self._run([self._alone(doc) for doc in self._documents(draw)]).hidden
+        return self._references[draw]
+
+    def _alone(self, doc: Document) -> Pass:
+        return padded_pass([doc], [0], self.world.device)
+
+    def _run_packed(self, documents: Sequence[Document]) -> Tensor:
+        batch = Batch.of(documents, self.world.device)
+        return self._run([packed_pass(batch, batch.layout(PackedAttention(batch.lengths)))]).hidden
+
+    def _run(self, passes: Sequence[Pass], implementation: str = "eager") -> BackboneOutput:
+        backbone, chosen = self.backbone, self.backbone.own_attention
+        backbone.own_attention = implementation
+        self.world.watchdog.progress("checking a model")
+        try:
+            return backbone(passes, self.mode)
+        finally:
+            backbone.own_attention = chosen
+
+    def _is_close(self, found: Tensor, expected: Tensor) -> bool:
+        is_fp32 = self.mode.precision == "fp32" or self.backbone.dtype == torch.float32
+        tolerance = _FP32_TOLERANCE if is_fp32 else _HALF_TOLERANCE
+        found, expected = found.float(), expected.float()
+        return bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
+
+    def _refusal(self, reason: str, hint: str = "Use another model") -> UserError:
+        name = type(self.backbone.model).__name__
+        return UserError(f"{self.label} ({name}) cannot be used, because {reason}. {hint}.")
+
+
+def _all_supervised(tokens: np.ndarray) -> Document:
+    return document(tokens, np.arange(len(tokens)) > 0)
