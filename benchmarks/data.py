@@ -40,7 +40,7 @@ if __name__ == "__main__":
     if who == "ours":
         dataset = auto_dataset(tokenizer, file, packed=True)
         packs, seconds = len(dataset), time.perf_counter() - started
-        corpus = dataset.items.corpus
+        corpus = dataset.packs.corpus
         supervised, fill = corpus.counts.supervised_tokens, corpus.lengths.sum() / packs / 2048
     else:
         layout = {"conversation_column": "messages", "conversation_style": "openai"}

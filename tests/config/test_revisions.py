@@ -16,7 +16,7 @@ OLD, NEW = "a" * 40, "b" * 40
 
 def new_process():
     hub._commits.clear()
-    hub._download.cache_clear()
+    hub.download_files.cache_clear()
 
 
 @pytest.fixture

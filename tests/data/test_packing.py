@@ -75,6 +75,6 @@ def test_rows_are_tokenised_once_until_the_file_changes(answers, tmp_path, monke
 
 def test_held_out_rows_are_not_trained_on_even_in_part(toys, tmp_path):
     file = write_lines(tmp_path / "a.jsonl", [ids(30, 3 + 30 * n) for n in range(10)])
-    parts = auto_dataset(hf_tokenizer(str(toys.student), 8), str(file)).items.corpus.hold_out(0.2)
+    parts = auto_dataset(hf_tokenizer(str(toys.student), 8), str(file)).packs.corpus.hold_out(0.2)
     trained, held = ({part[n].origin for n in range(len(part))} for part in parts)
     assert (len(trained), len(held), trained & held) == (8, 2, set())

@@ -402,7 +402,7 @@ def test_the_documents_of_a_row_are_counted_held_out_and_packed_together(tmp_pat
     rows = [[2 + n % 3, 5, 6 + n % 4] for n in range(20)] + [[30, 40]]
     job = Job([Part("rows", None, lambda: enumerate(rows, 1))], encode, None, 24, None)
     corpus = Corpus([tokenise(job, tmp_path)])
-    assert (corpus.counts.rows, corpus.counts.cut, len(corpus)) == (21, 1, 62)
+    assert (corpus.counts.rows, corpus.counts.truncated, len(corpus)) == (21, 1, 62)
     trained, held = ({part[n].origin for n in range(len(part))} for part in corpus.hold_out(0.25))
     assert (len(trained), len(held), trained & held) == (16, 5, set())
     items = PackedDataset(corpus, 24, shuffle=True)

@@ -100,10 +100,13 @@ def as_vocab_and_merges(source, folder):
 def test_other_formats_compare_with_tokenizer_json(toys, teacher, tmp_path, convert):
     (folder := tmp_path / "converted").mkdir()
     convert(toys.teacher, folder)
-    assert compare(read_vocabulary(toys.student), read_vocabulary(folder), "the student", "the teacher") == {}
+    assert (
+        compare(read_vocabulary(toys.student), read_vocabulary(folder), {"student": "a", "teacher": "b"})
+        == {}
+    )
     edit_json(teacher / "tokenizer.json", swap_two_ids)
     with pytest.raises(UserError, match="2 ids mean different things"):
-        compare(read_vocabulary(teacher), read_vocabulary(folder), "the student", "the teacher")
+        compare(read_vocabulary(teacher), read_vocabulary(folder), {"student": "a", "teacher": "b"})
 
 
 def test_sentencepiece_models(tmp_path):
@@ -114,6 +117,6 @@ def test_sentencepiece_models(tmp_path):
         )
         return read_vocabulary(prefix.with_suffix(".model"))
 
-    assert compare(trained("a"), trained("b"), "the student", "the teacher") == {}
+    assert compare(trained("a"), trained("b"), {"student": "a", "teacher": "b"}) == {}
     with pytest.raises(UserError, match="The tokenizers differ"):
-        compare(trained("a"), trained("c", model_type="bpe"), "the student", "the teacher")
+        compare(trained("a"), trained("c", model_type="bpe"), {"student": "a", "teacher": "b"})

@@ -26,6 +26,15 @@ class Choice:
         return f"{self.candidate.name}, since {self.reason}"
 
 
+class NoUsableBackend(UserError):
+    def __init__(self, backend: str, failures: str) -> None:
+        super().__init__(f"attention.backend is {backend}, but {failures}. Set it to auto.")
+        self.backend, self.failures = backend, failures
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.backend, self.failures)  # Errors are pickled on their way to other ranks.
+
+
 def choose(spec: AttentionSpec, device: torch.device, settings: AttentionConfig) -> Choice:
     """Uses no collectives, so ranks with different GPUs each choose for themselves."""
     gpu = gpu_info(device)
@@ -49,7 +58,7 @@ def choose(spec: AttentionSpec, device: torch.device, settings: AttentionConfig)
             _save_choice(file, choice, backends)
             return choice
         failures.append(f"{candidate.name} failed ({failure})")
-    raise UserError(f"attention.backend is {settings.backend}, but {'; '.join(failures)}. Set it to auto.")
+    raise NoUsableBackend(settings.backend, "; ".join(failures))
 
 
 def _load_choice(file: Path, backends: list[BackendCandidate]) -> Choice | None:

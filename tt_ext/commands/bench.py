@@ -14,7 +14,7 @@ from torchtune.modules.attention_utils import create_block_causal_mask
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate
 from tt_ext.attention.packed import repeat_key_heads
-from tt_ext.attention.selection import choose
+from tt_ext.attention.selection import NoUsableBackend, choose
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.distributed.world import pick_device
 from tt_ext.errors import UserError
@@ -74,8 +74,8 @@ def _usable_backends(spec: AttentionSpec, device: torch.device) -> list[tuple[Ba
         try:
             choice = choose(dataclasses.replace(spec, backward=on_gpu), device, settings)
             found.append((choice.candidate, on_gpu))
-        except UserError as error:
-            logger.info(f"Left out: {str(error).partition('but ')[2].rpartition('. ')[0]}.")
+        except NoUsableBackend as error:
+            logger.info(f"Left out: {error.failures}.")
     return [*found, (SDPA, True)]
 
 

@@ -38,12 +38,12 @@ class Meter(MemTracker):
         self.is_paused = False
 
     @property
-    def held(self) -> int:
+    def allocated(self) -> int:
         return self._curr_mem_snap.get(_CPU, {}).get("Total", 0)
 
     def take_peak(self) -> int:
         """The peak bytes allocated since the last call."""
-        peak, self._peak_bytes = max(self._peak_bytes, self.held), 0
+        peak, self._peak_bytes = max(self._peak_bytes, self.allocated), 0
         return peak
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,7 +55,7 @@ class Meter(MemTracker):
         return result
 
     def _update_peak_stats(self, _state: Any) -> None:
-        self._peak_bytes = max(self._peak_bytes, self.held)
+        self._peak_bytes = max(self._peak_bytes, self.allocated)
 
     def _register_global_optimizer_hook(self) -> None:
         pass

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo import callback_handler
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -18,6 +19,19 @@ def multiply_(tensors: list[Tensor], factor: float) -> None:
 def allow_recompiles(count: int) -> None:
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, count)
+
+
+def watch_compiles(on_start: Callable[[object], None], on_end: Callable[[object], None]) -> None:
+    """Does nothing if these callbacks are registered already."""
+    if on_start not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(on_start)
+        callback_handler.register_end_callback(on_end)
+
+
+def stop_watching_compiles(on_start: Callable[[object], None], on_end: Callable[[object], None]) -> None:
+    if on_start in callback_handler.start_callbacks:
+        callback_handler.remove_start_callback(on_start)
+        callback_handler.remove_end_callback(on_end)
 
 
 def allow_expanded_graph_outputs() -> None:

@@ -53,7 +53,7 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
 def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
     """How many rows were truncated, split or dropped, as one phrase for each cause."""
     kinds = {
-        f"truncated at max_seq_len {limit}": counts.cut,
+        f"truncated at max_seq_len {limit}": counts.truncated,
         f"split at max_seq_len {limit}": counts.split,
         f"dropped for being over max_seq_len {limit}": counts.too_long,
         "dropped for having no supervised token"

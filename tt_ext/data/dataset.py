@@ -69,17 +69,17 @@ class AutoDataset:
     # The rest serves only torchtune's own recipes.
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.packs)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        documents = self.items[range(len(self))[index]]
+        documents = self.packs[range(len(self))[index]]
         if self.packed:
             assert self.tokenizer.max_seq_len is not None  # See `check_packing`.
             return stock.as_pack(documents, self.tokenizer.max_seq_len, self.tokenizer.pad_id)
         return stock.as_sample(documents[0])
 
     @functools.cached_property
-    def items(self) -> PackedDataset:
+    def packs(self) -> PackedDataset:
         with tempfile.TemporaryDirectory() as scratch:  # A memory-mapped file stays readable once deleted.
             corpus = load_corpus("Data", [self.job()], Path(scratch))
         capacity = self.tokenizer.max_seq_len if self.packed else None

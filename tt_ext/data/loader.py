@@ -19,11 +19,11 @@ class Cursor:
     """The data loader's whole state, which checkpoints store."""
 
     epoch: int = 0
-    items: int = 0  # packs, or unpacked documents, consumed in this epoch
+    consumed: int = 0  # packs, or unpacked documents, in this epoch
     steps: int = 0  # taken in this epoch
 
     def to_json(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "items": self.items, "steps": self.steps}
+        return {"epoch": self.epoch, "items": self.consumed, "steps": self.steps}
 
     @classmethod
     def from_json(cls, record: dict[str, int]) -> "Cursor":
@@ -36,28 +36,28 @@ class DistributedBatchSampler:
     rank: int
     ranks: int
 
-    def microbatches(self, items: PackedDataset, numbers: Sequence[int]) -> Iterator[list[Document]]:
+    def microbatches(self, dataset: PackedDataset, numbers: Sequence[int]) -> Iterator[list[Document]]:
         """Yields this rank's micro-batches. All ranks get the same number, so the last may be empty."""
         global_batch_size = self.batch_size * self.ranks
         for start in range(0, len(numbers), global_batch_size):
             local_numbers = numbers[start : start + global_batch_size][self.rank :: self.ranks]
-            yield [doc for number in local_numbers for doc in items[number]]
+            yield [doc for number in local_numbers for doc in dataset[number]]
 
-    def all_microbatches(self, items: PackedDataset) -> Iterator[list[Document]]:
-        return self.microbatches(items, range(len(items)))
+    def all_microbatches(self, dataset: PackedDataset) -> Iterator[list[Document]]:
+        return self.microbatches(dataset, range(len(dataset)))
 
 
 class DataLoader:
     def __init__(
         self,
-        items: PackedDataset,
+        dataset: PackedDataset,
         batch_sampler: DistributedBatchSampler,
         accumulation: int,
         seed: int | None,
         steps_per_epoch: int | None,
     ) -> None:
         """Reshuffles each epoch with `seed`. None keeps the order of the data."""
-        self.items, self.batch_sampler, self.seed = items, batch_sampler, seed
+        self.dataset, self.batch_sampler, self.seed = dataset, batch_sampler, seed
         self.per_step = batch_sampler.batch_size * batch_sampler.ranks * accumulation
         self.step_limit = steps_per_epoch or math.inf
         self._order = functools.lru_cache(maxsize=1)(self._epoch_order)
@@ -66,9 +66,9 @@ class DataLoader:
         """This rank's micro-batches for the step at `cursor`, and the cursor after it."""
         if self._steps_left_in_epoch(cursor) == 0:
             cursor = Cursor(cursor.epoch + 1)
-        numbers = self._order(cursor.epoch)[cursor.items : cursor.items + self.per_step].tolist()
-        after = Cursor(cursor.epoch, cursor.items + len(numbers), cursor.steps + 1)
-        return list(self.batch_sampler.microbatches(self.items, numbers)), after
+        numbers = self._order(cursor.epoch)[cursor.consumed : cursor.consumed + self.per_step].tolist()
+        after = Cursor(cursor.epoch, cursor.consumed + len(numbers), cursor.steps + 1)
+        return list(self.batch_sampler.microbatches(self.dataset, numbers)), after
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         if cursor.epoch >= epochs:
@@ -78,9 +78,9 @@ class DataLoader:
         )
 
     def _steps_left_in_epoch(self, cursor: Cursor) -> int:
-        by_data = math.ceil((len(self.items) - cursor.items) / self.per_step)
+        by_data = math.ceil((len(self.dataset) - cursor.consumed) / self.per_step)
         return int(max(0, min(by_data, self.step_limit - cursor.steps)))
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        count = len(self.items)
+        count = len(self.dataset)
         return np.arange(count) if self.seed is None else permutation(count, self.seed, epoch)

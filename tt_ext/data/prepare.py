@@ -96,7 +96,7 @@ def _prepare(config: Config, tokenizer: Tokenizer, scratch: Path, version: int) 
         validation_packs = PackedDataset(validation, capacity, shuffle=False, keep_rows_together=version > 1)
         overlap = count_overlap(train, validation, has_own_source=isinstance(config.val_data, str))
 
-    summary: dict[str, Any] = dataclasses.asdict(train.counts) | {
+    summary: dict[str, Any] = train.counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
         "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
         "labels_version": version,

@@ -1,6 +1,5 @@
 """Tokenised documents on disk, memory-mapped, so that ranks share one copy."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,13 +18,31 @@ _FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
 _MAX_COLUMN_NAMES = 100
 
 
+# Each field of `Counts`, and its key in store.json and run.json.
+_STORED_COUNTS = {
+    "rows": "rows",
+    "chats": "chats",
+    "truncated": "cut",
+    "split": "split",
+    "too_long": "too_long",
+    "unsupervised": "unsupervised",
+    "bad": "bad",
+    "marked_bad": "marked_bad",
+    "supervised_tokens": "supervised_tokens",
+    "first_bad": "first_bad",
+    "warnings": "warnings",
+    "unread_columns": "unread_columns",
+    "notes": "notes",
+}
+
+
 @dataclass
 class Counts:
-    """What became of the rows. store.json and run.json store these fields by name."""
+    """What became of the rows."""
 
     rows: int = 0
     chats: int = 0
-    cut: int = 0  # rows truncated at max_seq_len
+    truncated: int = 0  # at max_seq_len
     split: int = 0  # rows that became several documents
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
@@ -36,6 +53,13 @@ class Counts:
     warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # warning -> row count and first row
     unread_columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # about content that is not read, such as other sheets
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for name, key in _STORED_COUNTS.items()}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Counts":
+        return cls(**{name: record[key] for name, key in _STORED_COUNTS.items()})
 
     def add_unread_columns(self, names: Sequence[str]) -> None:
         if names:
@@ -83,7 +107,7 @@ def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> 
     summary = {
         "format_version": VERSION,
         "parts": list(parts),
-        "counts": dataclasses.asdict(counts),
+        "counts": counts.to_json(),
         "id_range": [lowest, highest],
         "digest": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)),
         "bytes": {name: (folder / f"{name}.bin").stat().st_size for name in _FILES},
@@ -113,7 +137,7 @@ class TokenStore:
     def __init__(self, folder: Path) -> None:
         summary = read_json(folder / "store.json")
         self.parts: list[str] = summary["parts"]
-        self.counts = Counts(**summary["counts"])
+        self.counts = Counts.from_json(summary["counts"])
         self.id_range: list[int] = summary["id_range"]
         self.digest: str = summary["digest"]  # covers only tokens and labels, not file names
         self.tokens, self._supervised, index = (

@@ -180,7 +180,7 @@ def _apply_length_limit(
     elif overlong and rule == "split":
         counts.split += 1
     elif overlong:
-        counts.cut += 1
+        counts.truncated += 1
     return docs
 
 

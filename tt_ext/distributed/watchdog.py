@@ -15,9 +15,8 @@ from typing import NoReturn
 
 import psutil
 import torch.distributed as dist
-from torch._dynamo import callback_handler
 
-from tt_ext.compat.pytorch import collectives_started
+from tt_ext.compat.pytorch import collectives_started, stop_watching_compiles, watch_compiles
 from tt_ext.distributed.exits import print_once
 from tt_ext.distributed.heartbeats import Heartbeat, HeartbeatExchange, describe_ranks, stack_of
 from tt_ext.distributed.monitor import Monitor, dump_stacks_and_kill
@@ -78,9 +77,7 @@ class Watchdog:
         finally:
             watch.close()
             self._is_watching = False
-            if self._compile_started in callback_handler.start_callbacks:
-                callback_handler.remove_start_callback(self._compile_started)
-                callback_handler.remove_end_callback(self._compile_ended)
+            stop_watching_compiles(self._compile_started, self._compile_ended)
 
     def status(self, thread_id: int) -> tuple[int, int, str]:
         """The progress count, the count of collectives, and the label."""
@@ -91,9 +88,7 @@ class Watchdog:
 
     def _register_compile_callbacks(self) -> None:
         # Compiling counts as progress. This is checked repeatedly because torch.compiler.reset() drops callbacks.
-        if self._compile_started not in callback_handler.start_callbacks:
-            callback_handler.register_start_callback(self._compile_started)
-            callback_handler.register_end_callback(self._compile_ended)
+        watch_compiles(self._compile_started, self._compile_ended)
 
     def _compile_started(self, _arguments: object) -> None:
         self._is_compiling = True

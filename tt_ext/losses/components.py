@@ -99,10 +99,8 @@ class LogitsObjective:
                 self.kd_loss, [x[:, : self.shared_vocab_size] for x in (logits, of_teacher)], targets
             )
         sums = torch.stack([mean.double() for mean in means]) * len(targets)
-        return LossOutput(
-            weights[0] * sums[0] + weights[1] * sums[1],
-            dict(zip(LossWeights._fields, sums.detach(), strict=True)),
-        )
+        terms = {"class_loss": sums[0], "kd_loss": sums[1]}
+        return LossOutput(weights.total(terms), {name: term.detach() for name, term in terms.items()})
 
 
 def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class DistillLoss(nn.Module):
         divergence: `forward_kl` is KL(teacher || student); also `reverse_kl`, `jsd`, `tvd`.
         temperature: divides both sets of logits.
         beta: for `jsd`, the teacher's share of the mixture. 0 means forward KL and 1 reverse KL.
-        chunk_size: rows of logits that the recipe holds at once; None is 1,024 on a GPU and 256 on the CPU.
+        chunk_size: tokens whose logits the recipe holds at once; None is 1,024 on a GPU and 256 on the CPU.
         ignore_index: the label of a position that is not supervised.
         num_output_chunks: a stock recipe wants the same number here as on `loss`.
     """
@@ -85,9 +85,9 @@ def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
     """For each chunk: every model's logits as [tokens, vocab_size], then the labels as [tokens]."""
     lists = [[x] if isinstance(x, Tensor) else x for x in logits]
     is_whole = len(lists[0]) == 1
-    pieces = [labels] if is_whole else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
-    for *chunks, piece in zip(*lists, pieces, strict=True):
-        yield *(chunk.reshape(-1, chunk.shape[-1]) for chunk in chunks), piece.flatten()
+    label_chunks = [labels] if is_whole else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
+    for *chunks, label_chunk in zip(*lists, label_chunks, strict=True):
+        yield *(chunk.reshape(-1, chunk.shape[-1]) for chunk in chunks), label_chunk.flatten()
 
 
 def _real_tokens(student_vocab_size: int, teacher_vocab_size: int) -> int | None:
@@ -97,7 +97,7 @@ def _real_tokens(student_vocab_size: int, teacher_vocab_size: int) -> int | None
         REAL_TOKENS[student_vocab_size, teacher_vocab_size] = min(student_vocab_size, teacher_vocab_size)
         logger.warning(
             f"the heads have {student_vocab_size:,} and {teacher_vocab_size:,} outputs, "
-            "and the larger is cut to the smaller on trust. "
+            "and the larger one's extra outputs are dropped without a check. "
             "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
         )
     return REAL_TOKENS[student_vocab_size, teacher_vocab_size]

@@ -49,11 +49,9 @@ class FusedObjective:
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
             sums += self._chunk(student, teacher, targets, chunk, weights, gradients)
-        loss = weights[0] * sums[0] + weights[1] * sums[1]
-        return LossOutput(
-            _KnownGradients.apply(loss, gradients, *inputs) if training else loss,
-            {"class_loss": sums[0], "kd_loss": sums[1]},
-        )
+        terms = {"class_loss": sums[0], "kd_loss": sums[1]}
+        loss = weights.total(terms)
+        return LossOutput(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, terms)
 
     def _chunk(
         self,

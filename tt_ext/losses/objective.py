@@ -1,8 +1,8 @@
 """What the training step gives a loss, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -70,6 +70,10 @@ class LossWeights(NamedTuple):
 
     class_loss: float
     kd_loss: float
+
+    def total(self, terms: Mapping[str, Any]) -> Any:
+        """The weighted sum of terms that are given by name, as floats or tensors."""
+        return sum(weight * terms[name] for name, weight in self._asdict().items())
 
 
 class LossOutput(NamedTuple):

@@ -176,7 +176,9 @@ class PeftAdapter:
 
 def hub_file(source: str, revision: str | None, name: str) -> Path:
     commit = hub.resolved_revision(source, revision)
-    return (hub.model_folder(source) if commit is None else hub._download(source, commit, (name,))) / name
+    return (
+        hub.model_folder(source) if commit is None else hub.download_files(source, commit, (name,))
+    ) / name
 
 
 def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:

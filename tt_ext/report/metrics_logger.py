@@ -31,7 +31,9 @@ class MetricsLogger:
             with self._ignoring_logger_errors():
                 self.logger = components.instantiate("metric_logger", config.metric_logger)
                 self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
-        self.bar = progress("Distilling", total=total_steps, initial=step, unit="step")
+        self.bar = progress(
+            "Distilling" if config.has_teacher else "Training", total=total_steps, initial=step, unit="step"
+        )
 
     def __enter__(self) -> "MetricsLogger":
         return self

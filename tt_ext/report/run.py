@@ -51,10 +51,10 @@ class Run:
 
 def score_rows(scores: dict[str, dict[str, float | None]]) -> list[tuple[str, ...]]:
     styles = {"perplexity": ".3f", "kl": ".4f", "agreement": ".1%"}
-    return [
-        (
-            name,
-            *("not finite" if row[key] is None else format(row[key], style) for key, style in styles.items()),
-        )
-        for name, row in scores.items()
-    ]
+
+    def cell(row: dict[str, float | None], key: str) -> str:
+        if key not in row:  # A run with no teacher has only the perplexity.
+            return "-"
+        return "not finite" if row[key] is None else format(row[key], styles[key])
+
+    return [(name, *(cell(row, key) for key in styles)) for name, row in scores.items()]

@@ -35,29 +35,30 @@ class VocabMatch:
 
 
 def check_pair(
-    student: ModelProfile, teacher: ModelProfile, ours: Vocabulary | None, max_seq_len: int | None
+    student: ModelProfile, teacher: ModelProfile, student_vocab: Vocabulary | None, max_seq_len: int | None
 ) -> VocabMatch:
-    """Reads configs and tokenizer files only. `ours` is the vocabulary that the data is tokenised with."""
-    theirs = read_vocabulary(teacher.folder)
-    narrower = min(student.vocab_size, teacher.vocab_size)
-    same_width = student.vocab_size == teacher.vocab_size
-    if ours is not None and theirs is not None:
-        conflicts = compare(ours, theirs, f"the student {student.label}", f"the teacher {teacher.label}")
-        # A tiktoken file may stand alone, without the special tokens that follow its own.
-        sizes = [v.size for v in (ours, theirs) if v.special] or [narrower]
-        real = min(narrower, *sizes)
-    elif same_width:
-        logger.warning(
-            f"{(teacher if ours else student).label} has no tokenizer files, so only the sizes were compared."
+    """Reads configs and tokenizer files only. `student_vocab` is the vocabulary that the data is tokenised with."""
+    teacher_vocab = read_vocabulary(teacher.folder)
+    no_tokenizer = f"{(teacher if student_vocab else student).label} has no tokenizer files"
+    smaller_size = min(student.vocab_size, teacher.vocab_size)
+    same_size = student.vocab_size == teacher.vocab_size
+    if student_vocab is not None and teacher_vocab is not None:
+        conflicts = compare(
+            student_vocab, teacher_vocab, {"student": student.label, "teacher": teacher.label}
         )
-        conflicts, real = {}, narrower
+        # A tiktoken file may stand alone, without the special tokens that follow its own.
+        sizes = [v.size for v in (student_vocab, teacher_vocab) if v.special] or [smaller_size]
+        real = min(smaller_size, *sizes)
+    elif same_size:
+        logger.warning(f"{no_tokenizer}, so only the sizes were compared.")
+        conflicts, real = {}, smaller_size
     else:
         raise UserError(
             f"The student {student.label} has {student.vocab_size:,} output rows and the teacher {teacher.label} "
-            f"{teacher.vocab_size:,}, and {(teacher if ours else student).label} has no tokenizer files to show "
+            f"{teacher.vocab_size:,}, and {no_tokenizer} to show "
             "that the rest is padding. Download its tokenizer into that folder."
         )
-    if not same_width:
+    if not same_size:
         logger.info(
             f"Vocabulary: the same tokens, but heads of {student.vocab_size:,} (student) and "
             f"{teacher.vocab_size:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
@@ -67,57 +68,63 @@ def check_pair(
             f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_few(conflicts)}."
         )
     _warn_of_odd_pairs(student, teacher, max_seq_len)
-    return VocabMatch(None if same_width else real, real, conflicts)
+    return VocabMatch(None if same_size else real, real, conflicts)
 
 
-def compare(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str) -> dict[int, str]:
-    """Refuses different tokenizers. Returns the special or added ids that differ."""
+def compare(first: Vocabulary, second: Vocabulary, labels: dict[str, str]) -> dict[int, str]:
+    """Refuses different tokenizers. Returns the special or added ids that differ.
+
+    `labels` has each one's role, such as "student", and its source, in the order of the arguments.
+    """
+    first_role, second_role = labels
+    first_name, second_name = (f"the {role} {label}" for role, label in labels.items())
 
     def difference(number: int) -> str:
-        mine, other = (repr(v.tokens[number]) if number in v.tokens else "no token" for v in (ours, theirs))
-        return (
-            f"id {number} is {mine} to the {our_name.split()[1]} but {other} to the {their_name.split()[1]}"
+        in_first, in_second = (
+            repr(v.tokens[number]) if number in v.tokens else "no token" for v in (first, second)
         )
+        return f"id {number} is {in_first} to the {first_role} but {in_second} to the {second_role}"
 
     def is_ordinary(number: int) -> bool:
-        return any(number in v.tokens and number not in v.special for v in (ours, theirs))
+        return any(number in v.tokens and number not in v.special for v in (first, second))
 
     differing = sorted(
-        n for n in ours.tokens.keys() | theirs.tokens.keys() if ours.tokens.get(n) != theirs.tokens.get(n)
+        n for n in first.tokens.keys() | second.tokens.keys() if first.tokens.get(n) != second.tokens.get(n)
     )
     if ordinary := [number for number in differing if is_ordinary(number)]:
         raise UserError(
-            f"The tokenizers differ: {our_name} has {len(ours.tokens):,} tokens, {their_name} has "
-            f"{len(theirs.tokens):,}, and {len(ordinary):,} ids mean different things:\n"
+            f"The tokenizers differ: {first_name} has {len(first.tokens):,} tokens, {second_name} has "
+            f"{len(second.tokens):,}, and {len(ordinary):,} ids mean different things:\n"
             + "".join(f"  {difference(number)}\n" for number in ordinary[:4])
             + _HINT
         )
-    _compare_splitting(ours, theirs, our_name, their_name)
-    is_listed = all(v.special or v.kind != "tiktoken" for v in (ours, theirs))
+    _compare_splitting(first, second, first_name, second_name)
+    is_listed = all(v.special or v.kind != "tiktoken" for v in (first, second))
     return {number: difference(number) for number in differing if is_listed}
 
 
-def _compare_splitting(ours: Vocabulary, theirs: Vocabulary, our_name: str, their_name: str) -> None:
-    """By what the two do to text: files that are written differently often split alike."""
-    refusal = (
-        f"{our_name} and {their_name} have the same {len(ours.tokens):,} tokens, but split text differently"
-    )
-    comparable = type(ours.rules) is type(theirs.rules) is list or ours.kind == theirs.kind
-    same_rules = not comparable or ours.rules is None or theirs.rules is None or ours.rules == theirs.rules
-    if ours.kind != theirs.kind or ours.encode is None or theirs.encode is None:
-        if not same_rules and {ours.kind, theirs.kind} == {"tokenizer.json", "vocab.json"}:
+def _compare_splitting(first: Vocabulary, second: Vocabulary, first_name: str, second_name: str) -> None:
+    """Compares how both tokenise text, since files that are written differently often tokenise alike."""
+    refusal = f"{first_name} and {second_name} have the same {len(first.tokens):,} tokens, but split text differently"
+    comparable = type(first.rules) is type(second.rules) is list or first.kind == second.kind
+    same_rules = not comparable or first.rules is None or second.rules is None or first.rules == second.rules
+    if first.kind != second.kind or first.encode is None or second.encode is None:
+        if not same_rules and {first.kind, second.kind} == {"tokenizer.json", "vocab.json"}:
             raise UserError(f"The tokenizers differ: {refusal}: their merges are not the same.\n{_HINT}")
         return
-    for text in _probe_texts(ours, thorough=not same_rules):
-        if (mine := ours.encode(text)) != (other := theirs.encode(text)):
-            at = next((i for i, pair in enumerate(zip(mine, other, strict=False)) if pair[0] != pair[1]), 0)
+    for text in _probe_texts(first, thorough=not same_rules):
+        if (in_first := first.encode(text)) != (in_second := second.encode(text)):
+            at = next(
+                (i for i, pair in enumerate(zip(in_first, in_second, strict=False)) if pair[0] != pair[1]), 0
+            )
             shown = [
-                [v.tokens.get(n) for n in ids[at : at + 4]] for v, ids in ((ours, mine), (theirs, other))
+                [v.tokens.get(n) for n in ids[at : at + 4]]
+                for v, ids in ((first, in_first), (second, in_second))
             ]
             raise UserError(f"The tokenizers differ: {refusal}:\n  {shown[0]} against {shown[1]}\n{_HINT}")
     if not same_rules:
         logger.warning(
-            f"the merges in {ours.file} and {theirs.file} differ, though no text was found that they split apart."
+            f"the merges in {first.file} and {second.file} differ, though no text was found that shows it."
         )
 
 

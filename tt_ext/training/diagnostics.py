@@ -9,12 +9,14 @@ import torch
 
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.secrets import without_secrets
-from tt_ext.data.loader import Cursor
+from tt_ext.data.loader import Cursor, Microbatches
 from tt_ext.distributed import shards
 from tt_ext.guard import incidents
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
+from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.policy import Outcome
 from tt_ext.guard.tracing import FirstBadModule, Tracer, earliest
+from tt_ext.training.setup import Run
 from tt_ext.training.step import TrainingStep, seed_of
 from tt_ext.utils.device import versions
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -33,7 +35,21 @@ _CONSEQUENCES = {
 class DiagnosableStep(TrainingStep):
     """Implements the guard's `Step` protocol. These methods sync with the host, so only bad steps call them."""
 
-    cursor = Cursor()  # The trainer sets it. A replay has no loader.
+    def __init__(
+        self,
+        run: Run,
+        number: int,
+        by_rank: dict[int, Microbatches],
+        tokens: int,
+        has_labels: bool,
+        *,
+        cursor: Cursor | None = None,
+        extra_hooks: Sequence[StepHook] = (),
+    ) -> None:
+        """`cursor` is the data loader's position before the step. A replay has none."""
+        super().__init__(run, number, by_rank, tokens, has_labels)
+        self.cursor = cursor or Cursor()
+        self.hooks += extra_hooks
 
     def symptoms(self) -> Symptoms:
         trainable = self.run.student.trainable()

@@ -95,8 +95,9 @@ class Trainer:
         if state.step < self.total_steps:
             # An earlier evaluation.json scored weights that are about to change, so delete it.
             self.world.on_main(lambda: (self.output_dir / "evaluation.json").unlink(missing_ok=True))
+        task = f"Distilling {run.teacher.profile.label} into" if self.config.has_teacher else "Fine-tuning"
         logger.info(
-            f"Distilling {run.teacher.profile.label} into {run.student.weights.label}: "
+            f"{task} {run.student.weights.name}: "
             f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
@@ -142,11 +143,10 @@ class Trainer:
         for hook in self.run.hooks:
             microbatches = hook.before_step(number, world.rank, microbatches)
         (tokens,) = world.sum_counts([count_tokens(microbatches)])
+        by_rank = {world.rank: microbatches}
         step = DiagnosableStep(
-            self.run, number, {world.rank: microbatches}, tokens, has_labels=not is_on_policy
+            self.run, number, by_rank, tokens, not is_on_policy, cursor=state.cursor, extra_hooks=extra_hooks
         )
-        step.hooks += extra_hooks
-        step.cursor = state.cursor
 
         outcome = self.guard.run(step, self.history)  # This runs the forward and backward passes.
         if outcome.diagnosis is not None:
@@ -201,7 +201,7 @@ class Trainer:
         """The description of the run that run.json stores."""
         run = self.run
         return {
-            "student": run.student.weights.label,
+            "student": run.student.weights.name,
             "teacher": run.teacher.profile.label,
             "teacher_weights": run.teacher.fingerprint(),
             "seed": run.seed,

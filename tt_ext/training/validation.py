@@ -40,8 +40,6 @@ def mean_losses(
     class_sum, kd_sum, tokens = world.sum(totals).tolist()
     if not math.isfinite(class_sum + kd_sum) and mode != safe_mode(mode):
         return mean_losses(run, batches, safe_mode(mode), description, should_stop)
-    return {
-        "loss": ((1 - ratio) * class_sum + ratio * kd_sum) / tokens,
-        "class_loss": class_sum / tokens,
-        "kd_loss": kd_sum / tokens,
-    }
+    sums = {"class_loss": class_sum, "kd_loss": kd_sum}
+    sums = {"loss": LossWeights(class_loss=1 - ratio, kd_loss=ratio).total(sums), **sums}
+    return {name: total / tokens for name, total in sums.items()}

@@ -31,11 +31,11 @@ def model_folder(source: str, weights: bool = False, revision: str | None = None
     if commit is None:
         return Path(source).expanduser().resolve()
     if not weights:
-        return _download(source, commit, _SMALL_FILES)
-    folder = _download(source, commit, (*_SMALL_FILES, "model*.safetensors"))
+        return download_files(source, commit, _SMALL_FILES)
+    folder = download_files(source, commit, (*_SMALL_FILES, "model*.safetensors"))
     if any(folder.glob("model*.safetensors")):
         return folder
-    return _download(source, commit, (*_SMALL_FILES, "pytorch_model*.bin"))
+    return download_files(source, commit, (*_SMALL_FILES, "pytorch_model*.bin"))
 
 
 def resolved_revision(source: str, revision: str | None = None) -> str | None:
@@ -58,7 +58,7 @@ def resolved_revision(source: str, revision: str | None = None) -> str | None:
 def current_commit(repo: str, revision: str | None) -> str:
     """The commit that a revision points to now. Offline, it is the one recorded in the hub cache."""
     # `__wrapped__` bypasses functools.cache. The hub client names each snapshot folder after its commit.
-    return _download.__wrapped__(repo, revision, _SMALL_FILES).name
+    return download_files.__wrapped__(repo, revision, _SMALL_FILES).name
 
 
 def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
@@ -74,7 +74,7 @@ def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
 
 
 @functools.cache
-def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+def download_files(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     try:
         # Show a progress bar only for the weights.
         with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():

@@ -5,19 +5,24 @@ It needs a process of its own, because it makes a fake process group and the rec
 
 import json
 import sys
+from typing import Any
 
 from tt_ext.commands.plan.hardware import Hardware
 from tt_ext.commands.plan.plan import make_plan
 from tt_ext.config.loading import config_from_values
-from tt_ext.distributed.exits import plain_errors
+from tt_ext.errors import UserError
 from tt_ext.utils.device import GpuInfo
 
-if __name__ == "__main__":
-    with plain_errors():
-        request = json.load(sys.stdin)
-        gpu = request["gpu"] and GpuInfo(
-            **request["gpu"] | {"capability": tuple(request["gpu"]["capability"])}
-        )
-        hardware = Hardware(gpu, request["ranks"])
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    gpu = request["gpu"] and GpuInfo(**request["gpu"] | {"capability": tuple(request["gpu"]["capability"])})
+    hardware = Hardware(gpu, request["ranks"])
+    try:
         plan = make_plan(config_from_values(request["config"]), hardware, False, request["overflowed"])
-        print(json.dumps({"fits": plan.fits, "verdict": plan.verdict, "hint": plan.hint}))
+    except UserError as error:
+        return {"error": str(error)}
+    return {"fits": plan.fits, "verdict": plan.verdict, "hint": plan.hint}
+
+
+if __name__ == "__main__":
+    print(json.dumps(answer(json.load(sys.stdin))))

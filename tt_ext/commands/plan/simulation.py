@@ -99,22 +99,22 @@ def _measure(run: Run, meter: Meter) -> Footprint:
     config, loss, parts = run.config, run.objectives.fast, dict[str, int]()
     assert isinstance(loss, _MeteredLoss)
     run.student.allocate()
-    parts["student"] = meter.held
+    parts["student"] = meter.allocated
     if run.teacher.model is None:
         run.teacher.load(run.load_options("teacher"))
     else:
         run.teacher.model.allocate()
-    parts["teacher"] = meter.held - parts["student"]
+    parts["teacher"] = meter.allocated - parts["student"]
     optimizer = ScheduledOptimizer(config, run.student.trainable().values(), total_steps=2)
     for parameter in optimizer.parameters:
         parameter.grad = torch.zeros_like(parameter)
     optimizer.update(0.0)  # Allocates the optimizer's state, which every step after the first has.
-    parts["optimizer"] = meter.held - sum(parts.values())
+    parts["optimizer"] = meter.allocated - sum(parts.values())
     optimizer.advance()
     # Saving a checkpoint copies the trained weights and the optimizer's state to the host's memory.
     trained_bytes = sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
-    saved_bytes = trained_bytes + meter.held - parts["student"] - parts["teacher"]
-    peak_of_saving = meter.held + saved_bytes if run.gpu is None else 0
+    saved_bytes = trained_bytes + meter.allocated - parts["student"] - parts["teacher"]
+    peak_of_saving = meter.allocated + saved_bytes if run.gpu is None else 0
 
     length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
     # Two are enough: later micro-batches need no more memory than the second.
@@ -200,10 +200,10 @@ class _MeteredLoss:
     def __call__(
         self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput:
-        self.peak_outside, held = max(self.peak_outside, self.meter.take_peak()), self.meter.held
+        self.peak_outside, allocated = max(self.peak_outside, self.meter.take_peak()), self.meter.allocated
         output = self.objective(student, teacher, targets, weights)
         peak = self.meter.take_peak()
-        self.own, self.peak = max(self.own, peak - held), max(self.peak, peak)
+        self.own, self.peak = max(self.own, peak - allocated), max(self.peak, peak)
         return output
 
 

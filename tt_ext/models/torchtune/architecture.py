@@ -31,14 +31,14 @@ _UNIMPLEMENTED = (
 
 @dataclass(frozen=True)
 class Architecture:
-    vocabulary: int
-    width: int
-    mlp_width: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
     windows: tuple[int | None, ...]  # by layer: its sliding window
-    context: int
+    max_positions: int
     norm_eps: float
     tied: bool
     qkv_bias: bool
@@ -64,14 +64,14 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, gain = _rope(config, head_dim)
     return Architecture(
-        vocabulary=config.vocab_size,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         windows=_windows(config),
-        context=config.max_position_embeddings,
+        max_positions=config.max_position_embeddings,
         norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         qkv_bias=bias or family == "qwen2",

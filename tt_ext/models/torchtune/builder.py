@@ -34,35 +34,42 @@ def build_decoder(shape: Architecture) -> TransformerDecoder:
             num_heads=shape.heads,
             num_kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
-            q_proj=nn.Linear(width, queries, shape.qkv_bias),
-            k_proj=nn.Linear(width, keys, shape.qkv_bias),
-            v_proj=nn.Linear(width, keys, shape.qkv_bias),
-            output_proj=nn.Linear(queries, width, shape.output_bias),
+            q_proj=nn.Linear(hidden_size, queries, shape.qkv_bias),
+            k_proj=nn.Linear(hidden_size, keys, shape.qkv_bias),
+            v_proj=nn.Linear(hidden_size, keys, shape.qkv_bias),
+            output_proj=nn.Linear(queries, hidden_size, shape.output_bias),
             q_norm=head_norm(),
             k_norm=head_norm(),
             pos_embeddings=rope,
-            max_seq_len=shape.context,
+            max_seq_len=shape.max_positions,
             attn_dropout=shape.attention_dropout,
         )
         mlp = SwiGLU(
-            gate_proj=nn.Linear(width, shape.mlp_width, shape.mlp_bias),
-            up_proj=nn.Linear(width, shape.mlp_width, shape.mlp_bias),
-            down_proj=nn.Linear(shape.mlp_width, width, shape.mlp_bias),
+            gate_proj=nn.Linear(hidden_size, shape.intermediate_size, shape.mlp_bias),
+            up_proj=nn.Linear(hidden_size, shape.intermediate_size, shape.mlp_bias),
+            down_proj=nn.Linear(shape.intermediate_size, hidden_size, shape.mlp_bias),
             activation=nn.SiLU(),
         )
         return TransformerSelfAttentionLayer(
-            attention, mlp, sa_norm=RMSNorm(width, shape.norm_eps), mlp_norm=RMSNorm(width, shape.norm_eps)
+            attention,
+            mlp,
+            sa_norm=RMSNorm(hidden_size, shape.norm_eps),
+            mlp_norm=RMSNorm(hidden_size, shape.norm_eps),
         )
 
-    width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    hidden_size, queries, keys = (
+        shape.hidden_size,
+        shape.heads * shape.head_dim,
+        shape.kv_heads * shape.head_dim,
+    )
     rope = Rope(shape.rope_frequencies, shape.rope_gain)
-    embeddings = nn.Embedding(shape.vocabulary, width)
+    embeddings = nn.Embedding(shape.vocab_size, hidden_size)
     return TransformerDecoder(
         tok_embeddings=embeddings,
         layers=[layer(window) for window in shape.windows],
-        max_seq_len=shape.context,
+        max_seq_len=shape.max_positions,
         num_heads=shape.heads,
         head_dim=shape.head_dim,
-        norm=RMSNorm(width, shape.norm_eps),
-        output=TiedLinear(embeddings) if shape.tied else nn.Linear(width, shape.vocabulary, False),
+        norm=RMSNorm(hidden_size, shape.norm_eps),
+        output=TiedLinear(embeddings) if shape.tied else nn.Linear(hidden_size, shape.vocab_size, False),
     )

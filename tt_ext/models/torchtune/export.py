@@ -114,9 +114,10 @@ def _write_shards(folder: Path, named: merging.Named) -> None:
     for number, file in enumerate(files):
         (folder / str(number)).rename(folder / file)
     if count > 1:
-        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+            folder / "model.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": weight_map},
         )
 
 

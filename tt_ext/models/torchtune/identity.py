@@ -8,9 +8,6 @@ from tt_ext.config.schema import Component
 from tt_ext.models.torchtune.architecture import Architecture
 
 _CONFIG_JSON_NAMES = {
-    "vocabulary": "vocab_size",
-    "width": "hidden_size",
-    "mlp_width": "intermediate_size",
     "heads": "num_attention_heads",
     "kv_heads": "num_key_value_heads",
     "windows": "sliding_window by layer",
@@ -18,7 +15,7 @@ _CONFIG_JSON_NAMES = {
     "tied": "tie_word_embeddings",
 }
 # The RoPE frequencies are left out, since their last bits vary by machine. `rope_parameters` defines them.
-_NOT_IN_IDENTITY = ("context", "attention_dropout", "rope_frequencies", "rope_gain", "rope_parameters")
+_NOT_IN_IDENTITY = ("max_positions", "attention_dropout", "rope_frequencies", "rope_gain", "rope_parameters")
 _HARMLESS_ARGUMENTS = ("max_seq_len", "attention_backend", "kernel_options")
 
 

@@ -42,7 +42,7 @@ class SelfAttention(MultiHeadAttention):
     def forward(
         self, x: Tensor, y: Tensor | None = None, *, mask: Any = None, input_pos: Tensor | None = None
     ) -> Tensor:
-        """x: [b, s, width]. `mask` is `PackedAttention`, or anything that torchtune's module takes."""
+        """x: [b, s, hidden_size]. `mask` is `PackedAttention`, or anything that torchtune's module takes."""
         q, k, v = (
             project(x).unflatten(-1, (-1, self.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -68,8 +68,8 @@ class SelfAttention(MultiHeadAttention):
             return causal_attention(q, k, v, dropout, self.window)
         if isinstance(mask, Tensor):
             if self.window is not None:
-                places = torch.arange(k.shape[2], device=q.device)
-                mask = mask & (places[first : first + q.shape[2], None] - places < self.window)
+                positions = torch.arange(k.shape[2], device=q.device)
+                mask = mask & (positions[first : first + q.shape[2], None] - positions < self.window)
             return sdpa(q, k, v, dropout, mask[:, None])
         if self.window is not None and q.shape[2] > self.window:
             raise ValueError(

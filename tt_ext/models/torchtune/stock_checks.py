@@ -27,9 +27,9 @@ def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str
     if hasattr(rope, "rope_init"):
         rope.max_seq_len = 1
         rope.rope_init()
-        ours, theirs = torch.tensor(shape.rope_frequencies), getattr(rope, "theta", None)
-        if theirs is not None and (
-            ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), 1e-3, 0)
+        expected, built = torch.tensor(shape.rope_frequencies), getattr(rope, "theta", None)
+        if built is not None and (
+            expected.shape != built.shape or not torch.allclose(expected, built.float(), 1e-3, 0)
         ):
             logger.warning(
                 f"the RoPE base or scaling of {key} is not that of {weights.folder / 'config.json'}. {hint}"

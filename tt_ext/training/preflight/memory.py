@@ -55,8 +55,10 @@ def _ask(config: Config, world: World, overflowed: bool) -> dict[str, Any] | Non
         text=True,
     )
     if result.returncode:
-        logger.info(
-            f"Memory: no estimate. {result.stderr.strip().rpartition(chr(10))[2].removeprefix('Error: ')}"
-        )
+        answer = {"error": f"The planner ended with status {result.returncode}. `tt-ext plan` shows why."}
+    else:
+        answer = json.loads(result.stdout.splitlines()[-1])
+    if "error" in answer:
+        logger.info(f"Memory: no estimate. {answer['error']}")
         return None
-    return json.loads(result.stdout.splitlines()[-1])
+    return answer
