@@ -20,9 +20,10 @@ _MIN_SHARED_FRACTION = 0.05
 
 @dataclass(frozen=True)
 class Batch:
-    """A prefix that documents share, such as a system prompt, has the same hidden states in each of them.
+    """One micro-batch, in which a prefix that documents share, such as a system prompt, is stored once.
 
-    `tokens` therefore holds it once. `s` counts the tokens that remain, and `n` the supervised ones.
+    Such a prefix has the same hidden states in every document. Below, `s` is the number of tokens after
+    this deduplication, and `n` the number of supervised tokens.
     """
 
     documents: Sequence[Document]

@@ -1,4 +1,8 @@
-"""One training step. For each micro-batch: the teacher, the student, the loss, and the backward pass."""
+"""One training step. For each micro-batch: the teacher, the student, the loss, and the backward pass.
+
+`Trainer._train_step` (trainer.py) takes the micro-batches from the `DataLoader`, and passes the step to
+`Guard.run`, which calls `forward_backward`. If the step is healthy, optimizer.py applies its gradients.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +22,7 @@ from tt_ext.models.interface import MixtureOfExperts, forward
 from tt_ext.training.setup import Run
 from tt_ext.utils.execution_mode import ExecutionMode
 
-# Longer sequences make a CPU no faster, so there a micro-batch is split into parts of this size, to save memory.
+# On a CPU, micro-batches are split into parts of about this many tokens: it saves memory and costs no speed.
 _CPU_TOKENS = 1024
 
 
@@ -31,7 +35,7 @@ def compute_loss(run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeigh
 
 
 class TrainingStep:
-    """Computes a step's gradients. The guard may do so several times, and the trainer then applies them."""
+    """Computes a step's gradients. The guard may rerun it before the trainer applies them."""
 
     def __init__(
         self, run: Run, number: int, by_rank: dict[int, Microbatches], tokens: int, has_labels: bool
@@ -51,7 +55,7 @@ class TrainingStep:
         self.local_terms: dict[str, Tensor] = {}  # each term's sum over this rank's tokens
 
     def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
-        """Replaces the student's gradients. `loss_scale` is for fp16, and is divided out again."""
+        """Overwrites the student's gradients. With fp16's `loss_scale`, they are unscaled on return."""
         world = self.run.world
         self.accumulate_gradients(mode, loss_scale)
         gradients = local_gradients(self.run.student.trainable().values())
@@ -70,7 +74,7 @@ class TrainingStep:
         )
 
     def accumulate_gradients(self, mode: ExecutionMode, loss_scale: float = 1.0) -> None:
-        """It reads no tensor's value, so the planner can run it on fake tensors."""
+        """Runs each micro-batch forward and backward, with no host sync: the planner uses fake tensors."""
         run, student = self.run, self.run.student
         student.module.zero_grad()
         # Multiplied by the number of ranks, because FSDP averages their gradients.
