@@ -97,7 +97,7 @@ def test_a_wrong_tensor_is_named(copy, change, message):
         models.from_pretrained(str(copy))
 
 
-@pytest.mark.parametrize("damage", ["missing", "cut short"])
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_a_bad_shard_is_named(toys, tmp_path, damage):
     oracle.load(toys.student, torch.float32).save_pretrained(tmp_path, max_shard_size="30KB")
     assert_same_logits(tmp_path)

@@ -145,4 +145,4 @@ def test_any_other_loss_gets_real_logits(run, toys, capsys):
         for folder in (toys.student, toys.teacher)
     )
     assert line["kd_loss"] == pytest.approx(SymmetricKLLoss()(ours, theirs, targets).item(), rel=1e-5)
-    assert "gets whole logits" in capsys.readouterr().out
+    assert "gets the full logits" in capsys.readouterr().out

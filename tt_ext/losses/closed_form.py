@@ -74,7 +74,7 @@ def _log_softmax_(logits: Tensor) -> Tensor:
     return torch.log_softmax(logits, -1, out=logits)
 
 
-# Each returns the divergence by token and its gradient in the tempered logits.
+# Each returns the divergence for each token, and its gradient with respect to logits / temperature.
 # It may overwrite log_s and log_t, but not s.
 
 

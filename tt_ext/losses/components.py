@@ -32,7 +32,7 @@ _STOCK_REVERSE_KL = (stock.ReverseKLLoss, stock.ReverseKLWithChunkedOutputLoss)
 
 class Objectives(NamedTuple):
     fast: Objective
-    safe: Objective  # the same values by plain autograd
+    safe: Objective  # computes the same with plain autograd, for the guard's retry
 
 
 def choose_objectives(
@@ -49,9 +49,7 @@ def choose_objectives(
             f"Loss: using the fused loss, which has the gradient of {_name(class_loss)} and {_name(kd_loss)}."
         )
     if type(kd_loss) in _STOCK_FORWARD_KL:
-        logger.info(
-            "Loss: kd_loss is the true KL, so it reads lower than torchtune's by the teacher's entropy."
-        )
+        logger.info("Loss: kd_loss is the true KL, so it is lower than torchtune's by the teacher's entropy.")
     divergence = dataclasses.replace(distill_loss.divergence, shared_vocab_size=shared_vocab_size)
     fused = FusedObjective(divergence, distill_loss.chunk_size, fastest(divergence))
     # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
@@ -71,7 +69,7 @@ def fine_tuning_objectives(class_loss: Loss, chunk_size: int | None) -> Objectiv
 
 
 def _report_unfused(loss: Loss) -> None:
-    logger.info(f"Loss: {_name(loss)} has no fused form, so it gets whole logits, which take more memory.")
+    logger.info(f"Loss: {_name(loss)} has no fused form, so it gets the full logits, which take more memory.")
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ def _as_distill_loss(kd_loss: Loss) -> DistillLoss | None:
 
 def _is_plain_cross_entropy(loss: Loss) -> bool:
     if getattr(loss, "ignore_index", -1) >= 0:
-        return False  # It leaves out a real token.
+        return False  # It ignores a real token id, which the fused loss would not.
     if type(loss) is nn.CrossEntropyLoss:
         return loss.weight is None and loss.label_smoothing == 0 and loss.reduction == "mean"
     # Read from the class itself, since a subclass inherits the attribute but may compute anything.

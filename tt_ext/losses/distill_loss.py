@@ -17,19 +17,23 @@ from tt_ext.utils.logging import logger
 Logits = Tensor | list[Tensor]
 
 REAL_TOKENS: dict[tuple[int, int], int] = {}
-"""By the two heads' sizes. A stock recipe gives the vocabulary check no other way to reach the loss."""
+"""From the student's and the teacher's vocab_size to the number of tokens that they share.
+
+In a stock recipe, this global is the only way for the vocabulary check to pass its result to the loss.
+"""
 
 
 class DistillLoss(nn.Module):
     """`temperature**2` times a divergence between teacher and student, per supervised token.
 
-    The recipe reads these settings and fuses the loss with both heads. Called, it takes logits.
+    The recipe reads these settings and fuses the loss with both heads. When called directly, it takes logits.
 
     Args:
         divergence: `forward_kl` is KL(teacher || student); also `reverse_kl`, `jsd`, `tvd`.
         temperature: divides both sets of logits.
         beta: for `jsd`, the teacher's share of the mixture. 0 means forward KL and 1 reverse KL.
-        chunk_size: tokens whose logits the recipe holds at once; None is 1,024 on a GPU and 256 on the CPU.
+        chunk_size: the number of tokens whose logits the recipe holds at once. None is
+            1,024 on a GPU and 256 on the CPU.
         ignore_index: the label of a position that is not supervised.
         num_output_chunks: a stock recipe wants the same number here as on `loss`.
     """
@@ -62,30 +66,32 @@ class DistillLoss(nn.Module):
 
     @torch.compiler.disable  # Its gradient is already formed in place, a chunk at a time.
     def forward(self, student_logits: Logits, teacher_logits: Logits, labels: Tensor) -> Tensor:
-        """Logits [..., vocabulary], or chunks of them along dimension 1, and labels [...], already shifted.
+        """Logits [..., vocab_size], or chunks of them along dimension 1, and labels [...], already shifted.
 
         Returns the mean, or 0 with no labels.
         """
         count, losses = max(1, int((labels != self.ignore_index).sum())), []
         for student, teacher, targets in in_chunks(labels, student_logits, teacher_logits):
             # Ignored positions are removed before any arithmetic, so that nothing there can reach the gradient.
-            kept = targets != self.ignore_index
+            is_supervised = targets != self.ignore_index
             shared_vocab_size = _real_tokens(student.shape[1], teacher.shape[1])
             objective = FusedObjective(
                 dataclasses.replace(self.divergence, shared_vocab_size=shared_vocab_size), self.chunk_size
             )
             of_student, of_teacher = (
-                HiddenStates(logits[kept], torch.clone) for logits in (student, teacher.detach())
+                HiddenStates(logits[is_supervised], torch.clone) for logits in (student, teacher.detach())
             )
-            losses.append(objective(of_student, of_teacher, targets[kept], LossWeights(0.0, 1 / count)).loss)
+            losses.append(
+                objective(of_student, of_teacher, targets[is_supervised], LossWeights(0.0, 1 / count)).loss
+            )
         return torch.stack(losses).sum().to(torch.promote_types(student.dtype, torch.float32))
 
 
 def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
     """For each chunk: every model's logits as [tokens, vocab_size], then the labels as [tokens]."""
     lists = [[x] if isinstance(x, Tensor) else x for x in logits]
-    is_whole = len(lists[0]) == 1
-    label_chunks = [labels] if is_whole else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
+    is_one_chunk = len(lists[0]) == 1
+    label_chunks = [labels] if is_one_chunk else labels.split([chunk.shape[1] for chunk in lists[0]], dim=1)
     for *chunks, label_chunk in zip(*lists, label_chunks, strict=True):
         yield *(chunk.reshape(-1, chunk.shape[-1]) for chunk in chunks), label_chunk.flatten()
 
@@ -97,7 +103,7 @@ def _real_tokens(student_vocab_size: int, teacher_vocab_size: int) -> int | None
         REAL_TOKENS[student_vocab_size, teacher_vocab_size] = min(student_vocab_size, teacher_vocab_size)
         logger.warning(
             f"the heads have {student_vocab_size:,} and {teacher_vocab_size:,} outputs, "
-            "and the larger one's extra outputs are dropped without a check. "
+            "so the larger is truncated to the smaller, without a check. "
             "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
         )
     return REAL_TOKENS[student_vocab_size, teacher_vocab_size]

@@ -41,7 +41,7 @@ class FusedObjective:
         hidden = student.hidden
         inputs = [hidden, *student.trainable]
         training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        # Zeros even with no chunk: every rank must bring the same gradients to FSDP's reduction.
+        # A rank with no supervised token still needs zero gradients, since FSDP reduces them over all ranks.
         gradients = [at_least_fp32(torch.zeros_like(x)) for x in inputs] if training else []
         sums = hidden.new_zeros(2, dtype=torch.float64)
         size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
@@ -62,7 +62,7 @@ class FusedObjective:
         weights: LossWeights,
         gradients: list[Tensor],
     ) -> Tensor:
-        """The chunk's two sums. Adds its gradients to `gradients`, if there are any."""
+        """The chunk's summed class loss and divergence. Adds its gradients to `gradients`, if there are any."""
         hidden = student.hidden[chunk].detach().requires_grad_(bool(gradients))
         logits = student.head(hidden)
         grad_weights = weights if gradients else None
@@ -77,7 +77,7 @@ class FusedObjective:
                 del of_teacher  # It is as large as the logits, and the backward pass below does not need it.
         class_losses, kd_losses, grad_logits = result
         if grad_logits is not None:
-            # Autograd takes it through the head, so a LoRA head works and a frozen one costs nothing.
+            # Autograd backpropagates through the head, so a LoRA head works and a frozen one gets no gradient.
             chunk_gradients = torch.autograd.grad(
                 logits, [hidden, *student.trainable], grad_logits.to(logits.dtype)
             )
@@ -87,7 +87,7 @@ class FusedObjective:
 
 
 class _KnownGradients(torch.autograd.Function):
-    """Joins a value to inputs whose gradients are already computed."""
+    """Makes `value` differentiable with respect to `inputs`, using gradients that are already computed."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -95,5 +95,5 @@ class _KnownGradients(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *(gradient * grad_output for gradient in ctx.saved_tensors)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# Stands in for log(0): its exp is 0, and 0 times it is 0, where 0 times -inf is NaN.
+# A finite replacement for log(0). Its exp is still 0, but 0 times it is 0, whereas 0 times -inf is NaN.
 LOG_ZERO = -1e30
 
 
@@ -25,7 +25,7 @@ class HiddenStates:
 
 @dataclass(frozen=True)
 class TopK:
-    """A teacher's likeliest tokens at each supervised token, and the total probability of the others."""
+    """A teacher's most likely tokens at each supervised token, and the total probability of the others."""
 
     ids: Tensor  # [tokens, k]
     log_probs: Tensor  # [tokens, k + 1], at `temperature`. The last column is the tail's.
@@ -41,8 +41,8 @@ class TopK:
             ids.int(), torch.cat([top, tail], dim=1).clamp_(min=LOG_ZERO), logits.shape[1], temperature
         )
 
-    def logits_beside(self, student_logits: Tensor, chunk: slice) -> Tensor:
-        """Whole logits, with the tail's probability spread in the student's own proportions.
+    def full_logits(self, student_logits: Tensor, chunk: slice) -> Tensor:
+        """Logits over the full vocabulary. The tail's probability is split in proportion to the student's.
 
         Every divergence then equals, in value and gradient, the one over k + 1 outcomes.
         """
@@ -60,9 +60,7 @@ TeacherOutput = HiddenStates | TopK | None
 def teacher_logits(
     teacher: HiddenStates | TopK, student_logits: Tensor, chunk: slice = slice(None)
 ) -> Tensor:
-    return (
-        teacher.logits_beside(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
-    )
+    return teacher.full_logits(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
 
 
 class LossWeights(NamedTuple):
@@ -82,7 +80,7 @@ class LossOutput(NamedTuple):
 
 
 ChunkResult = tuple[Tensor, Tensor, Tensor | None]
-"""Each token's class loss and divergence, and the gradient in the student's logits if it was asked for."""
+"""Each token's class loss and divergence, and the gradient with respect to the student's logits, if asked for."""
 
 
 class Objective(Protocol):

@@ -29,7 +29,7 @@ def loss_and_gradient(
         divergence=divergence.name,
         temperature=divergence.temperature,
         beta=divergence.beta,
-        width=divergence.shared_vocab_size or student.shape[1],
+        shared_vocab_size=divergence.shared_vocab_size or student.shape[1],
         weights=weights,
     )
     return class_losses, kd_losses, None if weights is None else student
@@ -38,7 +38,7 @@ def loss_and_gradient(
 def fastest_chunk_loss(
     divergence: Divergence, vocab_size: int, dtype: torch.dtype, device: torch.device
 ) -> ChunkLoss:
-    """For student logits of that size and dtype."""
+    """The fastest implementation that works on this device, for student logits of that size and dtype."""
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not is_interpreted:
         return closed_form.by_blocks
@@ -71,7 +71,7 @@ def _self_check(
     names = ("cross-entropy", "divergence", "gradient")
     for name, result, reference, tolerance in zip(names, found, expected, tolerances, strict=True):
         assert result is not None and reference is not None
-        gap = float((result.float() - reference).abs().max() / reference.abs().max())
-        if not gap <= tolerance:
-            return f"its {name} is off by {gap:.2g}"
+        error = float((result.float() - reference).abs().max() / reference.abs().max())
+        if not error <= tolerance:
+            return f"its {name} is off by {error:.2g}"
     return None

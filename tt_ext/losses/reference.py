@@ -50,7 +50,7 @@ def divergence_by_token(student: Tensor, teacher: Tensor, divergence: Divergence
 def loss_and_gradient(
     student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
 ) -> ChunkResult:
-    """Cross-entropy and divergence by token, and the gradient of their weighted sum in the student's logits.
+    """Each token's cross-entropy and divergence, and their weighted sum's gradient with respect to `student`.
 
     With `weights` None there is no gradient. Every faster implementation has this signature.
     """

@@ -1,6 +1,6 @@
-"""Cross-entropy, a divergence and their gradient for a chunk of logits: one program for each row.
+"""Cross-entropy, a divergence and their gradient for a chunk of logits: one program for each token.
 
-s and t are the student's and the teacher's probabilities at the temperature, over the first `width` columns.
+s and t are the student's and the teacher's probabilities at the temperature, over the shared vocabulary.
 """
 
 import torch
@@ -19,41 +19,41 @@ _LOG_ZERO = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _load(row: tl.tensor, at: tl.tensor, end: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    """Tempered fp32 logits, with -inf and all past `end` as a finite stand-in. NaN stays NaN."""
-    x = tl.load(row + at, mask=at < end, other=0.0).to(tl.float32) / temperature
-    return tl.where((at >= end) | (x < _LOG_ZERO), _LOG_ZERO, x)
+def _load(logits: tl.tensor, offsets: tl.tensor, end: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """fp32 logits divided by the temperature. -inf, and offsets past `end`, become _LOG_ZERO. NaN stays NaN."""
+    x = tl.load(logits + offsets, mask=offsets < end, other=0.0).to(tl.float32) / temperature
+    return tl.where((offsets >= end) | (x < _LOG_ZERO), _LOG_ZERO, x)
 
 
 @triton.jit
-def _normaliser(row: tl.tensor, end: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Online log-sum-exp. The largest logit and the rest stay apart, so large logits cost no digits."""
-    top = tl.full((), _LOG_ZERO, tl.float32)
+def _logsumexp(logits: tl.tensor, end: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """Online log-sum-exp. Returns the maximum and the log of the sum apart, so large logits lose no precision."""
+    maximum = tl.full((), _LOG_ZERO, tl.float32)
     total = tl.zeros((), tl.float32)
     for start in range(0, end, BLOCK):
-        x = _load(row, start + tl.arange(0, BLOCK), end, temperature)
-        new_top = tl.maximum(top, tl.max(x, 0))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 0)
-        top = new_top
-    return top, tl.log(total)
+        x = _load(logits, start + tl.arange(0, BLOCK), end, temperature)
+        new_maximum = tl.maximum(maximum, tl.max(x, 0))
+        total = total * tl.exp(maximum - new_maximum) + tl.sum(tl.exp(x - new_maximum), 0)
+        maximum = new_maximum
+    return maximum, tl.log(total)
 
 
 @triton.jit
-def _terms(log_s: tl.tensor, log_t: tl.tensor, beta: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """Each column's share of the divergence, and its derivative in s, up to a constant."""
+def _terms(log_s: tl.tensor, log_t: tl.tensor, beta: tl.tensor, DIVERGENCE: tl.constexpr) -> tl.tuple:
+    """Each vocabulary entry's term of the divergence, and its derivative with respect to s, up to a constant."""
     s, t = tl.exp(log_s), tl.exp(log_t)
-    if KIND == _REVERSE_KL:
-        pull = log_s - log_t
-        value = s * pull
-    elif KIND == _JSD:
-        higher = tl.maximum(log_s, log_t)
-        log_m = higher + tl.log(beta * tl.exp(log_t - higher) + (1 - beta) * tl.exp(log_s - higher))
-        pull = (1 - beta) * (log_s - log_m)
-        value = s * pull + beta * t * (log_t - log_m)
+    if DIVERGENCE == _REVERSE_KL:
+        grad_s = log_s - log_t
+        value = s * grad_s
+    elif DIVERGENCE == _JSD:
+        log_max = tl.maximum(log_s, log_t)
+        log_m = log_max + tl.log(beta * tl.exp(log_t - log_max) + (1 - beta) * tl.exp(log_s - log_max))
+        grad_s = (1 - beta) * (log_s - log_m)
+        value = s * grad_s + beta * t * (log_t - log_m)
     else:
-        pull = tl.where(s > t, 0.5, tl.where(s < t, -0.5, 0.0))
-        value = (s - t) * pull
-    return value, pull
+        grad_s = tl.where(s > t, 0.5, tl.where(s < t, -0.5, 0.0))
+        value = (s - t) * grad_s
+    return value, grad_s
 
 
 @triton.jit
@@ -61,68 +61,69 @@ def distill_loss_kernel(
     student: tl.tensor,
     teacher: tl.tensor,
     targets: tl.tensor,
-    class_rows: tl.tensor,
-    kd_rows: tl.tensor,
+    class_losses: tl.tensor,
+    kd_losses: tl.tensor,
     student_stride: tl.tensor,
     teacher_stride: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
+    vocab_size: tl.tensor,
+    shared_vocab_size: tl.tensor,
     temperature: tl.tensor,
     beta: tl.tensor,
     class_weight: tl.tensor,
     kd_weight: tl.tensor,
-    KIND: tl.constexpr,
+    DIVERGENCE: tl.constexpr,
     ONE_SOFTMAX: tl.constexpr,
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    student += row * student_stride
-    teacher += row * teacher_stride
-    target = tl.load(targets + row)
+    token = tl.program_id(0).to(tl.int64)
+    student += token * student_stride
+    teacher += token * teacher_stride
+    target = tl.load(targets + token)
 
-    p_top, p_rest = _normaliser(student, columns, 1.0, BLOCK)
+    p_max, p_log_sum = _logsumexp(student, vocab_size, 1.0, BLOCK)
     if ONE_SOFTMAX:
-        s_top, s_rest = p_top, p_rest
+        s_max, s_log_sum = p_max, p_log_sum
     else:
-        s_top, s_rest = _normaliser(student, width, temperature, BLOCK)
-    t_top, t_rest = _normaliser(teacher, width, temperature, BLOCK)
-    tl.store(class_rows + row, p_rest - (tl.load(student + target).to(tl.float32) - p_top))
+        s_max, s_log_sum = _logsumexp(student, shared_vocab_size, temperature, BLOCK)
+    t_max, t_log_sum = _logsumexp(teacher, shared_vocab_size, temperature, BLOCK)
+    tl.store(class_losses + token, p_log_sum - (tl.load(student + target).to(tl.float32) - p_max))
 
     values = tl.zeros((BLOCK,), tl.float32)
-    mean_pull = tl.zeros((), tl.float32)
-    if KIND != _FORWARD_KL:  # Their gradients need a mean under s, so they take one more pass.
-        pulls = tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, width, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            log_s = _load(student, at, width, temperature) - s_top - s_rest
-            log_t = _load(teacher, at, width, temperature) - t_top - t_rest
-            value, pull = _terms(log_s, log_t, beta, KIND)
+    mean_grad = tl.zeros((), tl.float32)
+    if DIVERGENCE != _FORWARD_KL:  # The other divergences need an expectation under s, and so one more pass.
+        weighted_grads = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, shared_vocab_size, BLOCK):
+            offsets = start + tl.arange(0, BLOCK)
+            log_s = _load(student, offsets, shared_vocab_size, temperature) - s_max - s_log_sum
+            log_t = _load(teacher, offsets, shared_vocab_size, temperature) - t_max - t_log_sum
+            value, grad_s = _terms(log_s, log_t, beta, DIVERGENCE)
             values += value
-            pulls += tl.exp(log_s) * pull
-        mean_pull = tl.sum(pulls, 0)
+            weighted_grads += tl.exp(log_s) * grad_s
+        mean_grad = tl.sum(weighted_grads, 0)
 
     tl.debug_barrier()  # Every thread has read the target's logit before any overwrites it.
-    if GRADIENT or KIND == _FORWARD_KL:
-        for start in range(0, columns, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            log_s = _load(student, at, width, temperature) - s_top - s_rest
-            log_t = _load(teacher, at, width, temperature) - t_top - t_rest
+    if GRADIENT or DIVERGENCE == _FORWARD_KL:
+        for start in range(0, vocab_size, BLOCK):
+            offsets = start + tl.arange(0, BLOCK)
+            log_s = _load(student, offsets, shared_vocab_size, temperature) - s_max - s_log_sum
+            log_t = _load(teacher, offsets, shared_vocab_size, temperature) - t_max - t_log_sum
             s = tl.exp(log_s)
-            if KIND == _FORWARD_KL:
+            if DIVERGENCE == _FORWARD_KL:
                 t = tl.exp(log_t)
                 values += t * (log_t - log_s)
                 grad_logits = s - t
             else:
-                _, pull = _terms(log_s, log_t, beta, KIND)
-                grad_logits = s * (pull - mean_pull)
+                _, grad_s = _terms(log_s, log_t, beta, DIVERGENCE)
+                grad_logits = s * (grad_s - mean_grad)
             if GRADIENT:
-                p = s if ONE_SOFTMAX else tl.exp(_load(student, at, columns, 1.0) - p_top - p_rest)
+                p = s if ONE_SOFTMAX else tl.exp(_load(student, offsets, vocab_size, 1.0) - p_max - p_log_sum)
                 gradient = (
-                    class_weight * tl.where(at == target, p - 1, p) + kd_weight * temperature * grad_logits
+                    class_weight * tl.where(offsets == target, p - 1, p)
+                    + kd_weight * temperature * grad_logits
                 )
-                tl.store(student + at, gradient, mask=at < columns)
-    tl.store(kd_rows + row, tl.sum(values, 0) * temperature * temperature)
+                tl.store(student + offsets, gradient, mask=offsets < vocab_size)
+    tl.store(kd_losses + token, tl.sum(values, 0) * temperature * temperature)
 
 
 def run(
@@ -133,35 +134,36 @@ def run(
     divergence: str,
     temperature: float,
     beta: float,
-    width: int,
+    shared_vocab_size: int,
     weights: tuple[float, float] | None,
 ) -> tuple[Tensor, Tensor]:
-    """Both terms by row. With `weights`, the gradient of their weighted sum overwrites `student`.
+    """Each token's cross-entropy and divergence.
 
-    The last dimension of every tensor must be dense.
+    With `weights`, the gradient of their weighted sum overwrites `student`. The last
+    dimension of every tensor must be contiguous.
     """
-    rows, columns = student.shape
-    class_rows, kd_rows = (student.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    num_tokens, vocab_size = student.shape
+    class_losses, kd_losses = (student.new_empty(num_tokens, dtype=torch.float32) for _ in range(2))
     class_weight, kd_weight = weights or (0.0, 0.0)
-    distill_loss_kernel[(rows,)](
+    distill_loss_kernel[(num_tokens,)](
         student,
         teacher,
         targets,
-        class_rows,
-        kd_rows,
+        class_losses,
+        kd_losses,
         student_stride=student.stride(0),
         teacher_stride=teacher.stride(0),
-        columns=columns,
-        width=width,
+        vocab_size=vocab_size,
+        shared_vocab_size=shared_vocab_size,
         temperature=float(temperature),
         beta=float(beta),
         class_weight=float(class_weight),
         kd_weight=float(kd_weight),
-        KIND=DIVERGENCES.index(divergence),
-        ONE_SOFTMAX=temperature == 1 and width == columns,
+        DIVERGENCE=DIVERGENCES.index(divergence),
+        ONE_SOFTMAX=temperature == 1 and shared_vocab_size == vocab_size,
         GRADIENT=weights is not None,
         BLOCK=BLOCK,
         num_warps=WARPS,
-        maxnreg=2**16 // (32 * WARPS),  # Left to itself, ptxas spills a few to fit one more block.
+        maxnreg=2**16 // (32 * WARPS),  # Otherwise ptxas spills registers to fit one more block.
     )
-    return class_rows, kd_rows
+    return class_losses, kd_losses

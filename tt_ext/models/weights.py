@@ -43,17 +43,18 @@ class Weights(abc.ABC):
         """By stored name."""
 
     @abc.abstractmethod
-    def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor: ...
+    def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
+        """`rows` is a slice of dim 0."""
 
     def stored_name(self, name: str) -> str:
         """What the checkpoint calls the tensor that torchtune calls `name`."""
         return name
 
     def release(self) -> None:  # noqa: B027
-        """Give back any memory that reading took."""
+        """Frees any memory that reading took."""
 
-    def check_fit(self, wanted: Mapping[str, Shape], spare: Iterable[str] = ()) -> None:
-        """Refuse a checkpoint whose tensors are not those that the model has."""
+    def check_fit(self, wanted: Mapping[str, Shape], optional: Iterable[str] = ()) -> None:
+        """Refuses a checkpoint whose tensors differ from the model's. The `optional` ones may be there or not."""
         stored = {self.stored_name(name): shape for name, shape in wanted.items()}
         hint = "The model's settings and its weights do not belong together: check both, or download again."
         for name, shape in stored.items():
@@ -61,7 +62,7 @@ class Weights(abc.ABC):
                 raise UserError(f"{self.label} has no tensor {name}. {hint}")
             if self.shapes[name] != shape:
                 raise UserError(f"{self.label}: {name} has shape {self.shapes[name]}, not {shape}. {hint}")
-        unused = self.shapes.keys() - stored.keys() - {self.stored_name(name) for name in spare}
+        unused = self.shapes.keys() - stored.keys() - {self.stored_name(name) for name in optional}
         if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
             raise UserError(
                 f"{self.label} has a tensor {min(unused)} that the model has no place for. {hint}"
@@ -69,7 +70,7 @@ class Weights(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells checkpoints apart by up to a million values of each tensor, wherever the files lie."""
+        """A hash of the first million values of each tensor. It does not depend on file names or sharding."""
         digest = xxhash.xxh3_128()
         for name, shape in sorted(self.shapes.items()):
             rows = max(1, 2**20 // max(1, torch.Size(shape[1:]).numel()))
@@ -163,7 +164,7 @@ def shapes_in(file: Path) -> dict[str, Shape]:
             f"{file} holds more than tensors, so it is unsafe to load. Use safetensors."
         ) from error
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-        raise UserError(f"{file} is cut short or damaged: {first_line(error)}. Download it again.") from error
+        raise UserError(f"{file} is truncated or damaged: {first_line(error)}. Download it again.") from error
 
 
 @functools.lru_cache(maxsize=1)

@@ -20,9 +20,9 @@ _CANDIDATES = ("tokenizer.json", "vocab.json", "tokenizer.model", "*.tiktoken", 
 @dataclass(frozen=True)
 class Vocabulary:
     file: Path
-    tokens: dict[int, str]  # all of them, bytes spelled as byte-level BPE spells them
+    tokens: dict[int, str]  # every token; raw bytes are written as byte-level BPE writes them
     special: set[int]  # control and added tokens
-    kind: str  # encoders of one kind are built alike, so their results can be compared
+    kind: str  # the file format; only encoders of the same format are compared on text
     rules: Any = None  # merges or scores
     encode: Callable[[str], list[int]] | None = field(default=None, repr=False)
     decode: Callable[[list[int]], str] | None = field(default=None, repr=False)
@@ -36,9 +36,9 @@ def find_tokenizer_file(folder: Path) -> Path | None:
     return next((file for pattern in _CANDIDATES for file in sorted(folder.glob(pattern))), None)
 
 
-def read_vocabulary(place: Path) -> Vocabulary | None:
-    """From a file, or from the fullest one in a folder. None if there is none."""
-    file = place if place.is_file() else find_tokenizer_file(place)
+def read_vocabulary(path: Path) -> Vocabulary | None:
+    """From a file, or from the most informative one in a folder. None if there is none."""
+    file = path if path.is_file() else find_tokenizer_file(path)
     if file is None:
         return None
     try:
@@ -89,15 +89,15 @@ def _tokenizer_json(file: Path) -> Vocabulary:
 
 
 def _vocab_and_merges(file: Path) -> Vocabulary:
-    numbers, merges_file = read_json(file), file.with_name("merges.txt")
-    tokens = {number: piece for piece, number in numbers.items()}
+    ids, merges_file = read_json(file), file.with_name("merges.txt")
+    tokens = {number: piece for piece, number in ids.items()}
     control = {number for number, piece in tokens.items() if re.fullmatch(r"<\|.+\|>", piece)}
     if not merges_file.is_file():
         return Vocabulary(file, tokens, control, "vocab.json")
     lines = merges_file.read_text(encoding="utf-8-sig").splitlines()
     merges = [line for line in lines if line and not line.startswith("#version")]
     tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(numbers, [line.partition(" ")[::2] for line in merges])
+        tokenizers.models.BPE(ids, [line.partition(" ")[::2] for line in merges])
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -118,14 +118,14 @@ def _with_encoder(
 
 def _sentencepiece(file: Path) -> Vocabulary:
     model = sentencepiece.SentencePieceProcessor(model_file=str(file))
-    numbers = range(model.get_piece_size())
-    special = {n for n in numbers if model.is_control(n) or model.is_unknown(n) or model.is_unused(n)}
-    tokens, scores = {n: model.id_to_piece(n) for n in numbers}, tuple(model.get_score(n) for n in numbers)
+    ids = range(model.get_piece_size())
+    special = {n for n in ids if model.is_control(n) or model.is_unknown(n) or model.is_unused(n)}
+    tokens, scores = {n: model.id_to_piece(n) for n in ids}, tuple(model.get_score(n) for n in ids)
     return Vocabulary(file, tokens, special, "sentencepiece", scores, model.encode, model.decode)
 
 
 def _tiktoken(file: Path) -> Vocabulary:
-    """The ranks are the merge order too, so equal maps merge alike."""
+    """A token's rank is also its merge priority, so two files with the same tokens have the same merges."""
     letters = _byte_letters()
     pairs = (line.split() for line in file.read_bytes().splitlines() if line.strip())
     tokens = {int(rank): "".join(letters[byte] for byte in base64.b64decode(piece)) for piece, rank in pairs}

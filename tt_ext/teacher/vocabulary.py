@@ -23,9 +23,8 @@ _HINT = "Choose a teacher from the student's own family, with the same tokenizer
 class VocabMatch:
     """How the ids of a teacher that passed the check relate to the student's."""
 
-    shared_vocab_size: (
-        int | None
-    )  # The divergence is over this many logits. None if the heads are the same size.
+    # The divergence is over this many logits. None if the heads are the same size.
+    shared_vocab_size: int | None
     num_real_tokens: int  # Ids from here on are padding, or unknown to one of the two.
     conflicts: dict[int, str] = field(default_factory=dict)  # ids that the data must not use, and why
 
@@ -54,20 +53,21 @@ def check_pair(
         conflicts, real = {}, smaller_size
     else:
         raise UserError(
-            f"The student {student.label} has {student.vocab_size:,} output rows and the teacher {teacher.label} "
+            f"The student {student.label} has {student.vocab_size:,} logits and the teacher {teacher.label} "
             f"{teacher.vocab_size:,}, and {no_tokenizer} to show "
             "that the rest is padding. Download its tokenizer into that folder."
         )
     if not same_size:
         logger.info(
             f"Vocabulary: the same tokens, but heads of {student.vocab_size:,} (student) and "
-            f"{teacher.vocab_size:,} (teacher) rows. The divergence is over the {real:,} real tokens, not the padding."
+            f"{teacher.vocab_size:,} (teacher) logits. The divergence is over the "
+            f"{real:,} real tokens, not the padding."
         )
     if conflicts:
         logger.warning(
-            f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_few(conflicts)}."
+            f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_summarize(conflicts)}."
         )
-    _warn_of_odd_pairs(student, teacher, max_seq_len)
+    _warn_of_likely_mistakes(student, teacher, max_seq_len)
     return VocabMatch(None if same_size else real, real, conflicts)
 
 
@@ -131,7 +131,7 @@ def _compare_splitting(first: Vocabulary, second: Vocabulary, first_name: str, s
 def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
     yield from _PROBES
     assert vocabulary.decode is not None
-    # Text made of the tokens themselves reaches rules that no fixed sentence does.
+    # Text made of the vocabulary's own tokens exercises merge rules that fixed sentences would miss.
     ordinary = sorted(vocabulary.tokens.keys() - vocabulary.special)
     random.Random(0).shuffle(ordinary)
     chosen = (ordinary * 8)[: max(20_000, len(ordinary))] if thorough else ordinary[:2000]
@@ -140,7 +140,7 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
         yield from (vocabulary.decode([number]) for number in ordinary)
 
 
-def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
+def _warn_of_likely_mistakes(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
     if (
         student.folder.resolve() == teacher.folder.resolve()
         and student.adapter_folder == teacher.adapter_folder
@@ -165,6 +165,6 @@ def _warn_of_odd_pairs(student: ModelProfile, teacher: ModelProfile, max_seq_len
         )
 
 
-def _few(conflicts: dict[int, str]) -> str:
+def _summarize(conflicts: dict[int, str]) -> str:
     shown, rest = list(conflicts.values())[:3], [str(number) for number in conflicts][3:]
     return "; ".join(shown) + (f"; also ids {', '.join(rest[:8])}" + " ..." * (len(rest) > 8) if rest else "")

@@ -1,4 +1,4 @@
-"""What config.json says of a model. Whatever we do not implement is refused by name."""
+"""Reads config.json for the families that run on torchtune's modules, and refuses by name what those cannot run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ FAMILIES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-# The others change their frequencies with the length of the row, which for a pack means nothing.
+# The other types choose their frequencies by sequence length, which is wrong for a pack of several documents.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _UNIMPLEMENTED = (
     "quantization_config",
@@ -31,29 +31,33 @@ _UNIMPLEMENTED = (
 
 @dataclass(frozen=True)
 class Architecture:
+    """Where config.json has a name for a field, it has that name here."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    heads: int
-    kv_heads: int
+    num_attention_heads: int
+    num_key_value_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # by layer: its sliding window
+    sliding_windows: tuple[int | None, ...]  # one for each layer; None is full attention
     max_positions: int
-    norm_eps: float
-    tied: bool
+    rms_norm_eps: float
+    tie_word_embeddings: bool
     qkv_bias: bool
-    output_bias: bool
+    output_bias: bool  # of the attention's output projection
     mlp_bias: bool
     qk_norm: bool
     attention_dropout: float
     rope_parameters: dict[str, Any]  # rope_theta, rope_type and that type's settings
     rope_frequencies: tuple[float, ...]
-    rope_gain: float  # YaRN scales cos and sin
+    rope_attention_factor: float  # YaRN multiplies cos and sin by it
 
 
 def read_architecture(folder: Path, label: str) -> Architecture:
     if not (folder / "config.json").is_file():
-        raise UserError(f"{label} has no config.json, so it is no Hugging Face model folder. Check the path.")
+        raise UserError(
+            f"{label} has no config.json, so it is not a Hugging Face model folder. Check the path."
+        )
     return architecture_of(read_json(folder / "config.json"), label)
 
 
@@ -62,18 +66,18 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
     family = config.model_type
     bias = family in ("llama", "qwen3") and config.attention_bias
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, gain = _rope(config, head_dim)
+    frequencies, attention_factor = _rope(config, head_dim)
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        num_attention_heads=config.num_attention_heads,
+        num_key_value_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        windows=_windows(config),
+        sliding_windows=_sliding_windows(config),
         max_positions=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
-        tied=config.tie_word_embeddings,
+        rms_norm_eps=config.rms_norm_eps,
+        tie_word_embeddings=config.tie_word_embeddings,
         qkv_bias=bias or family == "qwen2",
         output_bias=bias,
         mlp_bias=family == "llama" and config.mlp_bias,
@@ -86,7 +90,7 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
             if name not in ("type", "partial_rotary_factor")
         },
         rope_frequencies=frequencies,
-        rope_gain=gain,
+        rope_attention_factor=attention_factor,
     )
 
 
@@ -101,7 +105,10 @@ def _parse(fields: dict[str, Any], label: str) -> Any:
 
     family = fields.get("model_type") if isinstance(fields, dict) else None
     if family not in FAMILIES:
-        hint = f"It builds {', '.join(FAMILIES)}; for others use a torchtune builder and checkpointer."
+        hint = (
+            f"torchtune's modules run {', '.join(FAMILIES)}. For other families, use "
+            "`tune run tt_ext/kd_distributed`, or a torchtune builder and checkpointer."
+        )
         raise refuse("model_type", family, hint)
     if FAMILIES[family] not in (fields.get("architectures") or [FAMILIES[family]]):
         raise refuse("architectures", fields["architectures"], f"Use a {FAMILIES[family]} checkpoint.")
@@ -122,8 +129,8 @@ def _parse(fields: dict[str, Any], label: str) -> Any:
         raise refuse(
             "rope_scaling.rope_type", rope.get("rope_type"), f"It implements {', '.join(_ROPE_TYPES)}."
         )
-    if (share := rope.get("partial_rotary_factor", fields.get("partial_rotary_factor"))) not in (None, 1):
-        raise refuse("partial_rotary_factor", share, "It rotates whole heads.")
+    if (factor := rope.get("partial_rotary_factor", fields.get("partial_rotary_factor"))) not in (None, 1):
+        raise refuse("partial_rotary_factor", factor, "It applies RoPE to all dimensions of a head.")
     if kinds := set(fields.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise refuse("layer_types", sorted(kinds), "It implements full and sliding attention.")
     if config.model_type == "mistral" and fields.get("layer_types"):
@@ -133,7 +140,7 @@ def _parse(fields: dict[str, Any], label: str) -> Any:
     return config
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def _sliding_windows(config: Any) -> tuple[int | None, ...]:
     if config.model_type in ("qwen2", "qwen3"):
         return tuple(
             config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
@@ -147,10 +154,10 @@ def _rope(config: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
     rope = config.rope_parameters
     with torch.device("cpu"):
         if rope["rope_type"] == "default":
-            frequencies, gain = (
+            frequencies, attention_factor = (
                 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim),
                 1.0,
             )
         else:
-            frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
-    return tuple(frequencies.tolist()), float(gain)
+            frequencies, attention_factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
+    return tuple(frequencies.tolist()), float(attention_factor)

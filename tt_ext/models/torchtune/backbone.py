@@ -1,4 +1,4 @@
-"""A decoder run up to, but not through, its head."""
+"""Runs a decoder as far as its final hidden states. The loss applies the head."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,7 +23,7 @@ class Backbone(nn.Module):
     """FSDP's root. It keeps the head gathered after its forward pass, so that the loss can use it.
 
     Trained parameters are fp32 master weights, and each module runs on copies in `dtype`. Under FSDP2 its
-    MixedPrecisionPolicy makes those copies. On one rank `_casts` does, so the two compute the same values.
+    MixedPrecisionPolicy makes those copies. On one rank `_casts` makes them, so both compute the same values.
     """
 
     def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype, config: Config) -> None:
@@ -48,15 +48,15 @@ class Backbone(nn.Module):
             hidden = token_rows.add_to_embeddings(hidden, tokens)
         checkpointing = (self.checkpointing or mode.needs_checkpointing) and torch.is_grad_enabled()
         if mode.precision != "stored":
-            hidden = hidden.float()  # The residual stream is what outgrows fp16 first.
+            hidden = hidden.float()  # The residual stream is the first activation to overflow fp16.
         for layer in self.decoder.layers:
             if checkpointing:
-                with self._saving_inputs(hidden):
+                with self._offloading(hidden):
                     hidden = checkpoint(
-                        self._run, layer, hidden, positions, attention, mode, use_reentrant=False
+                        self._run_layer, layer, hidden, positions, attention, mode, use_reentrant=False
                     )
             else:
-                hidden = self._run(layer, hidden, positions, attention, mode)
+                hidden = self._run_layer(layer, hidden, positions, attention, mode)
         return self._call(self.decoder.norm, hidden[0].index_select(0, indices))
 
     def head(self, mode: ExecutionMode) -> Head:
@@ -93,7 +93,7 @@ class Backbone(nn.Module):
         return module(*args, **kwargs)
 
     def _casts(self, module: nn.Module) -> dict[str, Tensor]:
-        """Autograd takes their gradients back through the cast, and so accumulates them in fp32."""
+        """The module's trained weights in the compute dtype. Their gradients flow back through the cast into fp32."""
         if self._is_sharded or not self.has_master_weights:
             return {}
         kept = {} if self._kept_casts is None else self._kept_casts
@@ -112,7 +112,7 @@ class Backbone(nn.Module):
         finally:
             self._kept_casts = None
 
-    def _run(
+    def _run_layer(
         self,
         layer: nn.Module,
         hidden: Tensor,
@@ -124,7 +124,7 @@ class Backbone(nn.Module):
         with computing_on(mode, hidden.device):
             return self._call(layer, hidden, mask=attention, input_pos=positions, **switch)
 
-    def _saving_inputs(self, hidden: Tensor) -> AbstractContextManager[Any]:
+    def _offloading(self, hidden: Tensor) -> AbstractContextManager[Any]:
         return (
             torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda)
             if self.config.enable_activation_offloading

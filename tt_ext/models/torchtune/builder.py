@@ -23,53 +23,52 @@ def lora_target_modules(decoder: TransformerDecoder, targets: Collection[str]) -
     return [name for name, _ in decoder.named_modules() if name.rpartition(".")[2] in endings]
 
 
-def build_decoder(shape: Architecture) -> TransformerDecoder:
+def build_decoder(architecture: Architecture) -> TransformerDecoder:
     def head_norm() -> nn.Module | None:
-        return RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        return RMSNorm(architecture.head_dim, architecture.rms_norm_eps) if architecture.qk_norm else None
 
     def layer(window: int | None) -> nn.Module:
         attention = SelfAttention(
             window=window,
-            embed_dim=queries,
-            num_heads=shape.heads,
-            num_kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            q_proj=nn.Linear(hidden_size, queries, shape.qkv_bias),
-            k_proj=nn.Linear(hidden_size, keys, shape.qkv_bias),
-            v_proj=nn.Linear(hidden_size, keys, shape.qkv_bias),
-            output_proj=nn.Linear(queries, hidden_size, shape.output_bias),
+            embed_dim=q_size,
+            num_heads=architecture.num_attention_heads,
+            num_kv_heads=architecture.num_key_value_heads,
+            head_dim=architecture.head_dim,
+            q_proj=nn.Linear(hidden_size, q_size, architecture.qkv_bias),
+            k_proj=nn.Linear(hidden_size, kv_size, architecture.qkv_bias),
+            v_proj=nn.Linear(hidden_size, kv_size, architecture.qkv_bias),
+            output_proj=nn.Linear(q_size, hidden_size, architecture.output_bias),
             q_norm=head_norm(),
             k_norm=head_norm(),
             pos_embeddings=rope,
-            max_seq_len=shape.max_positions,
-            attn_dropout=shape.attention_dropout,
+            max_seq_len=architecture.max_positions,
+            attn_dropout=architecture.attention_dropout,
         )
         mlp = SwiGLU(
-            gate_proj=nn.Linear(hidden_size, shape.intermediate_size, shape.mlp_bias),
-            up_proj=nn.Linear(hidden_size, shape.intermediate_size, shape.mlp_bias),
-            down_proj=nn.Linear(shape.intermediate_size, hidden_size, shape.mlp_bias),
+            gate_proj=nn.Linear(hidden_size, architecture.intermediate_size, architecture.mlp_bias),
+            up_proj=nn.Linear(hidden_size, architecture.intermediate_size, architecture.mlp_bias),
+            down_proj=nn.Linear(architecture.intermediate_size, hidden_size, architecture.mlp_bias),
             activation=nn.SiLU(),
         )
         return TransformerSelfAttentionLayer(
             attention,
             mlp,
-            sa_norm=RMSNorm(hidden_size, shape.norm_eps),
-            mlp_norm=RMSNorm(hidden_size, shape.norm_eps),
+            sa_norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
+            mlp_norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
         )
 
-    hidden_size, queries, keys = (
-        shape.hidden_size,
-        shape.heads * shape.head_dim,
-        shape.kv_heads * shape.head_dim,
-    )
-    rope = Rope(shape.rope_frequencies, shape.rope_gain)
-    embeddings = nn.Embedding(shape.vocab_size, hidden_size)
+    hidden_size, head_dim = architecture.hidden_size, architecture.head_dim
+    q_size, kv_size = architecture.num_attention_heads * head_dim, architecture.num_key_value_heads * head_dim
+    rope = Rope(architecture.rope_frequencies, architecture.rope_attention_factor)
+    embeddings = nn.Embedding(architecture.vocab_size, hidden_size)
     return TransformerDecoder(
         tok_embeddings=embeddings,
-        layers=[layer(window) for window in shape.windows],
-        max_seq_len=shape.max_positions,
-        num_heads=shape.heads,
-        head_dim=shape.head_dim,
-        norm=RMSNorm(hidden_size, shape.norm_eps),
-        output=TiedLinear(embeddings) if shape.tied else nn.Linear(hidden_size, shape.vocab_size, False),
+        layers=[layer(window) for window in architecture.sliding_windows],
+        max_seq_len=architecture.max_positions,
+        num_heads=architecture.num_attention_heads,
+        head_dim=architecture.head_dim,
+        norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
+        output=TiedLinear(embeddings)
+        if architecture.tie_word_embeddings
+        else nn.Linear(hidden_size, architecture.vocab_size, False),
     )

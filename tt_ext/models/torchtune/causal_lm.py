@@ -33,7 +33,7 @@ from tt_ext.models.torchtune.export import export
 from tt_ext.models.torchtune.identity import builder_identity
 from tt_ext.models.torchtune.pretrained import build_pretrained
 from tt_ext.models.torchtune.self_attention import SelfAttention
-from tt_ext.models.torchtune.stock_attention import accept_documents
+from tt_ext.models.torchtune.stock_attention import accept_packed_attention
 from tt_ext.models.torchtune.stock_checks import check_against_config
 from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
 from tt_ext.models.weights import HFWeights, Weights
@@ -116,7 +116,7 @@ class TorchtuneCausalLM:
         for name, parameter in self.decoder.named_parameters():
             if shards.is_nf4(parameter):
                 raise UserError(
-                    f"The planner cannot follow the nf4 tensors of `{self.key}`. Plan without quantize_base."
+                    f"The planner cannot simulate the NF4 tensors of `{self.key}`. Plan without quantize_base."
                 )
             shard = torch.empty(shards.local(parameter).shape, dtype=parameter.dtype)
             state[name] = shards.sharded_like(parameter, shard)
@@ -149,9 +149,9 @@ class TorchtuneCausalLM:
     def _describe(self, has_adapters: bool) -> ModelSpec:
         decoder = self.decoder
         modules = [layer.attn for layer in decoder.layers]
-        first, is_own = modules[0], isinstance(modules[0], SelfAttention)
-        # torchtune's module repeats the key heads before it attends, and its RoPE has a table of positions.
-        num_kv_heads = first.num_kv_heads if is_own else first.num_heads
+        first, is_tt_ext_attention = modules[0], isinstance(modules[0], SelfAttention)
+        # torchtune's own module repeats the KV heads before attention, and its RoPE table has a fixed length.
+        num_kv_heads = first.num_kv_heads if is_tt_ext_attention else first.num_heads
         window = next((m.window for m in modules if getattr(m, "window", None)), None)
         is_trained = bool(self.trainable())
         vocab_size, hidden_size = decoder.tok_embeddings.weight.shape
@@ -160,7 +160,7 @@ class TorchtuneCausalLM:
             hidden_size=hidden_size,
             num_params=sum(p.numel() for name, p in decoder.named_parameters() if not is_adapter(name)),
             max_positions=decoder.max_seq_len,
-            has_position_table=not is_own,
+            has_position_table=not is_tt_ext_attention,
             has_adapters=has_adapters,
             attention=AttentionSpec(
                 first.num_heads, num_kv_heads, first.head_dim, self.dtype, is_trained, window
@@ -190,18 +190,18 @@ class TorchtuneCausalLM:
                     "Use a model built on torchtune's MultiHeadAttention."
                 )
             if not isinstance(attention, SelfAttention):
-                accept_documents(attention)
+                accept_packed_attention(attention)
 
     def _find_weights(self) -> Weights:
         key = _CHECKPOINTER_OF[self.key]
         block = getattr(self.config, key)
-        if own := getattr(self.decoder, "pretrained", None):
+        if pretrained := getattr(self.decoder, "pretrained", None):
             if block is not None:
                 logger.info(
-                    f"Weights: {self.key} loads {own.label} itself, so the '{key}' block is not used."
+                    f"Weights: {self.key} loads {pretrained.label} itself, so the '{key}' block is not used."
                 )
-            self.decoder.state_dict_check.remove()  # It is for stock recipes.
-            return own
+            self.decoder.state_dict_check.remove()  # Only stock recipes load a state dict over these weights.
+            return pretrained
         if block is None:
             raise UserError(
                 f"{self.key} names a builder that loads no weights. Add a '{key}' block, or use from_pretrained."

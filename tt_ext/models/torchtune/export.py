@@ -23,9 +23,9 @@ from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
 from tt_ext.utils.files import atomic_folder, read_json, write_json
 from tt_ext.utils.logging import logger
 
-_SHARD_BYTES = 2**30  # All that rank 0 holds at once.
-_HINT = "The last checkpoint is whole. Free some space, then add resume_from_checkpoint=True."
-_NOTABLE_ROUNDING = 0.1  # of the update
+_SHARD_BYTES = 2**30  # The size of one output file, which is the most that rank 0 holds in memory.
+_HINT = "The last checkpoint is intact. Free some space, then add resume_from_checkpoint=True."
+_MAX_ROUNDING = 0.1  # Warn if merging rounds away more than this fraction of the update.
 
 
 def export(
@@ -47,18 +47,18 @@ def export(
         return [folder]
     permuted = isinstance(weights, CheckpointerWeights) and weights.block["model_type"] != "QWEN2"
 
-    def write_final(folder: Path, named: merging.Named) -> None:
+    def write_final(folder: Path, named: merging.NamedTensors) -> None:
         _write_shards(folder, ((hf_name(name), tensor) for name, tensor in named))
         token_ids = write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
         write_model_config(folder, weights.folder, dtype, isinstance(decoder.output, TiedLinear), token_ids)
 
-    def write_adapter(folder: Path, named: merging.Named) -> None:
+    def write_adapter(folder: Path, named: merging.NamedTensors) -> None:
         layers = {hf_module_name(name): layer for name, layer in lora_modules(decoder).items()}
         renamed = ((hf_name(name), tensor) for name, tensor in named)
         write_peft_adapter(folder, renamed, layers, _token_indices(decoder), weights)
         write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
 
-    jobs: list[tuple[str, Callable[[Path, merging.Named], None], merging.Named]] = []
+    jobs: list[tuple[str, Callable[[Path, merging.NamedTensors], None], merging.NamedTensors]] = []
     if not (student.spec.has_adapters and config.save_adapter_weights_only):
         source_has_head = weights.stored_name("output.weight") in weights.shapes
         jobs.append(("final", write_final, merging.merged_tensors(decoder, source_has_head, dtype, rounding)))
@@ -76,7 +76,7 @@ def export(
 
 
 def _report_rounding(rounding: MergeRounding, dtype: torch.dtype, has_adapter_folder: bool) -> None:
-    if dtype != torch.float32 and rounding.lost_share > _NOTABLE_ROUNDING:
+    if dtype != torch.float32 and rounding.lost_share > _MAX_ROUNDING:
         other_way = " Or serve adapter/ unmerged: it holds the whole update." if has_adapter_folder else ""
         logger.warning(
             f"merging the adapters into {str(dtype).removeprefix('torch.')} weights rounds away "
@@ -91,14 +91,16 @@ def _is_hf_family(weights: CheckpointerWeights) -> bool:
     return reads_hf and file.is_file() and read_json(file).get("model_type") in FAMILIES
 
 
-def _export_through_checkpointer(named: merging.Named, weights: CheckpointerWeights, world: World) -> Path:
+def _export_through_checkpointer(
+    named: merging.NamedTensors, weights: CheckpointerWeights, world: World
+) -> Path:
     """Only the checkpointer knows this format, so it writes the merged weights as a stock recipe would."""
     merged = {name: x.cpu() for name, x in named if world.is_main}
     world.on_main(lambda: weights.checkpointer.save_checkpoint({"model": merged}, epoch=0))
     return Path(weights.block["output_dir"]) / "epoch_0"
 
 
-def _write_shards(folder: Path, named: merging.Named) -> None:
+def _write_shards(folder: Path, named: merging.NamedTensors) -> None:
     shards: list[list[str]] = []
     total = 0
     for batch in in_batches(named, _SHARD_BYTES):

@@ -1,4 +1,4 @@
-"""The settings that give trained tensors their meaning. With others, the same tensors are another model."""
+"""The model settings that a checkpoint records, because its tensors compute something else if they change."""
 
 import dataclasses
 from typing import Any
@@ -7,22 +7,23 @@ from tt_ext.config import components
 from tt_ext.config.schema import Component
 from tt_ext.models.torchtune.architecture import Architecture
 
-_CONFIG_JSON_NAMES = {
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "windows": "sliding_window by layer",
-    "norm_eps": "rms_norm_eps",
-    "tied": "tie_word_embeddings",
-}
+# Checkpoints store these keys, so they must never change.
+_STORED_NAMES = {"sliding_windows": "sliding_window by layer"}
 # The RoPE frequencies are left out, since their last bits vary by machine. `rope_parameters` defines them.
-_NOT_IN_IDENTITY = ("max_positions", "attention_dropout", "rope_frequencies", "rope_gain", "rope_parameters")
+_NOT_IN_IDENTITY = (
+    "max_positions",
+    "attention_dropout",
+    "rope_frequencies",
+    "rope_attention_factor",
+    "rope_parameters",
+)
 _HARMLESS_ARGUMENTS = ("max_seq_len", "attention_backend", "kernel_options")
 
 
 def architecture_identity(architecture: Architecture) -> dict[str, Any]:
     fields = dataclasses.asdict(architecture) | architecture.rope_parameters
     return {
-        f"config.json: {_CONFIG_JSON_NAMES.get(name, name)}": list(value) if type(value) is tuple else value
+        f"config.json: {_STORED_NAMES.get(name, name)}": list(value) if type(value) is tuple else value
         for name, value in fields.items()
         if name not in _NOT_IN_IDENTITY
     }

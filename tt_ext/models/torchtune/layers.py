@@ -1,4 +1,4 @@
-"""torchtune's layers, with the same values from fewer passes over memory and fewer saved tensors."""
+"""torchtune's feed-forward layer, with fewer tensors saved for the backward pass."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ class SwiGLU(FeedForward):
         gate, up = self.w1(x), self.w3(x)
         if torch.compiler.is_compiling():
             return self.w2(F.silu(gate) * up)  # The compiler fuses and recomputes this itself.
-        return self.w2(_Gated.apply(gate, up))
+        return self.w2(_SiluTimes.apply(gate, up))
 
 
-class _Gated(torch.autograd.Function):
-    """silu(gate) * up. It computes the silu again in backward, which saves a tensor of the MLP's width."""
+class _SiluTimes(torch.autograd.Function):
+    """silu(gate) * up. The backward pass recomputes the silu, so one activation fewer is kept."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -25,6 +25,6 @@ class _Gated(torch.autograd.Function):
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)
+        return torch.ops.aten.silu_backward(grad_output * up, gate), F.silu(gate).mul_(grad_output)

@@ -1,4 +1,4 @@
-"""Fills a model on the meta device with its weights. Each rank reads only its own rows."""
+"""Fills a model on the meta device with its weights. Each rank reads only its own shards."""
 
 from functools import partial
 
@@ -22,19 +22,21 @@ def check_names_and_shapes(decoder: TransformerDecoder, weights: Weights) -> Non
     wanted = {name: tuple(p.shape) for name, p in decoder.named_parameters() if not is_adapter(name)}
     if _reads_head_from_embeddings(decoder, weights):
         del wanted["output.weight"]
-    weights.check_fit(wanted, spare=["output.weight"])
+    weights.check_fit(wanted, optional=["output.weight"])
 
 
 def match_checkpoint(decoder: TransformerDecoder, weights: Weights) -> None:
-    """Before sharding: check it, and untie the head if the checkpoint has one of its own."""
+    """Before sharding, checks the checkpoint's tensors, and unties the head if it differs from the embeddings."""
     check_names_and_shapes(decoder, weights)
     head, embeddings = (weights.stored_name(name) for name in ("output.weight", "tok_embeddings.weight"))
     if isinstance(decoder.output, TiedLinear) and head in weights.shapes:
-        like = decoder.tok_embeddings.weight
-        blocks = [slice(start, start + 8192) for start in range(0, len(like), 8192)]
+        embedding = decoder.tok_embeddings.weight
+        blocks = [slice(start, start + 8192) for start in range(0, len(embedding), 8192)]
         if not all(torch.equal(weights.read(head, rows), weights.read(embeddings, rows)) for rows in blocks):
-            decoder.output = nn.Linear(like.shape[1], len(like), bias=False, device="meta", dtype=like.dtype)
-            decoder.output.requires_grad_(like.requires_grad)
+            decoder.output = nn.Linear(
+                embedding.shape[1], len(embedding), bias=False, device="meta", dtype=embedding.dtype
+            )
+            decoder.output.requires_grad_(embedding.requires_grad)
 
 
 def load_weights(decoder: TransformerDecoder, weights: Weights, device: torch.device, seed: int) -> None:

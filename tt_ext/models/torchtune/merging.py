@@ -1,4 +1,4 @@
-"""The trained student's tensors, whole, one at a time. Every rank must walk through them."""
+"""Yields the trained student's tensors, unsharded, one at a time. Every rank must iterate, since each is a gather."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,13 @@ from tt_ext.models.lora import MergeRounding, is_adapter, lora_modules, merged_p
 from tt_ext.models.quantize import full_parameter
 from tt_ext.models.token_rows import TokenRows
 
-Named = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 @torch.no_grad()
 def merged_tensors(
     decoder: TransformerDecoder, with_tied_head: bool, dtype: torch.dtype, rounding: MergeRounding
-) -> Named:
+) -> NamedTensors:
     """Under torchtune's names, merged in fp32 and then cast. The live weights are never changed."""
     adapted, token_rows = lora_modules(decoder), _token_rows(decoder)
     for name, _ in decoder.named_parameters():
@@ -39,8 +39,8 @@ def merged_tensors(
             yield "output.weight", stored.clone()
 
 
-def adapter_tensors(decoder: TransformerDecoder) -> Named:
-    """Trained token rows come whole, as PEFT stores them, and not as a difference."""
+def adapter_tensors(decoder: TransformerDecoder) -> NamedTensors:
+    """Every trained tensor. Token rows are given as PEFT stores them: their new values, not their change."""
     for name, parameter in decoder.named_parameters():
         if parameter.requires_grad and not name.endswith("_rows.delta"):
             yield name, shards.whole(parameter)
@@ -59,8 +59,8 @@ def _trained_rows(rows: TokenRows, matrix: Tensor) -> Tensor:
     return matrix[rows.ids].float() + shards.whole(rows.delta).T
 
 
-def in_hf_row_order(tensors: Named, decoder: TransformerDecoder, permuted: bool) -> Named:
-    """Undo torchtune's reordering of each head's q and k rows, if its checkpointer made one."""
+def in_hf_row_order(tensors: NamedTensors, decoder: TransformerDecoder, permuted: bool) -> NamedTensors:
+    """Undoes the permutation of q_proj and k_proj that torchtune's checkpointer applies for its RoPE."""
     for name, tensor in tensors:
         is_qk = ".q_proj." in name or ".k_proj." in name
         if permuted and is_qk and not name.endswith("lora_a.weight"):

@@ -1,8 +1,8 @@
-"""torchtune's names for tensors and modules, and Hugging Face's."""
+"""Maps torchtune's names for tensors and modules to those of transformers."""
 
 import re
 
-_WHOLE_MODEL = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+_TOP_LEVEL = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _IN_A_LAYER = {
     "sa_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
@@ -23,7 +23,7 @@ def hf_module_name(name: str) -> str:
     if found := re.fullmatch(r"(layers\.\d+)\.(.+)", name):
         layer, inner = found.groups()
         return f"model.{layer}.{_IN_A_LAYER.get(inner, inner.replace('attn.', 'self_attn.'))}"
-    return _WHOLE_MODEL.get(name, name)
+    return _TOP_LEVEL.get(name, name)
 
 
 def hf_name(name: str) -> str:

@@ -23,13 +23,17 @@ def build_pretrained(settings: ModelSettings) -> TransformerDecoder:
     """On torch's default device. The decoder also carries what `TorchtuneCausalLM` needs to load it later."""
     weights, adapter, device = settings.weights, settings.adapter, torch.get_default_device()
     architecture = read_architecture(weights.folder, weights.label)
-    if architecture.tied and "output" in settings.lora_targets:
+    if architecture.tie_word_embeddings and "output" in settings.lora_targets:
         raise UserError("This model's head is tied to its embeddings. Set model.apply_lora_to_output=False.")
     identity = architecture_identity(architecture) | settings.identity()
-    is_untied = architecture.tied and adapter is not None and adapter.unties("model.embed_tokens", "lm_head")
+    is_untied = (
+        architecture.tie_word_embeddings
+        and adapter is not None
+        and adapter.unties("model.embed_tokens", "lm_head")
+    )
     if is_untied:
         settings = settings.with_untied_head()
-        architecture = dataclasses.replace(architecture, tied=False)
+        architecture = dataclasses.replace(architecture, tie_word_embeddings=False)
     with torch.device("meta"):
         decoder = build_decoder(architecture).requires_grad_(not settings.frozen)
     if settings.lora is not None:

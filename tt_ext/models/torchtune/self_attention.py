@@ -16,24 +16,27 @@ class Rope(nn.Module):
 
     frequency_bits: Tensor
 
-    def __init__(self, frequencies: Sequence[float], gain: float) -> None:
+    def __init__(self, frequencies: Sequence[float], attention_factor: float) -> None:
         super().__init__()
-        self.gain = gain
-        # As integers, so that casting the model to bf16 cannot round them.
+        self.attention_factor = attention_factor
+        # Stored as integers, so that casting the model to bf16 cannot round them.
         bits = torch.tensor(frequencies, dtype=torch.float32, device="cpu").view(torch.int32)
         self.register_buffer("frequency_bits", bits, persistent=False)
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """q and k: [b, s, heads, d]; positions: [b, s] or [s]."""
         angles = positions[..., None, None].float() * self.frequency_bits.view(torch.float32)
-        cos, sin = (angles.cos() * self.gain).to(q.dtype), (angles.sin() * self.gain).to(q.dtype)
+        cos, sin = (
+            (angles.cos() * self.attention_factor).to(q.dtype),
+            (angles.sin() * self.attention_factor).to(q.dtype),
+        )
         cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
         half = q.shape[-1] // 2
         return torch.addcmul(q * cos, q.roll(half, -1), sin), torch.addcmul(k * cos, k.roll(half, -1), sin)
 
 
 class SelfAttention(MultiHeadAttention):
-    """Unlike torchtune's, it norms q and k before RoPE, has a sliding window and copies no key heads."""
+    """Unlike torchtune's, it normalizes q and k before RoPE, has a sliding window, and does not repeat KV heads."""
 
     def __init__(self, *, window: int | None, **stock_arguments: Any) -> None:
         super().__init__(**stock_arguments)
@@ -60,20 +63,22 @@ class SelfAttention(MultiHeadAttention):
         return self.output_proj(out.transpose(1, 2).flatten(2))
 
     def _attend_as_torchtune(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor:
-        first = 0
+        cache_size = 0
         if self.kv_cache is not None and self.cache_enabled:
-            first = self.kv_cache.size
+            cache_size = self.kv_cache.size
             k, v = self.kv_cache.update(k, v)
         if mask is None:
             return causal_attention(q, k, v, dropout, self.window)
         if isinstance(mask, Tensor):
             if self.window is not None:
-                positions = torch.arange(k.shape[2], device=q.device)
-                mask = mask & (positions[first : first + q.shape[2], None] - positions < self.window)
+                key_positions = torch.arange(k.shape[2], device=q.device)
+                mask = mask & (
+                    key_positions[cache_size : cache_size + q.shape[2], None] - key_positions < self.window
+                )
             return sdpa(q, k, v, dropout, mask[:, None])
         if self.window is not None and q.shape[2] > self.window:
             raise ValueError(
-                f"A block mask ignores the sliding window: keep rows within {self.window} tokens."
+                f"A block mask ignores the sliding window: keep sequences within {self.window} tokens."
             )
         k, v = repeat_key_heads(q, k, v)
         return attention_call(self)(q, k, v, mask=mask, dropout_p=dropout, is_causal=False)

@@ -9,7 +9,7 @@ from tt_ext.attention.packed import PackedAttention
 from tt_ext.compat.tune import wrap_attention_call
 
 
-class _DocumentAwareCall:
+class _PackedAttentionCall:
     def __init__(self, stock_call: Callable[..., Tensor]) -> None:
         self.stock_call = stock_call
 
@@ -21,6 +21,6 @@ class _DocumentAwareCall:
         return self.stock_call(q, k, v, mask=mask, dropout_p=dropout_p, is_causal=is_causal)
 
 
-def accept_documents(attention: nn.Module) -> None:
+def accept_packed_attention(attention: nn.Module) -> None:
     """Changes this one module; any other mask works as before."""
-    wrap_attention_call(attention, _DocumentAwareCall)
+    wrap_attention_call(attention, _PackedAttentionCall)

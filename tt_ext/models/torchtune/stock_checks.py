@@ -1,4 +1,4 @@
-"""What torchtune's builders and checkpointers can get wrong while every tensor still loads."""
+"""Finds the cases in which a torchtune builder or checkpointer loads every tensor, yet gives wrong logits."""
 
 import copy
 from functools import partial
@@ -19,7 +19,7 @@ from tt_ext.utils.logging import logger
 def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str) -> None:
     """A warning, not an error: torchtune runs such a config, and the user may mean it."""
     try:
-        shape = read_architecture(weights.folder, weights.label)
+        architecture = read_architecture(weights.folder, weights.label)
     except UserError:
         return  # A family or a format that only torchtune knows.
     hint = f"Its logits will differ from transformers'. {key}=tt_ext.models.from_pretrained reads the file."
@@ -27,14 +27,15 @@ def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str
     if hasattr(rope, "rope_init"):
         rope.max_seq_len = 1
         rope.rope_init()
-        expected, built = torch.tensor(shape.rope_frequencies), getattr(rope, "theta", None)
-        if built is not None and (
-            expected.shape != built.shape or not torch.allclose(expected, built.float(), 1e-3, 0)
+        from_config, from_builder = torch.tensor(architecture.rope_frequencies), getattr(rope, "theta", None)
+        if from_builder is not None and (
+            from_config.shape != from_builder.shape
+            or not torch.allclose(from_config, from_builder.float(), 1e-3, 0)
         ):
             logger.warning(
                 f"the RoPE base or scaling of {key} is not that of {weights.folder / 'config.json'}. {hint}"
             )
-    if shape.qk_norm:
+    if architecture.qk_norm:
         logger.warning(
             f"{weights.label} norms q and k before RoPE, but torchtune's attention does so after. {hint}"
         )
@@ -43,8 +44,8 @@ def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str
 def check_loaded_state_dicts(decoder: TransformerDecoder, weights: Weights) -> RemovableHandle:
     """A stock recipe loads its checkpointer's state dict over the weights that `from_pretrained` has read.
 
-    For most families the checkpointer reorders the rows of q and k for torchtune's RoPE. Ours rotates as
-    transformers does, so every tensor would load and the model would be wrong.
+    For most families the checkpointer reorders the rows of q and k for torchtune's RoPE. `from_pretrained`
+    applies RoPE as transformers does, so every tensor would load and the model would be wrong.
     """
     return decoder.layers[0].attn.register_load_state_dict_pre_hook(partial(_check_row_order, weights))
 
@@ -59,19 +60,19 @@ def _check_row_order(
         return  # Either load_state_dict refuses the shape, or these are a quantized model's packed bytes.
     given, plain = shards.whole(given).float().cpu(), weights.read(name).float()
     reordered = plain.unflatten(0, (-1, 2, attention.head_dim // 2)).transpose(1, 2)
-    like_plain, like_reordered = (
+    plain_similarity, reordered_similarity = (
         float(torch.cosine_similarity(given.flatten(), rows.flatten(), dim=0)) for rows in (plain, reordered)
     )
     hint = (
         "Use `tune run tt_ext/kd_distributed`, which takes the same config, or give a stock recipe one of "
         "torchtune's own model builders."
     )
-    if like_reordered > max(like_plain, 0.5):
+    if reordered_similarity > max(plain_similarity, 0.5):
         raise UserError(
             f"The state dict for {weights.label} has its q and k rows in the order of torchtune's "
             f"checkpointers, but from_pretrained needs Hugging Face's, so its loss would be wrong. {hint}"
         )
-    if like_plain < 0.5:
+    if plain_similarity < 0.5:
         logger.warning(
             f"the state dict does not come from {weights.label}, so from_pretrained cannot check the order of "
             f"its q and k rows. If one of torchtune's checkpointers read it, the loss may be wrong. {hint}"

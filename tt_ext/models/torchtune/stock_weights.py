@@ -26,7 +26,7 @@ class CheckpointerWeights(Weights):
     def checkpointer(self) -> Any:
         if "checkpoint_dir" in self.block and not self.folder.is_dir():
             raise UserError(
-                f"{self.key}.checkpoint_dir is {self.label}, which is no folder. Run `tune download`."
+                f"{self.key}.checkpoint_dir is {self.label}, which is not a folder. Run `tune download`."
             )
         return instantiate(self.key, self.block)
 
@@ -51,5 +51,5 @@ class CheckpointerWeights(Weights):
         return self._tensors[stored_name][rows]
 
     def release(self) -> None:
-        self.fingerprint  # noqa: B018 (worked out while the tensors are at hand)
+        self.fingerprint  # noqa: B018 (computed and cached before the tensors are freed)
         del self._tensors

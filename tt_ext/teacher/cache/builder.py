@@ -1,6 +1,6 @@
 """Runs the teacher once over all of the data.
 
-Each shard is whole or absent, so a killed build loses at most one shard per rank.
+Each shard is written atomically, so a killed build loses at most one shard per rank.
 """
 
 import filecmp
@@ -43,7 +43,7 @@ from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
 from tt_ext.utils.tensors import is_finite
 
-_SIDE_FILES = (
+_CONFIG_AND_TOKENIZER_FILES = (
     "config.json",
     "tokenizer*",
     "vocab.json",
@@ -52,8 +52,8 @@ _SIDE_FILES = (
     "*.jinja",
     "*.tiktoken",
 )
-_FEWEST_SHARDS = 64
-_MOST_SHARD_TOKENS = 2**17
+_MIN_SHARDS = 64
+_MAX_SHARD_TOKENS = 2**17
 
 
 class CacheBuilder:
@@ -84,12 +84,13 @@ class CacheBuilder:
         self.world.on_main(lambda: self._start(tokenizer))
         self.record = files.read_versioned(self.folder / "cache.json", FORMAT_VERSION)
         self.shards = Shards(self.folder, fields_of(self.top_k))
-        mine = [
-            n for n in range(self.world.rank, self.shards.count, self.world.size) if not self._is_whole(n)
+        local_shards = [
+            n for n in range(self.world.rank, self.shards.count, self.world.size) if not self._is_intact(n)
         ]
-        missing = sorted(itertools.chain(*self.world.gather(mine)))
+        missing = sorted(itertools.chain(*self.world.gather(local_shards)))
         logger.info(
-            f"Teacher cache: {len(self.shards.keys):,} samples and {self.shards.rows.sum():,} supervised tokens take "
+            f"Teacher cache: {len(self.shards.keys):,} samples and "
+            f"{self.shards.num_tokens.sum():,} supervised tokens take "
             f"{size_in_words(self.record['bytes'])} in {self.folder}. "
             f"{self.shards.count - len(missing)} of {self.shards.count} shards are there already."
         )
@@ -115,7 +116,7 @@ class CacheBuilder:
         return False
 
     def build(self, missing: list[int], mode: ExecutionMode, batch_tokens: int) -> None:
-        """The teacher must be loaded. Sharded, it needs every rank in every pass, so an idle rank runs filler."""
+        """The teacher must be loaded. Under FSDP2 every rank must run every forward pass, so idle ranks run padding."""
         world, head = self.world, self.teacher.head(mode)
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         gathered = {name: shards.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
@@ -124,12 +125,14 @@ class CacheBuilder:
                 gathered[name] = torch.tensor([value], dtype=torch.float64)
         if world.is_main and not self.top_k:
             save_checked(gathered, self.folder / "head.safetensors")
-        mine = missing[world.rank :: world.size]
+        local_shards = missing[world.rank :: world.size]
         work = (
-            (shard, batch) for shard in mine for batch in in_batches(self._documents(shard), batch_tokens)
+            (shard, batch)
+            for shard in local_shards
+            for batch in in_batches(self._documents(shard), batch_tokens)
         )
         done: list[list[Tensor]] = []
-        with progress("Caching", total=len(mine), unit=" shards") as bar:
+        with progress("Caching", total=len(local_shards), unit=" shards") as bar:
             while True:
                 world.watchdog.progress("caching")
                 shard, documents = next(work, (-1, []))
@@ -155,12 +158,15 @@ class CacheBuilder:
             )
         profile = ModelProfile.of(self.teacher)
         names = [
-            file.name for pattern in _SIDE_FILES for file in profile.folder.glob(pattern) if file.is_file()
+            file.name
+            for pattern in _CONFIG_AND_TOKENIZER_FILES
+            for file in profile.folder.glob(pattern)
+            if file.is_file()
         ]
         _, changed, absent = filecmp.cmpfiles(profile.folder, self.folder / "teacher", names, shallow=False)
         if changed or absent or not is_started:
             with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
-                files.copy_matching(profile.folder, _SIDE_FILES, draft)
+                files.copy_matching(profile.folder, _CONFIG_AND_TOKENIZER_FILES, draft)
         index = self._index()
         save_checked(index, self.folder / "index.safetensors")
         if is_started:
@@ -190,22 +196,26 @@ class CacheBuilder:
         return checksum([torch.tensor(sorted(self._by_key))])
 
     def _index(self) -> dict[str, Tensor]:
-        """In order of key, so that it is the same for any order of rows and any number of ranks."""
+        """Sorted by key, so that it is the same for any order of the data and any number of ranks."""
         keys = sorted(self._by_key)
         numbers = [self._by_key[key] for key in keys]
         lengths = self.corpus.lengths[numbers]
-        per_shard = min(_MOST_SHARD_TOKENS, max(4096, math.ceil(lengths.sum() / _FEWEST_SHARDS)))
+        per_shard = min(_MAX_SHARD_TOKENS, max(4096, math.ceil(lengths.sum() / _MIN_SHARDS)))
         _, shard_of = np.unique((lengths.cumsum() - lengths) // per_shard, return_inverse=True)
-        rows = [int(self.corpus[number].supervised.sum()) for number in numbers]
-        return {"keys": torch.tensor(keys), "shards": torch.from_numpy(shard_of), "rows": torch.tensor(rows)}
+        num_tokens = [int(self.corpus[number].supervised.sum()) for number in numbers]
+        return {
+            "keys": torch.tensor(keys),
+            "shards": torch.from_numpy(shard_of),
+            "rows": torch.tensor(num_tokens),
+        }
 
-    def _bytes(self, rows: int) -> int:
+    def _bytes(self, num_tokens: int) -> int:
         if self.top_k:
-            return rows * (8 * self.top_k["k"] + 4)
+            return num_tokens * (8 * self.top_k["k"] + 4)
         spec = self.teacher.spec
-        return (rows + spec.vocab_size) * spec.hidden_size * self.teacher.dtype.itemsize
+        return (num_tokens + spec.vocab_size) * spec.hidden_size * self.teacher.dtype.itemsize
 
-    def _is_whole(self, shard: int) -> bool:
+    def _is_intact(self, shard: int) -> bool:
         try:
             self.shards.verify(shard, every_sample=True)
         except Damaged:

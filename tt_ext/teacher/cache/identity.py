@@ -23,7 +23,7 @@ _NO_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "
 
 
 def teacher_identity(config: Config) -> dict[str, Any]:
-    """From what is on this disk. Training from a cache must not need the teacher's files."""
+    """Uses only what is on this disk, since training from a cache must not need the teacher's files."""
     block = config.teacher_model
     source = str(block.get("source") or (config.teacher_checkpointer or {}).get("checkpoint_dir"))
     adapter = _downloaded_adapter(source, block.get("revision"))
@@ -72,7 +72,7 @@ def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str
     elif stored["name"] not in (now["name"], str(Path(now["name"]).resolve())):
         found.append(f"the teacher: it holds {stored['name']}, not {now['name']}")
     elif _is_commit(now["revision"]) and stored.get("revision") not in (None, now["revision"]):
-        # The cache records a commit. With the weights gone, only another commit can be told from it.
+        # The cache records a commit. Without the weights, a branch or tag cannot be compared with it.
         found.append(f"teacher_model.revision: it was {stored['revision']}, and is {now['revision']}")
     if not found and stored["config"] and now["config"] and stored["config"] != now["config"]:
         keys = sorted(
@@ -111,7 +111,7 @@ def data_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     found = [name for key, name in names.items() if stored[key] != now[key]]
     if stored["max_seq_len"] != now["max_seq_len"]:
         found.append(
-            f"max_seq_len, which cuts long rows: it was {stored['max_seq_len']}, and is {now['max_seq_len']}"
+            f"max_seq_len, which truncates long documents: it was {stored['max_seq_len']}, and is {now['max_seq_len']}"
         )
     if stored["sources"] != now["sources"]:
         found.append(f"the data set: it holds {', '.join(stored['sources'][:3])}")

@@ -18,7 +18,7 @@ from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files
 
 FORMAT_VERSION = 3
-REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is whole."
+REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is intact."
 
 
 class Damaged(UserError):
@@ -35,7 +35,7 @@ def stored_labels_version(config: Config) -> int | None:
 
 
 def key_of(doc: Document) -> int:
-    """A sample is known by its tokens and labels alone."""
+    """A sample's key depends only on its tokens and labels."""
     return _signed(xxhash.xxh3_64(doc.tokens.astype("<i4").tobytes() + doc.supervised.tobytes()))
 
 
@@ -50,7 +50,7 @@ def _signed(digest: Any) -> int:
     return int.from_bytes(digest.digest(), "big", signed=True)
 
 
-def save_whole(tensors: dict[str, Tensor], file: Path) -> None:
+def _save_atomically(tensors: dict[str, Tensor], file: Path) -> None:
     draft = files.draft_of(file)
     try:
         save_file(tensors, draft)
@@ -62,7 +62,9 @@ def save_whole(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def save_checked(tensors: dict[str, Tensor], file: Path) -> None:
-    save_whole(tensors | {"checksum": torch.tensor([checksum([tensors[n] for n in sorted(tensors)])])}, file)
+    _save_atomically(
+        tensors | {"checksum": torch.tensor([checksum([tensors[n] for n in sorted(tensors)])])}, file
+    )
 
 
 def load_checked(file: Path) -> dict[str, Tensor]:
@@ -82,11 +84,11 @@ class Shards:
     def __init__(self, folder: Path, fields: Sequence[str]) -> None:
         self.folder, self.fields = folder, fields
         index = {name: tensor.numpy() for name, tensor in load_checked(folder / "index.safetensors").items()}
-        # By sample, in stored order.
-        self.keys, self.shard_of, self.rows = index["keys"], index["shards"], index["rows"]
+        # One entry for each sample. "rows" is the stored name for its number of supervised tokens.
+        self.keys, self.shard_of, self.num_tokens = index["keys"], index["shards"], index["rows"]
         self.count = int(self.shard_of[-1]) + 1
-        self._firsts = np.searchsorted(self.shard_of, np.arange(self.count + 1))
-        self._starts = self.rows.cumsum() - self.rows
+        self._first_sample_of = np.searchsorted(self.shard_of, np.arange(self.count + 1))
+        self._starts = self.num_tokens.cumsum() - self.num_tokens
         self._by_key = np.argsort(self.keys)
         self._sorted_keys = self.keys[self._by_key]
         self._open = functools.lru_cache(maxsize=256)(self._open_file)
@@ -95,7 +97,7 @@ class Shards:
         return self.folder / f"shard_{shard:06}.safetensors"
 
     def samples_in(self, shard: int) -> range:
-        return range(self._firsts[shard], self._firsts[shard + 1])
+        return range(self._first_sample_of[shard], self._first_sample_of[shard + 1])
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's sample number, or -1."""
@@ -107,16 +109,17 @@ class Shards:
         columns = {field: torch.cat([sample[n] for sample in samples]) for n, field in enumerate(self.fields)}
         keys = self.keys[self.samples_in(shard)].tolist()
         sums = [checksum(sample) ^ key for sample, key in zip(samples, keys, strict=True)]
-        save_whole(columns | {"checksums": torch.tensor(sums)}, self.file(shard))
+        _save_atomically(columns | {"checksums": torch.tensor(sums)}, self.file(shard))
 
     def read(self, sample: int) -> list[Tensor]:
         shard = int(self.shard_of[sample])
-        first = int(self._firsts[shard])
+        first = int(self._first_sample_of[shard])
         start = int(self._starts[sample] - self._starts[first])
         try:
             tensors = self._open(shard)
             values = [
-                tensors.get_slice(field)[start : start + int(self.rows[sample])] for field in self.fields
+                tensors.get_slice(field)[start : start + int(self.num_tokens[sample])]
+                for field in self.fields
             ]
             stored = tensors.get_slice("checksums")[sample - first : sample - first + 1].item()
         except (OSError, SafetensorError, RuntimeError, IndexError) as error:
