@@ -1,16 +1,20 @@
 """A PEFT adapter as the student's starting point and as the teacher, against PEFT itself."""
 
+import json
 import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from support import oracle, peft_oracle
+from support.families import write_tiny
 from support.peft_oracle import write_adapter
 from support.runs import PLAIN_SGD, assert_same_weights, demo_chats, edit_json
 
 from tt_ext import teacher
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.errors import UserError
+from tt_ext.utils import hub
 
 ROWS = demo_chats(2)
 ONE_STEP = (*PLAIN_SGD, "max_steps=1", "model.train_tokens=null")
@@ -35,13 +39,19 @@ ADAPTERS = {
     "saved_modules": ("untied", {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
     "saved_head_of_tied": ("tied", {"modules_to_save": ["lm_head"]}),
     "saved_embedding_of_tied": ("tied", {"modules_to_save": ["embed_tokens"]}),
+    "conv1d": ("gpt2", {"use_dora": True, "fan_in_fan_out": True, "trainable_token_indices": [1, 2]}),
+    "soft_capped": ("gemma2", {"modules_to_save": ["lm_head"], "use_rslora": True}),
+    "scaled": ("granite", {"target_modules": ["q_proj", "lm_head"]}),
+    "multimodal": ("gemma3", {"target_modules": r".*language_model.*\.(q|down)_proj"}),
     "lora_on_tied_head": ("tied", {"target_modules": ["v_proj", "lm_head"], "use_dora": True}),
 }
 
 
 @pytest.fixture(scope="module")
 def bases(toys, tmp_path_factory):
-    return {"tied": toys.student, "untied": write_toy(tmp_path_factory.mktemp("untied"), seed=3)}
+    root = tmp_path_factory.mktemp("bases")
+    others = {family: write_tiny(root / family, family) for family in ("gpt2", "gemma2", "granite", "gemma3")}
+    return others | {"tied": toys.student, "untied": write_toy(root / "untied", seed=3)}
 
 
 @pytest.mark.parametrize("name", [name for name in ADAPTERS if name != "unsorted_token_rows"])
@@ -52,7 +62,9 @@ def test_a_student_takes_the_step_that_peft_takes(run, bases, name):
     peft_oracle.assert_took_step(output, bases[kind], adapter, bases[kind], ROWS)
 
 
-@pytest.mark.parametrize("name", ["patterns", "unsorted_token_rows", "saved_modules", "lora_on_tied_head"])
+@pytest.mark.parametrize(
+    "name", ["patterns", "unsorted_token_rows", "saved_modules", "lora_on_tied_head", "soft_capped", "scaled"]
+)
 def test_a_teacher_gives_the_logits_of_peft_live_and_cached(run, toys, bases, name, capsys):
     kind, settings = ADAPTERS[name]
     adapter = write_adapter(run.root / "adapter", bases[kind], **settings)
@@ -134,3 +146,32 @@ def test_a_merged_model_with_its_adapter_beside_it_is_not_adapted_twice(toys, tm
     folder, tokens = shutil.copytree(toys.student, tmp_path / "both"), torch.arange(12)[None]
     write_adapter(folder, toys.student)
     assert torch.equal(*(teacher.from_pretrained(str(source))(tokens) for source in (folder, toys.student)))
+
+
+def test_a_hub_adapter_and_its_base_are_both_pinned(run, toys, monkeypatch, capsys):
+    def publish(repo, commit, folder):
+        root = run.root / "hub" / f"models--{repo.replace('/', '--')}"
+        shutil.copytree(folder, root / "snapshots" / commit)
+        (root / "refs").mkdir(exist_ok=True)
+        (root / "refs/main").write_text(commit)
+        hub._commits.clear()  # as in a new process
+        hub._download.cache_clear()
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(run.root / "hub"))
+    adapter = write_adapter(run.root / "adapter", toys.student)
+    edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path="pinned/base"))
+    publish("pinned/base", "a" * 40, toys.student)
+    publish("pinned/adapter", "b" * 40, adapter)
+    given = ("student=pinned/adapter", "teacher=pinned/adapter", run.data(ROWS))
+    unbroken, cache = run(*given), run.cache(*given)
+    assert_same_weights(run(*given, cache), unbroken, 1e-5)
+    run(*given, "max_steps=1", into="run")
+
+    publish("pinned/base", "c" * 40, write_toy(run.root / "other", seed=9, tie_word_embeddings=True))
+    resumed = run(*given, "resume_from_checkpoint=True", into="run")
+    assert_same_weights(resumed, unbroken)
+    assert "Set model.base_revision" in capsys.readouterr().out
+    exported = json.loads((resumed.folder / "adapter/adapter_config.json").read_text())
+    assert (exported["base_model_name_or_path"], exported["revision"]) == ("pinned/base", "a" * 40)
+    with pytest.raises(UserError, match="has other weights"):
+        run(*given, cache)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import oracle, peft_oracle
 from support.building import built
+from support.families import write_tiny
 from support.runs import PLAIN_SGD, assert_same_weights, demo_chats, weights_in
 from torch import nn
 from transformers import Qwen3MoeConfig
@@ -22,14 +23,23 @@ DORA = "model.use_dora=True"
 
 
 @pytest.mark.parametrize(
-    ("quantize", "use_dora"), [("null", True), ("nf4", False), ("int8", True), ("fp8", False)]
+    ("family", "quantize", "use_dora"),
+    [
+        ("llama", "null", True),
+        ("llama", "nf4", False),
+        ("llama", "fp8", True),
+        ("gpt2", "int8", True),
+    ],
 )
-def test_a_step_is_that_of_peft_on_the_dequantized_base(run, quantize, use_dora):
-    student = write_toy(run.root / "student", seed=3, attention_bias=True)
+def test_a_step_is_that_of_peft_on_the_dequantized_base(run, family, quantize, use_dora):
+    folder = run.root / "student"
+    student = (
+        write_toy(folder, seed=3, attention_bias=True) if family == "llama" else write_tiny(folder, family)
+    )
     settings = (f"student={student}", f"model.quantize={quantize}", f"model.use_dora={use_dora}")
     settings += (run.data(ROWS), *PLAIN_SGD, "model.train_tokens=null", "teacher=null", "kd_ratio=0")
     untrained = run(*settings, "max_steps=1", "optimizer.lr=0.0")
-    name = "model.layers.0.mlp.up_proj.weight"
+    name = next(name for name in untrained.weights if name.endswith(("up_proj.weight", "c_fc.weight")))
     error = torch.dist(untrained.weights[name], weights_in(student)[name]) / untrained.weights[name].norm()
     assert error < 1e-6 if quantize == "null" else 1e-3 < error < 0.12
     # The second step, because in the first lora_b is zero, and so lora_a has no gradient.
