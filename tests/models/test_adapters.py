@@ -1,6 +1,7 @@
 """A PEFT adapter as the student's starting point and as the teacher, against PEFT itself."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -9,10 +10,14 @@ from huggingface_hub import constants
 from support import oracle, peft_oracle
 from support.families import write_tiny
 from support.peft_oracle import write_adapter
-from support.runs import PLAIN_SGD, assert_same_weights, demo_chats, edit_json
+from support.runs import CONFIG, PLAIN_SGD, assert_same_weights, demo_chats, edit_json, inject, weights_in
 
 from tt_ext import teacher
+from tt_ext.cli import main
 from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.evaluate.command import evaluate
+from tt_ext.commands.replay.command import replay
+from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.utils import hub
 
@@ -175,3 +180,25 @@ def test_a_hub_adapter_and_its_base_are_both_pinned(run, toys, monkeypatch, caps
     assert (exported["base_model_name_or_path"], exported["revision"]) == ("pinned/base", "a" * 40)
     with pytest.raises(UserError, match="has other weights"):
         run(*given, cache)
+
+
+def test_a_stock_recipe_cannot_load_its_base_weights_over_an_adapter(toys, tmp_path):
+    model = teacher.from_pretrained(str(write_adapter(tmp_path, toys.student)))
+    with pytest.raises(UserError, match="would discard some of it"):
+        model.load_state_dict(teacher.from_pretrained(str(toys.student)).state_dict(), strict=False)
+
+
+def test_the_other_commands_take_adapters_with_qlora(run, toys, capsys):
+    student = write_adapter(run.root / "student", toys.student, use_dora=True, trainable_token_indices=[2])
+    given = (f"student={student}", f"teacher={write_adapter(run.root / 'teacher', toys.teacher)}")
+    given += ("model.quantize=int8", "model.lora_rank=4", "val_data=0.05", inject("student_nan", step=2))
+    main(["check", "--config", CONFIG, "--json", *toys.settings(run.root / "run", *given)])
+    assert {check["status"] for check in json.loads(capsys.readouterr().out)["checks"]} == {"ok"}
+
+    output = run(*given, into="run")
+    assert replay(output.folder / "incidents/step_2").first_bad_module.model == "student"
+    main(["export", str(output.folder), "--to", str(run.root / "exported")])
+    torch.testing.assert_close(weights_in(run.root / "exported"), output.weights, atol=0, rtol=0)
+    evaluate(load_config(CONFIG, toys.settings(output.folder, *given)))
+    perplexity = json.loads((output.folder / "evaluation.json").read_text())["scores"]["after"]["perplexity"]
+    assert math.log(perplexity) == pytest.approx(output.validations[-1]["val_class_loss"], rel=1e-5)

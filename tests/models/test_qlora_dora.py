@@ -100,6 +100,16 @@ def test_no_dequantized_weight_is_kept_for_the_backward_pass(tmp_path, use_dora)
         assert ((32, 72) in shapes) == (quantize is None)
 
 
+def test_the_compiler_keeps_no_dequantized_weight_either(tmp_path):
+    folder = str(write_toy(tmp_path, hidden_size=32, intermediate_size=72))
+    layer = models.from_pretrained(folder, lora_rank=4, quantize="nf4", use_dora=True).layers[0].mlp.w1
+    # This back end chooses what to save as inductor does, and generates no code.
+    compiled = torch.compile(layer, backend="aot_eager_decomp_partition", fullgraph=True)
+    _, shapes = saved_shapes(lambda: compiled(torch.randn(5, 32, requires_grad=True)))
+    assert (4, 72) in shapes
+    assert not {(32, 72), (64, 72)} & shapes
+
+
 @pytest.mark.parametrize("kind", ["conv1d", "experts"])
 def test_transformers_other_layers_compute_with_their_dequantized_weights(kind):
     x = torch.randn(6, 40, requires_grad=True)

@@ -117,7 +117,7 @@ def test_a_killed_build_goes_on_where_it_was(run, toys, capsys):
 def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run, monkeypatch):
     cache = run.cache()
     record = json.loads((run.root / "cache/cache.json").read_text())
-    assert (record["format_version"], record["labels_version"], record["complete"]) == (2, 2, True)
+    assert (record["format_version"], record["labels_version"], record["complete"]) == (3, 2, True)
 
     def interrupt(*_arguments):
         raise KeyboardInterrupt

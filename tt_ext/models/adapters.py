@@ -306,5 +306,6 @@ class AttachedAdapter:
     def _mismatch(self, what: str) -> UserError:
         return UserError(
             f"The adapter {self.adapter.label} {what}. Check its adapter_config.json, which names "
-            f"{self.adapter.base[0]} as the base. If the vocabulary was resized, give the merged model."
+            f"{self.adapter.base[0]} as the base. An adapter that resizes the vocabulary, or adapts experts or a "
+            f"vision tower, cannot be loaded unmerged. {_MERGE_HINT}"
         )

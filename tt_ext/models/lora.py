@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torchtune.modules import peft
 
 from tt_ext.distributed import shards
@@ -75,11 +76,17 @@ class LoRALinear(peft.LoRALinear, QuantizableLinear):
         # Scale the rank-r activation: it is much smaller than the output.
         return self.lora_b(self.lora_a(x) * self.scaling)
 
+    def _weight_norm(self) -> Tensor:
+        """Of each output's adapted weights. As in section 4.3 of the DoRA paper, it gets no gradient."""
+        a, b = self.lora_a.weight.detach().float(), self.lora_b.weight.detach().float()
+        return (self.dense_weight(self.weight.detach()).float() + self.scaling * (b @ a)).norm(dim=1)
+
     def _dora(self, x: Tensor) -> Tensor:
-        # As in section 4.3 of the DoRA paper, the norm is a constant for the gradient.
-        with torch.no_grad():
-            a, b = self.lora_a.weight.float(), self.lora_b.weight.float()
-            norm = (self.dense_weight(self.weight).float() + self.scaling * (b @ a)).norm(dim=1)
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # Otherwise the compiler shares this dequantized weight with the backward pass, and saves it.
+            norm = checkpoint(self._weight_norm, use_reentrant=False)
+        else:
+            norm = self._weight_norm()
         base = dropped_base = self.base_linear(x, None)
         if self.training and self.settings.dropout:
             x = self.dropout(x)

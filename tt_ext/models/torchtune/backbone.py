@@ -1,7 +1,7 @@
 """Runs a decoder as far as its final hidden states. The loss applies the head."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Backbone(nn.Module):
             hidden = hidden.float()  # The residual stream is the first activation to overflow fp16.
         for layer in self.decoder.layers:
             if checkpointing:
-                with self._offloading(hidden):
+                with parallelize.offloading_activations(self.config, hidden.device):
                     hidden = checkpoint(
                         self._run_layer, layer, hidden, positions, attention, mode, use_reentrant=False
                     )
@@ -123,13 +123,6 @@ class Backbone(nn.Module):
         switch = {"compiled": mode.compile} if self.config.compile else {}
         with computing_on(mode, hidden.device):
             return self._call(layer, hidden, mask=attention, input_pos=positions, **switch)
-
-    def _offloading(self, hidden: Tensor) -> AbstractContextManager[Any]:
-        return (
-            torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda)
-            if self.config.enable_activation_offloading
-            else nullcontext()
-        )
 
     def parallelize(self, mesh: DeviceMesh | None) -> None:
         decoder = self.decoder

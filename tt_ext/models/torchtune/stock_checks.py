@@ -11,6 +11,7 @@ from torchtune.modules import TransformerDecoder
 
 from tt_ext.distributed import shards
 from tt_ext.errors import UserError
+from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.torchtune.architecture import read_architecture
 from tt_ext.models.weights import Weights
 from tt_ext.utils.logging import logger
@@ -56,6 +57,11 @@ def _check_row_order(
     name, given = weights.stored_name("layers.0.attn.q_proj.weight"), state.get(f"{prefix}q_proj.weight")
     if given is None or given.is_meta:
         return
+    if isinstance(weights, AdaptedWeights):
+        raise UserError(
+            f"{weights.name} is a PEFT adapter, and loading a state dict over it would discard some of it. "
+            "Use `tune run tt_ext/kd_distributed`, or give a stock recipe the merged model."
+        )
     if given.shape != weights.shapes[name]:
         return  # Either load_state_dict refuses the shape, or these are a quantized model's packed bytes.
     given, plain = shards.whole(given).float().cpu(), weights.read(name).float()

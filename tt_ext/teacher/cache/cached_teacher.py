@@ -123,8 +123,9 @@ def with_head(
     def logits(hidden: Tensor) -> Tensor:
         with computing_on(mode, hidden.device):
             out = F.linear(hidden.to(head[0].dtype) if mode.precision == "stored" else hidden.float(), *head)
-        if scale != 1:
-            out.mul_(scale)
-        return out if soft_cap is None else out.div_(soft_cap).tanh_().mul_(soft_cap)
+        # In the live teacher's order of operations, so that half precision rounds alike.
+        if soft_cap is not None:
+            return out.mul_(scale / soft_cap).tanh_().mul_(soft_cap)
+        return out if scale == 1 else out.mul_(scale)
 
     return HiddenStates(hidden, logits)

@@ -41,6 +41,7 @@ from tt_ext.utils.logging import logger
 _BUILDS_ON = {
     "models": (),
     "vocabulary": ("models",),
+    "files": ("models",),
     "loss": ("models", "vocabulary"),
     "disk": ("models",),
     "memory": (),
@@ -115,8 +116,12 @@ class Preflight:
             weights = model.weights
             base = "" if weights.name == weights.label else f" is a PEFT adapter on {weights.label}, which"
             logger.info(f"The {role} {weights.name}{base} has {model.spec.num_params:,} parameters.")
-            if self.purpose.checks_files:
-                model.check_files()
+        if self.purpose.checks_files:
+            self._check_files()
+
+    def _check_files(self) -> None:
+        for model in running_models(self.student, self.teacher).values():
+            model.check_files()
 
     def _check_vocabulary(self) -> None:
         self.tokenizer, self.vocab = tokens.checked_tokenizer(self.config, self.student, self.teacher)

@@ -14,24 +14,37 @@ class Purpose:
     ignores_cache: bool = False  # The teacher is live, whatever `teacher_cache` says.
     uses_training_data: bool = True
     pins_revisions: bool = True
-    checks_files: bool = True  # False needs only each model's config.json.
+    checks_files: bool = False  # The "models" check also runs the "files" check.
 
 
 TRAINING = Purpose(
-    ("models", "vocabulary", "loss", "disk", "memory", "data", "resume", "train_tokens", "attention"),
+    (
+        "models",
+        "vocabulary",
+        "files",
+        "loss",
+        "disk",
+        "memory",
+        "data",
+        "resume",
+        "train_tokens",
+        "attention",
+    ),
     "weights",
 )
-CHECKING = Purpose(("models", "vocabulary", "loss", "attention", "disk", "data"), "nothing")
+CHECKING = Purpose(
+    ("models", "vocabulary", "loss", "attention", "disk", "data"), "nothing", checks_files=True
+)
 # The cache builder loads the teacher itself, and only if part of the cache is missing.
 CACHING = Purpose(
-    ("models", "vocabulary", "loss", "data", "teacher_attention"), "nothing", ignores_cache=True
+    ("models", "vocabulary", "files", "loss", "data", "teacher_attention"), "nothing", ignores_cache=True
 )
 EVALUATION = Purpose(
-    ("models", "vocabulary", "loss", "data", "attention"), "weights", uses_training_data=False
+    ("models", "vocabulary", "files", "loss", "data", "attention"), "weights", uses_training_data=False
 )
 # An incident's config has its revisions pinned already, and the planner must work with no network.
 REPLAY = Purpose(("models", "loss", "attention"), "weights", pins_revisions=False)
-PLANNING = Purpose(("models", "loss"), "shapes", ignores_cache=True, pins_revisions=False, checks_files=False)
+PLANNING = Purpose(("models", "loss"), "shapes", ignores_cache=True, pins_revisions=False)
 
 
 @dataclass(frozen=True)
