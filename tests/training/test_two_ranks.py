@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import oracle
+from support import hf_oracle, oracle
+from support.families import write_tiny
 from support.processes import on_two_ranks
 from support.runs import (
     ALL_WEIGHTS,
@@ -55,6 +56,16 @@ QUANTIZED_IN_HALF = {
     for scheme, dtype in [("int8", "bf16"), ("nf4", "bf16"), ("fp8", "bf16"), ("int8", "fp16")]
 }
 
+# On transformers' modules: a dense model, a mixture of experts and a recurrent hybrid.
+HF_FAMILIES = ("gemma2", "qwen3_moe", "lfm2")
+# Rank 0 gets two documents that cannot share a pass, and rank 1 gets one.
+HF_STEP = (*ONE_STEP, "batch_size=2", "shuffle=False", "enable_activation_checkpointing=True")
+HF_LIKE_ONE_RANK = {
+    "lfm2": (*SGD, SAMPLING, "model.train_tokens=[2]", "val_data=0.1", "on_policy.max_new_tokens=6"),
+    "qwen3_moe": (*IN_BF16, "model.quantize=nf4", "teacher_model.quantize=int8"),
+    "gemma2": (*IN_BF16, ALL_WEIGHTS),
+}
+
 
 @dataclass
 class Launch:
@@ -97,6 +108,15 @@ def ran(toys, tmp_path_factory):
     runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
     for name, settings in MASTER_WEIGHTS.items():
         runs[name] = ("cudas_copy", *settings, f"student={untied}", "gradient_accumulation_steps=2")
+    three = f"data={write_lines(root / '3.jsonl', hf_oracle.ROWS)}"
+    for family in HF_FAMILIES:
+        models = [
+            f"{role}={write_tiny(root / role / family, family, seed)}"
+            for seed, role in enumerate(("student", "teacher"))
+        ]
+        runs[family] = ("distill", *HF_STEP, three, *models)
+        runs[f"more_{family}"] = ("cudas_copy", *HF_LIKE_ONE_RANK[family], *models)
+    runs["idle_hybrid"] = (*runs["lfm2"], one)
     jobs = {
         name: (recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()
     }
@@ -125,6 +145,27 @@ def test_untied_head_with_rows_that_do_not_divide(ran, toys):
     student = ran.root / "untied"
     expected = oracle.step(student, toys.teacher, ROWS, shared_vocab_size=400)
     oracle.assert_took_step(ran.untied, student, expected)
+
+
+@pytest.mark.parametrize("family", HF_FAMILIES)
+def test_transformers_modules_give_their_own_gradient(ran, family):
+    by_rank = [hf_oracle.ROWS[0::2], hf_oracle.ROWS[1::2]]
+    models = (ran.root / role / family for role in ("student", "teacher"))
+    hf_oracle.assert_took_step(getattr(ran, family), *models, by_rank)
+
+
+def test_a_rank_with_no_document_keeps_step_with_one_that_runs_them_apart(ran):
+    models = (ran.root / role / "lfm2" for role in ("student", "teacher"))
+    hf_oracle.assert_took_step(ran.idle_hybrid, *models, [ROWS[:1]])
+
+
+@pytest.mark.parametrize("family", HF_LIKE_ONE_RANK)
+def test_transformers_modules_train_as_on_one_rank(ran, run, family):
+    models = [f"{role}={ran.root / role / family}" for role in ("student", "teacher")]
+    alone = run(*HF_LIKE_ONE_RANK[family], *models, "gradient_accumulation_steps=2")
+    together = getattr(ran, f"more_{family}")
+    assert together.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
+    assert_same_weights(alone, together, 1e-4)
 
 
 def test_fp16_keeps_master_weights(ran, toys):

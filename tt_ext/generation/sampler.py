@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import document
 from tt_ext.distributed.world import World
 from tt_ext.generation.kv_cache import KVCache
-from tt_ext.models.interface import CausalLM
+from tt_ext.models.interface import CausalLM, Decoder, WithOwnCache
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
@@ -49,10 +50,8 @@ class Sampler:
 
     def complete(self, prompts: Sequence[Prompt], mode: ExecutionMode) -> list[list[int]]:
         """Each completion has at least one token, and keeps its stop token."""
-        spec, device, mode = self.model.spec, self.allowed_ids.device, replace(mode, compile=False)
-        longest = max((len(prompt.tokens) + len(prompt.uniforms) for prompt in prompts), default=0)
-        packs = spec.can_pack and longest <= (spec.max_packed_length or longest)
-        decoder = (_CachedDecoder if packs else _UncachedDecoder)(self.model, prompts, mode, device)
+        mode = replace(mode, compile=False)
+        decoder = self._decoder(prompts, mode)
         hidden = decoder.start()
         completions: list[list[int]] = [[] for _ in prompts]
         running = list(range(len(prompts)))  # by slot of the decoder: its prompt
@@ -72,6 +71,16 @@ class Sampler:
             hidden = decoder.append(drawn)
         return completions
 
+    def _decoder(self, prompts: Sequence[Prompt], mode: ExecutionMode) -> Decoder:
+        spec, device = self.model.spec, self.allowed_ids.device
+        longest = max((len(prompt.tokens) + len(prompt.uniforms) for prompt in prompts), default=0)
+        may_batch = longest <= (spec.max_packed_length or longest)
+        if spec.can_pack and may_batch:
+            return _PackedDecoder(self.model, prompts, mode, device)
+        if spec.has_own_cache and may_batch and prompts:
+            return cast(WithOwnCache, self.model).own_cache_decoder([p.tokens for p in prompts], mode, device)
+        return _UncachedDecoder(self.model, prompts, mode, device)
+
     def _draw(self, logits: Tensor, uniforms: list[float]) -> Tensor:
         """By inverting the cumulative distribution."""
         logits = logits[:, self.allowed_ids].float()
@@ -86,8 +95,8 @@ class Sampler:
         return self.allowed_ids[indices]
 
 
-class _CachedDecoder:
-    """`start` and `append` return the hidden state of each sequence's last token."""
+class _PackedDecoder:
+    """One packed sequence of prompts, and then one of a new token for each of them."""
 
     def __init__(
         self, model: CausalLM, prompts: Sequence[Prompt], mode: ExecutionMode, device: torch.device
@@ -118,7 +127,7 @@ class _CachedDecoder:
 
 
 class _UncachedDecoder:
-    """For a model that runs each document apart. It runs the whole sequence again for each token."""
+    """For a model with no cache that we can use. It runs the whole sequence again for each token."""
 
     def __init__(
         self, model: CausalLM, prompts: Sequence[Prompt], mode: ExecutionMode, device: torch.device

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,6 +36,7 @@ class ModelSpec:
     # For transformers' modules these two are estimates until `load` has compared with the model's own forward pass.
     can_pack: bool = True
     can_share_prefixes: bool = True
+    has_own_cache: bool = False  # for sampling, if it cannot pack; see `WithOwnCache`
     max_packed_length: int | None = None  # A batch with a longer document runs each document apart.
     router_loss_coef: float | None = None  # set for a mixture-of-experts student that has a router loss
 
@@ -119,6 +121,25 @@ class MixtureOfExperts(CausalLM, Protocol):
 
     def take_router_loss(self) -> Tensor | None:
         """transformers' `aux_loss` over all tokens of the last `hidden_states`. None if it had no document."""
+
+
+class Decoder(Protocol):
+    """Extends sequences a token at a time. `start` and `append` return each one's last hidden state."""
+
+    def start(self) -> Tensor: ...
+
+    def keep(self, slots: list[int]) -> None:
+        """Drops the other sequences."""
+
+    def append(self, tokens: Tensor) -> Tensor: ...
+
+
+class WithOwnCache(CausalLM, Protocol):
+    """A model whose `spec.has_own_cache` is set, such as a recurrent hybrid."""
+
+    def own_cache_decoder(
+        self, prompts: Sequence[np.ndarray], mode: ExecutionMode, device: torch.device
+    ) -> Decoder: ...
 
 
 def forward(model: CausalLM, batch: Batch, mode: ExecutionMode) -> HiddenStates:

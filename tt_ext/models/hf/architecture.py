@@ -50,7 +50,7 @@ def read_config(folder: Path, label: str) -> Any:
             "Use a causal language model's checkpoint."
         )
     try:
-        return CONFIG_MAPPING[model_type].from_dict(dict(fields))
+        return CONFIG_MAPPING[model_type].from_json_file(folder / "config.json")
     except Exception as error:  # Its validators raise types of their own.
         raise UserError(
             f"{label}: transformers refuses its config.json: {in_one_line(error)}. Restore the file."
@@ -159,6 +159,11 @@ def attention_spec(model: Any, dtype: torch.dtype, backward: bool) -> AttentionS
         soft_cap=getattr(_layer_configs(config)[0], "attn_logit_softcapping", None),
         has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
     )
+
+
+def may_use_sdpa(model: Any) -> bool:
+    """transformers' SDPA has no soft cap, and the probe's short documents may not reach the cap."""
+    return model._supports_sdpa and attention_spec(model, model.dtype, False).soft_cap is None
 
 
 def max_positions(model: Any) -> tuple[int, bool]:

@@ -47,6 +47,12 @@ class PackedMask:
     def __init__(self, attention: PackedAttention, head_dim: int, window: int | None) -> None:
         self.attention, self.head_dim, self.window = attention, head_dim, window
 
+    def __getitem__(self, index: Any) -> "PackedMask":
+        """Gemma 4 slices its masks to the queries that it keeps, which here are all of them."""
+        if type(index) is not tuple or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise CannotPack("it builds its own attention mask")
+        return self
+
 
 @contextmanager
 def attending_with(attention: PackedAttention, head_dim: int) -> Iterator[None]:

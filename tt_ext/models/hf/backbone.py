@@ -21,7 +21,7 @@ from tt_ext.models.hf.passes import Pass
 from tt_ext.models.interface import Head
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.token_rows import TokenRows
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.utils.execution_mode import ExecutionMode, Precision, computing_on
 
 
 class BackboneOutput(NamedTuple):
@@ -45,7 +45,6 @@ class Backbone(nn.Module):
         self.head_dim, self.config = head_dim, config
         self.own_attention = "eager"  # the implementation for passes that are not packed
         self.logit_scale, self.soft_cap = 1.0, None
-        self.has_router_loss = False
         self.can_upcast = True  # False if a quantization library owns the weights.
         self.stand_in_logits: Tensor | None = None  # [vocab_size]; zeros unless the probe sets it
         self._mode = ExecutionMode()
@@ -55,9 +54,10 @@ class Backbone(nn.Module):
         head = model.get_output_embeddings()
         self._head_forward, head.forward = head.forward, self._record_head_input
         self._trained_names = {id(m): _trained_names(m) for m in (model, head, *blocks)}
-        # Embeddings are looked up first and cast afterwards, which is far less to cast.
         embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-        inner = {id(m) for part in (head, *embeddings, *blocks) for m in part.modules()}
+        # For fp32, a frozen embedding is looked up first and cast afterwards, which is far less to cast.
+        frozen = [embedding for embedding in embeddings if not embedding.weight.requires_grad]
+        inner = {id(m) for part in (head, *frozen, *blocks) for m in part.modules()}
         self._outer_names = [
             name
             for prefix, module in model.named_modules()
@@ -73,15 +73,17 @@ class Backbone(nn.Module):
             if "dynamic" in str(getattr(module, "rope_type", ""))
         ]
 
-    def forward(self, passes: Sequence[Pass], mode: ExecutionMode) -> BackboneOutput:
+    def forward(
+        self, passes: Sequence[Pass], mode: ExecutionMode, with_router_loss: bool = False
+    ) -> BackboneOutput:
         self._mode, hidden, router_logits = mode, [], []
         for one in passes:
             with one.announced():
-                output = self._run_model(one)
+                output = self._run_model(one, with_router_loss)
             if [x.shape[:-1] for x in self._head_inputs] != [one.tokens.shape]:
                 raise ValueError("the head does not get one hidden state for each token")
             hidden.append(self._head_inputs.pop().flatten(0, 1).index_select(0, one.output_indices))
-            if self.has_router_loss and len(one.real_indices):
+            if with_router_loss and len(one.real_indices):
                 by_layer = (logits.flatten(0, -2) for logits in output.router_logits)
                 router_logits.append([logits.index_select(0, one.real_indices) for logits in by_layer])
         router_loss = self._router_loss(router_logits) if router_logits else None
@@ -90,7 +92,7 @@ class Backbone(nn.Module):
     def head(self, mode: ExecutionMode) -> Head:
         """Its weights are cast once here, for all chunks of the loss."""
         head, scale, soft_cap = self.model.get_output_embeddings(), self.logit_scale, self.soft_cap
-        casts = self._casts(head, None, upcast=False)
+        casts = self._casts(head, None, "stored")
         weights = dict(head.named_parameters()) | casts
         token_rows: TokenRows | None = getattr(self.model, "head_rows", None)
         if is_tied(self.model):
@@ -131,7 +133,7 @@ class Backbone(nn.Module):
             cast_to = self.dtype if is_fully_trained and self.dtype != torch.float32 else None
             parallelize.shard(self, units, mesh, self.config, cast_to)
 
-    def _run_model(self, one: Pass) -> Any:
+    def _run_model(self, one: Pass, with_router_loss: bool) -> Any:
         model, mode = self.model, self._mode
         self._head_inputs = []
         self._reset_dynamic_rope(one.tokens.device)
@@ -140,17 +142,14 @@ class Backbone(nn.Module):
         for config in (model.config, text_config_of(model)):
             config._attn_implementation = implementation
         inputs: dict[str, Any] = {"input_ids": one.tokens, "use_cache": False, "return_dict": True}
-        if self.has_router_loss or getattr(model.config, "output_router_logits", False):
-            inputs["output_router_logits"] = self.has_router_loss
-        if one.attention is not None:
-            # Without a padding mask, transformers would look for documents in the positions, with a host sync.
-            inputs |= {"position_ids": one.positions, "attention_mask": torch.ones_like(one.tokens)}
-        casts = self._casts(model, self._outer_names, upcast=mode.precision == "fp32")
+        if with_router_loss or getattr(text_config_of(model), "output_router_logits", False):
+            inputs["output_router_logits"] = with_router_loss
+        casts = self._casts(model, self._outer_names, mode.precision)
         with (
             nullcontext() if one.attention is None else attending_with(one.attention, self.head_dim),
             nullcontext() if mode.precision == "stored" else computing_on(mode, one.tokens.device),
         ):
-            return _call_with(model, model, casts, **inputs)
+            return _call_with(model, model, casts, **(inputs | one.inputs))
 
     def _run_block(
         self,
@@ -167,7 +166,7 @@ class Backbone(nn.Module):
             given = iter(_tensors)
             new_args = [next(given) if isinstance(x, Tensor) else x for x in args]
             new_kwargs = {name: next(given) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
-            casts = self._casts(block, None, upcast=mode.precision == "fp32")
+            casts = self._casts(block, None, mode.precision)
             with computing_on(mode, _tensors[0].device):
                 return _call_with(block, compiled if mode.compile else eager, casts, *new_args, **new_kwargs)
 
@@ -180,24 +179,26 @@ class Backbone(nn.Module):
         with parallelize.offloading_activations(config, tensors[0].device):
             return checkpoint(run, *tensors, use_reentrant=False)
 
-    def _casts(self, module: nn.Module, names: Iterable[str] | None, upcast: bool) -> dict[str, Tensor]:
-        """Copies of `names`, or of all parameters. Autograd accumulates their gradients in fp32."""
-        if upcast and self.can_upcast:
-            dtype, wanted = torch.float32, names
-        elif self.dtype != torch.float32:
-            trained = self._trained_names[id(module)]
-            dtype, wanted = self.dtype, trained if names is None else [n for n in names if n in trained]
-        else:
+    def _casts(
+        self, module: nn.Module, names: Iterable[str] | None, precision: Precision
+    ) -> dict[str, Tensor]:
+        """Copies of those of `names`, or of all parameters, that run in another dtype than they are stored in."""
+        if self.dtype == torch.float32 or not self.can_upcast:
             return {}
-        kept = {} if self._kept_casts is None or upcast else self._kept_casts
-        if module not in kept:
-            found = dict(module.named_parameters(remove_duplicate=False))
-            kept[module] = {
-                name: found[name].to(dtype)
-                for name in (found if wanted is None else wanted)
-                if found[name].dtype != dtype and found[name].is_floating_point()
-            }
-        return kept[module]
+        if self._kept_casts is not None and module in self._kept_casts:
+            return self._kept_casts[module]
+        parameters, casts = dict(module.named_parameters(remove_duplicate=False)), {}
+        for name in parameters if names is None else names:
+            parameter = parameters[name]
+            # Under autocast the residual stream is fp32, and the CPU's norms need weights of that dtype.
+            if precision == "fp32" or (precision == "fp16" and parameter.dim() == 1):
+                casts[name] = parameter.float() if parameter.is_floating_point() else parameter
+            elif name in self._trained_names[id(module)]:
+                casts[name] = parameter.to(self.dtype)  # Autograd accumulates its gradient in fp32.
+        casts = {name: cast for name, cast in casts.items() if cast is not parameters[name]}
+        if self._kept_casts is not None and precision != "fp32":
+            self._kept_casts[module] = casts
+        return casts
 
     def _activation_dtype(self, mode: ExecutionMode) -> torch.dtype:
         """The residual stream is what outgrows fp16 first, so under autocast it is fp32."""

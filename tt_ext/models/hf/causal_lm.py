@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -22,11 +23,12 @@ from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf import architecture, loading, passes
 from tt_ext.models.hf.backbone import Backbone
 from tt_ext.models.hf.checkpoint import Checkpoint
+from tt_ext.models.hf.decoding import OwnCacheDecoder
 from tt_ext.models.hf.export import export
 from tt_ext.models.hf.lora_targets import lora_targets
 from tt_ext.models.hf.prequantized import check_prequantized, load_prequantized, quantization_of
 from tt_ext.models.hf.probe import Probe
-from tt_ext.models.interface import Head, LoadOptions, ModelSpec
+from tt_ext.models.interface import Decoder, Head, LoadOptions, ModelSpec
 from tt_ext.models.lora import add_lora, is_adapter, lora_modules
 from tt_ext.models.quantize import quantize_blocks
 from tt_ext.models.settings import ModelSettings
@@ -79,8 +81,11 @@ class HFCausalLM:
         packs = self.spec.can_pack and (limit is None or max(attention.lengths) <= limit)
         if self.spec.can_pack and limit is not None and self._sharded_over is not None:
             packs = all(self._sharded_over.gather(packs))
+        with_router_loss = self.spec.router_loss_coef is not None and torch.is_grad_enabled()
         if packs:
-            hidden, self._router_loss, _ = self.backbone([passes.packed_pass(batch, attention)], mode)
+            hidden, self._router_loss, _ = self.backbone(
+                [passes.packed_pass(batch, attention)], mode, with_router_loss
+            )
             return hidden
         documents, device = batch.documents, batch.tokens.device
         groups = passes.group_by_length([len(doc.tokens) for doc in documents], limit if self._can_pad else 0)
@@ -88,12 +93,17 @@ class HFCausalLM:
         counts = [len(groups)] if self._sharded_over is None else self._sharded_over.gather(len(groups))
         groups += [[] for _ in range(max(1, *counts) - len(groups))]
         each_pass = [passes.padded_pass(documents, group, device, batch.running_rows) for group in groups]
-        hidden, self._router_loss, _ = self.backbone(each_pass, mode)
+        hidden, self._router_loss, _ = self.backbone(each_pass, mode, with_router_loss)
         return hidden.index_select(0, passes.batch_order(documents, groups, device))
 
     def take_router_loss(self) -> Tensor | None:
         loss, self._router_loss = self._router_loss, None
         return loss
+
+    def own_cache_decoder(
+        self, prompts: Sequence[np.ndarray], mode: ExecutionMode, device: torch.device
+    ) -> Decoder:
+        return OwnCacheDecoder(self.backbone, prompts, mode, device)
 
     def head(self, mode: ExecutionMode) -> Head:
         return self.backbone.head(mode)
@@ -147,6 +157,8 @@ class HFCausalLM:
         loading.assign_parameters(self.model, lambda _, p: torch.empty(shards.local(p).shape, dtype=p.dtype))
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             architecture.set_tensor(self.model, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        # The planner runs no probe, so it assumes the attention that the probe would choose.
+        self.backbone.own_attention = "sdpa" if architecture.may_use_sdpa(self.model) else "eager"
 
     def reset(self, seed: int) -> None:
         self._loader.reset(self.trainable(), seed)
@@ -234,7 +246,6 @@ class HFCausalLM:
         self.backbone = Backbone(
             self.model, self.blocks(), self.dtype, self.spec.attention.head_dim, self.config
         )
-        self.backbone.has_router_loss = self.spec.router_loss_coef is not None
         self.backbone.train(not self.settings.frozen)
 
     def _load_prequantized(self, options: LoadOptions) -> None:
@@ -252,8 +263,13 @@ class HFCausalLM:
         label = self.weights.name
         mode = ExecutionMode(precision="fp16" if self.dtype == torch.float16 else "stored")
         with self.evaluating():
-            obstacle, self._can_pad = Probe(self.backbone, self.spec, label, mode, world).run()
-        self.spec = replace(self.spec, can_pack=obstacle is None, can_share_prefixes=obstacle is None)
+            obstacle, self._can_pad, has_own_cache = Probe(self.backbone, self.spec, label, mode, world).run()
+        self.spec = replace(
+            self.spec,
+            can_pack=obstacle is None,
+            can_share_prefixes=obstacle is None,
+            has_own_cache=has_own_cache,
+        )
         if obstacle is not None:
             logger.info(
                 f"{label} runs each document apart, with transformers' {self.backbone.own_attention} attention, "

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +23,15 @@ class Pass:
     tokens: Tensor  # [rows, s]
     output_indices: Tensor  # the tokens whose hidden states are wanted
     real_indices: Tensor  # where each token of each document is: no padding, and shared prefixes repeated
-    positions: Tensor | None = None  # [1, s], for a packed sequence
+    inputs: dict[str, Any] = field(default_factory=dict)  # further arguments of the model's forward pass
     attention: PackedAttention | None = None  # for a packed sequence
     announced: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while the pass runs
 
 
 def packed_pass(batch: Batch, attention: PackedAttention) -> Pass:
-    return Pass(batch.tokens, batch.loss_indices, batch.expand_index, batch.positions, attention)
+    # Without a padding mask, transformers would look for documents in the positions, with a host sync.
+    inputs = {"position_ids": batch.positions, "attention_mask": torch.ones_like(batch.tokens)}
+    return Pass(batch.tokens, batch.loss_indices, batch.expand_index, inputs, attention)
 
 
 def group_by_length(lengths: Sequence[int], max_padded_length: int | None) -> list[list[int]]:

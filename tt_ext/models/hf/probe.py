@@ -17,9 +17,10 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.models.hf.architecture import in_one_line, known_packing_obstacle, text_config_of
+from tt_ext.models.hf.architecture import in_one_line, known_packing_obstacle, may_use_sdpa, text_config_of
 from tt_ext.models.hf.attention import CannotPack
 from tt_ext.models.hf.backbone import Backbone, BackboneOutput, scale_and_cap
+from tt_ext.models.hf.decoding import OwnCacheDecoder
 from tt_ext.models.hf.passes import Pass, packed_pass, padded_pass
 from tt_ext.models.interface import ModelSpec
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -33,6 +34,7 @@ _DRAWS = 3
 class ProbeResult(NamedTuple):
     packing_obstacle: str | None
     can_pad: bool  # whether documents may be the rows of one padded batch
+    has_own_cache: bool  # whether `OwnCacheDecoder` is exact
 
 
 class Probe:
@@ -58,14 +60,14 @@ class Probe:
         self._check_router_loss()
         obstacle = known_packing_obstacle(backbone.model) or self._packing_obstacle()
         if obstacle is None and self.spec.max_packed_length is None:
-            return ProbeResult(None, can_pad=False)
-        # SDPA has no soft cap, and short documents may not reach the cap.
-        has_sdpa = backbone.model._supports_sdpa and self.spec.attention.soft_cap is None
-        if has_sdpa and self._passes(lambda draw: self._own_attention_matches(draw, "sdpa", padded=False)):
+            return ProbeResult(None, can_pad=False, has_own_cache=False)
+        if may_use_sdpa(backbone.model) and self._passes(
+            lambda draw: self._own_attention_matches(draw, "sdpa", padded=False)
+        ):
             backbone.own_attention = "sdpa"
         chosen = backbone.own_attention
         can_pad = self._passes(lambda draw: self._own_attention_matches(draw, chosen, padded=True))
-        return ProbeResult(obstacle, can_pad)
+        return ProbeResult(obstacle, can_pad, obstacle is not None and self._passes(self._own_cache_matches))
 
     def _check_that_it_runs(self) -> None:
         for mode in dict.fromkeys([self.mode, self.run_mode]):  # Some fused kernels take no fp32.
@@ -97,9 +99,9 @@ class Probe:
         raise self._refusal("it changes its head's logits by more than a scale and a soft cap")
 
     def _check_router_loss(self) -> None:
-        if not self.backbone.has_router_loss:
+        if self.spec.router_loss_coef is None:
             return
-        output = self._run([self._alone(self._documents(0)[0])])
+        output = self.backbone([self._alone(self._documents(0)[0])], self.mode, with_router_loss=True)
         own = output.model_output.aux_loss
         if output.router_loss is None or not torch.allclose(output.router_loss, own, rtol=1e-3):
             raise self._refusal("tt_ext cannot reproduce its router loss", "It can still be the teacher")
@@ -144,6 +146,21 @@ class Probe:
         groups = [[0, 1, 2]] if padded else [[0], [1], [2]]
         passes = [padded_pass(documents, group, self.world.device) for group in groups]
         return self._is_close(self._run(passes, implementation).hidden, expected)
+
+    def _own_cache_matches(self, draw: int) -> bool:
+        """Starts three tokens before each document's end, and goes on without the first document."""
+        rows = [doc.tokens for doc in self._documents(draw)]
+        expected = self._reference(draw).split([len(row) - 1 for row in rows])
+        decoder = OwnCacheDecoder(self.backbone, [row[:-3] for row in rows], self.mode, self.world.device)
+        found = [decoder.start()[1:]]
+        decoder.keep([1, 2])
+        for index in (-3, -2):
+            found.append(
+                decoder.append(torch.tensor([int(row[index]) for row in rows[1:]], device=self.world.device))
+            )
+        return self._is_close(
+            torch.stack(found, dim=1), torch.stack([hidden[-3:] for hidden in expected[1:]])
+        )
 
     def _passes(self, test: Callable[[int], bool]) -> bool:
         for draw in range(_DRAWS):

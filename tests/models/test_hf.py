@@ -1,0 +1,239 @@
+"""transformers' own modules as student and teacher, through the real recipe."""
+
+import functools
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+from support import hf_oracle
+from support.building import built
+from support.families import FAMILIES, write_tiny
+from support.hf_oracle import ROWS
+from support.runs import (
+    ALL_WEIGHTS,
+    PLAIN_SGD,
+    Runner,
+    Toys,
+    assert_same_weights,
+    chat,
+    edit_json,
+    edit_weights,
+    inject,
+    weights_in,
+)
+
+from tt_ext.commands.replay.command import replay
+from tt_ext.errors import UserError
+from tt_ext.generation.sampler import Prompt, Sampler
+
+ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
+HYBRIDS = ("qwen3_5", "lfm2")
+STRONG_ROUTER_LOSS = {"qwen3_moe": {"router_aux_loss_coef": 0.5}, "jamba": {"router_aux_loss_coef": 0.5}}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    @functools.cache
+    def write(family):
+        folder, fields = tmp_path_factory.mktemp(family), STRONG_ROUTER_LOSS.get(family, {})
+        return Toys(*(write_tiny(folder / str(seed), family, seed, **fields) for seed in (0, 1)))
+
+    return write
+
+
+def train(toys, folder, *overrides, rows=ROWS, **options):
+    run = Runner(toys, folder)
+    return run(run.data(rows), *overrides, **options)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "jamba"])
+def test_loss_and_gradient_are_those_of_transformers(pair, tmp_path, capsys, family):
+    toys = pair(family)
+    output = train(toys, tmp_path, *ONE_STEP)
+    assert ("runs each document apart" in capsys.readouterr().out) == (family in (*HYBRIDS, "jamba"))
+    hf_oracle.assert_took_step(output, toys.student, toys.teacher)
+    assert weights_in(output.folder / "final").keys() == weights_in(toys.student).keys()
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_moe", "lfm2"])
+def test_checkpointing_and_compile_keep_the_gradient(pair, tmp_path, monkeypatch, family):
+    monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
+    toys = pair(family)
+    settings = ("enable_activation_offloading=True", f"compile={family == 'qwen3_moe'}")
+    hf_oracle.assert_took_step(train(toys, tmp_path, *ONE_STEP, *settings), toys.student, toys.teacher)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        # The window is longer than the probe's documents, and this family passes it only through its mask.
+        (
+            "qwen2_moe",
+            {"use_sliding_window": True, "sliding_window": 40, "layer_types": ["sliding_attention"] * 4},
+        ),
+        (
+            "llama",
+            {
+                "max_position_embeddings": 40,
+                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
+            },
+        ),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 40,
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "rope_theta": 100.0,
+                    "short_factor": [1.0] * 4,
+                    "long_factor": [4.0] * 4,
+                },
+            },
+        ),
+    ],
+    ids=["window", "dynamic_rope", "longrope"],
+)
+def test_what_shows_only_in_long_documents_is_exact(toys, tmp_path, family, fields):
+    student = write_tiny(tmp_path / "student", family, **fields)
+    rows = [ROWS[2], ROWS[0], ROWS[1]]  # Ascending, since transformers' dynamic RoPE remembers the longest.
+    output = train(Toys(student, toys.teacher), tmp_path, *ONE_STEP, rows=rows)
+    hf_oracle.assert_took_step(output, student, toys.teacher, [rows])
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", ["gpt_oss", "gpt2", "lfm2"])
+def test_half_precision_keeps_master_weights_and_the_probes_verdict(pair, tmp_path, capsys, family, dtype):
+    toys = pair(family)
+    output = train(toys, tmp_path, *ONE_STEP, f"dtype={dtype}", "export_dtype=fp32")
+    assert ("runs each document apart" in capsys.readouterr().out) == (family in HYBRIDS)
+    hf_oracle.assert_took_step(output, toys.student, toys.teacher, tolerance=0.2 if dtype == "bf16" else 0.05)
+
+
+def test_a_leak_far_below_rounding_is_still_found(pair, tmp_path):
+    toys = pair("lfm2")
+    student = shutil.copytree(toys.student, tmp_path / "student")
+    edit_weights(
+        student, lambda weights: [x.mul_(1e-9) for name, x in weights.items() if "conv.conv" in name]
+    )
+    assert not built(Toys(student, toys.teacher), tmp_path).student.spec.can_pack
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "adapted"),
+    [
+        ("gpt2", (), "transformer.h.0.attn.c_attn"),
+        ("phi3", ("model.use_dora=True",), "model.layers.0.self_attn.qkv_proj"),
+        ("gemma3", (), "model.language_model.layers.0.self_attn.q_proj"),
+        ("qwen3_moe", (), "model.layers.0.self_attn.o_proj"),
+        ("qwen3_5", (), "model.layers.0.linear_attn.in_proj_qkv"),
+    ],
+)
+def test_peft_loads_the_adapter_and_it_equals_the_merged_model(pair, tmp_path, family, settings, adapted):
+    toys = pair(family)
+    settings = (*PLAIN_SGD, "model.train_tokens=[2]", *settings)
+    output = train(toys, tmp_path, *settings)
+    adapter = output.folder / "adapter"
+    assert weights_in(adapter)[f"base_model.model.{adapted}.lora_B.weight"].any()
+    with torch.no_grad():
+        merged = hf_oracle.logits(hf_oracle.load(output.folder / "final"), toys.student)
+        with_peft = hf_oracle.logits(
+            peft.PeftModel.from_pretrained(hf_oracle.load(toys.student), adapter), toys.student
+        )
+    torch.testing.assert_close(with_peft, merged, rtol=0, atol=1e-4)
+    # As the student's start it computes what the live model did, and as the teacher what the merged one does.
+    again = train(Toys(adapter, output.folder / "final"), tmp_path, "max_steps=1", into="again")
+    assert again.column("kd_loss") == pytest.approx([0], abs=1e-6)
+
+
+def test_quantized_experts_serve_as_teacher_and_under_qlora(pair, tmp_path):
+    toys = pair("gpt_oss")
+    settings = ("teacher_model.quantize=int8", "model.quantize=int8")
+    experts = built(toys, tmp_path, *settings).teacher.model.module.model.layers[0].mlp.experts
+    assert set(experts.quantizers) == {"gate_up_proj", "down_proj"}
+    plain, quantized = train(toys, tmp_path, into="plain"), train(toys, tmp_path, *settings)
+    assert quantized.column("kd_loss") == pytest.approx(plain.column("kd_loss"), rel=0.03)
+    assert quantized.column("kd_loss") != plain.column("kd_loss")
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma4", "gpt_oss", "gpt2", "lfm2", "qwen3_5", "bloom", "rwkv"]
+)
+def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, family):
+    toys = pair(family)
+    run, reference = built(toys, tmp_path), hf_oracle.load(toys.student)
+    assert run.student.spec.has_own_cache or family not in HYBRIDS
+    prompts = [Prompt(np.arange(5, 5 + n), np.zeros(room)) for n, room in ((11, 5), (1, 3), (10, 7))]
+    with run.student.evaluating(), run.student.gathered():
+        found = Sampler(run.student, torch.arange(400), (), 0.0).complete(prompts, run.mode)
+        for prompt, completion in zip(prompts, found, strict=True):
+            logits = reference(torch.tensor([[*prompt.tokens, *completion]])).logits[0]
+            assert len(completion) == len(prompt.uniforms)
+            assert completion == logits[len(prompt.tokens) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "cause", "module"),
+    [
+        ("gpt_oss", "fast_attention", "fast_attention", "model.layers.0.self_attn"),
+        ("gpt2", "backward_nan", "student_backward", "transformer.h.3"),
+        ("lfm2", "poisoned_document", "document", "model.layers.3"),
+    ],
+)
+def test_replay_names_the_cause_and_the_module(pair, tmp_path, family, fault, cause, module):
+    rows = [chat("Count.", f"{n} " * 9) for n in range(3)]
+    output = train(pair(family), tmp_path, inject(fault, step=2), "epochs=2", "dtype=bf16", rows=rows)
+    diagnosis = replay(output.folder / "incidents/step_2")
+    assert (diagnosis.cause, diagnosis.first_bad_module.module) == (cause, module)
+    assert diagnosis.first_bad_module.documents == output.incident(2).get("injected_into", [])
+
+
+def test_a_resume_continues_exactly_and_refuses_another_config(pair, tmp_path):
+    toys = Toys(shutil.copytree(pair("gemma3").student, tmp_path / "student"), pair("gemma3").teacher)
+    settings = (ALL_WEIGHTS, "epochs=3", *PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")
+    straight = train(toys, tmp_path, *settings, into="straight")
+    train(toys, tmp_path, *settings, "max_steps=1", into="resumed")
+    resumed = (*settings, "resume_from_checkpoint=True")
+    assert_same_weights(train(toys, tmp_path, *resumed, into="resumed"), straight)
+    edit_json(toys.student / "config.json", lambda config: config["text_config"].update(sliding_window=5))
+    with pytest.raises(UserError, match="sliding_window"):
+        train(toys, tmp_path, *resumed, "max_steps=3", into="resumed")
+
+
+def test_an_encoder_is_refused(toys, tmp_path):
+    with pytest.raises(UserError, match="not causal"):
+        built(Toys(toys.student, write_tiny(tmp_path / "bert", "bert", is_decoder=False)), tmp_path)
+
+
+def test_a_head_that_we_cannot_reproduce_is_refused(pair, tmp_path, monkeypatch):
+    toys, model_class = pair("granite"), type(hf_oracle.load(pair("granite").student))
+    own_forward = model_class.forward
+
+    def forward(*args, **kwargs):
+        output = own_forward(*args, **kwargs)
+        output.logits = output.logits.clamp(min=-10)
+        return output
+
+    monkeypatch.setattr(model_class, "forward", forward)
+    with pytest.raises(UserError, match="more than a scale and a soft cap"):
+        built(toys, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "never runs"),
+        ({"architectures": ["GraniteForSequenceClassification"]}, "does not predict the next token"),
+        ({"num_hidden_layers": 3}, "has no place for"),
+        ({"num_hidden_layers": 5}, "has no tensor"),
+        ({"intermediate_size": 64}, "has shape"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_its_code_never_runs(pair, tmp_path, fields, message):
+    student = shutil.copytree(pair("granite").student, tmp_path / "student")
+    (student / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(student / "config.json", lambda config: config.update(fields))
+    with pytest.raises(UserError, match=message):
+        built(Toys(student, pair("granite").teacher), tmp_path)
+    assert not (tmp_path / "ran").exists()
