@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= outputs/gpu-results.jsonl
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test gpu-test soak bench tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test gpu-test soak sweep-models bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -55,6 +55,10 @@ gpu-test:
 
 soak: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python tests/soak/soak.py $(if $(SEED),--seed $(SEED))
+
+# TYPES="gemma2 lfm2" checks only those, and leaves the table in docs/models.md as it is.
+sweep-models: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.sweep_models $(TYPES)
 
 bench: install
 	@test -n "$(DATA)" || { echo "Name GSM8K's train.jsonl: make bench DATA=FILE"; exit 1; }

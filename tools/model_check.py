@@ -66,8 +66,8 @@ def check_model_type(model_type: str, checkpoints: Path, scratch: Path) -> Resul
 
 def _negligible_router_loss(model_type: str) -> dict[str, float]:
     """The router loss is of a whole micro-batch, so no document alone has it. It still runs with this weight."""
-    has_router_loss = hasattr(tiny_config(model_type).get_text_config(), "router_aux_loss_coef")
-    return {"router_aux_loss_coef": 1e-9} if has_router_loss else {}
+    config = tiny_config(model_type).get_text_config()
+    return {name: 1e-9 for name in ("router_aux_loss_coef", "aux_loss_coef") if hasattr(config, name)}
 
 
 def _documents() -> list[Document]:
