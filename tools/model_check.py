@@ -1,6 +1,7 @@
 """Checks one model type, as student and teacher, against transformers' forward pass on each document alone."""
 
 import json
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,8 @@ def check_model_type(model_type: str, checkpoints: Path, scratch: Path) -> Resul
     try:
         run = _build(student, teacher, scratch / "full", "model.lora_rank=null")
     except UserError as error:
-        return Result("refused", first_line(error).replace(str(student), "It").replace(str(teacher), "It"))
+        reason = first_line(error).replace(str(student), "It").replace(str(teacher), "It")
+        return Result("refused", re.sub(r"^It \(\w+\)", "It", reason))
     except Exception:
         return Result("CRASHED", traceback.format_exc())
     try:

@@ -40,7 +40,9 @@ _OUTCOMES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.sweep_models", description=__doc__)
     parser.add_argument("types", nargs="*", help="model types, such as gemma2; all if none is named")
-    parser.add_argument("--failed", action="store_true", help="only the types that failed last time")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the last result of each type that was exact"
+    )
     parser.add_argument(
         "--folder", type=Path, default=_ROOT / "outputs" / "sweep", help="for checkpoints, logs and results"
     )
@@ -49,8 +51,6 @@ def main() -> None:
         parser.error(f"transformers has no causal LM of type {', '.join(sorted(unknown))}")
     folder = arguments.folder.resolve()
     types = arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    if arguments.failed:
-        types = [name for name in types if (last := _stored(folder, name)) and last.outcome in _FAILURES]
 
     torch.set_num_threads(1)
     # Lazy imports would otherwise be repeated in each child. gc.freeze keeps the children from copying memory.
@@ -60,10 +60,13 @@ def main() -> None:
     gc.freeze()
     results = {}
     for name in types:
+        if arguments.resume and (last := _stored(folder, name)) and last.outcome in ("packed", "apart"):
+            results[name] = last
+            continue
         results[name] = result = _check_in_child(name, folder)
         summary = result.detail.strip().rpartition("\n")[2] or f"{result.error:.0e}"
         print(f"{name}: {result.outcome}: {summary}", flush=True)
-    if not arguments.types and not arguments.failed:
+    if not arguments.types:
         markers = r"(?s)(?<=<!-- sweep -->).*(?=<!-- end of sweep -->)"
         _PAGE.write_text(re.sub(markers, lambda _: f"\n{_tables(results)}\n", _PAGE.read_text()))
     if failed := [name for name, result in results.items() if result.outcome in _FAILURES]:

@@ -75,6 +75,8 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "siglip_vision_model": {"image_size": 32},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
+    # Its scales are divided by initializer_range. With the default, our noise would amplify rounding errors.
+    "dory": {"initializer_range": 1.0, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     # Large parts that only this type has.
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": _BLT_PART,

@@ -67,10 +67,16 @@ def _savings(config: Config, footprint: Footprint, budget: int) -> Iterator[dict
     if config.on_policy.fraction and config.on_policy.batch_size > 8 and weights_fit:
         yield {"on_policy.batch_size": config.on_policy.batch_size // 2}
     can_quantize = (
-        config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained" and not config.teacher_cache
+        config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained"
+        and config.has_teacher
+        and not config.teacher_cache
     )
     if can_quantize and (scheme := config.teacher_model.get("quantize")) != "nf4":
         yield {"teacher_model.quantize": "nf4" if scheme else "int8"}
+    # QLoRA saves little unless the student's weights are a large part of the peak.
+    is_lora = config.model["_component_"] == "tt_ext.models.from_pretrained" and config.model.get("lora_rank")
+    if is_lora and not config.model.get("quantize") and parts["student"] > footprint.peak / 4:
+        yield {"model.quantize": "nf4"}
     if weights_fit and (length := max_seq_len(config)) > _MIN_SEQ_LEN:
         yield {"tokenizer.max_seq_len": length // 2, "gradient_accumulation_steps": 2 * accumulation}
 

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from tt_ext.attention.flex import padded_length
 from tt_ext.attention.packed import PackedAttention, causal_attention
+from tt_ext.attention.scores import PLAIN, ScoreOptions
 from tt_ext.commands.plan.hardware import Hardware
 from tt_ext.commands.plan.known_models import with_known_shapes
 from tt_ext.compat.fake_run import Meter, fake_mesh, metered_fakes
@@ -81,8 +84,19 @@ def simulate(config: Config, hardware: Hardware) -> Footprint:
         )
         world = World(_CPU, size=hardware.ranks, mesh=mesh)
         run = build_run(with_known_shapes(eager, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
-        with metered_fakes() as meter:
-            return _measure(_with_stand_ins(run, meter), meter)
+        try:
+            with metered_fakes() as meter, mock.patch.object(F, "grouped_mm", _as_one_expert):
+                return _measure(_with_stand_ins(run, meter), meter)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise UserError(
+                f"The planner cannot size these models: one of them chooses what to compute from its tensors' "
+                f"values ({error.func}), and the planner's tensors have none. Try a run with max_steps=2 instead."
+            ) from error
+
+
+def _as_one_expert(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """The memory and FLOPs of `grouped_mm`, which do not depend on the routing. Its fake kernel takes no fp32."""
+    return tokens @ experts[0]
 
 
 def _with_stand_ins(run: Run, meter: Meter) -> Run:
@@ -175,10 +189,16 @@ def _start_sampling(run: Run, length: int) -> None:
     """Prefills the largest possible KV cache: a full batch of prompts, one of the maximum length."""
     config, student = run.config, run.student
     max_new_tokens = min(config.on_policy.max_new_tokens, length - 1)
-    batch = Batch.of(_documents([length - max_new_tokens, *[2] * (config.on_policy.batch_size - 1)]), _CPU)
+    others = config.on_policy.batch_size - 1
+    if student.spec.can_pack:
+        batch = Batch.of(_documents([length - max_new_tokens, *[2] * others]), _CPU)
+        attention: PackedAttention = KVCache(batch.lengths, max_new_tokens)
+    else:  # It has no KV cache, and runs the whole sequences again for each new token.
+        batch = Batch.of(_documents([length] * (1 + others)), _CPU)
+        attention = PackedAttention(batch.lengths)
     with student.evaluating(), student.gathered():
         last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
-        student.hidden_states(last_only, KVCache(batch.lengths, max_new_tokens), run.mode)
+        student.hidden_states(last_only, attention, run.mode)
 
 
 def _as_on_gpu(objective: Objective) -> Objective:
@@ -208,9 +228,20 @@ class _MeteredLoss:
 
 
 class _PaddedAsFlex(PackedAttention):
-    """Keeps for the backward pass what flex does: padded copies of q, k and v, and the output."""
+    """Keeps for the backward pass what flex does: padded copies of q, k and v, and the output.
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None) -> Tensor:
+    Flex applies a window, a soft cap and sinks inside its kernel, so they take no memory.
+    """
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
         length = q.shape[2]
         padded: Sequence[Tensor] = [
             F.pad(x.to(v.dtype), (0, 0, 0, padded_length(length) - length)) for x in (q, k, v)

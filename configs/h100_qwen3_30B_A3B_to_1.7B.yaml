@@ -1,0 +1,58 @@
+# Qwen3 30B-A3B, a mixture of experts, into Qwen3 1.7B with LoRA, on an H100
+#
+#   tune run tt_ext/kd_distributed --config h100_qwen3_30B_A3B_to_1.7B
+#   tune run --nproc_per_node 8 tt_ext/kd_distributed --config h100_qwen3_30B_A3B_to_1.7B
+
+student: Qwen/Qwen3-1.7B # hub id or folder
+teacher: Qwen/Qwen3-30B-A3B
+data: arcee-ai/The-Tome # file, folder or hub id
+val_data: 0.001 # file, folder, hub id, or a fraction of data to hold out
+output_dir: outputs/h100_qwen3_30B_A3B_to_1.7B
+
+model:
+  _component_: tt_ext.models.from_pretrained
+  source: ${student}
+  lora_rank: 128 # null trains all weights
+  lora_alpha: 256
+  lora_attn_modules: [q_proj, v_proj, output_proj]
+  apply_lora_to_mlp: True
+teacher_model:
+  _component_: tt_ext.teacher.from_pretrained
+  source: ${teacher}
+  quantize: null # or nf4, int8
+tokenizer:
+  _component_: tt_ext.data.hf_tokenizer
+  source: ${student}
+  max_seq_len: 8192
+dataset:
+  _component_: tt_ext.data.auto_dataset
+  source: ${data}
+  packed: True
+  skip_bad_rows: True # counted and reported; one bad row would otherwise stop the run
+
+kd_loss:
+  _component_: tt_ext.losses.DistillLoss
+  divergence: forward_kl # or reverse_kl, jsd, tvd
+  chunk_size: 1024
+kd_ratio: 0.5
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 3e-4
+  weight_decay: 0.01
+  fused: True
+lr_scheduler:
+  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
+  num_warmup_steps: 100
+clip_grad_norm: 1.0
+run_val_every_n_steps: 1000
+
+# Sized by `tt-ext plan --config h100_qwen3_30B_A3B_to_1.7B`, leaving 10% of GPU memory plus 1 GiB free.
+sized_for: {gpu: h100, ranks: 1}
+batch_size: 2
+gradient_accumulation_steps: 2
+enable_activation_checkpointing: True
+
+device: cuda
+dtype: bf16
+compile: True
