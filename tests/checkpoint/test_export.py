@@ -10,7 +10,7 @@ from support import oracle
 from support.runs import demo_chats, edit_json, weights_in
 
 from tt_ext.commands.drill.toys import CHAT_TEMPLATE, write_toy
-from tt_ext.models.torchtune import export
+from tt_ext.models import export
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

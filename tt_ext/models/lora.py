@@ -43,6 +43,8 @@ class LoRALinear(peft.LoRALinear, QuantizableLinear):
     `magnitude`, on the meta device. It is one of torchtune's layers, so that stock recipes recognise it.
     """
 
+    dropout: nn.Module
+
     def __init__(self, base: Any, settings: LoraSettings) -> None:
         in_features, out_features = base.weight.shape if is_transposed(base) else base.weight.shape[::-1]
         with torch.device("meta"):

@@ -59,7 +59,7 @@ def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) ->
     ):
         return of_student
     if of_student is not None:
-        compare(of_tokenizer, of_student, {"tokenizer": source, "student": weights.name})
+        compare(of_tokenizer, of_student, {"tokenizer": str(source), "student": weights.name})
     # torchtune's tokenizers define their special tokens in code, so the checkpoint's files are more complete.
     return of_tokenizer if isinstance(tokenizer, HFTokenizer) else of_student or of_tokenizer
 
