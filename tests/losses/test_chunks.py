@@ -74,7 +74,7 @@ def fused_step(rows, chunk, is_trained):
         for head, flag in zip(heads, (True, False), strict=True)
     )
     FusedObjective(Divergence(), chunk)(
-        student, teacher, torch.zeros(rows).long(), (0.5, 0.5)
+        student, teacher, torch.zeros(rows).long(), LossWeights(0.5, 0.5)
     ).loss.backward()
 
 
