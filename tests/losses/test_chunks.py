@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.losses import DistillLoss, closed_form, reference
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import HiddenStates
+from tt_ext.losses.objective import HiddenStates, LossWeights
 from tt_ext.losses.reference import Divergence
 
 IMPLEMENTATIONS = pytest.mark.parametrize(
