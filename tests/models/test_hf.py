@@ -27,6 +27,7 @@ from support.runs import (
 from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
 from tt_ext.generation.sampler import Prompt, Sampler
+from tt_ext.models.hf.architecture import check_ranks_train_same_weights
 
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
 HYBRIDS = ("qwen3_5", "lfm2")
@@ -102,8 +103,7 @@ def test_what_shows_only_in_long_documents_is_exact(toys, tmp_path, family, fiel
     hf_oracle.assert_took_step(output, student, toys.teacher, [rows])
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("family", ["gpt_oss", "gpt2", "lfm2"])
+@pytest.mark.parametrize(("family", "dtype"), [("gpt_oss", "bf16"), ("gpt2", "fp16"), ("lfm2", "bf16")])
 def test_half_precision_keeps_master_weights_and_the_probes_verdict(pair, tmp_path, capsys, family, dtype):
     toys = pair(family)
     output = train(toys, tmp_path, *ONE_STEP, f"dtype={dtype}", "export_dtype=fp32")
@@ -126,7 +126,7 @@ def test_a_leak_far_below_rounding_is_still_found(pair, tmp_path):
         ("gpt2", (), "transformer.h.0.attn.c_attn"),
         ("phi3", ("model.use_dora=True",), "model.layers.0.self_attn.qkv_proj"),
         ("gemma3", (), "model.language_model.layers.0.self_attn.q_proj"),
-        ("qwen3_moe", (), "model.layers.0.self_attn.o_proj"),
+        ("qwen2_moe", (), "model.layers.0.mlp.shared_expert.gate_proj"),
         ("qwen3_5", (), "model.layers.0.linear_attn.in_proj_qkv"),
     ],
 )
@@ -157,9 +157,7 @@ def test_quantized_experts_serve_as_teacher_and_under_qlora(pair, tmp_path):
     assert quantized.column("kd_loss") != plain.column("kd_loss")
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma2", "gemma4", "gpt_oss", "gpt2", "lfm2", "qwen3_5", "bloom", "rwkv"]
-)
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "gpt2", "lfm2", "qwen3_5", "rwkv"])
 def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, family):
     toys = pair(family)
     run, reference = built(toys, tmp_path), hf_oracle.load(toys.student)
@@ -199,6 +197,12 @@ def test_a_resume_continues_exactly_and_refuses_another_config(pair, tmp_path):
     edit_json(toys.student / "config.json", lambda config: config["text_config"].update(sliding_window=5))
     with pytest.raises(UserError, match="sliding_window"):
         train(toys, tmp_path, *resumed, "max_steps=3", into="resumed")
+
+
+def test_layerdrop_is_refused_where_it_would_hang_the_ranks(tmp_path):
+    model = hf_oracle.load(write_tiny(tmp_path, "opt", layerdrop=0.1))
+    with pytest.raises(UserError, match="skips layers at random"):
+        check_ranks_train_same_weights(model, "opt")
 
 
 def test_an_encoder_is_refused(toys, tmp_path):

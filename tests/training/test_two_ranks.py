@@ -41,6 +41,7 @@ LIKE_ONE_RANK = {
     "kept_gathered": (*SGD, "fsdp_reshard_after_forward=False", "fsdp_cpu_offload=True"),
     "nf4": (*SGD, "teacher_model.quantize=nf4"),
     "int8": (*SGD, "teacher_model.quantize=int8"),
+    "qlora_dora": (*SGD, "model.quantize=nf4", "model.use_dora=True", "enable_activation_checkpointing=True"),
     "on_policy": (*SGD, SAMPLING, "max_steps=4"),
     "token_rows": (*SGD, "model.train_tokens=[2]", SAMPLING, "gradient_accumulation_steps=2"),
 }
@@ -49,6 +50,7 @@ IN_BF16 = (*SGD, "dtype=bf16", "export_dtype=fp32", "max_steps=1", "optimizer.lr
 QDORA = ("model.use_dora=True", "model.quantize_base=True")
 MASTER_WEIGHTS = {
     "bf16_lora": (*IN_BF16, "model.train_tokens=[2]"),
+    "bf16_qlora": (*IN_BF16, "model.quantize=int8", "model.train_tokens=[2]"),
     "bf16_all": (*IN_BF16, ALL_WEIGHTS, "enable_activation_checkpointing=True", "fsdp_cpu_offload=True"),
 }
 QUANTIZED_IN_HALF = {

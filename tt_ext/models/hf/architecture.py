@@ -16,6 +16,7 @@ from tt_ext.utils.files import read_json
 # Past the length in one of these fields, a model attends in another way, which a short probe cannot see.
 _LENGTH_LIMITS = ("attention_chunk_size", "index_topk", "keep_window_size")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_ROUTER_NAMES = {"gate", "router", "router_gate"}
 _NOT_A_CAUSAL_LM = ("Classification", "QuestionAnswering", "MaskedLM", "MultipleChoice", "RewardModel")
 # Fields of config.json that do not change what the trained tensors mean.
 _NOT_IN_IDENTITY = (
@@ -206,11 +207,35 @@ def router_loss_coef(model: Any) -> float | None:
     """None if transformers adds no router loss for this model, as for those that balance experts with a bias."""
     coef = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", None)
     # Some families have a variant without experts, in which the coefficient is still set.
-    has_router = any(
-        {"router", "gate", "router_gate", "experts"} & set(name.split("."))
-        for name, _ in model.named_modules()
-    )
-    return coef if coef and has_router else None
+    return coef if coef and _has_router(model) else None
+
+
+def parts_without_router(module: nn.Module) -> list[nn.Module]:
+    """The largest submodules that neither are a router nor contain one."""
+    if not _has_router(module) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return [module] if any(True for _ in module.parameters()) else []
+    children = [child for name, child in module.named_children() if name not in _ROUTER_NAMES]
+    return [part for child in children for part in parts_without_router(child)]
+
+
+def _has_router(module: nn.Module) -> bool:
+    return any(name.rpartition(".")[2] in _ROUTER_NAMES for name, _ in module.named_modules())
+
+
+def check_ranks_train_same_weights(model: Any, label: str) -> None:
+    """FSDP2 reduces each block's gradients in one collective, which hangs if ranks skip different weights."""
+    for name, module in model.named_modules():
+        if getattr(module, "layerdrop", 0):
+            raise UserError(
+                f"{label} skips layers at random, which FSDP2 cannot follow. Set the layerdrop field of its "
+                "config.json to 0, or train on one GPU."
+            )
+        is_list_of_experts = name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if is_list_of_experts and any(p.requires_grad for p in module.parameters()):
+            raise UserError(
+                f"{label} has a module for each expert, and FSDP2 cannot train one that only some ranks use. "
+                "Set model.lora_rank, or train on one GPU."
+            )
 
 
 def config_identity(folder: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tt_ext.config.schema import Config
 from tt_ext.models import parallelize
-from tt_ext.models.hf.architecture import is_tied, text_config_of
+from tt_ext.models.hf.architecture import is_tied, parts_without_router, text_config_of
 from tt_ext.models.hf.attention import PACKED, attending_with
 from tt_ext.models.hf.passes import Pass
 from tt_ext.models.interface import Head
@@ -120,11 +120,15 @@ class Backbone(nn.Module):
         finally:
             self._kept_casts = None
 
-    def parallelize(self, mesh: DeviceMesh | None, is_fully_trained: bool) -> None:
+    def parallelize(self, mesh: DeviceMesh | None, is_fully_trained: bool, has_router_loss: bool) -> None:
         for block in self.blocks:
-            eager = block.forward
-            compiled = parallelize.compiled(eager) if self.config.compile else eager
-            block.forward = partial(self._run_block, block, eager, compiled)
+            if self.config.compile:
+                # transformers records router logits with a hook, which would compile anew for every layer.
+                for part in parts_without_router(block) if has_router_loss else [block]:
+                    part.forward = partial(
+                        self._run_compiled, part.forward, parallelize.compiled(part.forward)
+                    )
+            block.forward = partial(self._run_block, block, block.forward)
         if mesh is not None:
             # Blocks that share weights with each other stay in the root.
             uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
@@ -151,14 +155,12 @@ class Backbone(nn.Module):
         ):
             return _call_with(model, model, casts, **(inputs | one.inputs))
 
-    def _run_block(
-        self,
-        block: nn.Module,
-        eager: Callable[..., Any],
-        compiled: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
+    def _run_compiled(
+        self, eager: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        return (compiled if self._mode.compile else eager)(*args, **kwargs)
+
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         config, mode = self.config, self._mode
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
 
@@ -168,7 +170,7 @@ class Backbone(nn.Module):
             new_kwargs = {name: next(given) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
             casts = self._casts(block, None, mode.precision)
             with computing_on(mode, _tensors[0].device):
-                return _call_with(block, compiled if mode.compile else eager, casts, *new_args, **new_kwargs)
+                return _call_with(block, forward, casts, *new_args, **new_kwargs)
 
         # `run` must not hold the tensors, or offloading them would free nothing.
         args = tuple(_PLACEHOLDER if isinstance(x, Tensor) else x for x in args)

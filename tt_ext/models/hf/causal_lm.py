@@ -143,6 +143,8 @@ class HFCausalLM:
                 f"The planner cannot size {self.weights.label}, which is already quantized. Each rank holds all "
                 "of it, which takes about the size of its files."
             )
+        if options.world.size > 1 and not self.settings.frozen:
+            architecture.check_ranks_train_same_weights(self.model, self.weights.label)
         if self.settings.quantize:
             quantize_blocks(self.blocks(), self.settings.quantize)
         adapter = self._loader.adapter
@@ -151,7 +153,9 @@ class HFCausalLM:
         loading.place_buffers(self.model, options.world.device)
         self._wrap(options)
         is_fully_trained = not (self.settings.frozen or self.spec.has_adapters)
-        self.backbone.parallelize(options.world.mesh, is_fully_trained)
+        self.backbone.parallelize(
+            options.world.mesh, is_fully_trained, self.spec.router_loss_coef is not None
+        )
 
     def allocate(self) -> None:
         loading.assign_parameters(self.model, lambda _, p: torch.empty(shards.local(p).shape, dtype=p.dtype))
@@ -262,7 +266,8 @@ class HFCausalLM:
     def _probe(self, world: World) -> None:
         label = self.weights.name
         mode = ExecutionMode(precision="fp16" if self.dtype == torch.float16 else "stored")
-        with self.evaluating():
+        # cuDNN's fp32 convolutions round to TF32, which is coarser than the probe's tolerance.
+        with self.evaluating(), torch.backends.cudnn.flags(enabled=False):
             obstacle, self._can_pad, has_own_cache = Probe(self.backbone, self.spec, label, mode, world).run()
         self.spec = replace(
             self.spec,
