@@ -79,6 +79,10 @@ def build_on_meta(config: Any, dtype: torch.dtype, label: str) -> Any:
             f"{label}: {type(model).__name__} has no single linear head over its vocabulary, which "
             "distillation needs. Use another model."
         )
+    for (
+        parameter
+    ) in model.parameters():  # As from_pretrained leaves them, even a table that was built frozen.
+        parameter.requires_grad_(parameter.is_floating_point())
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and stays_fp32(model, name, dtype):
             tensor.data = tensor.data.float()
