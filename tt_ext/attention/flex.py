@@ -104,6 +104,7 @@ def kernel(
     if sinks is None:
         return flex_attention(q, k, v, **settings)
     out, aux = flex_attention(q, k, v, return_aux=AuxRequest(lse=True), **settings)
+    assert aux.lse is not None
     return (out * share_beside_sinks(aux.lse, sinks)).to(out.dtype)
 
 

@@ -35,7 +35,7 @@ class Batch:
     expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
     unique_index: Tensor  # [s]: where each of `tokens` is in the concatenated documents
     # For the guard's hooks. While a model runs documents apart: the one in each row, or None for an empty pass.
-    running_rows: list[int | None] = field(default_factory=list)
+    running_rows: list[int | None] = field(default_factory=list, kw_only=True)
 
     @classmethod
     def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":

@@ -44,7 +44,8 @@ class Backbone(nn.Module):
         self.model, self.blocks, self.dtype = model, list(blocks), dtype
         self.head_dim, self.config = head_dim, config
         self.own_attention = "eager"  # the implementation for passes that are not packed
-        self.logit_scale, self.soft_cap = 1.0, None
+        self.logit_scale = 1.0
+        self.soft_cap: float | None = None
         self.can_upcast = True  # False if a quantization library owns the weights.
         self.stand_in_logits: Tensor | None = None  # [vocab_size]; zeros unless the probe sets it
         self._mode = ExecutionMode()

@@ -69,7 +69,9 @@ def padded_pass(
 
     @contextmanager
     def announced() -> Iterator[None]:
-        rows[:] = group or [None]
+        rows.extend(group)
+        if not group:
+            rows.append(None)
         try:
             yield
         finally:
