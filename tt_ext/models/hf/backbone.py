@@ -207,7 +207,9 @@ class Backbone(nn.Module):
         """The residual stream is what outgrows fp16 first, so under autocast it is fp32."""
         return self.dtype if mode.precision == "stored" or not self.can_upcast else torch.float32
 
-    def _finish_embedding(self, embedding: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    def _finish_embedding(self, embedding: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return output
         output = output.to(self._activation_dtype(self._mode))
         token_rows: TokenRows | None = getattr(self.model, "embedding_rows", None)
         if token_rows is None or embedding is not self.model.get_input_embeddings():
