@@ -28,6 +28,7 @@ from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
 from tt_ext.generation.sampler import Prompt, Sampler
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
+from tt_ext.models.hf.lora_targets import lora_targets
 
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
 HYBRIDS = ("qwen3_5", "lfm2")
@@ -203,6 +204,15 @@ def test_layerdrop_is_refused_where_it_would_hang_the_ranks(tmp_path):
     model = hf_oracle.load(write_tiny(tmp_path, "opt", layerdrop=0.1))
     with pytest.raises(UserError, match="skips layers at random"):
         check_ranks_train_same_weights(model, "opt")
+
+
+def test_lora_leaves_weights_alone_that_layers_share():
+    blocks = {
+        name: torch.nn.ModuleDict({"up_proj": torch.nn.Linear(2, 2), "down_proj": torch.nn.Linear(2, 2)})
+        for name in "ab"
+    }
+    blocks["b"].up_proj.weight = blocks["a"].up_proj.weight
+    assert lora_targets(blocks, {"mlp"}) == ["a.down_proj", "b.down_proj"]
 
 
 def test_an_encoder_is_refused(toys, tmp_path):

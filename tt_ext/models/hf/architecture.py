@@ -196,7 +196,14 @@ def known_packing_obstacle(model: Any) -> str | None:
     """What the probe cannot find, because it shows only far into a packed sequence."""
     if getattr(text_config_of(model), "attn_temperature_tuning", False):
         return "it scales queries by their index in the sequence"
+    if has_sparse_attention(model):
+        return "an indexer chooses the keys that it attends to"
     return None
+
+
+def has_sparse_attention(model: Any) -> bool:
+    """An indexer picks each query's top keys, and how it breaks ties changes with the padding."""
+    return any(name.endswith("indexer") for name, _ in model.named_modules())
 
 
 def seems_to_pack(model: Any) -> bool:

@@ -1,6 +1,7 @@
 """Finds the linear layers that `lora_attn_modules` and `apply_lora_to_mlp` mean, in any family."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from torch import nn
@@ -27,11 +28,15 @@ _MLP_LAYERS = re.compile(r"(gate|up|down|gate_up)_proj")
 
 def lora_targets(blocks: Mapping[str, nn.Module], targets: Collection[str]) -> list[str]:
     """The modules' full names."""
+    # A weight that several layers share, as in Zamba, could not hold all their adapters once they are merged.
+    uses = Counter(
+        id(p) for block in blocks.values() for _, p in block.named_parameters(remove_duplicate=False)
+    )
     return [
         f"{prefix}.{name}"
         for prefix, block in blocks.items()
         for name, module in block.named_modules()
-        if is_linear(module) and _roles(block, name) & set(targets)
+        if is_linear(module) and uses[id(module.weight)] == 1 and _roles(block, name) & set(targets)
     ]
 
 

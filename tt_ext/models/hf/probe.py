@@ -17,7 +17,13 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.models.hf.architecture import in_one_line, known_packing_obstacle, may_use_sdpa, text_config_of
+from tt_ext.models.hf.architecture import (
+    has_sparse_attention,
+    in_one_line,
+    known_packing_obstacle,
+    may_use_sdpa,
+    text_config_of,
+)
 from tt_ext.models.hf.attention import CannotPack
 from tt_ext.models.hf.backbone import Backbone, BackboneOutput, scale_and_cap
 from tt_ext.models.hf.decoding import OwnCacheDecoder
@@ -66,7 +72,9 @@ class Probe:
         ):
             backbone.own_attention = "sdpa"
         chosen = backbone.own_attention
-        can_pad = self._passes(lambda draw: self._own_attention_matches(draw, chosen, padded=True))
+        can_pad = not has_sparse_attention(backbone.model) and self._passes(
+            lambda draw: self._own_attention_matches(draw, chosen, padded=True)
+        )
         return ProbeResult(obstacle, can_pad, obstacle is not None and self._passes(self._own_cache_matches))
 
     def _check_that_it_runs(self) -> None:
