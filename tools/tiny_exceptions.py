@@ -77,6 +77,8 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "zaya": {"num_experts_per_tok": 1},
     # Its scales are divided by initializer_range. With the default, our noise would amplify rounding errors.
     "dory": {"initializer_range": 1.0, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    # In training its router draws among nearly tied experts, which no reference could reproduce.
+    "phimoe": {"router_jitter_noise": 0.0},
     # Large parts that only this type has.
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": _BLT_PART,

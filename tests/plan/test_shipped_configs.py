@@ -38,7 +38,9 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
         for seed, role in enumerate(("student", "teacher"))
     ]
     rows = [{"question": f"Is {n} odd?", "answer": "It may be."} for n in range(4)]
-    output = run(*pair, run.data(rows), "device=cpu", "on_policy.max_new_tokens=8", config=name)
+    # Tracing transformers' modules is slow, and tests/models/test_hf.py compiles them already.
+    eager = ["compile=False"] if "qwen3" in name or "gemma3" in name else []
+    output = run(*pair, run.data(rows), "device=cpu", "on_policy.max_new_tokens=8", *eager, config=name)
     assert output.column("skipped") == [False, False]
     assert all(x.isfinite().all() for x in output.weights.values())
 

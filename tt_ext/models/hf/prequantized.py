@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig
+from transformers import AutoConfig, CompressedTensorsConfig
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 from transformers.utils import is_accelerate_available, is_kernels_available
 
@@ -62,7 +62,7 @@ def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, q
         raise UserError(
             f"{subject}, and transformers cannot load it here: {first_line(error)}.\nInstead, {_USE_THE_ORIGINAL}."
         ) from error
-    if getattr(quantizer.quantization_config, "dequantize", False):
+    if method == "compressed-tensors" or getattr(quantizer.quantization_config, "dequantize", False):
         logger.warning(
             f"{subject}, but no kernel for that runs here, so transformers will dequantize it. Each rank will "
             f"hold all of it at full size. To save memory, {_USE_THE_ORIGINAL}."
@@ -80,6 +80,9 @@ def load_prequantized(
 ) -> Any:
     """The frozen model on `device`. `options` go to `from_pretrained`."""
     settings = quantization_of(AutoConfig.from_pretrained(folder)) or {}
+    if _method(settings) == "compressed-tensors":
+        # Its library would dequantize the model anyway, in the first forward pass, and rewrap every module then.
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     model, report = model_class.from_pretrained(
         folder, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
     )
