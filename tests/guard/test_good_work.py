@@ -99,6 +99,12 @@ def test_a_lasting_change_of_data_becomes_the_new_normal(run, capsys):
     assert "the data has changed" in capsys.readouterr().out
 
 
+def test_a_backward_pass_that_spikes_on_every_batch_is_not_taken_for_new_data(run, capsys):
+    output = run(*IN_ORDER, run.data(prose(22)), inject("spike", step=12, steps=8))
+    assert skipped(output) == list(range(12, 20))
+    assert "the data has changed" not in "".join(capsys.readouterr())
+
+
 def test_spikes_that_keep_coming_between_healthy_steps_become_normal_too(run):
     rows = [*prose(8), *[row for one in prose(8) for row in (*prose(3), one, ODD_ROW)]]
     output = run(run.data(rows), *IN_ORDER, "guard={spike_window: 12, rollback_after: 3}")

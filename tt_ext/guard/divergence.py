@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 from tt_ext.data.loader import Cursor
 from tt_ext.guard.diagnosis import HUGE_WEIGHT
+from tt_ext.guard.health import StepMetrics
+from tt_ext.utils.execution_mode import ExecutionMode
 
 DEFAULT_SPIKE_FACTOR = 10.0
 _TREND_STEPS = 6
@@ -91,6 +93,11 @@ class ReferenceSteps:
         return cls(spread, recent, record["seen"], record["stride"])
 
 
+class Differentiable(Protocol):
+    def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
+        """Clears the gradients, then runs all micro-batches. The gradients stay until the next call."""
+
+
 class WeightHistory(Protocol):
     """Scores weights on the batches of reference steps, and leaves the current ones as they are. All ranks call it."""
 
@@ -99,6 +106,9 @@ class WeightHistory(Protocol):
 
     def score_earlier(self, steps: Sequence[ReferenceStep]) -> dict[int, Score]:
         """By checkpoint step. Step 0 stands for the initial weights."""
+
+    def step_on(self, reference: ReferenceStep, number: int) -> Differentiable:
+        """The reference step's batches, to be run as step `number`."""
 
     def has_teacher_changed(self) -> bool:
         """Does it give other outputs than when the run started, for the same tokens?"""

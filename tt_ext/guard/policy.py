@@ -8,7 +8,15 @@ from tt_ext.config.schema import GuardConfig
 from tt_ext.data.loader import Cursor
 from tt_ext.guard import divergence
 from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, differences, with_component
-from tt_ext.guard.divergence import Losses, LossTrend, ReferenceStep, ReferenceSteps, Score, WeightHistory
+from tt_ext.guard.divergence import (
+    Differentiable,
+    Losses,
+    LossTrend,
+    ReferenceStep,
+    ReferenceSteps,
+    Score,
+    WeightHistory,
+)
 from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.guard.scaler import LossScaler
 from tt_ext.guard.stats import GuardStats
@@ -17,16 +25,13 @@ from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
 
 
-class Step(Protocol):
+class Step(Differentiable, Protocol):
     """One step's batches, which can be run any number of times. Every method is a collective."""
 
     number: int
     tokens: int
     has_labels: bool  # False for an on-policy step
     cursor: Cursor  # the data loader's position before this step
-
-    def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
-        """Clears the gradients, then runs all micro-batches. The gradients stay until the next call."""
 
     def symptoms(self) -> Symptoms:
         """Where the last `forward_backward` left bad values."""
@@ -127,7 +132,7 @@ class Guard:
         # Not the very last batch: diverging weights can still fit the one that they have just trained on.
         return self.trend.is_near_lowest(history.score_current(self.references.all()[-2:][:1]))
 
-    def attempt(self, step: Step, mode: ExecutionMode) -> StepMetrics:
+    def attempt(self, step: Differentiable, mode: ExecutionMode) -> StepMetrics:
         if mode.precision == "fp16":
             return self.scaler.run(lambda scale: step.forward_backward(mode, scale))
         return step.forward_backward(mode)
@@ -191,18 +196,24 @@ class Guard:
             if target is not None:
                 return self._roll_back(diagnosis, target, self._spent_skip_budget())
         # If batches that were healthy now spike too, the teacher or the device has changed, not the data.
-        is_data = (
-            diagnosis.fault != "changed teacher"
+        is_new_normal = (
+            bool(spikes)
+            and diagnosis.fault != "changed teacher"
             and current is not None
             and self.spikes.is_usual(current.mean.loss)
+            and self._earlier_gradient_is_usual(step.number, history)
         )
-        is_new_normal = bool(spikes) and is_data
         if is_new_normal:
             self.spikes.adopt(spikes)
             self._recent_skips, stats.streak = {}, 0
         if reason := self._spent_skip_budget():
             return self._stop(Outcome(metrics, diagnosis=diagnosis), reason)
         return Outcome(metrics, diagnosis=diagnosis, is_new_normal=is_new_normal)
+
+    def _earlier_gradient_is_usual(self, number: int, history: WeightHistory) -> bool:
+        """Runs the last healthy step's batches again: scoring them has no backward pass, which may be what fails."""
+        metrics = self.attempt(history.step_on(self.references.all()[-1], number), self.mode)
+        return self.spikes.judge(metrics) not in ("gradient spike", "non-finite gradient")
 
     def _lasting_spikes(self, number: int) -> list[StepMetrics]:
         """The recent finite spikes, if they come in a row or so often that the data seems to have changed."""

@@ -13,6 +13,7 @@ from tt_ext.distributed import shards
 from tt_ext.guard.divergence import Losses, ReferenceStep, Score
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.training.setup import Run
+from tt_ext.training.step import TrainingStep, count_tokens
 from tt_ext.training.validation import mean_losses
 from tt_ext.utils.execution_mode import safe_mode
 from tt_ext.utils.tensors import largest_magnitude
@@ -57,6 +58,11 @@ class CheckpointHistory:
                 shards.local(parameter).copy_(current[name])
             self.holds_earlier_weights = False
         return scores
+
+    def step_on(self, reference: ReferenceStep, number: int) -> TrainingStep:
+        world, (microbatches, _) = self.run.world, self.loader.take(reference.cursor)
+        (tokens,) = world.sum_counts([count_tokens(microbatches)])
+        return TrainingStep(self.run, number, {world.rank: microbatches}, tokens, has_labels=True)
 
     def has_teacher_changed(self) -> bool:
         before, now = self._teacher_at_start, self._probe_teacher()
