@@ -77,6 +77,24 @@ def _guard(figures):
     )
 
 
+def _implementations(figures):
+    rows = [(name, f"{x:.1f}") for name, x in figures["tokens_per_second"].items()]
+    low, high = figures["ratio_range"]
+    return (
+        f"{table(('modules', 'supervised tokens a second'), rows)}\n\nOn transformers' modules a step has "
+        f"{figures['median_ratio']:.2f} of the speed: the median of pairs that range from {low:.2f} to {high:.2f}."
+    )
+
+
+def _gpt2(figures):
+    rows = [
+        (str(x["step"]), *(f"{x[name]:.3f}" for name in ("val_loss", "val_class_loss", "val_kd_loss")))
+        for x in figures["validations"]
+    ]
+    columns = ("step", "validation loss", "cross-entropy", "KL from the teacher")
+    return f"{table(columns, rows)}\n\nThe student saw {figures['tokens']:,} tokens."
+
+
 def _proof(figures):
     return (
         f"{table(SCORE_COLUMNS, score_rows(figures['scores']))}\n\nEach run saw {figures['rows'][0]} rows with "
@@ -91,6 +109,8 @@ TABLES = {
     "data": _data,
     "quantized": _quantized,
     "guard": _guard,
+    "implementations": _implementations,
+    "gpt2": _gpt2,
     "proof": _proof,
 }
 

@@ -98,12 +98,6 @@ class _Reference:
 
     def __init__(self, student: Path, teacher: Path) -> None:
         self.student = _load(student)
-        # from_pretrained unfreezes what a model's constructor freezes, such as a table of sinusoidal positions.
-        with torch.device("meta"):
-            constructed = type(self.student)(self.student.config)
-        for name, parameter in constructed.named_parameters():
-            if not parameter.requires_grad:
-                self.student.get_parameter(name).requires_grad_(False)
         with torch.no_grad():
             self._teacher_log_probs = self._log_probs(_load(teacher))
         class_loss, kd_loss = self.losses = self.losses_of(self.student)

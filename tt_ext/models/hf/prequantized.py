@@ -106,7 +106,7 @@ def _mismatch(report: dict[str, Any], folder: Path, is_fp8: bool) -> str | None:
 
 
 def _unscaled_fp8_weights(folder: Path) -> list[str]:
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             dtypes |= {name: tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
