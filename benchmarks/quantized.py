@@ -24,10 +24,10 @@ def measure(data, scratch: Path):
         teachers[scheme or "fp32"] = teacher = LiveTeacher(config, torch.float32)
         teacher.load(LoadOptions(World(DEVICE)))
     file = write_lines(scratch / "rows.jsonl", read_lines(data)[:60])
-    items = auto_dataset(hf_tokenizer(config.student, 1024), str(file), packed=True).items
+    packs = auto_dataset(hf_tokenizer(config.student, 1024), str(file), packed=True).packs
     seconds, divergences = ({name: [] for name in teachers} for _ in range(2))
     for number in range(3):
-        batch, plain = Batch.of(items[number], DEVICE), None
+        batch, plain = Batch.of(packs[number], DEVICE), None
         for name, teacher in teachers.items():
             started = time.perf_counter()
             logits = teacher.output(batch, ExecutionMode()).logits()
