@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from support import hf_oracle
 from support.building import built
 from support.families import FAMILIES, write_tiny
@@ -146,6 +147,39 @@ def test_peft_loads_the_adapter_and_it_equals_the_merged_model(pair, tmp_path, f
     # As the student's start it computes what the live model did, and as the teacher what the merged one does.
     again = train(Toys(adapter, output.folder / "final"), tmp_path, "max_steps=1", into="again")
     assert again.column("kd_loss") == pytest.approx([0], abs=1e-6)
+
+
+def test_an_adapter_that_was_made_on_the_multimodal_class_loads(pair, tmp_path):
+    base = pair("qwen3_5").student
+    settings = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForImageTextToText.from_pretrained(base), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(base, tmp_path / "merged"))
+    output = train(Toys(tmp_path / "merged", tmp_path / "adapter"), tmp_path, "max_steps=1")
+    assert output.column("kd_loss") == pytest.approx([0], abs=1e-6)
+    assert (
+        train(Toys(base, tmp_path / "adapter"), tmp_path, "max_steps=1", into="b").column("kd_loss")[0] > 1e-4
+    )
+
+
+def test_a_multimodal_export_loads_in_the_dtype_that_was_asked_for(pair, tmp_path):
+    student = shutil.copytree(pair("qwen3_5").student, tmp_path / "student")
+    edit_json(student / "config.json", lambda config: config["text_config"].update(dtype="bfloat16"))
+    output = train(Toys(student, pair("gemma2").teacher), tmp_path, "max_steps=1", "export_dtype=fp32")
+    assert transformers.AutoModelForCausalLM.from_pretrained(output.folder / "final").dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["jamba", "gemma3n_text", "deepseek_v32"])
+def test_weights_that_a_model_reads_directly_are_not_quantized(pair, tmp_path, family):
+    settings = ("max_steps=1", "dtype=bf16")
+    plain = train(pair(family), tmp_path, *settings, into="plain")
+    quantized = train(pair(family), tmp_path, *settings, "teacher_model.quantize=int8", "model.quantize=int8")
+    assert quantized.column("loss") == pytest.approx(plain.column("loss"), rel=0.03)
+
+
+def test_no_document_is_blamed_for_a_fault_in_all_passes(pair, tmp_path):
+    output = train(pair("lfm2"), tmp_path, inject("backward_nan", step=2), "epochs=2")
+    assert output.incident(2)["cause"] == "student_backward"
 
 
 def test_quantized_experts_serve_as_teacher_and_under_qlora(pair, tmp_path):

@@ -22,6 +22,10 @@ class FirstBadModule:
     # The documents with a non-finite value there, if others in the batch had none.
     documents: list[str] = field(default_factory=list)
 
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.model, self.module, self.direction
+
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self.model,
@@ -32,10 +36,10 @@ class FirstBadModule:
         }
 
 
-def earliest(culprits: Iterable[FirstBadModule | None]) -> FirstBadModule | None:
+def earliest(by_rank: Iterable[FirstBadModule | None]) -> FirstBadModule | None:
     """Of the ranks' findings: a forward pass comes before any backward pass."""
     return min(
-        filter(None, culprits),
+        filter(None, by_rank),
         key=lambda first_bad_module: first_bad_module.direction == "backward",
         default=None,
     )
@@ -44,7 +48,11 @@ def earliest(culprits: Iterable[FirstBadModule | None]) -> FirstBadModule | None
 class Tracer(StepHook):
     batch: Batch
     rank: int
-    first: FirstBadModule | None = None
+
+    def __init__(self) -> None:
+        self.first: FirstBadModule | None = None
+        self._first_batch: Batch | None = None
+        self._bad_documents: set[int] = set()
 
     def before_batch(self, step: int, rank: int, batch: Batch) -> None:
         self.batch, self.rank = batch, rank
@@ -83,9 +91,8 @@ class Tracer(StepHook):
         def watch(hidden: Tensor) -> Tensor:
             self._checker(model, name, "forward")(hidden)
             if hidden.requires_grad:
-                hidden = (
-                    hidden.clone()
-                )  # Nested modules return one tensor, and the outer must be asked first.
+                # Nested modules may return the same tensor. With a copy, the outer one's hook runs first.
+                hidden = hidden.clone()
                 hidden.register_hook(self._checker(model, _parent(name), "backward"))
             return hidden
 
@@ -93,35 +100,37 @@ class Tracer(StepHook):
 
     def _checker(self, model: str, module: str, direction: Any) -> Callable[[Tensor | None], None]:
         rows = list(self.batch.running_rows)  # Copied now: it has changed by the time of the backward pass.
+        # The head is a function, not a module, when it is tied.
+        place = (model, module.replace("output.linear", "output") or "loss", direction)
 
         def check(tensor: Tensor | None) -> None:
-            if self.first is not None or tensor is None or not tensor.is_floating_point():
+            first, batch = self.first, self.batch
+            # A model that runs each document apart meets the same module again in the batch's other passes.
+            is_other_pass = rows and batch is self._first_batch and first and first.place == place
+            if (first and not is_other_pass) or tensor is None or not tensor.is_floating_point():
                 return
             if not is_finite(tensor.detach()):
-                # The head is a function, not a module, when it is tied.
-                name = module.replace("output.linear", "output") or "loss"
-                self.first = FirstBadModule(model, name, direction, self.rank, self._documents(tensor, rows))
+                self._first_batch = batch
+                self._bad_documents |= self._documents_in(tensor, rows)
+                is_all = len(self._bad_documents) == len(batch.lengths)
+                origins = [] if is_all else [batch.documents[n].origin for n in sorted(self._bad_documents)]
+                self.first = FirstBadModule(*place, self.rank, origins)
 
         return check
 
-    def _documents(self, tensor: Tensor, rows: list[int | None]) -> list[str]:
+    def _documents_in(self, tensor: Tensor, rows: list[int | None]) -> set[int]:
+        """The batch's documents that have a non-finite value in it. Empty if its shape does not tell."""
         batch = self.batch
         if tensor.dim() < 3 or not batch.documents:
-            return []
+            return set()
         is_bad = ~tensor.isfinite().flatten(2).all(2)
         if rows and len(rows) == len(tensor):
             bad_rows = zip(rows, is_bad.any(1).tolist(), strict=True)
-            touched = sorted(number for number, bad in bad_rows if bad and number is not None)
-        elif not rows and is_bad.shape == batch.tokens.shape:
+            return {number for number, bad in bad_rows if bad and number is not None}
+        if not rows and is_bad.shape == batch.tokens.shape:
             by_document = is_bad[0, batch.expand_index].split(batch.lengths)
-            touched = [number for number, bad in enumerate(by_document) if bad.any()]
-        else:
-            return []
-        return (
-            [batch.documents[number].origin for number in touched]
-            if len(touched) < len(batch.lengths)
-            else []
-        )
+            return {number for number, bad in enumerate(by_document) if bad.any()}
+        return set()
 
 
 def map_hidden_states(change: Callable[[Tensor], Tensor], output: Any) -> Any:

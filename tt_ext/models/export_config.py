@@ -95,7 +95,10 @@ def _special_tokens(tokenizer: HFTokenizer, learned_template: bool) -> tuple[dic
 def write_model_config(folder: Path, source: Path, dtype: torch.dtype, tied: bool, ids: TokenIds) -> None:
     config = read_json(source / "config.json")
     if "auto_map" in config:
-        copy_matching(source, ("configuration*.py", "modeling*.py"), folder)
+        named = [
+            f"{target.partition('.')[0]}.py" for target in config["auto_map"].values() if type(target) is str
+        ]
+        copy_matching(source, ("configuration*.py", "modeling*.py", *named), folder)
     generation_file = source / "generation_config.json"
     if generation_file.is_file():
         generation = read_json(generation_file)
@@ -106,7 +109,12 @@ def write_model_config(folder: Path, source: Path, dtype: torch.dtype, tied: boo
     generation.pop("_from_model_config", None)
     both_keys = ["dtype", "torch_dtype"]  # transformers 4.56 renamed it.
     dtype_keys = [key for key in both_keys if key in config] or both_keys
-    config |= dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch.")) | {"tie_word_embeddings": tied}
+    changes = dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch.")) | {"tie_word_embeddings": tied}
+    config |= changes
+    # AutoModelForCausalLM builds some multimodal checkpoints from their text_config alone.
+    if text_config := config.get("text_config"):
+        text_config |= {key: value for key, value in changes.items() if key in text_config}
+        text_config |= {key: changes[dtype_keys[0]] for key in both_keys if key in text_config}
     if ids.ends and ids.ends[0] not in _as_list(config.get("eos_token_id")):
         config["eos_token_id"] = ids.ends[0]
     stops = _as_list(generation.get("eos_token_id"))

@@ -29,6 +29,8 @@ _BLOCK_SIZE = {"nf4": 64, "int8": 128, "fp8": 128}  # weights that share a scale
 _BITS = {"nf4": 4, "int8": 8, "fp8": 8}
 # A router is tiny, and an error in it sends a token to other experts, so it is never quantized.
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+# Small layers whose weight the model reads directly, without calling them: in Mamba, Gemma 3n and sparse attention.
+_READ_DIRECTLY = {"dt_proj", "altup", "indexer"}
 
 
 class Quantizer(nn.Module):
@@ -146,7 +148,7 @@ def quantize_blocks(blocks: Iterable[nn.Module], scheme: Scheme) -> None:
                 continue
             if isinstance(module, QuantizableLinear):
                 _quantize_parameters(module, ["weight"], scheme)
-            elif is_linear(module) and not _ROUTER_NAMES & set(name.split(".")):
+            elif is_linear(module) and not (_ROUTER_NAMES | _READ_DIRECTLY) & set(name.split(".")):
                 block.set_submodule(name, QuantizedLinear(module, scheme))
             elif "Experts" in type(module).__name__ and (
                 fused := [k for k, p in frozen.items() if p.dim() == 3]

@@ -21,6 +21,7 @@ from tt_ext.errors import UserError
 from tt_ext.models import parallelize
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf import architecture, loading, passes
+from tt_ext.models.hf.adapter_names import adapter_renaming
 from tt_ext.models.hf.backbone import Backbone
 from tt_ext.models.hf.checkpoint import Checkpoint
 from tt_ext.models.hf.decoding import OwnCacheDecoder
@@ -213,12 +214,12 @@ class HFCausalLM:
         model, settings = self.model, self.settings
         embedding, head = architecture.embedding_and_head_names(model)
         if (adapter := settings.adapter) is not None:
+            rename = adapter_renaming(adapter, self._blocks)
+            embedding, head = rename(embedding), rename(head)
             if architecture.is_tied(model) and adapter.unties(embedding, head):
                 architecture.untie_head(model)
                 self.settings = settings.with_untied_head()
-            return AttachedAdapter(
-                adapter, model, lambda name: name, head, settings.frozen, settings.adapter_dropout
-            )
+            return AttachedAdapter(adapter, model, rename, head, settings.frozen, settings.adapter_dropout)
         if settings.lora is not None:
             names = lora_targets(self._blocks, settings.lora_targets)
             if "output" in settings.lora_targets:

@@ -19,9 +19,9 @@ _PROJECTIONS = {
     r"o|o_proj|out_proj|c_proj|dense|wo|output|linear_out": {_OUTPUT},
 }
 _MIXERS = re.compile(r"attn|attention|mixer|mamba|conv|temporal_block|lstm")
-# Routed experts and their routers stay frozen, as do layers that text alone never reaches.
+# Routed experts and their routers stay frozen, as do layers that text alone never reaches, or that are never called.
 _NEVER = re.compile(
-    r"(^|\.)(experts|router|gate|shared_expert_gate|indexer|encoder_attn|cross_?att[a-z]*)(\.|$)"
+    r"(^|\.)(experts|router|gate|shared_expert_gate|indexer|altup|encoder_attn|cross_?att[a-z]*)(\.|$)"
 )
 _MLP_LAYERS = re.compile(r"(gate|up|down|gate_up)_proj")
 

@@ -87,7 +87,12 @@ class Probe:
                 failure = in_one_line(error)
             if not (failure := next(filter(None, self.world.gather(failure)), None)):
                 return
-        raise self._refusal(f"its forward pass fails on plain token ids ({failure})")
+        is_quantized = any(hasattr(module, "quantizers") for module in self.backbone.modules())
+        hint = "It may read a quantized weight directly: set its quantize to null"
+        raise self._refusal(
+            f"its forward pass fails on plain token ids ({failure})",
+            hint if is_quantized else "Use another model",
+        )
 
     def _measure_head(self) -> None:
         """Gives the model known values as its head's output, and sees what logits it makes of them."""

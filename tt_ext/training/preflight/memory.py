@@ -17,6 +17,8 @@ from tt_ext.errors import UserError, first_line
 from tt_ext.utils.device import gpu_info
 from tt_ext.utils.logging import logger
 
+_PLANNER_SECONDS = 120  # The GPUs wait meanwhile, and a recurrent model can take far longer to simulate.
+
 
 def report_memory(config: Config, world: World) -> None:
     """Only warns if the run does not fit, since the estimate ignores what compile and offloading save."""
@@ -47,17 +49,21 @@ def _ask(config: Config, world: World, overflowed: bool) -> dict[str, Any] | Non
     gpu = gpu_info(world.device)
     request = {"config": values_of(config), "gpu": gpu and dataclasses.asdict(gpu), "ranks": world.size}
     alone = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
-    result = subprocess.run(
-        [sys.executable, "-m", "tt_ext.commands.plan.for_recipe"],
-        input=json.dumps(request | {"overflowed": overflowed}),
-        env=alone | {"CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode:
-        answer = {"error": f"The planner ended with status {result.returncode}. `tt-ext plan` shows why."}
-    else:
+    try:
+        result = subprocess.run(
+            [sys.executable, "-m", "tt_ext.commands.plan.for_recipe"],
+            input=json.dumps(request | {"overflowed": overflowed}),
+            env=alone | {"CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=_PLANNER_SECONDS,
+        )
         answer = json.loads(result.stdout.splitlines()[-1])
+    except subprocess.CalledProcessError as error:
+        answer = {"error": f"The planner ended with status {error.returncode}. `tt-ext plan` shows why."}
+    except subprocess.TimeoutExpired:
+        answer = {"error": f"The planner took over {_PLANNER_SECONDS} s. `tt-ext plan` has no time limit."}
     if "error" in answer:
         logger.info(f"Memory: no estimate. {answer['error']}")
         return None
