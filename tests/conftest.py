@@ -10,6 +10,7 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
 import numpy as np
 import pytest
 import torch
+from support.processes import stop_ignoring_signals
 from support.runs import Runner, Toys
 
 from tt_ext.commands.drill.toys import write_toy
@@ -33,6 +34,10 @@ SLOW_FILES = (
     "plan/test_safe_path.py",
     "distributed/test_hangs.py",
 )
+
+
+def pytest_configure():
+    stop_ignoring_signals()
 
 
 def pytest_collection_modifyitems(items):

@@ -23,11 +23,13 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALL
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
+from support.processes import stop_ignoring_signals
 from support.runs import ALL_WEIGHTS, CONFIG, Output, Runner, Toys, chat, demo_chats, inject, skipping
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.distributed.exits import plain_errors
+from tt_ext.guard import injection
 from tt_ext.report import charts
 from tt_ext.training import distill
 from tt_ext.training.trainer import Trainer
@@ -207,6 +209,9 @@ def main():
     folder = arguments.output_dir or Path(tempfile.mkdtemp(prefix="tt_ext_soak_"))
     os.environ["TT_EXT_CACHE"] = str(folder / "cache")
     charts.CHARTS = ()
+    # Once odd rows have become normal, an injected spike must stand out from their gradients too.
+    injection._SPIKE = 1e8
+    stop_ignoring_signals()
     toys, draw, kinds = learned_toys(folder), random.Random(arguments.seed), []
     every_kind = [*STRIKES, *FAULTS, "odd rows", "odd rows"]
     while len(kinds) < arguments.events:

@@ -21,6 +21,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 PATIENCE = 600
 
 
+def stop_ignoring_signals():
+    """A background job inherits an ignored SIGINT, and nohup an ignored SIGHUP. The recipe would respect that."""
+    for number, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, default)
+
+
 def _can_fork(command):
     # CUDA does not survive a fork.
     on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
