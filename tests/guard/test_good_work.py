@@ -99,10 +99,10 @@ def test_a_lasting_change_of_data_becomes_the_new_normal(run, capsys):
     assert "the data has changed" in capsys.readouterr().out
 
 
-def test_a_backward_pass_that_spikes_on_every_batch_is_not_taken_for_new_data(run, capsys):
-    output = run(*IN_ORDER, run.data(prose(22)), inject("spike", step=12, steps=8))
-    assert skipped(output) == list(range(12, 20))
-    assert "the data has changed" not in "".join(capsys.readouterr())
+@pytest.mark.parametrize(("duration", "num_skipped"), [(8, 8), (100, 15)])
+def test_gradient_spikes_on_every_batch_are_skipped_for_longer_but_not_for_good(run, duration, num_skipped):
+    output = run(*IN_ORDER, run.data(prose(28)), inject("spike", step=12, steps=duration))
+    assert skipped(output) == list(range(12, 12 + num_skipped))
 
 
 def test_spikes_that_keep_coming_between_healthy_steps_become_normal_too(run):
@@ -137,9 +137,9 @@ def test_a_stop_saves_the_healthy_weights_and_the_run_goes_on_from_it(run):
 def test_a_slow_divergence_is_rolled_back_to_weights_that_are_shown_to_be_good(run, monkeypatch, save_every):
     monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.002)
     fault = inject("slow_divergence", step=5, steps=36)
-    output = run(
-        run.data(prose(40)), *IN_ORDER, fault, f"save_every_n_steps={save_every}", "optimizer.lr=1e-5"
-    )
+    # The student starts as the teacher, so the first drift is a gradient spike. That must soon count as normal.
+    settings = (f"save_every_n_steps={save_every}", "optimizer.lr=1e-5", "guard.rollback_after=2")
+    output = run(run.data(prose(40)), *IN_ORDER, fault, *settings)
     first = next(line for line in output.steps if "rolled_back_to" in line)
     assert output.incident(first["step"])["fault"] == "rising loss"
     assert output.incident(first["step"])["cause"] == "weights"

@@ -24,6 +24,8 @@ from tt_ext.guard.tracing import FirstBadModule
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
 
+_MAX_WAITS = 3  # times `rollback_after`: how long gradient spikes on every batch are skipped
+
 
 class Step(Differentiable, Protocol):
     """One step's batches, which can be run any number of times. Every method is a collective."""
@@ -201,7 +203,7 @@ class Guard:
             and diagnosis.fault != "changed teacher"
             and current is not None
             and self.spikes.is_usual(current.mean.loss)
-            and self._earlier_gradient_is_usual(step.number, history)
+            and (self._has_waited_enough() or self._earlier_gradient_is_usual(step.number, history))
         )
         if is_new_normal:
             self.spikes.adopt(spikes)
@@ -209,6 +211,12 @@ class Guard:
         if reason := self._spent_skip_budget():
             return self._stop(Outcome(metrics, diagnosis=diagnosis), reason)
         return Outcome(metrics, diagnosis=diagnosis, is_new_normal=is_new_normal)
+
+    def _has_waited_enough(self) -> bool:
+        """Healthy weights can give large gradients on every batch too. Skipping never changes that, so it must end."""
+        return self.stats.streak >= self.config.rollback_after * min(
+            _MAX_WAITS, self.config.max_rollbacks + 1
+        )
 
     def _earlier_gradient_is_usual(self, number: int, history: WeightHistory) -> bool:
         """Runs the last healthy step's batches again: scoring them has no backward pass, which may be what fails."""

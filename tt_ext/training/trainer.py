@@ -176,7 +176,7 @@ class Trainer:
         if outcome.is_new_normal:
             logger.warning(
                 f"by step {number} the spikes have lasted, yet the weights and the teacher still do well on earlier "
-                "batches. So the data has changed, and steps like these are trained on from now on."
+                "batches. Most likely the data has changed, so steps like these are trained on from now on."
             )
         return outcome
 
