@@ -65,7 +65,9 @@ def test_varlen_hands_torch_the_right_bounds_and_window(monkeypatch, window):
     signature = inspect.signature(varlen.varlen_attn)
 
     def stand_in(*args, **kwargs):
-        q, k, v, bounds, _, longest, _, (left, right) = signature.bind(*args, **kwargs).arguments.values()
+        given = signature.bind(*args, **kwargs).arguments
+        assert given.pop("scale") is None
+        q, k, v, bounds, _, longest, _, (left, right) = given.values()
         assert (right, longest, bounds.dtype) == (0, bounds.diff().max(), torch.int32)
         rows = (x.transpose(0, 1)[None] for x in (q, k, v))
         return dense(*rows, bounds.diff().tolist(), left + 1)[0].transpose(0, 1)

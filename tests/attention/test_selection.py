@@ -37,7 +37,7 @@ class FakeGpu:
         self.fails, self.error, self.calls, self.gpu = lambda _: None, OVERFLOW, [], listed_gpu("a6000")
 
     def flex(self, autotune):
-        def kernel(q, k, v, mask, options):
+        def kernel(q, k, v, mask, options, _scores):
             positions = torch.arange(q.shape[2])
             visible = mask.mask_mod(0, 0, positions[:, None], positions)
             return self._finish(sdpa(q, k, v, 0.0, visible), options | {"autotune": autotune})

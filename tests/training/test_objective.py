@@ -58,7 +58,7 @@ def test_documents_that_start_alike_share_their_work_and_not_their_gradient(run,
     batches, of = [], Batch.of
     monkeypatch.setattr(Batch, "of", lambda *given: batches.append(of(*given)) or batches[-1])
     output = run(*ONE_STEP, run.data(rows))
-    (batch,) = (batch for batch in batches if len(batch.lengths) == len(rows))
+    batch = next(batch for batch in batches if len(batch.lengths) == len(rows))
     assert batch.tokens.numel() < sum(batch.lengths) / 2
     oracle.assert_took_step(output, toys.student, oracle.step(toys.student, toys.teacher, rows))
 
