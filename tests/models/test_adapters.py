@@ -160,7 +160,7 @@ def test_a_hub_adapter_and_its_base_are_both_pinned(run, toys, monkeypatch, caps
         (root / "refs").mkdir(exist_ok=True)
         (root / "refs/main").write_text(commit)
         hub._commits.clear()  # as in a new process
-        hub._download.cache_clear()
+        hub.download_files.cache_clear()
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(run.root / "hub"))
     adapter = write_adapter(run.root / "adapter", toys.student)
