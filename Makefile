@@ -34,9 +34,12 @@ FAST_TESTS := tests/config tests/data tests/formats tests/losses tests/training/
 test-fast: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile $(FAST_TESTS)
 
+# It keeps two cores busy for two minutes, so it runs with the soak.
+TWO_RANK_DRILL := tests/guard/test_recipe.py::test_the_drill_on_two_ranks
+
 # tests/conftest.py puts the slow files first. xdist's own order would leave them to the end, where a core idles.
 pytest: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu' --deselect $(TWO_RANK_DRILL)
 
 gpu-rehearsal: install
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu --results outputs/gpu-rehearsal.jsonl
@@ -54,6 +57,7 @@ gpu-test:
 	PYTHONPATH="$$PWD:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -v tests/gpu --results $(GPU_RESULTS)
 
 soak: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q $(TWO_RANK_DRILL)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python tests/soak/soak.py $(if $(SEED),--seed $(SEED))
 
 # TYPES="gemma2 lfm2" checks only those, and leaves the table in docs/models.md as it is.
