@@ -1,0 +1,58 @@
+"""What on-policy steps, `generate` and evaluation know of a model that samples, in this process or on a server."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from tt_ext.data.interface import Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: np.ndarray  # the prompt, of at least one token
+    max_new_tokens: int  # at least 1
+    seed: int | tuple[int, ...] = 0  # each from 0 to 2**32 - 1
+
+    def uniforms(self) -> np.ndarray:
+        """One random number in [0, 1) for each token that it may generate, so no sample depends on its batch."""
+        return np.random.RandomState(self.seed).random_sample(self.max_new_tokens)
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # at least one, and with the stop token if there is one
+    stopped: bool  # False if it ran into `max_new_tokens`, or into the end of the model's position table
+    # Its next logits were not finite, so it ends early and may be empty. Only with `allow_non_finite`.
+    non_finite: bool = False
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    stop_ids: Collection[int] = ()
+    allowed_ids: Sequence[int] | None = None  # in increasing order. None allows all of the head's outputs.
+    allow_non_finite: bool = False  # Otherwise logits that are not finite raise a `UserError`.
+
+
+class Generator(Protocol):
+    def generate(
+        self, requests: Iterable[Request], params: SamplingParams
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yields each completion as it ends, with the index of its request. It may read many requests ahead."""
+
+
+def complete_all(
+    generator: Generator, requests: Iterable[Request], params: SamplingParams
+) -> list[Completion]:
+    """The completions in the order of their requests."""
+    by_index = dict(generator.generate(requests, params))
+    return [by_index[index] for index in range(len(by_index))]
+
+
+def stop_ids_of(tokenizer: Tokenizer) -> frozenset[int]:
+    # Each of torchtune's tokenizers has its own names for its end tokens.
+    ends = [getattr(tokenizer, name, None) for name in ("eos_id", "end_of_turn_id", "im_end_id")]
+    return frozenset(token for token in (*getattr(tokenizer, "stop_tokens", ()), *ends) if token is not None)

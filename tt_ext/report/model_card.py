@@ -1,0 +1,114 @@
+"""The README.md of an exported model, in the hub's model card format."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from tt_ext.config.secrets import safe_settings
+from tt_ext.errors import UserError
+from tt_ext.report.metrics import MetricsFile
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.utils import files
+from tt_ext.utils.console import printable
+from tt_ext.utils.hub import is_hub_model
+from tt_ext.utils.logging import logger
+
+_USAGE = """\
+```python
+from transformers import pipeline
+
+generator = pipeline("text-generation", model="PATH_OR_HUB_ID")
+print(generator({prompt}, max_new_tokens=128)[0]["generated_text"])
+```"""
+_CHAT_PROMPT = '[{"role": "user", "content": "Why is the sky blue?"}]'
+_TEXT_PROMPT = '"The sky is blue because"'
+
+
+def write_model_card(model_folder: Path, output_dir: Path, step: int) -> None:
+    """Describes the student of `step`. A card is made to be published, so it holds no local path and no data."""
+    try:
+        record = files.read_versioned(output_dir / "run.json", RUN_FORMAT_VERSION)
+        validations = [line for line in MetricsFile(output_dir).read() if "val_loss" in line]
+        is_adapter = (model_folder / "adapter_config.json").is_file()
+        files.write_text(model_folder / "README.md", _card(record, validations, step, is_adapter))
+    except (UserError, OSError) as error:  # The model is whole without it.
+        logger.warning(f"no model card in {model_folder}: {error}")
+
+
+def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, is_adapter: bool) -> str:
+    config, student, teacher = safe_settings(record["config"]), record["student"], record["teacher"]
+    has_teacher = config["teacher_model"].get("source", "") is not None
+    sources = record["data"].get("sources", [])
+    metadata = ModelCardData(
+        base_model=student if is_hub_model(student) else None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["tt_ext", "torchtune", *(["distillation"] if has_teacher else [])],
+    )
+    origin = f"distilled from {_name(teacher)}" if has_teacher else "fine-tuned"
+    facts = {
+        "Data": ", ".join(_name(source) for source in sources) or "not recorded",
+        "Step": f"{step:,} of {record['total_steps']:,}",
+        "Loss": _objective(config) if has_teacher else "cross-entropy",
+        **_adapters(config["model"]),
+        "Optimizer": f"{_code(config['optimizer']['_component_'])}, learning rate "
+        + str(config["optimizer"].get("lr", "at its default")),
+        "Seed": str(record["seed"]),
+        "Validation loss": _validation(validations, step),
+    }
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {_name(student)}, {origin}",
+        f"{'A PEFT adapter' if is_adapter else 'A model'} trained with tt_ext.",
+        _USAGE.format(prompt=_CHAT_PROMPT if record["data"]["chats"] else _TEXT_PROMPT),
+        "## Training",
+        "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
+        "## License",
+        f"The terms of the base model{', the teacher' if has_teacher else ''} and the data may apply to this model.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _objective(config: dict[str, Any]) -> str:
+    ratio, kd_loss = config["kd_ratio"], config["kd_loss"]
+    is_built_in = kd_loss["_component_"] == "tt_ext.losses.DistillLoss"
+    divergence = kd_loss.get("divergence", "forward_kl") if is_built_in else kd_loss["_component_"]
+    text = f"{1 - ratio:g} x cross-entropy + {ratio:g} x {_code(divergence)}"
+    if (fraction := config["on_policy"]["fraction"]) == 1:  # A sample has no labels for the cross-entropy.
+        text = f"{ratio:g} x {_code(divergence)}, on the student's own samples"
+    elif fraction:
+        text += f", on-policy in {fraction:.0%} of the steps"
+    if config.get("teacher_alignment"):
+        text += ", aligned across tokenizers by bytes"
+    if config.get("teacher_prompt"):
+        text += ", with a system prompt that only the teacher read"
+    return text
+
+
+def _adapters(model: dict[str, Any]) -> dict[str, str]:
+    rank = model.get("lora_rank")
+    return {"Adapters": f"{'DoRA' if model.get('use_dora') else 'LoRA'} of rank {rank}"} if rank else {}
+
+
+def _validation(validations: list[dict[str, Any]], step: int) -> str:
+    # A changed objective starts a new baseline, and losses from before it cannot be compared.
+    baselines = [x for x in validations if x["step"] < step and (x["step"] == 0 or x.get("new_baseline"))]
+    lines = baselines[-1:] + [line for line in validations if line["step"] == step][:1]
+    if not lines or lines[-1]["step"] != step:
+        return "not measured at this step"
+    losses = ["not finite" if line["val_loss"] is None else f"{line['val_loss']:.4f}" for line in lines]
+    return ", ".join(f"{loss} at step {line['step']:,}" for loss, line in zip(losses, lines, strict=True))
+
+
+def _name(source: str) -> str:
+    """A hub id in full, and only the last part of a path or a URL."""
+    return _code(source if is_hub_model(source) else Path(source.partition("?")[0]).name)
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, in which nothing is markup."""
+    text = printable(" ".join(text.split()))
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
