@@ -1,0 +1,116 @@
+"""The `Generator` for a teacher on a server, and the choice between that and the local one."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
+from tt_ext.generation.local import local_generator
+from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.served.endpoint import BadReply
+from tt_ext.teacher.served.protocols import Sampling, Server
+from tt_ext.teacher.served.served_teacher import ServedTeacher, served_teacher_in
+from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.logging import logger
+
+
+def teacher_generator(
+    teacher: Teacher, world: World, mode: ExecutionMode, batch_size: int
+) -> Generator | None:
+    """None if the teacher cannot sample: it is absent, cached, or on a server that only pools."""
+    if teacher.model is not None:
+        return local_generator(teacher.model, world, mode, batch_size)
+    served = served_teacher_in(teacher)
+    if served is None or not served.can_generate():
+        return None
+    return ServedGenerator(served, world, batch_size)
+
+
+class ServedGenerator:
+    """Up to `batch_size` requests run at once. The server draws the random numbers, from each request's seed."""
+
+    def __init__(self, teacher: ServedTeacher, world: World, batch_size: int) -> None:
+        self.teacher, self.world = teacher, world
+        # A request that waits for a slot is using up its time limit, behind answers that can take minutes.
+        self.batch_size = min(batch_size, sum(server.slots or batch_size for server in teacher.servers))
+        # One position is left spare: the servers differ in whether the last token needs one.
+        self.max_length = min(
+            (server.context - 1 for server in teacher.servers if server.context), default=None
+        )
+        self._has_warned = False
+
+    def generate(
+        self, requests: Iterable[Request], params: SamplingParams
+    ) -> Iterator[tuple[int, Completion]]:
+        allowed = frozenset(params.allowed_ids or range(self.teacher.profile.vocab_size))
+        results: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
+
+        def work(index: int, request: Request) -> None:
+            try:
+                results.put((index, self._complete(request, params, allowed)))
+            except Exception as error:  # It is raised in the caller's thread.
+                results.put((index, error))
+
+        waiting, running = enumerate(requests), 0
+        while True:
+            for job in itertools.islice(waiting, self.batch_size - running):
+                # A daemon, so that a silent server cannot block the exit.
+                threading.Thread(target=work, args=job, name="teacher completion", daemon=True).start()
+                running += 1
+            if not running:
+                return
+            with self.world.watchdog.paused():  # Each request has its own time limit.
+                index, result = results.get()
+            if isinstance(result, Exception):
+                raise result
+            running -= 1
+            yield index, result
+
+    def _complete(self, request: Request, params: SamplingParams, allowed: frozenset[int]) -> Completion:
+        """A server has end tokens of its own and no list of allowed ids, so this may take several requests."""
+        prompt, limit = request.tokens.tolist(), request.max_new_tokens
+        if self.max_length is not None:
+            if len(prompt) >= self.max_length:
+                raise UserError(
+                    f"The server's context is too short: it holds {self.max_length + 1:,} tokens, and a prompt "
+                    f"has {len(prompt):,}. Start it with a longer context."
+                )
+            limit = min(limit, self.max_length - len(prompt))
+        seeds = np.random.RandomState(request.seed)
+        answer: list[int] = []
+        banned: set[int] = set()
+
+        def request_more(server: Server) -> list[int]:
+            tokens = server.complete(prompt + answer, sampling)
+            if not 0 < len(tokens) <= sampling.max_new_tokens:
+                raise BadReply(f"returned {len(tokens):,} tokens, and not 1 to {sampling.max_new_tokens:,}")
+            if not banned.isdisjoint(tokens) or not 0 <= min(tokens) <= max(tokens) < vocab_size:
+                raise BadReply("returned a token that it was not to use")
+            return tokens
+
+        vocab_size = self.teacher.profile.vocab_size
+        while len(answer) < limit:
+            seed = int(seeds.randint(2**31 - 1))
+            sampling = Sampling(
+                limit - len(answer), params.temperature, params.top_p, seed, params.stop_ids, tuple(banned)
+            )
+            for token in self.teacher.pool.call(request_more, "a completion"):
+                if token not in allowed:
+                    banned.add(token)
+                    break
+                answer.append(token)
+                if token in params.stop_ids:
+                    return Completion(answer, stopped=True)
+        if limit < request.max_new_tokens and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"the server's context cut an answer short at {limit:,} tokens, so it counts as unfinished. "
+                f"Start the server with a context of {len(prompt) + request.max_new_tokens + 1:,} or more: "
+                "the longest prompt, and generate.max_new_tokens."
+            )
+        return Completion(answer, stopped=False)

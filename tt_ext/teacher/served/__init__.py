@@ -1,0 +1,1 @@
+"""A teacher that runs behind a llama.cpp, vLLM or SGLang server."""

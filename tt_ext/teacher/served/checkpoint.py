@@ -1,0 +1,164 @@
+"""The few parts of a served teacher's checkpoint that are read: its config, tokenizer, head and final norm."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from huggingface_hub import HfFileSystem
+from torch import Tensor
+
+from tt_ext.config.adapter_source import is_adapter_folder
+from tt_ext.errors import UserError
+from tt_ext.models.weights import read_tensor, shapes_in
+from tt_ext.teacher.interface import ModelProfile
+from tt_ext.utils import hub
+from tt_ext.utils.files import read_json
+
+# Tensors are found by name, so that a server can run a model that transformers does not know.
+_HEAD = re.compile(r"(.+\.)?(lm_head|embed_out|output|head)\.weight")
+_EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|wte|embed_in|embed|(word_|tok_)?embeddings)\.weight")
+_FINAL_NORM = re.compile(r"(.+\.)?(norm|norm_f|ln_f|final_(layer_?)?norm)\.weight")
+_NOT_THE_DECODER = re.compile(r"\.\d+\.|vision|visual|audio|projector|mtp|embeddings\.")
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+USE_TOP_K = "Set teacher_server.top_k=20 to use the server's own log-probabilities"
+
+
+@dataclass(frozen=True)
+class StoredHead:
+    """As `tt_ext.models.interface.Head`, on the CPU."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+
+@dataclass(frozen=True)
+class FinalNorm:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class TeacherCheckpoint(Protocol):
+    profile: ModelProfile
+    hidden_size: int
+
+    @property
+    def head(self) -> StoredHead:
+        """It is read once, when it is first used."""
+
+    def final_norm(self) -> FinalNorm | None:
+        """None if it cannot be found."""
+
+
+class HFCheckpoint:
+    """A folder or a hub model. Of the weights, only the file with the head is downloaded, when it is needed."""
+
+    def __init__(self, source: str, revision: str | None) -> None:
+        self.source, self.commit = source, hub.resolved_revision(source, revision)
+        self.folder = folder = hub.model_folder(source, revision=revision)
+        if is_adapter_folder(folder):
+            raise UserError(
+                f"{source} is a PEFT adapter, and nothing shows whether a server applies it. Serve and name the "
+                "merged model, or name the base model and set teacher_server.model to the server's adapter."
+            )
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{source} has no config.json. Name a transformers checkpoint or a GGUF file.")
+        fields = read_json(folder / "config.json")
+        self._fields: dict[str, Any] = fields | (fields.get("text_config") or {})
+        from tt_ext.teacher.served.head_function import describe  # transformers' models are slow to import.
+
+        self._model = model = describe(folder, source, self._fields)
+        self.hidden_size = model.hidden_size
+        self.profile = ModelProfile(source, folder, model.vocab_size, model.num_params, model.max_positions)
+
+    @functools.cached_property
+    def head(self) -> StoredHead:
+        model = self._model
+        if model.scale is None:
+            raise UserError(f"tt_ext cannot tell how {self.source} turns states into logits. {USE_TOP_K}.")
+        name = _only(_HEAD, self._files) or (_only(_EMBEDDING, self._files) if model.is_tied else None)
+        if name is None:
+            raise UserError(f"{self.source} has no unquantized head among its tensors. {USE_TOP_K}.")
+        weight, bias_name = self._read(name), name.removesuffix("weight") + "bias"
+        if weight.dtype not in _FLOAT_TYPES.values():
+            raise UserError(f"The head of {self.source} is quantized. Name the unquantized checkpoint.")
+        if weight.shape != (model.vocab_size, model.hidden_size):
+            raise UserError(
+                f"{self.source}: {name} has shape {tuple(weight.shape)}, but config.json gives "
+                f"{(model.vocab_size, model.hidden_size)}. Download it again."
+            )
+        bias = self._read(bias_name) if bias_name in self._files else None
+        return StoredHead(weight, bias, model.scale, model.soft_cap)
+
+    def final_norm(self) -> FinalNorm | None:
+        if (name := _only(_FINAL_NORM, self._files)) is None:
+            return None
+        names = [each for each in (name, name.removesuffix("weight") + "bias") if each in self._files]
+        tensors = [self._read_without_download(each) for each in names]
+        if tensors[0] is None or tensors[-1] is None or tensors[0].shape != (self.hidden_size,):
+            return None
+        eps = [x for key, x in self._fields.items() if re.search("norm_eps", key) and isinstance(x, float)]
+        return FinalNorm(tensors[0], tensors[1] if len(tensors) > 1 else None, max(eps, default=1e-5))
+
+    @functools.cached_property
+    def _files(self) -> dict[str, str]:
+        """The name of the file that holds each tensor."""
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if not (self.folder / single).is_file() and (self.folder / f"{single}.index.json").is_file():
+                return read_json(self.folder / f"{single}.index.json")["weight_map"]
+            if (file := self._downloaded(single)).is_file():
+                return dict.fromkeys(shapes_in(file), single)
+        raise UserError(
+            f"{self.source} holds no weights, and its head is needed. {USE_TOP_K}, or download it."
+        )
+
+    def _downloaded(self, file_name: str) -> Path:
+        if self.commit is not None and not (self.folder / file_name).is_file():
+            hub.download_files(self.source, self.commit, (file_name,))
+        return self.folder / file_name
+
+    def _read(self, name: str) -> Tensor:
+        file = self._downloaded(self._files[name])
+        if name not in (shapes := shapes_in(file)):
+            raise UserError(f"{file} lacks {name}, though the index lists it there. Download it again.")
+        return read_tensor(file, name, shapes[name], slice(None))
+
+    def _read_without_download(self, name: str) -> Tensor | None:
+        """A tied head is in the first shard and the norm in the last, so this fetches just the norm's bytes."""
+        file_name = self._files[name]
+        if (self.folder / file_name).is_file():
+            return self._read(name)
+        if self.commit is None or not file_name.endswith(".safetensors"):
+            return None
+        try:
+            with HfFileSystem().open(f"{self.source}@{self.commit}/{file_name}", block_size=2**16) as file:
+                header_size = int.from_bytes(file.read(8), "little")
+                entry = json.loads(file.read(header_size))[name]
+                start, stop = entry["data_offsets"]
+                file.seek(8 + header_size + start)
+                return torch.frombuffer(
+                    bytearray(file.read(stop - start)), dtype=_FLOAT_TYPES[entry["dtype"]]
+                )
+        except Exception:  # Offline, for one. The proof then says that the norm was not compared.
+            return None
+
+
+def _only(pattern: re.Pattern[str], names: Iterable[str]) -> str | None:
+    """The tensor of the text decoder that matches, if exactly one does."""
+    found = [
+        name
+        for name in names
+        if pattern.fullmatch(name) and not _NOT_THE_DECODER.search(name.removesuffix(".weight"))
+    ]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,312 @@
+"""What to send to llama.cpp, vLLM and SGLang, and how to read their replies.
+
+Prompts are always token ids, to which none of the servers adds a BOS token.
+"""
+
+import abc
+import base64
+import json
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tt_ext.teacher.served.endpoint import BadReply, Endpoint, Rejected, ServerError, Unreachable
+
+TopTokens = dict[int, float]
+"""Log-probabilities by token id, at one position."""
+
+# llama.cpp parses each completion as a chat message, and answers 500 if its bytes are not valid UTF-8. The same
+# seed would fail again, so the request is repeated with a parser that reads nothing: only the ids are needed.
+_UNPARSED = re.compile("Failed to parse input|does not match the expected")
+_EMPTY_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    stop_ids: Collection[int] = ()
+    banned_ids: Collection[int] = ()
+
+    @property
+    def logit_bias(self) -> dict[str, float]:
+        return {str(token): -100.0 for token in self.banned_ids}
+
+
+class Server(abc.ABC):
+    """One URL. A method raises `Rejected` if the server was not started in a way that offers it."""
+
+    kind: str
+
+    def __init__(self, endpoint: Endpoint, card: dict[str, Any], model: str | None) -> None:
+        """`card` is the model's entry in /v1/models, and `model` the name to send with each request, if any."""
+        self.endpoint, self.url = endpoint, endpoint.url
+        self.model_name = endpoint.quote(card["id"] if card.get("parent") else card.get("root") or card["id"])
+        self.model_id = endpoint.quote(card["id"])
+        self.context: int | None = card.get("max_model_len")
+        self.vocab_size: int | None = None
+        self.slots: int | None = None  # how many requests it runs at once, if that is fixed
+        self.hidden_states_obstacle: str | None = None  # a setting that makes its hidden states unreliable
+        self._selection = {} if model is None else {"model": model}
+
+    @staticmethod
+    @abc.abstractmethod
+    def command(teacher: str, context: int) -> str:
+        """The command that starts it so that it gives hidden states."""
+
+    @abc.abstractmethod
+    def hidden_states(self, tokens: list[int]) -> np.ndarray:
+        """[tokens, hidden_size], or those values flattened. The caller checks the shape."""
+
+    @abc.abstractmethod
+    def top_tokens(self, tokens: list[int], k: int) -> list[TopTokens]:
+        """For each token but the first, at least the k tokens that were likeliest in its place."""
+
+    def next_tokens(self, tokens: list[int], k: int) -> TopTokens:
+        """The k likeliest tokens after these, by the server's own head."""
+        return self.top_tokens([*tokens, tokens[-1]], k)[-1]
+
+    @abc.abstractmethod
+    def complete(self, tokens: list[int], sampling: Sampling) -> list[int]:
+        """The new tokens, with any stop token. The server may also stop at end tokens of its own."""
+
+    @abc.abstractmethod
+    def detokenize(self, tokens: list[int]) -> str: ...
+
+    def tokenize(self, text: str) -> list[int] | None:
+        """None from a server that runs transformers' own tokenizer, which needs no comparison."""
+        return None
+
+    def _request(self, path: str, body: dict[str, Any] | None) -> Any:
+        return self.endpoint.request(path, body)
+
+    @contextmanager
+    def _reply(self, path: str, body: dict[str, Any] | None = None) -> Iterator[Any]:
+        """Sends the request. A failure to read the reply inside the block becomes a `BadReply`."""
+        reply = self._request(path, None if body is None else body | self._selection)
+        try:
+            yield reply
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            cause = self.endpoint.quote(f"{type(error).__name__}: {error}")
+            raise BadReply(f"answered {path} with a malformed reply ({cause})") from None
+
+
+class LlamaCpp(Server):
+    kind = "llama.cpp"
+
+    def __init__(self, endpoint: Endpoint, card: dict[str, Any], model: str | None) -> None:
+        super().__init__(endpoint, card, model)
+        self.vocab_size = (card.get("meta") or {}).get("n_vocab")
+        with suppress(Rejected, BadReply), self._reply("/props") as props:
+            self.context = int(props["default_generation_settings"]["n_ctx"]) or None  # of one slot
+            self.slots = int(props["total_slots"]) or None
+
+    @staticmethod
+    def command(teacher: str, context: int) -> str:
+        file = teacher if teacher.lower().endswith(".gguf") else "MODEL.gguf"
+        # A prompt's embeddings are computed in one physical batch, so -ub limits its length as -c does.
+        sizes = f"-np 1 -c {context} -b {context} -ub {context}"
+        return f"llama-server -m {shlex.quote(file)} --embeddings --pooling none {sizes}"
+
+    def hidden_states(self, tokens: list[int]) -> np.ndarray:
+        with self._reply("/embeddings", {"content": tokens, "embd_normalize": -1}) as reply:
+            (result,) = reply
+            return np.atleast_2d(np.array(result["embedding"], dtype=np.float32))
+
+    def top_tokens(self, tokens: list[int], k: int) -> list[TopTokens]:
+        raise Rejected("gives no log-probabilities for a prompt's tokens, as no llama.cpp server does")
+
+    def next_tokens(self, tokens: list[int], k: int) -> TopTokens:
+        body = {"prompt": tokens, "n_predict": 1, "n_probs": k, "temperature": 0, "cache_prompt": False}
+        with self._reply("/completion", body) as reply:
+            # The list is absent if the token is only part of a UTF-8 character.
+            positions = reply.get("completion_probabilities") or [{"top_logprobs": []}]
+            return {int(entry["id"]): float(entry["logprob"]) for entry in positions[0]["top_logprobs"]}
+
+    def complete(self, tokens: list[int], sampling: Sampling) -> list[int]:
+        body = {
+            "prompt": tokens,
+            "n_predict": sampling.max_new_tokens,
+            # By default it also applies top-k and min-p, and the temperature last.
+            "samplers": ["temperature", "top_p"],
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": sampling.seed,
+            "logit_bias": sampling.logit_bias,
+            "return_tokens": True,
+        }
+        with self._reply("/completion", body) as reply:
+            return _token_ids(reply["tokens"])
+
+    def detokenize(self, tokens: list[int]) -> str:
+        with self._reply("/detokenize", {"tokens": tokens}) as reply:
+            return str(reply["content"])
+
+    def tokenize(self, text: str) -> list[int]:
+        with self._reply("/tokenize", {"content": text, "add_special": False}) as reply:
+            return _token_ids(reply["tokens"])
+
+    def _request(self, path: str, body: dict[str, Any] | None) -> Any:
+        try:
+            return super()._request(path, body)
+        except Unreachable as error:
+            if body is None or not _UNPARSED.search(str(error)):
+                raise
+            return super()._request(path, body | {"chat_parser": _EMPTY_PARSER})
+
+
+class Vllm(Server):
+    """A pooling server gives hidden states. A generating one gives top-k log-probabilities and completions.
+
+    Both read no prefix cache for these requests, and join the chunks of a chunked prefill.
+    """
+
+    kind = "vLLM"
+
+    @staticmethod
+    def command(teacher: str, context: int) -> str:
+        pooling = "--runner pooling --convert embed --pooler-config.task token_embed"
+        return f"vllm serve {shlex.quote(teacher)} {pooling} --max-model-len {context}"
+
+    def hidden_states(self, tokens: list[int]) -> np.ndarray:
+        body = {
+            "input": tokens,
+            "task": "token_embed",
+            "use_activation": False,  # The activation is an L2 normalisation.
+            "add_special_tokens": False,
+            "encoding_format": "base64",
+            "embed_dtype": "float32",
+            "endianness": "little",
+        }
+        with self._reply("/pooling", body) as reply:
+            (result,) = reply["data"]
+            return np.frombuffer(base64.b64decode(result["data"], validate=True), "<f4")
+
+    def top_tokens(self, tokens: list[int], k: int) -> list[TopTokens]:
+        body = {"prompt": tokens, "add_special_tokens": False, "max_tokens": 1, "prompt_logprobs": k}
+        with self._reply("/v1/completions", body) as reply:
+            return [
+                {int(token): float(entry["logprob"]) for token, entry in position.items()}
+                for position in reply["choices"][0]["prompt_logprobs"][1:]
+            ]
+
+    def complete(self, tokens: list[int], sampling: Sampling) -> list[int]:
+        body = {
+            "prompt": tokens,
+            "add_special_tokens": False,
+            "max_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            # Any of these that a request leaves out comes from the model's generation_config.json.
+            **{"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
+            **{"presence_penalty": 0.0, "frequency_penalty": 0.0},
+            "seed": sampling.seed,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "logit_bias": sampling.logit_bias or None,
+            "return_token_ids": True,
+        }
+        with self._reply("/v1/completions", body) as reply:
+            return _token_ids(reply["choices"][0]["token_ids"])
+
+    def detokenize(self, tokens: list[int]) -> str:
+        with self._reply("/detokenize", {"tokens": tokens}) as reply:
+            return str(reply["prompt"])
+
+
+class Sglang(Server):
+    kind = "SGLang"
+
+    def __init__(self, endpoint: Endpoint, card: dict[str, Any], model: str | None) -> None:
+        super().__init__(endpoint, card, model)
+        # Its own /generate route takes no model name, but it does take an adapter's.
+        self._selection = {"lora_path": model} if model and card.get("parent") else {}
+        with suppress(Rejected, BadReply), self._reply("/server_info") as info:
+            if not card.get("parent"):
+                self.model_name = endpoint.quote(info.get("model_path") or self.model_name)
+            self.context = info.get("max_req_input_len") or self.context
+            if (info.get("chunked_prefill_size") or 0) > 0:
+                self.hidden_states_obstacle = (
+                    "uses chunked prefill, with which it returns the states of a prompt's last chunk only"
+                )
+            if str(info.get("speculative_algorithm")).upper() not in ("NONE", "NGRAM"):
+                self.hidden_states_obstacle = (
+                    "uses speculative decoding, with which it may return the states of inner layers"
+                )
+
+    @staticmethod
+    def command(teacher: str, context: int) -> str:
+        options = f"--enable-return-hidden-states --chunked-prefill-size -1 --context-length {context}"
+        return f"python -m sglang.launch_server --model-path {shlex.quote(teacher)} {options}"
+
+    def hidden_states(self, tokens: list[int]) -> np.ndarray:
+        with self._reply("/generate", self._prefill(tokens) | {"return_hidden_states": True}) as reply:
+            # The first entry has the prompt's states, and each later one a generated token's.
+            return np.atleast_2d(np.array(reply["meta_info"]["hidden_states"][0], dtype=np.float32))
+
+    def top_tokens(self, tokens: list[int], k: int) -> list[TopTokens]:
+        with self._reply("/generate", self._prefill(tokens) | {"top_logprobs_num": k}) as reply:
+            return [
+                {int(token): float(log_prob) for log_prob, token, *_ in position}
+                for position in reply["meta_info"]["input_top_logprobs"][1:]
+            ]
+
+    def complete(self, tokens: list[int], sampling: Sampling) -> list[int]:
+        settings = {
+            "max_new_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            **{"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+            "sampling_seed": sampling.seed,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "logit_bias": sampling.logit_bias or None,
+        }
+        with self._reply("/generate", {"input_ids": tokens, "sampling_params": settings}) as reply:
+            if reply["meta_info"]["finish_reason"]["type"] == "abort":
+                raise BadReply("aborted a completion")
+            return _token_ids(reply["output_ids"])
+
+    def detokenize(self, tokens: list[int]) -> str:
+        with self._reply("/detokenize", {"tokens": tokens}) as reply:
+            return str(reply["text"])
+
+    @staticmethod
+    def _prefill(tokens: list[int]) -> dict[str, Any]:
+        # Tokens found in its prefix cache get no states. Asking for log-probabilities from token 0 bypasses it.
+        return {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+        }
+
+
+SERVER_TYPES: dict[str, type[Server]] = {"llamacpp": LlamaCpp, "vllm": Vllm, "sglang": Sglang}
+
+
+def detect(endpoint: Endpoint, model: str | None) -> Server:
+    """All three name themselves as the owner of each model in /v1/models."""
+    try:
+        cards = endpoint.request("/v1/models")["data"]
+        server_type, names = SERVER_TYPES[cards[0]["owned_by"]], [card["id"] for card in cards]
+    except (LookupError, TypeError, BadReply):
+        raise ServerError("is no llama.cpp, vLLM or SGLang server, to judge by its /v1/models") from None
+    listed = endpoint.quote(", ".join(map(str, names)))
+    if model is not None and model not in names:
+        raise ServerError(f"has no model '{model}', which teacher_server.model names. It has: {listed}")
+    # One model may have several names, but each LoRA adapter, and each model of a router, has its own root.
+    if model is None and len({card.get("root") or card["id"] for card in cards}) > 1:
+        raise ServerError(f"has several models: {listed}. Choose one with teacher_server.model=NAME")
+    return server_type(endpoint, cards[0 if model is None else names.index(model)], model)
+
+
+def _token_ids(values: Sequence[Any]) -> list[int]:
+    if not isinstance(values, list) or not all(type(value) is int for value in values):
+        raise TypeError("token ids must be a list of integers")
+    return values

@@ -1,0 +1,207 @@
+"""A teacher whose layers run on a server. We apply its head to the hidden states, or else use its top k tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.data.batch import Batch
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Document
+from tt_ext.distributed.world import World
+from tt_ext.errors import UserError
+from tt_ext.losses.objective import TeacherOutput, TopK
+from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.teacher.alignment.views import unwrapped
+from tt_ext.teacher.cache.cached_teacher import with_head
+from tt_ext.teacher.cache.storage import checksum
+from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
+from tt_ext.teacher.served.checkpoint import HFCheckpoint, TeacherCheckpoint
+from tt_ext.teacher.served.connection import Connection, start_command
+from tt_ext.teacher.served.endpoint import BadReply
+from tt_ext.teacher.served.pool import ServerPool
+from tt_ext.teacher.served.protocols import LlamaCpp, Server
+from tt_ext.teacher.served.replies import checked_states, checked_top_tokens, top_k_tensors
+from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.hub import is_gguf
+from tt_ext.utils.logging import logger
+
+_DEFAULT_LENGTH = 4096  # for a start command, if the config sets no max_seq_len
+_MASS_DOCUMENTS = 4  # on which the top k's share of the probability is measured
+_LOW_MASS = 0.9
+
+
+class ServedTeacher(PrefetchingTeacher):
+    """Building it reads no weight and contacts no server. `connect` does both."""
+
+    model: CausalLM | None = None
+    top_k_vocab_size: int | None = None
+    top_k: int | None = None  # None if the outputs are hidden states
+
+    def __init__(self, config: Config, dtype: torch.dtype) -> None:
+        self.config, self.settings, self.dtype = config, config.teacher_server, dtype
+        self.checkpoint = _open_checkpoint(config)
+        self.profile, self.lookahead = self.checkpoint.profile, self.settings.lookahead
+        self._pool: ServerPool | None = None
+
+    def connect(
+        self,
+        world: World,
+        num_real_tokens: int | None = None,
+        needs_outputs: bool = True,
+        caching: bool = False,
+    ) -> None:
+        """Proves that the servers run this teacher. Every rank calls it.
+
+        Args:
+            num_real_tokens: how many ids a top-k output may use.
+            needs_outputs: False if the teacher will only generate.
+            caching: whether a top-k output must have the k of `teacher_cache_top_k`.
+        """
+        config, self.world = self.config, world
+        label, length = self.profile.label, config.tokenizer.get("max_seq_len") or _DEFAULT_LENGTH
+        if not config.teacher_url:
+            raise UserError(
+                f"{label} is a GGUF file, which only a server can run. Add teacher_url=http://127.0.0.1:8080, "
+                f"and start one like this:{start_command(LlamaCpp, label, length, 8080)}"
+            )
+        urls = [config.teacher_url] if isinstance(config.teacher_url, str) else config.teacher_url
+        top_k = config.teacher_cache_top_k if caching else None
+        with world.watchdog.paused():
+            self._connection = connection = Connection(urls, self.settings, self.checkpoint, length)
+            self._signature = signature = world.on_main(lambda: connection.prove(top_k, needs_outputs))
+        self.servers = connection.servers
+        self._pool = ServerPool(self.servers, signature.check, 60 * self.settings.retry_minutes, world.rank)
+        if world.is_main and (config.teacher_alignment or not needs_outputs):
+            connection.warn_if_text_splits_differently()
+        if config.teacher_model.get("quantize"):
+            logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
+        if signature.top_tokens is not None:
+            self.top_k = len(signature.top_tokens[0])
+            self.top_k_vocab_size = num_real_tokens or self.profile.vocab_size
+            self._check_top_k_serves(caching)
+        elif needs_outputs:
+            logger.info(
+                f"The teacher is exact, from hidden states. Its start command:{connection.start_commands()}"
+            )
+
+    @property
+    def pool(self) -> ServerPool:
+        assert self._pool is not None, "Call `connect` first."
+        return self._pool
+
+    @property
+    def concurrency(self) -> int:
+        return self.settings.concurrency * len(self.servers)
+
+    def can_generate(self) -> bool:
+        """False for vLLM's pooling server."""
+        return self._connection.can_generate(self._signature.tokens[:2])
+
+    def fingerprint(self) -> str | None:
+        """Of the head, which is all that is read of the weights."""
+        return (
+            None if self.top_k else f"head {checksum([self.checkpoint.head.weight[:1024].float()]) % 2**64:x}"
+        )
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        if self._pool is None:
+            return  # `tt-ext check` goes on to the data after the server has failed its own check.
+        longest = max((self._longest(corpus, tokenizer) for corpus in corpora if len(corpus)), default=2)
+        with self.world.watchdog.paused():
+            self.world.on_main(lambda: self._connection.check_context(longest, self._signature))
+            if self.top_k and corpora:
+                self.world.on_main(lambda: self._report_mass(corpora[0].answered()))
+
+    def load(self, options: LoadOptions) -> None:
+        world = options.world
+        if self._pool is None:
+            self.connect(world)
+        self._head: list[Tensor] = []
+        self._scale_and_cap: tuple[float, float | None] = (1.0, None)
+        if not self.top_k:
+            head = self.checkpoint.head
+            self._head = [tensor.to(world.device, self.dtype) for tensor in head.tensors]
+            self._scale_and_cap = head.scale, head.soft_cap
+        self.prefetcher = Prefetcher(self.fetch, self.concurrency, world)
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
+        columns = self.prefetcher.columns(batch.documents)
+        if self.top_k_vocab_size and columns:
+            log_probs, ids = columns
+            return TopK(ids, log_probs, self.top_k_vocab_size, temperature=1.0)
+        hidden = columns[0] if columns else torch.empty(0, device=batch.tokens.device)
+        return with_head(hidden, self._head, mode, *self._scale_and_cap)
+
+    def fetch(self, doc: Document) -> list[Tensor]:
+        """The document's output at its supervised tokens, in the fields that a teacher cache has."""
+        targets = np.flatnonzero(doc.supervised)
+        tokens = doc.tokens[: targets[-1] + 1].tolist()
+
+        def request(server: Server) -> list[Tensor]:
+            if self.top_k and self.top_k_vocab_size:
+                positions = checked_top_tokens(server, tokens, self.top_k)
+                return top_k_tensors([positions[target - 1] for target in targets], self.top_k_vocab_size)
+            states = checked_states(server, tokens[:-1], self.checkpoint.hidden_size)
+            states = states[torch.from_numpy(targets - 1)].to(self.dtype)
+            if not states.isfinite().all():
+                raise BadReply(f"returned hidden states that overflow {self.dtype}")
+            return [states]
+
+        return self.pool.call(request, doc.origin or "a sample")
+
+    def _longest(self, corpus: Corpus, tokenizer: Tokenizer) -> int:
+        """The most tokens that a document can have for the teacher, with any sample of the student's."""
+        longest = int(corpus.lengths.max())
+        if not self.config.on_policy.fraction:
+            return longest
+        # max_seq_len limits the student's tokens. The teacher's may be more, as with teacher_prompt.
+        room = (tokenizer.max_seq_len or np.inf) - corpus.column("length")
+        sampled = (corpus.lengths + np.minimum(room, self.config.on_policy.max_new_tokens)).max()
+        return max(longest, int(min(sampled, self.profile.max_positions or np.inf)))
+
+    def _check_top_k_serves(self, caching: bool) -> None:
+        config, temperature = self.config, self.config.kd_loss.get("temperature", 1.0)
+        subject = f"The server gives the teacher's top {self.top_k} tokens, and not its hidden states"
+        remove = "" if self.settings.top_k is None else "remove teacher_server.top_k, and "
+        exact = f"{remove}start it like this:{self._connection.start_commands()}"
+        if temperature != 1:
+            raise UserError(f"{subject}, which is right only at kd_loss.temperature=1. Set that, or {exact}")
+        if config.teacher_alignment:
+            raise UserError(f"{subject}, which teacher_alignment needs. To get them, {exact}")
+        if caching and not config.teacher_cache_top_k:
+            raise UserError(f"{subject}, which an exact cache needs. Set teacher_cache_top_k=20, or {exact}")
+        log = logger.warning if self.settings.top_k is None else logger.info
+        log(f"{subject}, so the other tokens count as one. For the whole distribution, {exact}")
+
+    def _report_mass(self, corpus: Corpus) -> None:
+        numbers = np.unique(np.linspace(0, len(corpus) - 1, min(_MASS_DOCUMENTS, len(corpus)), dtype=int))
+        documents = [doc for number in numbers if (doc := corpus[number]).supervised.any()]
+        if documents:
+            mass = 1 - torch.cat([self.fetch(doc)[0][:, -1] for doc in documents]).exp()
+            (logger.warning if mass.mean() < _LOW_MASS else logger.info)(
+                f"The teacher's top {self.top_k} tokens hold {mass.mean():.1%} of its probability on average, "
+                f"and {mass.min():.1%} at least, over {len(mass):,} supervised tokens of the data."
+            )
+
+
+def served_teacher_in(teacher: Teacher) -> ServedTeacher | None:
+    inner = unwrapped(teacher)
+    return inner if isinstance(inner, ServedTeacher) else None
+
+
+def _open_checkpoint(config: Config) -> TeacherCheckpoint:
+    block = config.teacher_model
+    if block["_component_"] == DEFAULT_COMPONENTS["teacher_model"]["_component_"]:
+        source = block["source"]
+    elif not (source := (config.teacher_checkpointer or {}).get("checkpoint_dir")):
+        raise UserError("teacher_url needs to know the teacher's files. Add teacher=PATH_OR_HUB_ID")
+    if not is_gguf(source):
+        return HFCheckpoint(str(source), block.get("revision"))
+    from tt_ext.teacher.served.gguf_file import GgufCheckpoint  # Few runs need the gguf package.
+
+    return GgufCheckpoint(source)
