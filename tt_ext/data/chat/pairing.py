@@ -1,0 +1,199 @@
+"""Pairs the student's documents with the teacher's, answer by answer, and cuts both at the same place in the text.
+
+A "run" is the consecutive supervised tokens of one answer. A "boundary" is a pair of token indices, one for each
+model, before which both have read the same part of their answers.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from tt_ext.data.samples import Document, Encoded, common_prefix_length, document
+
+_TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
+_SNIPPET = 24  # characters that must be equal for two texts to match again after a difference
+
+
+class _Run(NamedTuple):
+    document: int
+    span: slice
+
+
+@dataclass(frozen=True)
+class Pairing:
+    # The student's and the teacher's, or None if both models have the same tokenizer.
+    backends: tuple[tokenizers.Tokenizer, tokenizers.Tokenizer] | None
+    max_positions: int | None  # the teacher's
+
+    def pair_chat(self, student: Encoded, teacher: Encoded) -> tuple[list[Document], int]:
+        """The student's documents with their views, and the number of answers that have no counterpart.
+
+        Answers share a document only if they do in both renderings, so either template can split the chat.
+        """
+        student_runs, teacher_runs = _runs_by_message(student), _runs_by_message(teacher)
+        pairs = [
+            (run, other)
+            for message, run in student_runs.items()
+            if (other := teacher_runs.get(message)) is not None
+            and (self.backends is not None or np.array_equal(_tokens(student, run), _tokens(teacher, other)))
+        ]
+        documents = []
+        for _, group in itertools.groupby(pairs, lambda pair: (pair[0].document, pair[1].document)):
+            runs, others = zip(*group, strict=True)
+            documents.append(_with_only(student, runs)._replace(teacher_view=_with_only(teacher, others)))
+        return documents, sum(len(runs_of(doc)) for doc in student.documents) - len(pairs)
+
+    def pair_text(self, doc: Document, view: Document, text_starts: tuple[int, int]) -> Document | None:
+        """Supervises both from their first common boundary. `text_starts` are the tokens before the text in each.
+
+        A document's first token is never supervised, so a model with no BOS does not predict the text's start.
+        """
+        if self.backends is None:
+            return doc._replace(teacher_view=view)
+        read = []  # for each model: from the text so far to the index of the next token
+        for backend, each, start in zip(self.backends, (doc, view), text_starts, strict=True):
+            text, counts = _decode(backend, each.tokens[start : start + _TEXT_START])
+            indices = {text[:end].lstrip(): start + count for end, count in reversed(counts.items())}
+            read.append(
+                {key: index for key, index in indices.items() if each.supervised[index : index + 1].any()}
+            )
+        if not (common := read[0].keys() & read[1].keys()):
+            return None
+        first, teacher_first = (indices[min(common, key=len)] for indices in read)
+        view = _window(view, 0, teacher_first, len(view.tokens))
+        return _window(doc, 0, first, len(doc.tokens))._replace(teacher_view=view)
+
+    def has_room_for_answer(self, prompt: Document) -> bool:
+        view = prompt.teacher_view
+        return view is None or self.max_positions is None or len(view.tokens) < self.max_positions
+
+    def cut(
+        self, whole: Document, spans: Sequence[slice], prefix: Sequence[int]
+    ) -> tuple[list[Document], bool]:
+        """A document for each span of the student's tokens, and whether the teacher's context shortened any.
+
+        The views of later spans begin with `prefix` again, so that the teacher never loses its prompt.
+        """
+        view, limit = whole.for_teacher, self.max_positions or len(whole.for_teacher.tokens)
+        if len(whole.tokens) <= spans[0].stop and len(view.tokens) <= limit:
+            return [whole], False
+        indices, teacher_indices = np.array(list(self._boundaries(whole))).T
+        head = view.tokens[: common_prefix_length(view.tokens, prefix)]
+        pieces, is_shortened = [], False
+        for span in spans:
+            first, last = np.searchsorted(indices, [span.start, span.stop], side="right") - [0, 1]
+            if first >= last:
+                continue
+            start = teacher_indices[first] - 1 if span.start >= indices[0] else 0
+            repeated = head[:start]
+            fitting = np.searchsorted(teacher_indices, start + limit - len(repeated), side="right") - 1
+            if fitting < last:
+                is_shortened |= bool(whole.supervised[indices[max(first, fitting)] : indices[last]].any())
+                last = fitting
+            if first >= last:
+                continue
+            seen = _window(view, start, teacher_indices[first], teacher_indices[last])
+            seen = document(np.r_[repeated, seen.tokens], np.r_[np.zeros(len(repeated)), seen.supervised])
+            pieces.append(
+                _window(whole, span.start, indices[first], indices[last])._replace(teacher_view=seen)
+            )
+        return pieces, is_shortened
+
+    def _boundaries(self, doc: Document) -> Iterator[tuple[int, int]]:
+        """In increasing order, with the start and the end of each run."""
+        view = doc.for_teacher
+        for run, other in zip(runs_of(doc), runs_of(view), strict=True):
+            yield run.start, other.start
+            if self.backends is None:
+                inside: Iterator[tuple[int, int]] = ((n, n) for n in range(run.stop - run.start))
+            else:
+                # Each run's last token is its model's own stop token, which is no part of the text.
+                inside = _common_boundaries(self.backends, doc.tokens[run][:-1], view.tokens[other][:-1])
+            yield from ((run.start + i, other.start + j) for i, j in inside if i and j)
+            yield run.stop, other.stop
+
+
+def runs_of(doc: Document) -> list[slice]:
+    edges = np.flatnonzero(np.diff(doc.supervised, prepend=False, append=False))
+    return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+
+def _runs_by_message(encoded: Encoded) -> dict[int, _Run]:
+    found: dict[int, _Run] = {}
+    for number, doc in enumerate(encoded.documents):
+        spans = runs_of(doc)
+        # A torchtune tokenizer names no messages. It serves both models, so its runs are compared token by token.
+        messages = encoded.answers[number] if encoded.answers else range(len(spans))
+        if len(messages) == len(spans):  # Otherwise answers run together, and none can be told apart.
+            found |= {message: _Run(number, span) for message, span in zip(messages, spans, strict=True)}
+    return found
+
+
+def _tokens(encoded: Encoded, run: _Run) -> np.ndarray:
+    return encoded.documents[run.document].tokens[run.span]
+
+
+def _with_only(encoded: Encoded, runs: Sequence[_Run]) -> Document:
+    """The document that holds `runs`, with nothing else supervised. It ends before any later answer."""
+    doc, end = encoded.documents[runs[0].document], runs[-1].span.stop
+    supervised = np.zeros_like(doc.supervised)
+    for run in runs:
+        supervised[run.span] = True
+    return (
+        document(doc.tokens[:end], supervised[:end])
+        if doc.supervised[end:].any()
+        else document(doc.tokens, supervised)
+    )
+
+
+def _window(doc: Document, start: int, first_supervised: int, stop: int) -> Document:
+    return document(
+        doc.tokens[start:stop], doc.supervised[start:stop] & (np.arange(start, stop) >= first_supervised)
+    )
+
+
+def _decode(backend: tokenizers.Tokenizer, tokens: np.ndarray) -> tuple[str, dict[int, int]]:
+    """The text, and for each offset in it at which a token ends, the number of tokens up to there."""
+    stream, pieces, length, counts = DecodeStream(skip_special_tokens=False), [], 0, {0: 0}
+    for count, token in enumerate(tokens.tolist(), 1):
+        if piece := stream.step(backend, token):  # None inside a character
+            pieces.append(piece)
+            length += len(piece)
+            counts[length] = count
+    return "".join(pieces), counts
+
+
+def _common_boundaries(
+    backends: Sequence[tokenizers.Tokenizer], tokens: np.ndarray, teacher_tokens: np.ndarray
+) -> Iterator[tuple[int, int]]:
+    text, counts = _decode(backends[0], tokens)
+    teacher_text, teacher_counts = _decode(backends[1], teacher_tokens)
+    for start, teacher_start, length in _matching_blocks(text, teacher_text):
+        for offset in range(1, length + 1):
+            if start + offset in counts and teacher_start + offset in teacher_counts:
+                yield counts[start + offset], teacher_counts[teacher_start + offset]
+
+
+def _matching_blocks(text: str, other: str) -> Iterator[tuple[int, int, int]]:
+    """As difflib's, which is too slow for long texts. Templates trim answers, or wrap them in their own syntax."""
+    # The last occurrence, since reasoning that only one model writes often holds the answer too.
+    for core in (text.strip(), other.strip()):
+        if core in text and core in other:
+            yield text.rindex(core), other.rindex(core), len(core)
+            return
+    at = other_at = 0
+    while at < len(text):
+        found = other.find(text[at : at + _SNIPPET], other_at)
+        if found < 0:
+            at += _SNIPPET
+            continue
+        length, longest = 0, min(len(text) - at, len(other) - found)
+        while length < longest and text[at + length] == other[found + length]:
+            length += 1
+        yield at, found, length
+        at, other_at = at + length, found + length

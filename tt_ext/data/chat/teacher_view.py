@@ -1,0 +1,223 @@
+"""Renders a row as the teacher reads it: with its own tokenizer and template, or with a prompt of its own."""
+
+import dataclasses
+import functools
+import os
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from tt_ext.data.chat import control_text, omissions
+from tt_ext.data.chat.pairing import Pairing
+from tt_ext.data.chat.reasoning import THINK
+from tt_ext.data.chat.template import PROBE_QUESTION, Message
+from tt_ext.data.chat.text_rows import HFEncoder
+from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
+from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document
+from tt_ext.utils.logging import logger
+
+UNPAIRED = (
+    "hold an answer that the teacher's rendering does not hold, so it is not trained. To keep it, give the chat "
+    "turns that both models' templates take."
+)
+REFUSED = "are left out, because as the teacher reads them, {cause}. Change them to suit its chat template."
+LEFT_OUT_FOR_TEACHER = (
+    "hold a message, a tool or a part of an answer that the teacher's chat template leaves out or rewrites, so "
+    "the teacher does not read it as the student does. To avoid that, write it as plain message text."
+)
+_SYSTEM_LEFT_OUT = omissions.MESSAGE.format(kind="system message")
+_USER_LEFT_OUT = omissions.MESSAGE.format(kind="user message")
+# The teacher's template may give these warnings although it leaves nothing out.
+_HARMLESS = (
+    control_text.WARNING,
+    omissions.UNREAD_KWARGS,
+    omissions.NO_PROMPT,
+    omissions.CALLS_AS_TEXT,
+    omissions.THINKING_TURNED_ON.partition("{")[0],
+)
+
+
+class TeacherRenderer:
+    """Each `add_to_*` takes the student's encoding of a row, and gives its documents their `teacher_view`.
+
+    `row_prompt` is the row's own `teacher_prompt`, which replaces that of the config.
+    """
+
+    def __init__(
+        self,
+        student: Tokenizer,
+        teacher: HFTokenizer | None = None,
+        prompt: str | None = None,
+        max_positions: int | None = None,
+    ) -> None:
+        """`teacher` is None if the teacher has the student's tokenizer. `max_positions` is its context."""
+        self._student, self._teacher = student, teacher
+        self.tokenizer = teacher or student  # of the views
+        self._prompt = prompt if prompt and prompt.strip() else None
+        if prompt and os.path.isfile(prompt):  # noqa: PTH113 (`Path.is_file` raises for a long text)
+            logger.warning(
+                f"teacher_prompt is text, so the teacher reads the name {prompt}, and not that file. "
+                f'Pass teacher_prompt="$(cat {shlex.quote(prompt)})".'
+            )
+        self._template_kwargs, backends = {}, None
+        if teacher is not None:
+            assert isinstance(student, HFTokenizer), "Preflight refuses torchtune's tokenizers."
+            student.use_plain_template()
+            teacher.use_plain_template()
+            self._template_kwargs = student.chat_template_kwargs
+            backends = student.hf.backend_tokenizer, teacher.hf.backend_tokenizer
+        self.pairing = Pairing(backends, max_positions)
+        self._chat_prefix = functools.lru_cache(maxsize=64)(self._find_chat_prefix)
+
+    @functools.cached_property
+    def _encoder(self) -> HFEncoder | TorchtuneEncoder:
+        tokenizer = self.tokenizer
+        return HFEncoder(tokenizer) if isinstance(tokenizer, HFTokenizer) else TorchtuneEncoder(tokenizer)
+
+    @property
+    def fingerprint(self) -> str:
+        """Part of the token cache's key."""
+        return repr((self._teacher and self._teacher.fingerprint, self._prompt, self.pairing.max_positions))
+
+    def setting_in_use(self, row_prompt: str | None = None) -> str | None:
+        """The setting that makes the teacher read other tokens than the student, if one does."""
+        if self._teacher is not None:
+            return "teacher_alignment"
+        return "teacher_prompt" if row_prompt or self._prompt else None
+
+    def refuse(self, row_prompt: str | None, cause: str, hint: str) -> None:
+        """Raises if the row needs a view, for a row that cannot have one."""
+        if setting := self.setting_in_use(row_prompt):
+            raise BadRow(
+                f"it {cause}, so it cannot be rendered again for the teacher, as {setting} needs. {hint}"
+            )
+
+    def encode_prompt(self, chat: Chat, row_prompt: str | None = None) -> Encoded:
+        """What the teacher reads before it answers `chat`."""
+        return self._render(self._encoder.encode_prompt, chat, row_prompt or self._prompt)
+
+    def add_to_prompt(self, student: Encoded, chat: Chat, row_prompt: str | None) -> Encoded:
+        if not self.setting_in_use(row_prompt):
+            return student
+        try:
+            teacher = self.encode_prompt(chat, row_prompt)
+        except BadRow as error:
+            return Encoded([], True, (_refused(error),), unpaired_answers=1)
+        return student._replace(
+            documents=[student.documents[0]._replace(teacher_view=teacher.documents[0])],
+            warnings=self._warnings(student, teacher),
+            teacher_prefix=self._chat_prefix(row_prompt or self._prompt),
+        )
+
+    def add_to_chat(self, student: Encoded, chat: Chat, row_prompt: str | None) -> Encoded:
+        if not self.setting_in_use(row_prompt):
+            return student
+        prompt = row_prompt or self._prompt
+        try:
+            teacher = self._render(self._encoder.encode_chat, chat, prompt)
+            if omissions.REASONING in set(teacher.warnings) - set(student.warnings):
+                # The student trains this reasoning, so the teacher must read it too.
+                teacher = self._render(self._encoder.encode_chat, _with_inline_reasoning(chat), prompt)
+        except BadRow as error:
+            return Encoded([], True, (_refused(error),), unpaired_answers=sum(chat.trained))
+        documents, unpaired = self.pairing.pair_chat(student, teacher)
+        warnings = self._warnings(student, teacher) + ((UNPAIRED,) if unpaired else ())
+        return Encoded(
+            documents, True, warnings, unpaired_answers=unpaired, teacher_prefix=self._chat_prefix(prompt)
+        )
+
+    def add_to_text(self, student: Encoded, text: str, row_prompt: str | None) -> Encoded:
+        """Plain text has no system turn, so the teacher reads its prompt, an empty line, and then the text."""
+        if (
+            not self.setting_in_use(row_prompt)
+            or not student.documents
+            or not student.documents[0].supervised.any()
+        ):
+            return student
+        (doc,), prompt = student.documents, row_prompt or self._prompt
+        view = doc if self._teacher is None else self._encoder.encode_text(text).documents[0]
+        inserted = self.tokenizer.encode(f"{prompt}\n\n", add_bos=False, add_eos=False) if prompt else []
+        at = _bos_length(view, self.tokenizer)
+        view = document(
+            np.insert(view.tokens, at, inserted), np.insert(view.supervised, at, [False] * len(inserted))
+        )
+        start = at + len(inserted)
+        paired = self.pairing.pair_text(doc, view, (_bos_length(doc, self._student), start))
+        if paired is None:
+            return student._replace(documents=[], warnings=(UNPAIRED,), unpaired_answers=1)
+        return student._replace(documents=[paired], teacher_prefix=view.tokens[:start].tolist())
+
+    def _render(self, encode: Callable[[Chat], Encoded], chat: Chat, prompt: str | None) -> Encoded:
+        """A template that refuses or drops a system turn gets its text at the start of the first user turn."""
+        row_kwargs = {
+            name: value for name, value in (chat.template_kwargs or {}).items() if value is not None
+        }
+        chat = dataclasses.replace(chat, template_kwargs=self._template_kwargs | row_kwargs or None)
+        chat = _with_system_text(chat, prompt) if prompt else chat
+        if chat.messages[0]["role"] != "system":
+            return encode(chat)
+        with suppress(BadRow):
+            if _SYSTEM_LEFT_OUT not in (encoded := encode(chat)).warnings:
+                return encoded
+        encoded = encode(_without_system_turn(chat))
+        if prompt and _USER_LEFT_OUT in encoded.warnings:
+            raise BadRow("the chat template leaves out the turn that holds teacher_prompt")
+        return encoded
+
+    def _find_chat_prefix(self, prompt: str | None) -> list[int]:
+        with suppress(BadRow):
+            return self.encode_prompt(Chat([PROBE_QUESTION], [False]), prompt).documents[0].tokens.tolist()
+        return []
+
+    def _warnings(self, student: Encoded, teacher: Encoded) -> tuple[str, ...]:
+        # A template variable may be meant for only one of the two templates.
+        unread = omissions.UNREAD_KWARGS
+        warnings = tuple(each for each in student.warnings if each != unread or each in teacher.warnings)
+        is_lossy = any(each not in warnings and not each.startswith(_HARMLESS) for each in teacher.warnings)
+        return (*warnings, LEFT_OUT_FOR_TEACHER) if is_lossy else warnings
+
+
+def _refused(error: BadRow) -> str:
+    # The roles differ from row to row, and equal warnings are counted as one.
+    cause = str(error).partition("): ")[2]
+    return REFUSED.format(cause=f"its chat template refuses them: {cause}" if cause else error)
+
+
+def _bos_length(doc: Document, tokenizer: Tokenizer) -> int:
+    return int(doc.tokens[0] == getattr(tokenizer, "bos_id", None))
+
+
+def _after(text: str, message: Message) -> Message:
+    return message | {"content": "\n\n".join(filter(None, [text, message["content"]]))}
+
+
+def _with_system_text(chat: Chat, text: str) -> Chat:
+    """It comes before the row's own system text, so that all rows share it as a prefix."""
+    first, *rest = chat.messages
+    if first["role"] == "system":
+        return dataclasses.replace(chat, messages=[_after(text, first), *rest])
+    messages = [{"role": "system", "content": text}, first, *rest]
+    return dataclasses.replace(chat, messages=messages, trained=[False, *chat.trained])
+
+
+def _without_system_turn(chat: Chat) -> Chat:
+    system, *rest = chat.messages
+    if not rest or rest[0]["role"] != "user":
+        return dataclasses.replace(chat, messages=[system | {"role": "user"}, *rest])
+    messages = [_after(system["content"], rest[0]), *rest[1:]]
+    return dataclasses.replace(chat, messages=messages, trained=chat.trained[1:])
+
+
+def _with_inline_reasoning(chat: Chat) -> Chat:
+    messages = []
+    for message, is_trained in zip(chat.messages, chat.trained, strict=True):
+        if is_trained and message.get("reasoning_content"):
+            message = dict(message)
+            thought = message.pop("reasoning_content").strip("\n")
+            message["content"] = THINK.opening + thought + THINK.closing + message["content"]
+        messages.append(message)
+    return dataclasses.replace(chat, messages=messages)
