@@ -66,5 +66,6 @@ def machine():
     if DEVICE.type == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else 'a CPU'}"
+    count = len(os.sched_getaffinity(0))
+    cores = f"{count} {'core' if count == 1 else 'cores'} of {name[1] if name else 'a CPU'}"
     return f"{cores} ({torch.backends.cpu.get_cpu_capability()}), torch {torch.__version__.partition('+')[0]}"

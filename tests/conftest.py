@@ -21,6 +21,7 @@ SLOW_FILES = (
     "guard/test_recipe.py",
     "training/test_launching.py",
     "training/test_two_ranks.py",
+    "training/test_hsdp.py",
     "plan/test_shipped_configs.py",
     "plan/test_against_real_runs.py",
     "guard/test_good_work.py",

@@ -38,7 +38,9 @@ output_dir: outputs/first
 `tt-ext ls` lists the shipped configs, and `tt-ext cp NAME FILE` copies one. A config is validated before any
 weights load. An unknown key is an error, unless an interpolation such as `${my_key}` uses it.
 
-A default applies when the file leaves the key out. Write Python's `None` as `null`.
+A default applies when the file leaves the key out. Write Python's `None` as `null`. On the command line,
+`teacher_prompt` and `answer_pattern` are taken as typed. In a file, put them in single quotes:
+YAML reads ` #` as a comment.
 """
 
 # The first key of each section, and the text above that section's table.
@@ -62,7 +64,8 @@ Any other loss receives the full logits: [recipes/custom_loss.py](../recipes/cus
     "device": "## Device and memory",
     "guard": "## The guard\n\n[When a run goes NaN](nan.md) explains these.",
     "attention": "## Attention",
-    "on_policy": "## On-policy steps and the teacher cache",
+    "on_policy": "## Generating answers",
+    "teacher_url": "## Other kinds of teacher",
     "resume_from_checkpoint": "## Saving and logging",
 }
 
@@ -70,7 +73,9 @@ ENVIRONMENT = """
 ## Environment variables
 
 `TT_EXT_CACHE` is the folder for tokenised data and attention back end choices. It defaults to `~/.cache/tt_ext`,
-and can be deleted between runs. `TORCH_COMPILE_BACKEND` works as in torchtune.
+and can be deleted between runs. `TORCH_COMPILE_BACKEND` works as in torchtune. `TT_EXT_CUDA_GRAPHS=0` makes
+[sampling](generation.md) run without CUDA graphs. A [served teacher](served_teachers.md) gets
+the API key in `TT_EXT_TEACHER_API_KEY`.
 """
 
 # hf_tokenizer accepts these only so that a block written for one of torchtune's tokenizers still loads.

@@ -21,6 +21,7 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -106,6 +107,7 @@ def _patch_device_queries(capability: tuple[int, int]) -> GPUTarget:
         (CudaInterface, "get_compute_capability"): target.arch,
         (CudaInterface, "get_device_properties"): gpu,
         (CudaInterface.Worker, "get_device_properties"): gpu,
+        (triton_helpers, "set_driver_to_gpu"): None,
         (torch.utils._triton, "has_triton"): True,
         (torch._inductor.scheduler, "has_triton"): True,
     }
@@ -149,10 +151,14 @@ def _inductor_source(traced: GraphModule, options: dict[str, Any]) -> str:
 
 
 def _flex_template(module_source: str) -> Any:
-    """Finds the flex kernel among the `async_compile.triton(name, source)` calls of Inductor's output."""
-    for call in ast.walk(ast.parse(module_source)):
-        if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "triton":
-            name, source = map(ast.literal_eval, call.args[:2])
+    """Finds the flex kernel in Inductor's output."""
+    for node in ast.walk(ast.parse(module_source)):
+        # torch 2.16 defines kernels in the module itself, and compiles them at `async_compile.wait`.
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("triton_tem"):
+            return getattr(PyCodeCache.load(module_source.partition("async_compile.wait")[0]), node.name)
+        # Earlier versions pass each as text, to `async_compile.triton(name, source)`.
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "triton":
+            name, source = map(ast.literal_eval, node.args[:2])
             if name.startswith("triton_tem"):
                 return getattr(PyCodeCache.load(source), name)
     raise LookupError("inductor generated no flex attention kernel")

@@ -44,7 +44,12 @@ def _positive_int(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = ArgumentParser(prog="tt-ext", description="Knowledge distillation for torchtune.")
+    parser = ArgumentParser(
+        prog="tt-ext",
+        description="Knowledge distillation for torchtune.",
+        epilog="The recipes are tt_ext/kd_distributed, tt_ext/generate, tt_ext/cache_teacher and tt_ext/evaluate. "
+        "Start one with `tune run RECIPE --config NAME`, and add --help to that to see its arguments.",
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: str, summary: str) -> argparse.ArgumentParser:
@@ -62,10 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("file", metavar="FILE", type=Path)
 
     check = command("check", "check:check", "check a run before it starts; exits with 0 if it can start")
-    plan = command("plan", "plan.plan:plan", "estimate a run's memory, with no GPU and no weights")
-    plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090")
+    plan = command("plan", "plan.plan:plan", "estimate a run's memory and speed, with no GPU and no weights")
+    plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090, or any GPU's memory, such as 96GB")
+    plan.add_argument("--tflops", type=_positive_int, help="the GPU's dense peak, if the planner lacks it")
+    plan.add_argument("--tokens", type=_positive_int, help="the data's size, if it is not on this disk")
     for subparser in (check, plan):
-        subparser.add_argument("--config", required=True, help="a YAML file, or a name from `tt-ext ls`")
+        subparser.add_argument(
+            "--config", required=True, help="a YAML file, or a name from `tt-ext ls` or `tune ls`"
+        )
         subparser.add_argument("--ranks", type=_positive_int, help="how many GPUs; default: sized_for.ranks")
         subparser.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
         add_overrides(subparser)

@@ -9,6 +9,7 @@ from triton.runtime.errors import OutOfResources
 
 from tools import offline_flex, tile_table
 from tt_ext.attention import candidates, flex, kernel_options, selection
+from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 
@@ -24,8 +25,8 @@ def shared_bytes(graphs, options, to_machine_code=False):
 
 
 def trace_tt_ext_kernel(head_dim):
-    mask = flex.block_mask([300, 600], 1024, None, torch.device("cpu"))
-    inputs = [torch.zeros(1, n, 1024, head_dim, dtype=torch.bfloat16, requires_grad=True) for n in (8, 2, 2)]
+    mask = DocumentBounds([300, 600]).block_tables(None)
+    inputs = [torch.zeros(1, n, 900, head_dim, dtype=torch.bfloat16, requires_grad=True) for n in (8, 2, 2)]
     return offline_flex.trace(lambda q, k, v: flex.kernel(q, k, v, mask, {}), inputs)
 
 
@@ -56,7 +57,7 @@ candidates.FlexAttention = Launcher
 selection.gpu_info = lambda _: GPU
 forced = AttentionConfig(kernel_options={f"bwd_{name}": value for name, value in OVERSIZED.items()})
 choice = selection.choose(
-    candidates.AttentionSpec(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced
+    candidates.AttentionSpec(2, 1, 128, torch.bfloat16, True), torch.device("cpu"), forced, by_timing=False
 )
 found |= {"choice": str(choice), "kind": choice.candidate.kind}
 print(f"\n{json.dumps(found)}", flush=True)

@@ -1,12 +1,12 @@
-import inspect
-
 import numpy as np
 import pytest
 import torch
 from support.attention_cases import assert_matches_dense, dense
+from support.compiling import gpu_kernels_on_cpu
 from torch.nn.attention.flex_attention import create_block_mask
 
-from tt_ext.attention import flex, varlen
+from tt_ext.attention import flex
+from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.cli import main
@@ -25,65 +25,48 @@ def test_sdpa_per_document_matches_dense(lengths, window):
 def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     counters = torch._dynamo.utils.counters["stats"]
     before, backend = counters["unique_graphs"], BackendCandidate("flex", "").backend(torch.float32)
-    for lengths in [*DOCUMENT_LENGTHS[:-1], [512], [300, 211], [64, 64], [77]]:
+    for lengths in [*DOCUMENT_LENGTHS[-2:], [129], [512], [300, 211], [1, 1, 200]]:
         for window in (None, 100):
             assert_matches_dense(backend, lengths, AttentionSpec(9, 3, 96, torch.float32, False, window))
     assert counters["unique_graphs"] - before == 1
 
 
-def test_flex_stays_fused_inside_a_compiled_model():
-    attention, q, k = (
-        BackendCandidate("flex", "").backend(torch.float32)([70, 30]),
-        *(torch.randn(1, n, 100, 96) for n in (9, 3)),
+def test_flex_stays_fused_in_a_compiled_model_that_has_not_prepared_its_mask():
+    attention, q, k, v = (
+        BackendCandidate("flex", "").backend(torch.float32)([170, 30]),
+        *(torch.randn(1, n, 200, 96) for n in (9, 3, 3)),
     )
-    layer = torch.compile(lambda x: attention.attend(2 * x, k, k, 0.0) + 1, backend="eager", dynamic=True)
+    layer = torch.compile(lambda x: attention.attend(2 * x, k, v, 0.0) + 1, backend="eager", dynamic=True)
     with torch.profiler.profile() as profile:
         found = layer(q)
     assert not any("softmax" in event.name for event in profile.events())
-    torch.testing.assert_close(found, dense(2 * q, k, k, [70, 30]) + 1)
-
-
-def test_a_few_shapes_serve_every_length():
-    assert len({flex.padded_length(length) for length in range(1, 131_073)}) == 9
+    torch.testing.assert_close(found, dense(2 * q, k, v, [170, 30]) + 1)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_block_mask_is_the_one_that_torch_would_build(seed):
     rng = np.random.RandomState(seed)
     lengths, window = rng.randint(1, 700, 4).tolist(), [None, 300][seed % 2]
-    size = flex.padded_length(sum(lengths))
-    found = flex.block_mask(lengths, size, window, CPU)
+    size = sum(lengths)
+    found = flex.block_mask(DocumentBounds(lengths).block_tables(window), size)
     expected = create_block_mask(found.mask_mod, 1, None, size, size, CPU)
     for name in ("kv_num_blocks", "full_kv_num_blocks", "q_num_blocks", "full_q_num_blocks"):
         assert torch.equal(getattr(found, name), getattr(expected, name))
-    assert torch.equal(found.to_dense(), expected.to_dense())
+    for name in ("kv_indices", "full_kv_indices", "q_indices", "full_q_indices"):
+        assert torch.equal(getattr(found, name), getattr(expected, name))
 
 
 @pytest.mark.parametrize("window", [None, 7])
-def test_varlen_hands_torch_the_right_bounds_and_window(monkeypatch, window):
-    """Its kernel needs a GPU. The stand-in has the real signature and the documented meaning."""
-    signature = inspect.signature(varlen.varlen_attn)
-
-    def stand_in(*args, **kwargs):
-        given = signature.bind(*args, **kwargs).arguments
-        assert given.pop("scale") is None
-        q, k, v, bounds, _, longest, _, (left, right) = given.values()
-        assert (right, longest, bounds.dtype) == (0, bounds.diff().max(), torch.int32)
-        rows = (x.transpose(0, 1)[None] for x in (q, k, v))
-        return dense(*rows, bounds.diff().tolist(), left + 1)[0].transpose(0, 1)
-
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
-    assert_matches_dense(
-        BackendCandidate("varlen", "").backend(torch.float32),
-        [20, 1, 9],
-        AttentionSpec(4, 2, 8, torch.float32, True, window),
-    )
+def test_varlen_hands_torch_the_right_bounds_and_window(window):
+    spec = AttentionSpec(4, 2, 8, torch.float32, True, window)
+    with gpu_kernels_on_cpu():
+        assert_matches_dense(BackendCandidate("varlen", "").backend(torch.float32), [20, 1, 9], spec)
 
 
 def test_no_mask_of_length_squared_is_built():
     lengths, q = [512] * 16, torch.randn(1, 1, 8192, 8)
     assert tensor_peak(lambda: PackedAttention(lengths).attend(q, q, q, 0.0), CPU) < 8192**2 / 16
-    assert tensor_peak(lambda: flex.block_mask(lengths, 8192, None, CPU), CPU) < 8192**2 / 16
+    assert tensor_peak(lambda: DocumentBounds(lengths).block_tables(None), CPU) < 8192**2 / 16
 
 
 def test_the_bench_command_compares_what_runs_here(capsys):

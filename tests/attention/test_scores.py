@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tt_ext.attention import flex, packed
+from tt_ext.attention import flex, packed, sdpa
+from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.scores import ScoreOptions
 
 LENGTHS = [70, 1, 57]
@@ -34,7 +35,7 @@ def inputs():
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_per_document_attention_in_several_blocks(monkeypatch, name, window):
-    monkeypatch.setattr(packed, "_EXPLICIT_QUERIES", 32)
+    monkeypatch.setattr(sdpa, "_EXPLICIT_QUERIES", 32)
     qkv = [x.requires_grad_() for x in inputs()]
     found = packed.PackedAttention(LENGTHS).attend(*qkv, 0.0, window, OPTIONS[name])
     expected, upstream = dense(*qkv, window, OPTIONS[name]), torch.randn_like(found)
@@ -44,6 +45,6 @@ def test_per_document_attention_in_several_blocks(monkeypatch, name, window):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_function_that_flex_compiles(name):
-    qkv, mask = inputs(), flex.block_mask(LENGTHS, 128, 20, torch.device("cpu"))
+    qkv, mask = inputs(), DocumentBounds(LENGTHS).block_tables(20)
     found = flex.kernel(*qkv, mask, {}, OPTIONS[name])
     torch.testing.assert_close(found, dense(*qkv, 20, OPTIONS[name]), rtol=0, atol=2e-5)

@@ -1,18 +1,22 @@
 """Back end selection, on a fake GPU whose kernels raise the errors that real ones do."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.compiling import gpu_kernels_on_cpu, operations, recorded_graphs
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.exc import InductorError
 from torch._inductor.runtime.triton_heuristics import NoTritonConfigsError
 from torch._inductor.select_algorithm import NoValidChoicesError
+from torch.nn.attention.varlen import varlen_attn
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tt_ext.attention import flex, kernel_options, selection, varlen
+from tt_ext.attention import flex, kernel_options, probe, selection, varlen
 from tt_ext.attention.candidates import AttentionSpec
-from tt_ext.attention.packed import sdpa
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.sdpa import sdpa
 from tt_ext.attention.selection import choose
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
@@ -35,14 +39,19 @@ class FakeGpu:
 
     def __init__(self):
         self.fails, self.error, self.calls, self.gpu = lambda _: None, OVERFLOW, [], listed_gpu("a6000")
+        self.milliseconds = {"FlexAttention": 1.0, "VarlenAttention": 1.0, "PackedAttention": 2.0}
 
     def flex(self, autotune):
-        def kernel(q, k, v, mask, options, _scores):
+        def kernel(q, k, v, tables, options, _scores):
             positions = torch.arange(q.shape[2])
-            visible = mask.mask_mod(0, 0, positions[:, None], positions)
+            visible = flex.block_mask(tables, q.shape[2]).mask_mod(0, 0, positions[:, None], positions)
             return self._finish(sdpa(q, k, v, 0.0, visible), options | {"autotune": autotune})
 
         return kernel
+
+    def seconds_per_pass(self, backend, *_):
+        self.calls.append("timed")
+        return self.milliseconds[type(backend([1])).__name__] / 1000
 
     def varlen(self, *_args, **_kwargs):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
@@ -67,11 +76,12 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(selection, "gpu_info", lambda _: found.gpu)
     monkeypatch.setattr(flex, "compiled_kernel", found.flex)
     monkeypatch.setattr(varlen, "varlen_attn", found.varlen)
+    monkeypatch.setattr(selection, "seconds_per_pass", found.seconds_per_pass)
     return found
 
 
-def chosen(spec=SPEC, **settings):
-    return choose(spec, torch.device("cpu"), AttentionConfig(**settings))
+def chosen(spec=SPEC, keep=None, **settings):
+    return choose(spec, torch.device("cpu"), AttentionConfig(**settings), keep=keep)
 
 
 def is_large(options):
@@ -119,6 +129,13 @@ def test_an_unrelated_error_goes_through(gpu, error):
         chosen()
 
 
+def test_an_unknown_compile_error_names_a_way_out_that_works(gpu):
+    gpu.error, gpu.fails = InductorError(KeyError("x"), None), lambda _: "forward"
+    with pytest.raises(InductorError, match=r"attention\.backend=sdpa"):
+        chosen()
+    assert chosen(backend="sdpa").candidate.kind == "sdpa"
+
+
 def test_the_choice_is_cached_by_device_and_shape(gpu):
     gpu.fails = lambda options: is_large(options) and "backward"
     first, probes = chosen(), len(gpu.calls)
@@ -126,6 +143,85 @@ def test_the_choice_is_cached_by_device_and_shape(gpu):
     assert chosen(dataclasses.replace(SPEC, backward=False)).candidate != first.candidate  # as a teacher
     gpu.gpu, gpu.fails = listed_gpu("h100"), lambda _: None
     assert chosen().candidate.name == "flex with torch's own tiles"
+
+
+@pytest.mark.parametrize(
+    ("flex_ms", "varlen_ms", "kind"), [(1.0, 0.7, "varlen"), (1.0, 0.98, "flex"), (5.0, 3.0, "sdpa")]
+)
+def test_the_fastest_that_passes_is_chosen(gpu, monkeypatch, flex_ms, varlen_ms, kind):
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
+    gpu.milliseconds |= {"FlexAttention": flex_ms, "VarlenAttention": varlen_ms}
+    with gpu_kernels_on_cpu():
+        choice = chosen()
+    assert choice.candidate.kind == kind
+    assert f"flex {flex_ms:.2f} ms, varlen {varlen_ms:.2f} ms, sdpa 2.00 ms" in choice.reason
+
+
+@pytest.mark.parametrize("fault", [lambda q, *_, **__: q, lambda *_, **__: {}["an unknown error"]])
+def test_a_faster_back_end_that_fails_is_reported_and_passed_over(gpu, monkeypatch, fault):
+    monkeypatch.setattr(varlen, "varlen_attn", fault)
+    gpu.milliseconds["VarlenAttention"] = 0.1
+    assert chosen().candidate.kind == "flex"
+    assert "varlen flash attention failed" in chosen().reason
+
+
+def test_timing_does_not_override_the_swap_or_the_users_tiles(gpu):
+    gpu.milliseconds["FlexAttention"] = 9.0
+    assert choose(SPEC, torch.device("cpu"), AttentionConfig(), by_timing=False).candidate.kind == "flex"
+    assert chosen(kernel_options={"fwd_BLOCK_M": 32}).candidate.kind == "flex"
+    assert chosen().candidate.kind == "sdpa"
+
+
+def test_an_earlier_runs_back_end_is_kept_while_it_works(gpu):
+    gpu.fails = lambda options: options.get("fwd_BLOCK_M") == 16 and "forward"
+    assert chosen(keep="causal SDPA per document").candidate.kind == "sdpa"
+    assert chosen(keep="causal SDPA per document", backend="flex").candidate.kind == "flex"
+    for gone in ("flex with tiles of 16", "flex with tiles for 1 byte"):
+        assert chosen(keep=gone).candidate == chosen().candidate
+        assert f"({gone}) cannot run here" in chosen(keep=gone).reason
+
+
+@pytest.mark.parametrize(
+    "text", [b"", b"\xff{", b"[]", b'{"name": []}', b'{"name": "other", "reason": ""}', None]
+)
+def test_a_damaged_or_unwritable_cache_is_harmless(gpu, tmp_path, text):
+    first = chosen()
+    (file,) = (tmp_path / "attention").iterdir()
+    if text is None:
+        file.unlink()
+        file.parent.rmdir()
+        file.parent.touch()
+    else:
+        file.write_bytes(text)
+    assert chosen() == first
+
+
+def test_a_compiled_model_has_its_back_ends_probed_and_timed_in_a_graph(monkeypatch):
+    monkeypatch.setattr(probe, "_TIMED_LENGTHS", (40, 9, 9))
+    spec, device = AttentionSpec(2, 1, 16, torch.float32, True), torch.device("cpu")
+    with recorded_graphs() as graphs:
+        assert probe.probe(PackedAttention, spec, device, compiled=True) is None
+        assert probe.seconds_per_pass(PackedAttention, spec, device, compiled=True) > 0
+        assert ["packed_sdpa" in operations(graph) for graph in graphs] == [True]
+
+
+def test_the_recompile_limit_is_raised_in_the_thread_that_trains(gpu):
+    """The swap probes in a thread of its own, and torch's config is thread-local."""
+
+    def limit_after_attending(backend):
+        backend([5]).attend(*[torch.randn(1, 1, 5, 16)] * 3, 0.0)
+        return torch._dynamo.config.recompile_limit
+
+    backend = chosen().candidate.backend(torch.float32)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(limit_after_attending, backend).result() >= 256
+
+
+def test_a_resumed_run_keeps_its_back_end_on_the_same_gpu(gpu, run, tmp_path, capsys):
+    folder = f"output_dir={tmp_path / 'resumed'}"
+    run(folder, "max_steps=1", "attention.backend=sdpa")
+    run(folder, "resume_from_checkpoint=True")
+    assert "student: causal SDPA per document, since the run began with it" in capsys.readouterr().out
 
 
 def test_a_choice_can_be_forced(gpu):

@@ -89,7 +89,7 @@ def test_a_new_run_overwrites_no_old_one(run):
 )
 def test_resuming_another_run_is_refused(run, change, named):
     run(into="run")
-    with pytest.raises(UserError, match=f"Cannot resume .*{named}"):
+    with pytest.raises(UserError, match=f"Cannot use the checkpoint .*{named}"):
         run(change, RESUME, "max_steps=3", into="run")
 
 
@@ -179,16 +179,16 @@ def test_out_of_memory_saves_the_last_good_step(run, monkeypatch):
 def test_a_resume_that_would_corrupt_the_student_is_refused(run, toys, tmp_path):
     student = f"student={shutil.copytree(toys.student, tmp_path / 'student')}"
     run(student, into="run")
-    with pytest.raises(UserError, match=r"Cannot resume .*lora_alpha"):
+    with pytest.raises(UserError, match=r"Cannot use the checkpoint .*lora_alpha"):
         run(student, "model.lora_alpha=8", RESUME, into="run")
     edit_json(tmp_path / "student/config.json", lambda r: r["rope_parameters"].update(rope_theta=50.0))
-    with pytest.raises(UserError, match=r"Cannot resume .*rope"):
+    with pytest.raises(UserError, match=r"Cannot use the checkpoint .*rope"):
         run(student, RESUME, into="run")
 
 
 def test_a_checkpoint_of_format_version_1_refuses_another_lora_alpha(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(REPOSITORY / "tests/formats/v1", tmp_path / "stored"))
-    with pytest.raises(UserError, match=r"Cannot resume .*lora_alpha"):
+    with pytest.raises(UserError, match=r"Cannot use the checkpoint .*lora_alpha"):
         distill("config.yaml", ["model.lora_alpha=8", "max_steps=4", RESUME])
 
 

@@ -9,12 +9,15 @@ import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 from support.processes import execute
-from support.runs import CONFIG, chat
+from support.runs import CONFIG, Output, chat
+from torchtune._cli.tune import main as tune_main
 
 from tt_ext.cli import main
+from tt_ext.commands.drill.toys import DEMO_CHATS
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
+from tt_ext.training import distill
 from tt_ext.utils import hub
 from tt_ext.utils import versions as compatibility
 
@@ -97,3 +100,32 @@ after = names()
 print("changed:", [key[1] for key, value in before.items() if after[key] is not value])
 """
     assert "changed: []" in execute([sys.executable, "-c", script])
+
+
+def test_a_missing_logger_package_is_named_before_anything_loads(run, toys, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    logger = "metric_logger=torchtune.training.metric_logging.WandBLogger"
+    status, results = check(capsys, *toys.settings(run.root / "out", logger))
+    assert (status, results["logger"]["status"]) == (1, "failed")
+    with pytest.raises(UserError, match="pip install wandb"):
+        run(logger)
+
+
+@pytest.mark.parametrize("recipe", ["kd_distributed", "generate", "cache_teacher", "evaluate"])
+def test_each_recipe_has_help(recipe, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tune", "run", f"tt_ext/{recipe}", "--config", CONFIG, "--help"])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with pytest.raises(SystemExit, match="0"):
+        tune_main()
+    assert f"tt_ext/{recipe} --config NAME [key=value ...]" in capsys.readouterr().out
+
+
+def test_distill_takes_a_dict_and_returns_what_it_wrote(run, toys):
+    models = {"student": toys.student, "teacher": toys.teacher, "model": {"lora_rank": 2}}
+    config = models | {"data": DEMO_CHATS, "val_data": 0.1, "output_dir": run.root / "out"}
+    result = distill(config, {"max_steps": 1, "tokenizer.max_seq_len": 256})
+    written = Output(result.output_dir)
+    assert result.metrics == written.steps[-1] | written.validations[-1]
+    assert (result.model_dir / "model.safetensors").is_file()
+    assert (result.adapter_dir / "adapter_config.json").is_file()
+    assert result.checkpoint_dir.is_dir()

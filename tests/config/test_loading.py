@@ -1,4 +1,5 @@
 import pytest
+import torch
 from support.runs import CONFIG
 
 from tt_ext.config.loading import config_from_values, load_config, values_of
@@ -82,3 +83,55 @@ def test_text_that_looks_like_an_interpolation_stays_text_when_read_back():
 def test_a_duration_is_above_zero(override):
     with pytest.raises(UserError, match="above 0, or null"):
         load_config(CONFIG, [override])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        ("lr", "optimizer.lr"),
+        ("learning_rate", "optimizer.lr"),
+        ("betas", "optimizer.betas"),
+        ("lora_rank", "model.lora_rank"),
+        ("fraction", "on_policy.fraction"),
+        ("num_train_epochs", "epochs"),
+    ],
+)
+def test_a_key_outside_its_block_is_pointed_to_it(wrong, right):
+    with pytest.raises(UserError, match=f"Did you mean '{right}'"):
+        load_config(CONFIG, [f"{wrong}=1"])
+
+
+@pytest.mark.parametrize(
+    "text", [r"#### (\d+)", "Rule: be brief # always", r"[A-D]", "42", "a\nb 😀", '"a" or "b"']
+)
+def test_prose_and_patterns_are_taken_as_typed(text):
+    assert load_config(CONFIG, [f"teacher_prompt={text}"]).teacher_prompt == text
+    assert load_config(CONFIG, {"teacher_prompt": text}).teacher_prompt == text
+    assert load_config(CONFIG, [f"answer_pattern='{text.strip()}'".replace("\n", " ")]).answer_pattern == (
+        text.replace("\n", " ")
+    )
+
+
+def test_prose_on_the_command_line_is_not_interpolated():
+    text = "Fill in ${data}, ${name} and a lone ${"
+    assert load_config(CONFIG, [f"teacher_prompt={text}"]).teacher_prompt == text
+
+
+def test_a_dict_is_read_as_a_file_is(tmp_path):
+    values = {"student": "a/b", "teacher": "c/d", "data": "rows.jsonl", "output_dir": tmp_path / "out"}
+    (tmp_path / "config.yaml").write_text("".join(f"{key}: {value}\n" for key, value in values.items()))
+    expected = load_config(
+        tmp_path / "config.yaml",
+        ["optimizer=torch.optim.Adam", "optimizer.lr=1e-5", "optimizer.betas=[0.8,0.9]"],
+    )
+    overrides = {"optimizer": "torch.optim.Adam", "optimizer.lr": 1e-5, "optimizer.betas": (0.8, 0.9)}
+    assert load_config(values, overrides) == expected
+    with pytest.raises(UserError, match="student is a Linear, but a config holds only"):
+        load_config(values | {"student": torch.nn.Linear(1, 1)})
+
+
+def test_torchtunes_configs_are_found_by_their_names():
+    name = "qwen2/1.5_to_0.5B_KD_lora_single_device"
+    assert load_config(name).model["_component_"] == "torchtune.models.qwen2.lora_qwen2_0_5b"
+    with pytest.raises(UserError, match=f"Did you mean '{name}'"):
+        load_config(name.replace("single", "singel"))

@@ -58,5 +58,9 @@ def test_the_table_of_configs_has_them_all():
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
 def test_links_lead_somewhere(file):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", file.read_text())
-    assert [target for target in targets if not (file.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
+        target = file.parent / path if path else file
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

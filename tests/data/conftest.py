@@ -1,6 +1,11 @@
 import pytest
+import torch
+from support.runs import CONFIG, write_lines
 
+from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
+from tt_ext.data.prepare import prepare_data
+from tt_ext.distributed.world import World
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +24,17 @@ def answers(tokenizer, samples):
     return lambda source, **options: [
         tokenizer.decode([n for n in sample["labels"] if n != -100]) for sample in samples(source, **options)
     ]
+
+
+@pytest.fixture
+def prepare(toys, tmp_path):
+    def data(rows, student, *overrides, teacher=None, context=None, version=None):
+        file = write_lines(tmp_path / "rows.jsonl", rows)
+        settings = toys.settings("unused", f"data={file}", "val_data=null", *overrides)
+        config = load_config(CONFIG, settings)
+        options = {"teacher_tokenizer": teacher, "teacher_max_positions": context}
+        return prepare_data(
+            config, student, tmp_path / "scratch", World(torch.device("cpu")), version, **options
+        )
+
+    return data

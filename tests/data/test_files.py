@@ -69,7 +69,7 @@ BROKEN = {
     "cut.jsonl": (jsonl(ROWS)[:-9], "row 3: cannot read the row as JSON"),
     "cut.json": (json.dumps(ROWS)[:-1], "row 4: the file ends inside its array"),
     "two_arrays.json": (json.dumps(ROWS) * 2, "text follows the JSON array"),
-    "null.jsonl": (jsonl([ROWS[0], {"question": "Why", "answer": None}]), "row 2: 'answer' has no value"),
+    "null.jsonl": (jsonl([ROWS[0], {"question": None, "answer": "So"}]), "row 2: 'question' has no value"),
     "columns.jsonl": (jsonl([{"q": "a", "a": "b"}]), r"row 1: its columns \(q, a\) match no known layout"),
     "role.jsonl": (jsonl([{"messages": turns("a", "b", roles=("user", "critic"))}]), "row 1: .* 'critic'"),
     "image.jsonl": (jsonl([{"messages": turns([{"type": "image"}], "b")}]), "row 1: message 1 holds"),

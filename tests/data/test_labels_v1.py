@@ -98,7 +98,7 @@ def test_the_old_labels_give_the_digests_of_the_release(tmp_path, monkeypatch, c
     assert "old labels" not in capsys.readouterr().out
     old = prepared(CASES[case], 1)
     assert [old.train.digest, old.validation.digest] == RECORDED[case]
-    assert (old.labels_version, old.summary["labels_version"], current.labels_version) == (1, 1, 2)
+    assert (old.labels_version, old.summary["labels_version"], current.labels_version) == (1, 1, 3)
     assert "old labels" in capsys.readouterr().out
     if not case.startswith("torchtune"):
         assert current.train.digest != old.train.digest

@@ -111,6 +111,13 @@ def client_forms(name, message):
     }
     if inline and "gemma4" in name:  # Its model has other tags, so <think> would be plain text.
         forms = dict.fromkeys(forms, forms["reasoning parsed"])
+    if name.startswith(
+        "gptoss"
+    ):  # Its template's own name for the field, which older transformers do not add.
+        forms = {
+            key: form | {"thinking": form["reasoning_content"]} if form.get("reasoning_content") else form
+            for key, form in forms.items()
+        }
     if name.startswith("olmo3_think") and message["role"] == "tool":
         forms = {key: form | {"role": "environment"} for key, form in forms.items()}
     if NEEDS_PARTS.match(name):

@@ -24,6 +24,9 @@ with contextlib.chdir(folder):
         shutil.copytree(FIRST / name, name)
     for name in ("chats.jsonl", "config.yaml"):
         shutil.copyfile(FIRST / name, name)
+    # So that the incident and the caches hold a teacher view of each document.
+    with Path("config.yaml").open("a") as config:
+        config.write("teacher_prompt: Be brief.\n")
     tune_run("kd_distributed")
     tune_run("evaluate")
     tune_run("cache_teacher", "teacher_cache=exact")

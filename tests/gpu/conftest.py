@@ -11,6 +11,9 @@ from tt_ext.utils.device import versions
 
 HERE = Path(__file__).parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+# A run may be cut off, so the most valuable come first: the timings, which settle the defaults and need a GPU whose
+# memory is still free, and then whole runs. Attention is last, since it compiles longest and every run probes it.
+ORDER = ("full_size", "generation", "runs", "loss_kernel", "fp8_kernel", "aligned_loss", "attention")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,6 +23,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
             if DEVICE.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
                 item.add_marker(pytest.mark.skip(reason="needs a GPU, or `make gpu-rehearsal`"))
+    places = {HERE / f"test_{name}.py": place for place, name in enumerate(ORDER)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -35,7 +40,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def device():
     return DEVICE
 

@@ -1,3 +1,5 @@
+from contextlib import ExitStack, contextmanager
+
 import pytest
 import torch
 from support.attention_cases import assert_matches_dense
@@ -6,8 +8,17 @@ from tt_ext.attention.candidates import AttentionSpec, candidates
 from tt_ext.attention.probe import probe
 from tt_ext.attention.selection import choose
 from tt_ext.attention.tiles import DTYPES
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.config.loading import load_config
 from tt_ext.config.schema import AttentionConfig
+from tt_ext.data.batch import Batch
+from tt_ext.data.samples import document
+from tt_ext.distributed.world import World
+from tt_ext.models.interface import forward
+from tt_ext.training.preflight.purposes import REPLAY
+from tt_ext.training.setup import build_run
 from tt_ext.utils.device import gpu_info
+from tt_ext.utils.execution_mode import safe_mode
 
 LENGTHS = [130, 1, 257, 40]
 # tests/attention/test_selection.py covers the selection on a fake GPU.
@@ -28,9 +39,9 @@ def test_every_back_end_matches_dense_attention(device, half, kind):
 
 @needs_gpu
 @pytest.mark.parametrize(("dim", "window"), [(128, 100), (256, None)])
-def test_the_first_candidate_passes_the_probe(device, half, record_property, dim, window):
+def test_the_swap_gets_the_first_candidate(device, half, record_property, dim, window):
     spec = AttentionSpec(8, 2, dim, DTYPES[half], True, window)
-    choice = choose(spec, device, AttentionConfig())
+    choice = choose(spec, device, AttentionConfig(), by_timing=False)
     record_property("choice", str(choice))
     assert choice.candidate == candidates(spec, gpu_info(device), AttentionConfig())[0]
 
@@ -44,3 +55,52 @@ def test_oversized_tiles_lead_to_a_back_end_that_works(device, half, record_prop
     record_property("choice", str(choice))
     assert choice.candidate.options != tiles
     assert_matches_dense(choice.candidate.backend(spec.dtype), LENGTHS, spec, device, tolerance=0.03)
+
+
+@needs_gpu
+@pytest.mark.parametrize("backward", [True, False], ids=["student", "teacher"])
+def test_the_back_ends_are_timed_as_a_compiled_model_runs_them(device, half, record_property, backward):
+    spec = AttentionSpec(32, 8, 128, DTYPES[half], backward)
+    choice = choose(spec, device, AttentionConfig(), compiled=True)
+    record_property("choice", str(choice))
+    timed = ["flex", "varlen", "sdpa"] if half == "bf16" else ["flex", "sdpa"]
+    assert all(f"{kind} " in choice.reason.rpartition("(")[2] for kind in timed), choice.reason
+
+
+@pytest.mark.parametrize("kind", ["varlen", "flex", "sdpa"])
+def test_a_compiled_layer_never_recompiles_or_syncs(device, half, toys, tmp_path, kind):
+    if kind != "sdpa" and device.type == "cpu":
+        pytest.skip("tests/attention/test_graphs.py traces this back end on a CPU")
+    if kind == "varlen" and half == "fp16":
+        pytest.skip("varlen needs capability 8.0")
+    student = write_toy(tmp_path / "student", seed=0, hidden_size=128, num_attention_heads=2, head_dim=64)
+    settings = (f"student={student}", "teacher=null", "kd_ratio=0", "model.lora_rank=null", f"dtype={half}")
+    settings += ("compile=True", f"attention.backend={kind}", f"device={device.type}")
+    run = build_run(
+        load_config("cpu_360M_to_135M", toys.settings(tmp_path, *settings)), World(device), REPLAY
+    )
+    weights = [weight for block in run.student.blocks() for weight in block.parameters()]
+
+    def gradient(lengths, mode):
+        documents = [
+            document([number + 5, *range(9, 9 + n)], [True] * (1 + n)) for number, n in enumerate(lengths)
+        ]
+        hidden = forward(run.student, Batch.of(documents, device), mode).hidden
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(hidden.float().sin().sum(), weights)]
+        )
+
+    gradient([130, 40, 90], run.mode)
+    for lengths in ([200, 7], [20] * 30, [199, 199, 1, 111]):
+        with torch.compiler.set_stance("fail_on_recompile"), refusing_syncs(device):
+            found = gradient(lengths, run.mode)
+        assert torch.cosine_similarity(found, gradient(lengths, safe_mode(run.mode)), dim=0) > 0.99
+
+
+@contextmanager
+def refusing_syncs(device):
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield

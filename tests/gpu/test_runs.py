@@ -73,7 +73,9 @@ def test_a_quantized_teacher_on_two_ranks(run, toys, device, settings, half):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     quantized = (*settings, "teacher_model.quantize=int8", f"dtype={half}", "max_steps=1")
-    overrides = toys.settings(run.root / "out", *quantized)
+    overrides = toys.settings(
+        run.root / "out", *quantized, "frozen_weights=shard"
+    )  # Toys would be replicated.
     execute([*TUNE, "--nproc_per_node=2", "tt_ext/kd_distributed", "--config", CONFIG, *overrides])
     alone = run(*quantized, "batch_size=2")
     assert Output(run.root / "out").column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=5e-3)

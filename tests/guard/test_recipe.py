@@ -42,6 +42,7 @@ def test_the_drill_on_one_rank(tmp_path, capsys):
     assert capsys.readouterr().out.count("| pass ") == len(SCENARIOS) == 17
 
 
+@pytest.mark.soak
 def test_the_drill_on_two_ranks(tmp_path):
     said = execute([*TT_EXT, "drill", "--ranks", "2", "--output-dir", tmp_path, "batch_size=1"])
     assert said.count("| pass ") == len(SCENARIOS)
@@ -190,8 +191,9 @@ def test_a_healthy_step_makes_three_small_collectives_beside_those_of_fsdp(run, 
         run("gradient_accumulation_steps=3", f"max_steps={steps}")
         return Counter(calls)
 
-    # On the device: both losses and the norm. On the host: the token count; and whether to stop or save.
-    assert count(3) - count(2) == {("sum", 3): 1, ("sum_counts", 1): 1, ("sum_counts", 2): 1}
+    # On the device: both losses, the norm and the FLOPs. On the host: the token count and whether a rank has lost
+    # its teacher; then whether to stop and whether to save.
+    assert count(3) - count(2) == {("sum", 4): 1, ("sum_counts", 2): 2}
 
 
 def test_an_incident_tells_what_happened_and_keeps_no_secret(run, tmp_path):

@@ -109,7 +109,7 @@ def test_a_resume_and_a_cache_notice_another_adapter(run, toys):
     run(student, "max_steps=1", into="run")
     assert_same_weights(run(student, "resume_from_checkpoint=True", into="run"), run(student))
     cache = run.cache(*as_teacher)
-    with pytest.raises(UserError, match="Cannot resume"):
+    with pytest.raises(UserError, match="Cannot use the checkpoint"):
         run("model.lora_rank=4", "max_steps=3", "resume_from_checkpoint=True", into="run")
     edit_json(adapter / "adapter_config.json", lambda config: config.update(lora_alpha=7))
     with pytest.raises(UserError, match="the adapter that the student began from has changed"):

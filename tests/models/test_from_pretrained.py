@@ -151,9 +151,11 @@ def test_no_code_runs_from_a_model_folder(run, copy):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-@pytest.mark.parametrize("outputs", [70, 300])
-def test_onednn_products_match_float64(outputs):
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((1, 301, 130), (outputs, 130), (outputs,))]
+@pytest.mark.parametrize(("width", "outputs"), [(130, 70), (30, 300)])
+def test_onednn_products_match_float64(width, outputs):
+    inputs = [
+        torch.randn(shape, requires_grad=True) for shape in ((1, 301, width), (outputs, width), (outputs,))
+    ]
     exact, upstream = [x.detach().double().requires_grad_() for x in inputs], torch.randn(1, 301, outputs)
     with onednn.OneDnnLinears():
         found = torch.nn.functional.linear(*inputs)

@@ -27,7 +27,8 @@ from support.runs import (
 
 from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
-from tt_ext.generation.sampler import Prompt, Sampler
+from tt_ext.generation.interface import Request, SamplingParams, complete_all
+from tt_ext.generation.local import local_generator
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
 from tt_ext.models.hf.lora_targets import lora_targets
 
@@ -197,13 +198,13 @@ def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, fam
     toys = pair(family)
     run, reference = built(toys, tmp_path), hf_oracle.load(toys.student)
     assert run.student.spec.has_own_cache or family not in HYBRIDS
-    prompts = [Prompt(np.arange(5, 5 + n), np.zeros(room)) for n, room in ((11, 5), (1, 3), (10, 7))]
-    with run.student.evaluating(), run.student.gathered():
-        found = Sampler(run.student, torch.arange(400), (), 0.0).complete(prompts, run.mode)
-        for prompt, completion in zip(prompts, found, strict=True):
-            logits = reference(torch.tensor([[*prompt.tokens, *completion]])).logits[0]
-            assert len(completion) == len(prompt.uniforms)
-            assert completion == logits[len(prompt.tokens) - 1 : -1].argmax(-1).tolist()
+    requests = [Request(np.arange(5, 5 + n), room) for n, room in ((11, 5), (1, 3), (10, 7))]
+    generator = local_generator(run.student, run.world, run.mode, batch_size=3)
+    completions = complete_all(generator, requests, SamplingParams(temperature=0))
+    for request, completion in zip(requests, completions, strict=True):
+        logits = reference(torch.tensor([[*request.tokens, *completion.tokens]])).logits[0]
+        assert len(completion.tokens) == request.max_new_tokens
+        assert completion.tokens == logits[len(request.tokens) - 1 : -1].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(

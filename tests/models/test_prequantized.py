@@ -18,6 +18,7 @@ from tt_ext.errors import UserError
 from tt_ext.models.hf import prequantized
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+loads_fp8 = pytest.mark.skipif(transformers.__version__.startswith("5.16."), reason="5.16 cannot load FP8")
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -83,17 +84,19 @@ def assert_teaches_as(run, quantized, plain, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("model_type", "settings", "quantize"),
     [
-        ("qwen3", FP8, to_fp8),
-        ("qwen3_moe", FP8, to_fp8),
+        pytest.param("qwen3", FP8, to_fp8, marks=loads_fp8),
+        pytest.param("qwen3_moe", FP8, to_fp8, marks=loads_fp8),
         ("gpt_oss", {"quant_method": "mxfp4", "dequantize": True}, to_mxfp4),
     ],
     ids=["fp8", "fp8 experts", "mxfp4"],
 )
 def test_it_teaches_as_its_dequantized_weights_do(run, tmp_path, capfd, model_type, settings, quantize):
-    assert_teaches_as(run, *quantized_and_plain(tmp_path, model_type, settings, quantize))
+    tolerance = 1e-5 if settings is FP8 else 1e-4  # Older transformers dequantize MXFP4 to bf16.
+    assert_teaches_as(run, *quantized_and_plain(tmp_path, model_type, settings, quantize), tolerance)
     assert "will dequantize it" in "".join(capfd.readouterr())
 
 
+@loads_fp8
 def test_a_missing_tensor_is_not_given_random_values(toys, tmp_path):
     quantized, _ = quantized_and_plain(tmp_path, "qwen3", FP8, to_fp8)
     edit_weights(quantized, lambda weights: weights.pop("model.norm.weight"))
@@ -101,6 +104,7 @@ def test_a_missing_tensor_is_not_given_random_values(toys, tmp_path):
         built(Toys(toys.student, quantized), tmp_path)
 
 
+@loads_fp8
 def test_fp8_codes_are_not_read_as_weights_when_their_scale_is_missing(toys, tmp_path):
     quantized, _ = quantized_and_plain(tmp_path, "qwen3", FP8, to_fp8)
     edit_weights(quantized, lambda weights: weights.pop("model.layers.1.mlp.up_proj.weight_scale_inv"))
@@ -135,6 +139,13 @@ def test_what_cannot_load_is_refused_from_its_config_alone(toys, tmp_path, setti
         built(Toys(toys.student, without_weights(toys, tmp_path / "teacher", settings)), tmp_path)
 
 
+def test_fp8_is_refused_on_the_transformers_that_cannot_load_it(monkeypatch):
+    monkeypatch.setattr(prequantized, "installed_version", lambda _: "5.16.1")
+    with pytest.raises(UserError, match=r"transformers>=5\.17"):
+        prequantized.check_prequantized(FP8, "the teacher", is_teacher=True, quantize=None)
+
+
+@loads_fp8
 def test_fp8_on_a_gpu_that_has_it_needs_the_kernels_package(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
@@ -143,6 +154,7 @@ def test_fp8_on_a_gpu_that_has_it_needs_the_kernels_package(monkeypatch):
         prequantized.check_prequantized(FP8, "the teacher", is_teacher=True, quantize=None)
 
 
+@loads_fp8
 def test_it_is_not_trained_quantized_again_or_planned(toys, tmp_path):
     folder = without_weights(toys, tmp_path / "quantized", FP8)
     with pytest.raises(UserError, match=r"cannot be the student.*model\.quantize=nf4"):

@@ -16,7 +16,13 @@ from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
 from tt_ext.training.step import TrainingStep
 
-FOR_GPUS = [name for name in shipped_configs() if name != CONFIG]
+# A plan takes 20 to 40 seconds. These cover bf16, fp16, a quantized teacher and transformers' modules.
+PLANNED_IN_CI = ("h100_8B_to_3B", "t4_1.5B_to_0.5B", "rtx4090_8B_to_1B", "h100_qwen3_30B_A3B_to_1.7B")
+FOR_GPUS = [
+    pytest.param(name, marks=() if name in PLANNED_IN_CI else pytest.mark.soak)
+    for name in shipped_configs()
+    if name != CONFIG
+]
 
 
 @pytest.mark.parametrize("name", FOR_GPUS)

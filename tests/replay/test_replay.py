@@ -72,3 +72,10 @@ def test_a_file_that_is_cut_short_is_named(run, name):
     file.write_bytes(file.read_bytes()[:200])
     with pytest.raises(UserError, match=name):
         replay(file.parent)
+
+
+def test_it_gives_the_teacher_its_own_view_of_each_document(run):
+    output = run(inject("one_off", step=1), "max_steps=1", "teacher_prompt=Answer in French.")
+    assert all(entry["teacher_tokens"] > entry["tokens"] for entry in output.incident(1)["documents"])
+    metrics = replay(output.folder / "incidents/step_1").metrics
+    assert metrics.kd_loss == pytest.approx(output.steps[0]["kd_loss"], rel=1e-6)

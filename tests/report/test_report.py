@@ -34,12 +34,24 @@ def test_one_page_holds_the_run_and_text_stays_text(run):
     data = run.data([chat(MARKUP, f"Answer {n}") for n in range(5)])
     output = run(data, "val_data=0.2", inject("poisoned_document", step=2), "max_steps=3", into="a<b>")
     page = Page(output.folder / "report.html")
-    assert page.tags.count("svg") == len(CHARTS) - 1  # A dense student has no router loss.
+    assert page.tags.count("svg") == len(CHARTS) - 5  # No router loss, MFU, alignment or on-policy figures.
     assert MARKUP in page.text
     assert output.incident(2)["verdict"] in page.text
     assert ("id", "incident-mark-2") in page.attributes
     assert not {"script", "img", "link"} & set(page.tags)
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
+
+
+def test_on_policy_figures_are_drawn_and_shown(run, capsys):
+    output = run("on_policy={fraction: 0.5, max_new_tokens: 4}")
+    assert "On-policy answers that stop" in Page(output.folder / "report.html").text
+    assert f"TFLOP/s, length {output.steps[-1]['completion_length']:.0f}" in capsys.readouterr().err
+
+
+def test_the_page_has_the_kl_of_fp8(run):
+    folder = run("fp8_matmul=teacher", "max_steps=1").folder
+    measured = json.loads((folder / "run.json").read_text())["fp8"]["teacher"]
+    assert f"{measured['kl']:.2g}{measured['top1_agreement']:.1%}" in Page(folder / "report.html").text
 
 
 def test_a_run_that_the_guard_stops_has_a_report(run):
@@ -59,7 +71,15 @@ def test_evaluate_scores_as_transformers_does(run, toys):
     rows = demo_chats(4)
     held_out = f"val_{run.data(rows)}"
     folder = run(held_out, "optimizer.lr=0.01").folder
-    said = execute([*TUNE, "tt_ext/evaluate", "--config", CONFIG, *toys.settings(folder, held_out)])
+    said = execute(
+        [
+            *TUNE,
+            "tt_ext/evaluate",
+            "--config",
+            CONFIG,
+            *toys.settings(folder, held_out, "generate.max_new_tokens=4"),
+        ]
+    )
     record = json.loads((folder / "evaluation.json").read_text())
     theirs, targets = oracle.supervised_logits(oracle.load(toys.teacher), toys.student, rows)
     for name, model in {"before": toys.student, "after": folder / "final", "teacher": toys.teacher}.items():
@@ -70,7 +90,9 @@ def test_evaluate_scores_as_transformers_does(run, toys):
             "agreement": (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item(),
         }
         assert record["scores"][name] == pytest.approx(expected, rel=1e-5)
-    assert [list(row) for row in record["generations"]] == [["prompt", "before", "after", "teacher"]] * 3
+    assert [list(row) for row in record["generations"]] == [
+        ["prompt", "reference", "before", "after", "teacher"]
+    ] * 4
     assert "top-1 agreement" in said
     assert "Generations" in Page(folder / "report.html").text
 

@@ -31,7 +31,7 @@ def logits(model, folder, rows=ROWS):
 
 def router_loss(model, folder, rows):
     """As transformers' own trainer gets it: from one padded batch."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokens = [oracle.chatml(tokenizer, row)[0] for row in rows]
     mask = pad_sequence([torch.ones_like(ids) for ids in tokens], batch_first=True)
     return model(
@@ -60,7 +60,7 @@ def assert_took_step(output, student_folder, teacher_folder, microbatches=(ROWS,
     (line,) = output.steps
     assert ("router_loss" in line) == ("router_loss" in expected)
     for name, value in expected.items():
-        assert abs(line[name] - value.item()) <= tolerance * value.item(), name
+        assert abs(line[name] - value.item()) <= tolerance * value.item(), (name, line[name], value.item())
     trained = dict(load(output.folder / "final").named_parameters())
     largest = max(p.grad.abs().max().item() for p in student.parameters() if p.grad is not None)
     for name, before in student.named_parameters():

@@ -12,6 +12,7 @@ from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import Choice
 from tt_ext.commands.cache import cache_teacher
 from tt_ext.commands.evaluate.command import evaluate
+from tt_ext.commands.generate.command import generate
 from tt_ext.config.loading import load_config
 from tt_ext.distributed.world import join_world
 from tt_ext.errors import UserError
@@ -59,6 +60,7 @@ RECIPES = {
     "distill": distill,
     "expect_stop": expect_stop,
     "cache": lambda *given: cache_teacher(load_config(*given)),
+    "generate": lambda *given: generate(load_config(*given)),
     "evaluate": lambda *given: evaluate(load_config(*given)),
 }
 

@@ -8,7 +8,12 @@ from support.runs import weights_in
 
 
 def load(folder, dtype=torch.float64):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    # The SDPA path of older transformers leaves out Gemma 2's soft cap.
+    is_capped = getattr(transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
+    attention = "eager" if is_capped else None
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation=attention
+    )
 
 
 def chatml(tokenizer, row):
@@ -43,7 +48,8 @@ def divergence(student, teacher, name="forward_kl", temperature=1.0, beta=0.5):
 
 def supervised_logits(model, folder, rows):
     """Logits [n, vocabulary] and targets [n]. `folder` has the tokenizer."""
-    tokenizer, logits, targets = transformers.AutoTokenizer.from_pretrained(folder), [], []
+    # AutoTokenizer would give some model types their family's rules for splitting text, not the file's.
+    tokenizer, logits, targets = transformers.PreTrainedTokenizerFast.from_pretrained(folder), [], []
     for tokens, supervised in (chatml(tokenizer, row) for row in rows):
         logits.append(model(tokens[None]).logits[0, :-1][supervised[1:]])
         targets.append(tokens[supervised])

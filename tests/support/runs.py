@@ -29,7 +29,8 @@ class Toys:
 
     def settings(self, folder, *overrides):
         sources = [f"student={self.student}", f"teacher={self.teacher}"]
-        return [*sources, f"output_dir={folder}", "val_data=null", "max_steps=2", *map(str, overrides)]
+        limits = ["max_steps=2", "generate.max_new_tokens=8"]
+        return [*sources, f"output_dir={folder}", "val_data=null", *limits, *map(str, overrides)]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def test_two_launchers_train_as_two_nodes_and_save_on_a_signal(run, toys):
 
 
 def test_many_ranks_print_a_mistake_once(run, toys):
-    data = run.data([{"question": "Why?", "answer": "So."}, {"question": "And?"}])
+    data = run.data([{"question": "Why?", "answer": "So."}, {"remark": "No known column."}])
     said = execute([*TUNE, "--nproc_per_node=2", *RECIPE, *toys.settings(run.root / "out", data)], status=1)
     assert said.count("rows.jsonl, row 2") == 1
     assert "tt_ext/data" not in said  # tt_ext prints no traceback; the launcher prints its own.

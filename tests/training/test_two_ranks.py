@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import hf_oracle, oracle
+from support import hf_oracle, oracle, other_tokenizers
 from support.families import write_tiny
 from support.processes import on_two_ranks
 from support.runs import (
@@ -27,6 +27,7 @@ from support.stock import stock_config
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.evaluate.command import evaluate
+from tt_ext.commands.generate.command import generate
 from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
 from tt_ext.training import distill
@@ -35,6 +36,7 @@ ROWS = demo_chats(7)
 SGD = (*PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "dataset.packed=False")
 SAMPLING = "on_policy={fraction: 0.5, max_new_tokens: 40, batch_size: 2}"
+ANSWERING = ("generate.samples=2", "generate.keep_unfinished=True", "frozen_weights=shard")
 LIKE_ONE_RANK = {
     "lora": (*SGD, "gradient_accumulation_steps=2", "val_data=0.2", "clip_grad_norm=0.05"),
     "checkpointed": (*SGD, ALL_WEIGHTS, "enable_activation_checkpointing=True"),
@@ -43,6 +45,13 @@ LIKE_ONE_RANK = {
     "int8": (*SGD, "teacher_model.quantize=int8"),
     "qlora_dora": (*SGD, "model.quantize=nf4", "model.use_dora=True", "enable_activation_checkpointing=True"),
     "on_policy": (*SGD, SAMPLING, "max_steps=4"),
+    "own_teacher": (
+        *SGD,
+        SAMPLING,
+        "teacher=${student}",
+        "teacher_prompt=Be brief.",
+        "model.train_tokens=[2]",
+    ),
     "token_rows": (*SGD, "model.train_tokens=[2]", SAMPLING, "gradient_accumulation_steps=2"),
 }
 # Each rank has the micro-batches that one rank would, so bf16 rounds alike and only the sums can differ.
@@ -58,6 +67,12 @@ QUANTIZED_IN_HALF = {
     for scheme, dtype in [("int8", "bf16"), ("nf4", "bf16"), ("fp8", "bf16"), ("int8", "fp16")]
 }
 
+# The teacher has another tokenizer. With one row, rank 1 has no document.
+ALIGNED = {
+    "aligned": (*SGD, "teacher_alignment=bytes", SAMPLING, "on_policy.max_new_tokens=8", "val_data=0.1"),
+    "aligned_idle": (*ONE_STEP, "teacher_alignment=bytes"),
+}
+
 # On transformers' modules: a dense model, a mixture of experts and a recurrent hybrid.
 HF_FAMILIES = ("gemma2", "qwen3_moe", "lfm2")
 # Rank 0 gets two documents that cannot share a pass, and rank 1 gets one.
@@ -66,6 +81,11 @@ HF_LIKE_ONE_RANK = {
     "lfm2": (*SGD, SAMPLING, "model.train_tokens=[2]", "val_data=0.1", "on_policy.max_new_tokens=6"),
     "qwen3_moe": (*IN_BF16, "model.quantize=nf4", "teacher_model.quantize=int8"),
     "gemma2": (*IN_BF16, ALL_WEIGHTS),
+}
+SHARDED = "frozen_weights=shard"
+REPLICATED = {
+    f"{name}_replicated": name
+    for name in ("token_rows", "own_teacher", "qlora_dora", "bf16_lora", "more_lfm2")
 }
 
 
@@ -118,14 +138,26 @@ def ran(toys, tmp_path_factory):
         ]
         runs[family] = ("distill", *HF_STEP, three, *models)
         runs[f"more_{family}"] = ("cudas_copy", *HF_LIKE_ONE_RANK[family], *models)
+    other = other_tokenizers.write_checkpoint(root / "other", other_tokenizers.sentencepiece(380, seed=1))
+    for (name, settings), data in zip(ALIGNED.items(), (seven, one), strict=True):
+        runs[name] = ("distill", *settings, data, f"teacher={other}")
     runs["idle_hybrid"] = (*runs["lfm2"], one)
+    for name, like in REPLICATED.items():
+        runs[name] = (*runs[like], "frozen_weights=auto")
+    # Toys would be replicated, and sharding them is the harder case.
     jobs = {
-        name: (recipe, CONFIG, toys.settings(root / name, *rest)) for name, (recipe, *rest) in runs.items()
+        name: (recipe, CONFIG, toys.settings(root / name, SHARDED, *rest))
+        for name, (recipe, *rest) in runs.items()
     }
     jobs["evaluation"] = ("evaluate", CONFIG, toys.settings(root / "lora", *LIKE_ONE_RANK["lora"]))
-    jobs["stock"] = ("distill", stock_config(root / "stock", toys), [*SGD, "max_steps=2"])
+    jobs["answers"] = (
+        "generate",
+        CONFIG,
+        toys.settings(root, *ANSWERING, f"generate.output={root}/two.jsonl"),
+    )
+    jobs["stock"] = ("distill", stock_config(root / "stock", toys), [*SGD, SHARDED, "max_steps=2"])
     wide = Toys(write_toy(root / "wide", hidden_size=256, intermediate_size=256, head_dim=128), toys.teacher)
-    jobs["qdora"] = ("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA])
+    jobs["qdora"] = ("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA, SHARDED])
     # Every other job runs after this crash, so each test also shows that a crash fails only its own job.
     return Launch(root, *on_two_ranks({"crash": ("crash",)} | jobs, root))
 
@@ -181,6 +213,25 @@ def test_equals_one_rank_with_twice_the_batch(ran, run, name):
     assert together.column("tokens") == alone.column("tokens")
     assert together.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
     torch.testing.assert_close(together.validations, alone.validations, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("name", "rows"), list(zip(ALIGNED, (7, 1), strict=True)))
+def test_a_teacher_with_another_tokenizer_teaches_as_on_one_rank(ran, run, name, rows):
+    alone = run(
+        *ALIGNED[name], f"data={ran.root / f'{rows}.jsonl'}", f"teacher={ran.root / 'other'}", "batch_size=2"
+    )
+    together = getattr(ran, name)
+    assert together.column("kd_loss") == pytest.approx(alone.column("kd_loss"), rel=1e-5)
+    assert together.column("aligned") == alone.column("aligned")
+    assert_same_weights(alone, together, 1e-5)
+
+
+@pytest.mark.parametrize("name", REPLICATED)
+def test_replicating_frozen_weights_changes_no_result(ran, name):
+    replicated, sharded = getattr(ran, name), getattr(ran, REPLICATED[name])
+    assert "Each rank holds all frozen weights" in ran.said
+    assert replicated.column("loss") == pytest.approx(sharded.column("loss"), rel=1e-6)
+    assert_same_weights(replicated, sharded, 1e-6)
 
 
 @pytest.mark.parametrize("name", QUANTIZED_IN_HALF)
@@ -256,7 +307,16 @@ def test_evaluation_equals_that_of_one_rank(ran, toys):
     evaluate(load_config(CONFIG, toys.settings(ran.lora.folder, *LIKE_ONE_RANK["lora"])))
     alone = json.loads(file.read_text())
     torch.testing.assert_close(together["scores"], alone["scores"], rtol=1e-5, atol=1e-7)
+    assert together["answers"] == alone["answers"]
     assert together["generations"] == alone["generations"]
+
+
+def test_the_teachers_answers_equal_those_of_one_rank(ran, toys):
+    ran.check("answers")
+    generate(
+        load_config(CONFIG, toys.settings(ran.root, *ANSWERING, f"generate.output={ran.root}/one.jsonl"))
+    )
+    assert (ran.root / "two.jsonl").read_text() == (ran.root / "one.jsonl").read_text()
 
 
 def test_stock_builders_and_checkpointers_shard(ran, toys, tmp_path):

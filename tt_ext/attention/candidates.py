@@ -1,4 +1,4 @@
-"""The attention back ends to try, in order from the fastest to the one that always works."""
+"""The attention back ends to try, in order of preference. The last one always works."""
 
 import functools
 from dataclasses import dataclass, field
@@ -85,6 +85,8 @@ def candidates(spec: AttentionSpec, gpu: GpuInfo | None, settings: AttentionConf
     ]
     if settings.backend != "auto":
         return [candidate for candidate in backends if candidate.kind == settings.backend]
+    if spec.soft_cap is not None or spec.has_sinks:  # varlen would hand these to SDPA.
+        backends = [candidate for candidate in backends if candidate.kind != "varlen"]
     return [SDPA] if gpu is None else backends
 
 

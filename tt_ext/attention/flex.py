@@ -1,35 +1,35 @@
-"""Flex attention over packed documents, with explicit tile sizes and a bounded number of recompiles."""
+"""Flex attention over packed documents, with explicit tile sizes. One compiled kernel serves all lengths."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.bounds import BLOCK_SIZE, BlockTables
+from tt_ext.attention.packed import KernelAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions, share_beside_sinks
 from tt_ext.attention.tiles import KernelOptions
 from tt_ext.compat.pytorch import allow_recompiles
 
-_BLOCK_SIZE = 128
-_MIN_PADDED_LENGTH = 512
 
-
-class FlexAttention(PackedAttention):
-    """Casts its inputs to `dtype`, because the tile sizes in `options` were chosen for that dtype."""
+class FlexAttention(KernelAttention):
+    """In a compiled layer the kernel joins the layer's graph. Otherwise it is compiled on its own."""
 
     def __init__(
         self, lengths: Sequence[int], dtype: torch.dtype, options: KernelOptions, autotune: bool
     ) -> None:
-        super().__init__(lengths)
-        self.dtype, self.options, self.autotune = dtype, options, autotune
-        self._masks: dict[int | None, BlockMask] = {}  # One for each window size, shared by all layers.
+        super().__init__(lengths, dtype)
+        self.options, self.autotune = options, autotune
+        self._tables: dict[int | None, BlockTables] = {}  # by window
 
-    @torch.compiler.disable
+    def prepare(self, device: torch.device, window: int | None) -> None:
+        self.bounds = self.bounds.to(device)
+        self._tables[window] = self.bounds.block_tables(window)
+
     def attend(
         self,
         q: Tensor,
@@ -41,60 +41,47 @@ class FlexAttention(PackedAttention):
     ) -> Tensor:
         # flex_attention has no dropout, and on the CPU it does not return the logsumexp that sinks need.
         if dropout or (scores.sinks is not None and not q.is_cuda):
-            return super().attend(q, k, v, dropout, window, scores)
-        length = q.shape[2]
-        padded = padded_length(length)
-        if window not in self._masks:
-            self._masks[window] = block_mask(self.lengths, padded, window, q.device)
-        # Make the inputs contiguous, since different strides would trigger a recompile.
-        inputs = [F.pad(x.to(self.dtype), (0, 0, 0, padded - length)).contiguous() for x in (q, k, v)]
-        out = compiled_kernel(self.autotune)(*inputs, self._masks[window], self.options, scores)
-        return out[:, :, :length].to(v.dtype)
+            return self.attend_any_shape(q, k, v, dropout, window, scores)
+        inputs = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
+        window = _constant(window)
+        # Max-autotune is a setting of a whole graph, so that kernel keeps a graph of its own.
+        if torch.compiler.is_compiling() and window in self._tables and not self.autotune:
+            return kernel(*inputs, self._tables[window], self.options, scores).to(v.dtype)
+        return self._attend_in_own_graph(*inputs, window, scores).to(v.dtype)
 
-    def for_any_shape(self) -> PackedAttention:
-        return PackedAttention(self.lengths)
+    @torch.compiler.disable
+    def _attend_in_own_graph(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, scores: ScoreOptions
+    ) -> Tensor:
+        self.prepare(q.device, window)
+        # Past the recompile limit, torch would run flex unfused, in quadratic memory; `fullgraph` raises instead.
+        # torch's config is thread-local, so the limit is raised in whichever thread runs the kernel.
+        allow_recompiles(256)
+        return compiled_kernel(self.autotune)(q, k, v, self._tables[window], self.options, scores)
 
 
-def padded_length(length: int) -> int:
-    """The next power of two, so that any mix of lengths needs only a few compiles."""
-    return max(_MIN_PADDED_LENGTH, 1 << (length - 1).bit_length())
-
-
-def block_mask(lengths: Sequence[int], padded: int, window: int | None, device: torch.device) -> BlockMask:
-    """Builds the mask from each query's first visible key. `create_block_mask` would test every token pair."""
-    # A padding token's first visible key is itself, so it attends to nothing else.
-    first = np.arange(padded, dtype=np.int32)
-    first[: sum(lengths)] = np.repeat(np.cumsum(lengths) - lengths, lengths)
-    if window is not None:
-        first = np.maximum(first, np.arange(padded, dtype=np.int32) - window + 1)
-    # Classify each pair of a query block and a key block. The kernel skips masking where all keys are visible.
-    starts = np.arange(0, padded, _BLOCK_SIZE)
-    queries, keys = starts[:, None], starts[None]
-    any_visible = (keys <= queries) & (keys + _BLOCK_SIZE > first[queries])
-    all_visible = (keys < queries) & (keys >= first[queries + _BLOCK_SIZE - 1])
-    first_key = torch.from_numpy(first).to(device)
+def block_mask(tables: BlockTables, length: int) -> BlockMask:
+    first_key = tables.first_key
 
     def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key >= first_key[query]) & (key <= query)
 
-    lists = [*_block_lists(any_visible & ~all_visible), *_block_lists(all_visible)]
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=_BLOCK_SIZE, mask_mod=is_visible).to(device)  # type: ignore[misc, arg-type]
-
-
-def _block_lists(blocks: np.ndarray) -> list[Tensor]:
-    """From a boolean [query blocks, key blocks] matrix to BlockMask's `kv_num_blocks` and `kv_indices`."""
-    counts, columns = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-    return [torch.from_numpy(x.astype(np.int32))[None, None] for x in (counts, columns)]
+    blocks: dict[str, Any] = tables.by_name
+    return BlockMask((length, length), BLOCK_SIZE=(BLOCK_SIZE, BLOCK_SIZE), mask_mod=is_visible, **blocks)
 
 
 def kernel(
-    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, options: KernelOptions, scores: ScoreOptions = PLAIN
+    q: Tensor, k: Tensor, v: Tensor, tables: BlockTables, options: KernelOptions, scores: ScoreOptions = PLAIN
 ) -> Tensor:
-    scale, soft_cap, sinks = scores
+    soft_cap, sinks = _constant(scores.soft_cap), scores.sinks
+    options = {name: _constant(value) for name, value in options.items()}
+    if "BACKEND" not in options:
+        # Under 128 tokens torch would switch to its decoding kernel, for which the tiles were not probed.
+        options["FORCE_USE_FLEX_ATTENTION"] = True
     settings: dict[str, Any] = {
-        "block_mask": mask,
-        "scale": scale,
-        "enable_gqa": k.shape[1] != q.shape[1],
+        "block_mask": block_mask(tables, q.shape[2]),
+        "scale": _constant(q.shape[-1]) ** -0.5 if scores.scale is None else _constant(scores.scale),
+        "enable_gqa": _constant(k.shape[1]) != _constant(q.shape[1]),
         "kernel_options": options,
     }
     if soft_cap is not None:
@@ -108,9 +95,12 @@ def kernel(
     return (out * share_beside_sinks(aux.lse, sinks)).to(out.dtype)
 
 
+def _constant(value: Any) -> Any:
+    """With dynamic shapes torch.compile makes every number symbolic, but the kernel needs these as constants."""
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
 @functools.cache
 def compiled_kernel(autotune: bool) -> Callable[..., Tensor]:
-    # Past the recompile limit, torch would run flex unfused, in quadratic memory. `fullgraph` raises instead.
-    allow_recompiles(256)
     mode = "max-autotune-no-cudagraphs" if autotune else None
-    return torch.compile(kernel, dynamic=False, fullgraph=True, mode=mode)
+    return torch.compile(kernel, dynamic=True, fullgraph=True, mode=mode)

@@ -3,26 +3,27 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
-
-_EXPLICIT_QUERIES = 512
+from tt_ext.attention.bounds import DocumentBounds
+from tt_ext.attention.scores import PLAIN, ScoreOptions
+from tt_ext.attention.sdpa import causal_attention, packed_sdpa
 
 
 class PackedAttention:
     """The document lengths of one packed sequence, and the attention over them. Layers get it as their `mask`.
 
     This class runs causal SDPA on each document. Other back ends subclass it, so models need no code for them.
+    `attend` is traced into a compiled layer's graph. There it must read `bounds`, and never `lengths`.
     """
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self.lengths = list(lengths)
+        self.bounds = DocumentBounds(lengths)
 
-    # If it were traced, this loop would recompile for every new set of lengths.
-    @torch.compiler.disable
+    def prepare(self, device: torch.device, window: int | None) -> None:
+        """Builds what `attend` needs for this window. A model calls it outside its compiled layers."""
+
     def attend(
         self,
         q: Tensor,
@@ -33,16 +34,43 @@ class PackedAttention:
         scores: ScoreOptions = PLAIN,
     ) -> Tensor:
         """q: [b, heads, s, d]; k and v: [b, heads or kv_heads, s, d]; returns q's shape."""
-        # The backward of `split` is one `cat`. That of each slice would allocate a full-length tensor of zeros.
-        documents = zip(*(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True)
-        outputs = [
-            causal_attention(q, k, v, dropout, window, scores).transpose(1, 2) for q, k, v in documents
-        ]
-        return torch.cat(outputs, dim=1).transpose(1, 2)
+        return _sdpa_by_document(self, q, k, v, dropout, window, scores)
 
-    def for_any_shape(self) -> "PackedAttention":
-        """The same attention without a kernel that was chosen for one head_dim."""
-        return self
+    def attend_any_shape(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
+    ) -> Tensor:
+        """As `attend`, but without a kernel that was chosen for one head_dim."""
+        return self.attend(q, k, v, dropout, window, scores)
+
+
+class KernelAttention(PackedAttention):
+    """A back end whose kernel was probed for one dtype and head_dim. It casts its inputs to that dtype."""
+
+    def __init__(self, lengths: Sequence[int], dtype: torch.dtype) -> None:
+        super().__init__(lengths)
+        self.dtype = dtype
+
+    def attend_any_shape(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
+    ) -> Tensor:
+        return _sdpa_by_document(self, q, k, v, dropout, window, scores)
+
+
+def _sdpa_by_document(
+    packed: PackedAttention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float,
+    window: int | None,
+    scores: ScoreOptions,
+) -> Tensor:
+    if torch.compiler.is_compiling():
+        return packed_sdpa(q, k, v, packed.bounds.host_cu_seqlens, dropout, window, scores)
+    # The backward of `split` is one `cat`. That of each slice would allocate a full-length tensor of zeros.
+    documents = zip(*(x.split(packed.lengths, dim=2) for x in (q, k, v)), strict=True)
+    outputs = [causal_attention(q, k, v, dropout, window, scores).transpose(1, 2) for q, k, v in documents]
+    return torch.cat(outputs, dim=1).transpose(1, 2)
 
 
 class SharedPrefix(PackedAttention):
@@ -56,7 +84,9 @@ class SharedPrefix(PackedAttention):
         super().__init__(by_document.lengths)
         self.by_document, self.expand_index, self.unique_index = by_document, expand_index, unique_index
 
-    @torch.compiler.disable
+    def prepare(self, device: torch.device, window: int | None) -> None:
+        self.by_document.prepare(device, window)
+
     def attend(
         self,
         q: Tensor,
@@ -69,8 +99,12 @@ class SharedPrefix(PackedAttention):
         q, k, v = (_select_tokens(x, self.expand_index) for x in (q, k, v))
         return _select_tokens(self.by_document.attend(q, k, v, dropout, window, scores), self.unique_index)
 
-    def for_any_shape(self) -> PackedAttention:
-        return SharedPrefix(self.by_document.for_any_shape(), self.expand_index, self.unique_index)
+    def attend_any_shape(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
+    ) -> Tensor:
+        q, k, v = (_select_tokens(x, self.expand_index) for x in (q, k, v))
+        out = self.by_document.attend_any_shape(q, k, v, dropout, window, scores)
+        return _select_tokens(out, self.unique_index)
 
 
 def _select_tokens(x: Tensor, index: Tensor) -> Tensor:
@@ -79,70 +113,3 @@ def _select_tokens(x: Tensor, index: Tensor) -> Tensor:
 
 AttentionFactory = Callable[[Sequence[int]], PackedAttention]
 """Builds a packed sequence's `PackedAttention` from its document lengths."""
-
-
-def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions = PLAIN
-) -> Tensor:
-    if not scores.fits_sdpa:
-        return _explicit_in_blocks(q, k, v, dropout, window, scores)
-    length = q.shape[2]
-    if window is None or length <= window:
-        return sdpa(q, k, v, dropout, None, scores.scale)
-    # Sliding window: process `window` queries at a time, so that the mask is at most [window, 2 * window].
-    blocks = []
-    for start in range(0, length, window):
-        queries, keys = slice(start, start + window), slice(max(0, start - window + 1), start + window)
-        positions = torch.arange(length, device=q.device)
-        distance = positions[queries, None] - positions[None, keys]
-        mask = (distance >= 0) & (distance < window)
-        blocks.append(sdpa(q[:, :, queries], k[:, :, keys], v[:, :, keys], dropout, mask, scores.scale))
-    return torch.cat(blocks, dim=2)
-
-
-def _explicit_in_blocks(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
-) -> Tensor:
-    """Each block's scores are computed again in the backward pass, so memory stays linear in the length."""
-    length = q.shape[2]
-    reach, positions = window or length, torch.arange(length, device=q.device)
-
-    def attend_block(q: Tensor, k: Tensor, v: Tensor, queries: slice, keys: slice) -> Tensor:
-        distance = positions[queries, None] - positions[None, keys]
-        visible = (distance >= 0) & (distance < reach)
-        return explicit_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, dropout, scores)
-
-    blocks = []
-    for start in range(0, length, _EXPLICIT_QUERIES):
-        stop = start + _EXPLICIT_QUERIES
-        inputs = (q, k, v, slice(start, stop), slice(max(0, start - reach + 1), stop))
-        is_recorded = torch.is_grad_enabled()
-        blocks.append(
-            checkpoint(attend_block, *inputs, use_reentrant=False) if is_recorded else attend_block(*inputs)
-        )
-    return torch.cat(blocks, dim=2)
-
-
-def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None, scale: float | None = None
-) -> Tensor:
-    """Causal if there is no mask."""
-    if k.shape[1] < q.shape[1] and q.is_cuda:
-        # With GQA, SDPA falls back to its quadratic-memory math kernel wherever flash attention cannot run.
-        k, v = repeat_key_heads(q, k, v)
-    return F.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=mask,
-        dropout_p=dropout,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=k.shape[1] < q.shape[1],
-    )
-
-
-def repeat_key_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Repeats the heads of k and v to match the number of query heads."""
-    group = q.shape[1] // k.shape[1]
-    return k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)

@@ -1,7 +1,10 @@
-"""Runs a back end on the real device, forward and backward, and compares it with fp32 SDPA."""
+"""Runs a back end on the real device, forward and backward: to compare it with fp32 SDPA, and to time it."""
 
+import functools
+import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,11 +12,15 @@ from torch import Tensor
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.scores import ScoreOptions
-from tt_ext.compat.pytorch import kernel_limit_errors
+from tt_ext.attention.sdpa import without_cudnn_attention
+from tt_ext.compat.pytorch import allow_recompiles, kernel_limit_errors
 from tt_ext.errors import first_line
 
 # These span several 128-token blocks, end inside them, and include a document of one token.
 _LENGTHS = (129, 1, 300, 37)
+# A micro-batch of chats: many short documents, and a few long ones.
+_TIMED_LENGTHS = (2900, 1700, *[900] * 4, *[450] * 12, *[170] * 16)
+_TIMED_PASSES = 5
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.01, torch.float32: 0.01}  # fp32 may run as TF32
 # Inductor loses the type of errors from its launcher and compile workers, so those are matched by message.
 _KERNEL_LIMIT_MESSAGE = re.compile(
@@ -23,19 +30,13 @@ _KERNEL_LIMIT_MESSAGE = re.compile(
 )
 
 
-def probe(backend: AttentionFactory, spec: AttentionSpec, device: torch.device) -> str | None:
+def probe(
+    backend: AttentionFactory, spec: AttentionSpec, device: torch.device, compiled: bool = False
+) -> str | None:
     """Returns why the back end cannot be used, or None if it can. Unrelated errors, such as OOM, propagate."""
-    generator = torch.Generator().manual_seed(0)
-    *inputs, grad_output = (
-        torch.randn(1, count, sum(_LENGTHS), spec.head_dim, generator=generator, device="cpu").to(
-            device, spec.dtype
-        )
-        for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads, spec.num_heads)
-    )
-    expected = list(
-        _forward_then_backward(PackedAttention, [x.float() for x in inputs], grad_output.float(), spec)
-    )
-    found = _forward_then_backward(backend, inputs, grad_output, spec)
+    tensors = _random_tensors(sum(_LENGTHS), spec, device)
+    expected = list(_forward_then_backward(PackedAttention(_LENGTHS), [x.float() for x in tensors], spec))
+    found = _forward_then_backward(backend(_LENGTHS), tensors, spec, compiled)
     for direction, references in zip(("forward", "backward"), expected, strict=False):
         try:
             results = next(found)
@@ -50,17 +51,58 @@ def probe(backend: AttentionFactory, spec: AttentionSpec, device: torch.device) 
     return None
 
 
+def seconds_per_pass(
+    backend: AttentionFactory, spec: AttentionSpec, device: torch.device, compiled: bool = False
+) -> float:
+    """The best time of a forward pass, with its backward pass if the model is trained."""
+    attention, tensors = backend(_TIMED_LENGTHS), _random_tensors(sum(_TIMED_LENGTHS), spec, device)
+    times = []
+    for _ in range(1 + _TIMED_PASSES):  # The first one may compile.
+        started = time.perf_counter()
+        list(_forward_then_backward(attention, tensors, spec, compiled))
+        torch.get_device_module(device).synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def _random_tensors(length: int, spec: AttentionSpec, device: torch.device) -> list[Tensor]:
+    """q, k, v and the output's gradient. They are stored by token, as a model's are."""
+    generator = torch.Generator(device).manual_seed(0)
+    return [
+        torch.randn(1, length, heads, spec.head_dim, generator=generator, device=device)
+        .to(spec.dtype)
+        .transpose(1, 2)
+        for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads, spec.num_heads)
+    ]
+
+
 def _forward_then_backward(
-    backend: AttentionFactory, inputs: list[Tensor], grad_output: Tensor, spec: AttentionSpec
+    attention: PackedAttention, tensors: list[Tensor], spec: AttentionSpec, compiled: bool = False
 ) -> Iterator[list[Tensor]]:
     """Yields the output and then the gradients, so that the caller can tell which pass failed."""
-    q, k, v = (x.detach().requires_grad_(spec.backward) for x in inputs)
+    q, k, v = (x.detach().requires_grad_(spec.backward) for x in tensors[:3])
     sinks = torch.linspace(-1, 3, spec.num_heads, device=q.device) if spec.has_sinks else None
-    with torch.set_grad_enabled(spec.backward):
-        out = backend(_LENGTHS).attend(q, k, v, 0.0, spec.window, ScoreOptions(None, spec.soft_cap, sinks))
+    attend: Callable[..., Tensor] = _attend
+    if compiled:
+        attention.prepare(q.device, spec.window)
+        allow_recompiles(256)
+        attend = _compiled_attend(os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))
+    with torch.set_grad_enabled(spec.backward), without_cudnn_attention():
+        out = attend(attention, q, k, v, spec.window, ScoreOptions(None, spec.soft_cap, sinks))
     yield [out.detach()]
     if spec.backward:
-        yield list(torch.autograd.grad(out, (q, k, v), grad_output))
+        yield list(torch.autograd.grad(out, (q, k, v), tensors[3]))
+
+
+def _attend(
+    attention: PackedAttention, q: Tensor, k: Tensor, v: Tensor, window: int | None, scores: ScoreOptions
+) -> Tensor:
+    return attention.attend(q, k, v, 0.0, window, scores)
+
+
+@functools.cache
+def _compiled_attend(backend: str) -> Callable[..., Tensor]:
+    return torch.compile(_attend, backend=backend, dynamic=True)
 
 
 def kernel_limit(error: BaseException) -> str | None:

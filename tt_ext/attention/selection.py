@@ -1,6 +1,5 @@
-"""Selects the first attention back end that passes the probe, and caches that choice on disk."""
+"""Selects the fastest attention back end that passes the probe, and caches that choice on disk."""
 
-import dataclasses
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +9,14 @@ import torch
 import xxhash
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate, candidates
-from tt_ext.attention.probe import probe
+from tt_ext.attention.probe import probe, seconds_per_pass
 from tt_ext.config.schema import AttentionConfig
-from tt_ext.errors import UserError
+from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files
 from tt_ext.utils.device import gpu_info, versions
+
+_CACHE_VERSION = 2
+_MIN_GAIN = 0.05  # A later candidate must be this much faster, so that noise does not decide.
 
 
 @dataclass(frozen=True)
@@ -35,42 +37,123 @@ class NoUsableBackend(UserError):
         return type(self), (self.backend, self.failures)  # Errors are pickled on their way to other ranks.
 
 
-def choose(spec: AttentionSpec, device: torch.device, settings: AttentionConfig) -> Choice:
-    """Uses no collectives, so ranks with different GPUs each choose for themselves."""
+def choose(
+    spec: AttentionSpec,
+    device: torch.device,
+    settings: AttentionConfig,
+    *,
+    compiled: bool = False,
+    by_timing: bool = True,
+    keep: str | None = None,
+) -> Choice:
+    """Uses no collectives, so ranks with different GPUs each choose for themselves.
+
+    Args:
+        compiled: whether the model's layers are compiled. Back ends are probed and timed as they will run.
+        by_timing: if False, the first candidate that passes is chosen.
+        keep: the name of an earlier run's back end. It is chosen if it passes, unless `settings` ask for another.
+    """
     gpu = gpu_info(device)
     backends = candidates(spec, gpu, settings)
     if backends == [SDPA]:
         return Choice(
             SDPA, "attention.backend asks for it" if settings.backend == "sdpa" else "this is a CPU"
         )
-    key = repr((gpu, versions(device), spec, backends))
-    file = files.cache_root() / "attention" / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
-    if cached := _load_choice(file, backends):
-        return cached
-    failures: list[str] = []
-    for candidate in backends:
-        failure = candidate.unsupported_reason(spec, gpu)
-        if failure is None and candidate != SDPA:  # SDPA is the probe's reference.
-            failure = probe(candidate.backend(spec.dtype), spec, device)
-        if failure is None:
-            passed = f"it passed the probe on {gpu.name if gpu else 'the CPU'} at head dim {spec.head_dim}"
-            choice = Choice(candidate, "; ".join(failures) or passed)
-            _save_choice(file, choice, backends)
-            return choice
-        failures.append(f"{candidate.name} failed ({failure})")
-    raise NoUsableBackend(settings.backend, "; ".join(failures))
+    search = _Search(spec, device, settings, compiled, by_timing)
+    if keep is None or settings.backend != "auto" or settings.kernel_options is not None:
+        return search.best_of(backends)
+    with suppress(NoUsableBackend):
+        kept = search.best_of([candidate for candidate in backends if candidate.name == keep])
+        return Choice(kept.candidate, "the run began with it")
+    choice = search.best_of(backends)
+    return Choice(
+        choice.candidate, f"the run's earlier back end ({keep}) cannot run here, and {choice.reason}"
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    spec: AttentionSpec
+    device: torch.device
+    settings: AttentionConfig
+    compiled: bool
+    by_timing: bool
+
+    def best_of(self, backends: list[BackendCandidate]) -> Choice:
+        machine = gpu_info(self.device), versions(self.device)
+        key = repr((_CACHE_VERSION, machine, self.spec, backends, self.compiled, self.by_timing))
+        file = files.cache_root() / "attention" / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
+        if cached := _load_choice(file, backends):
+            return cached
+        passed, failures = self._probe_all(backends)
+        if not passed:
+            raise NoUsableBackend(self.settings.backend, "; ".join(failures))
+        gpu = machine[0]
+        where = f"on {gpu.name if gpu else 'the CPU'} at head dim {self.spec.head_dim}"
+        best, reason = passed[0], f"it passed the probe {where}"
+        if len(passed) > 1:
+            best, times = self._fastest(passed)
+            reason = f"no back end was clearly faster {where} ({times})"
+        choice = Choice(best, "; ".join([*failures, reason]))
+        _save_choice(file, choice)
+        return choice
+
+    def _probe_all(self, backends: list[BackendCandidate]) -> tuple[list[BackendCandidate], list[str]]:
+        """The candidates that are worth timing, and why others failed."""
+        passed: list[BackendCandidate] = []
+        failures = []
+        for candidate in backends:
+            # The flex candidates differ only in their tiles, and each takes a compile: one that works is enough.
+            if passed and candidate.kind.startswith("flex"):
+                continue
+            if failure := self._failure(candidate, is_optional=bool(passed)):
+                failures.append(f"{candidate.name} failed ({failure})")
+                continue
+            passed.append(candidate)
+            if not self.by_timing or candidate.options is self.settings.kernel_options:
+                break
+        return passed, failures
+
+    def _failure(self, candidate: BackendCandidate, is_optional: bool) -> str | None:
+        if reason := candidate.unsupported_reason(self.spec, gpu_info(self.device)):
+            return reason
+        if candidate == SDPA and not self.compiled:  # It is the probe's reference.
+            return None
+        try:
+            return probe(candidate.backend(self.spec.dtype), self.spec, self.device, self.compiled)
+        except Exception as error:
+            # Another back end works already, so one that was only tried for its speed must not stop the run.
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            if is_optional:
+                return first_line(error)
+            if candidate != SDPA:
+                error.add_note(
+                    f"This came from the probe of {candidate.name}. attention.backend=sdpa avoids it."
+                )
+            raise
+
+    def _fastest(self, passed: list[BackendCandidate]) -> tuple[BackendCandidate, str]:
+        spec = self.spec
+        times = [
+            seconds_per_pass(one.backend(spec.dtype), spec, self.device, self.compiled) for one in passed
+        ]
+        timed = list(zip(passed, times, strict=True))
+        best = next(one for one, seconds in timed if seconds * (1 - _MIN_GAIN) <= min(times))
+        return best, ", ".join(f"{one.kind} {1000 * seconds:.2f} ms" for one, seconds in timed)
 
 
 def _load_choice(file: Path, backends: list[BackendCandidate]) -> Choice | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads(file.read_bytes())
-        return Choice(backends[record["index"]], f"{record['reason']} (cached in {file})")
+        by_name = {candidate.name: candidate for candidate in backends}
+        return Choice(by_name[record["name"]], f"{record['reason']} (cached in {file})")
     return None
 
 
-def _save_choice(file: Path, choice: Choice, backends: list[BackendCandidate]) -> None:
+def _save_choice(file: Path, choice: Choice) -> None:
     # If the cache is read-only or another rank is writing, the next run probes again.
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        record = {"index": backends.index(choice.candidate), "reason": choice.reason}
-        files.write_json(file, record | {"chosen": dataclasses.asdict(choice.candidate)})
+        record = {"format_version": _CACHE_VERSION, "name": choice.candidate.name, "reason": choice.reason}
+        files.write_json(file, record)

@@ -1,23 +1,23 @@
 """torch's variable-length flash attention. Its kernels are prebuilt, so it needs no compiler."""
 
-import itertools
-from collections.abc import Sequence
+import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from tt_ext.attention.packed import PackedAttention, repeat_key_heads
+from tt_ext.attention.packed import KernelAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions
+from tt_ext.attention.sdpa import repeat_key_heads
+
+_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
 
 
-class VarlenAttention(PackedAttention):
-    def __init__(self, lengths: Sequence[int], dtype: torch.dtype) -> None:
-        super().__init__(lengths)
-        self.dtype = dtype
-        self._cu_seqlens: Tensor | None = None
+class VarlenAttention(KernelAttention):
+    def prepare(self, device: torch.device, window: int | None) -> None:
+        self.bounds = self.bounds.to(device)
 
-    @torch.compiler.disable
     def attend(
         self,
         q: Tensor,
@@ -28,28 +28,19 @@ class VarlenAttention(PackedAttention):
         scores: ScoreOptions = PLAIN,
     ) -> Tensor:
         if dropout or not scores.fits_sdpa:  # varlen_attn has no dropout, soft cap or sinks.
-            return super().attend(q, k, v, dropout, window, scores)
-        if self._cu_seqlens is None:
-            cu_seqlens = [0, *itertools.accumulate(self.lengths)]
-            self._cu_seqlens = torch.tensor(cu_seqlens, dtype=torch.int32, device=q.device)
-        if k.shape[1] < q.shape[1]:  # In torch 2.11, varlen_attn does not support GQA.
-            k, v = repeat_key_heads(q, k, v)
-        queries, keys, values = (x[0].transpose(0, 1).to(self.dtype) for x in (q, k, v))
-        max_seqlen = max(self.lengths)
+            return self.attend_any_shape(q, k, v, dropout, window, scores)
+        if not torch.compiler.is_compiling():
+            self.prepare(q.device, window)
         # How many keys are visible to the left and to the right of a query; -1 is unlimited.
-        window_size = (-1 if window is None else window - 1, 0)
+        settings: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
+        if k.shape[1] < q.shape[1] and _SUPPORTS_GQA:
+            settings["enable_gqa"] = True
+        elif k.shape[1] < q.shape[1]:
+            k, v = repeat_key_heads(q, k, v)
+        # The projections store their outputs by token, so these are views.
+        queries, keys, values = (x.squeeze(0).transpose(0, 1).to(self.dtype).contiguous() for x in (q, k, v))
+        cu_seqlens, longest = self.bounds.cu_seqlens, self.bounds.max_seqlen
         out = varlen_attn(
-            queries,
-            keys,
-            values,
-            self._cu_seqlens,
-            self._cu_seqlens,
-            max_seqlen,
-            max_seqlen,
-            scale=scores.scale,
-            window_size=window_size,
+            queries, keys, values, cu_seqlens, cu_seqlens, longest, longest, scale=scores.scale, **settings
         )
-        return out.transpose(0, 1)[None].to(v.dtype)  # type: ignore[union-attr]
-
-    def for_any_shape(self) -> PackedAttention:
-        return PackedAttention(self.lengths)
+        return out[None].transpose(1, 2).to(v.dtype)  # type: ignore[call-overload]

@@ -16,7 +16,7 @@ from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
 _MUST_MATCH = {
-    "data": "the data, or how it is tokenised, packed or held out,",
+    "data": "the data, its teacher_prompt, or how it is tokenised, packed or held out,",
     "shuffle": "shuffle",
     "seed": "seed",
     "optimizer": "optimizer._component_",
@@ -69,7 +69,7 @@ class ResumePoint:
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(
-            f"Cannot resume from {self.path}: {cause}. "
+            f"Cannot use the checkpoint {self.path}: {cause}. "
             "Put it back as it was (run.json has that config), or start anew in another output_dir."
         )
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
@@ -17,6 +16,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints, cause_of, tensors_to_store
 from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
 from tt_ext.distributed import shards
+from tt_ext.distributed.world import gloo_group
 from tt_ext.utils import files
 from tt_ext.utils.tensors import is_finite
 
@@ -35,8 +35,7 @@ class CheckpointWriter:
         self.world = world = checkpoints.world
         if world.mesh is not None:
             # A process group of its own: its collectives interleave with those of the training thread.
-            group: Any = dist.new_group(backend="gloo")
-            self.world = replace(world, cpu_group=group)
+            self.world = replace(world, cpu_group=gloo_group("checkpoints"))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchtune.modules.attention_utils import create_block_causal_mask
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate
-from tt_ext.attention.packed import repeat_key_heads
+from tt_ext.attention.sdpa import repeat_key_heads
 from tt_ext.attention.selection import NoUsableBackend, choose
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.distributed.world import pick_device

@@ -25,13 +25,15 @@ def cache_teacher(config: Config) -> None:
         run = build_run(config, world, CACHING, scratch=folder)
         builder = CacheBuilder(
             run.config,
-            run.models["teacher"],
-            run.data.everything,
+            run.teacher,
+            run.data.everything.for_teacher(),
             run.vocab.num_real_tokens,
             world,
             run.data.labels_version,
         )
-        missing = builder.plan(run.tokenizer)
+        missing = builder.plan(
+            getattr(run.teacher, "tokenizer", run.tokenizer)
+        )  # An aligned teacher has its own.
         if any(world.gather(builder.needs_teacher(missing))):
             run.teacher.load(run.load_options("teacher"))
             builder.build(

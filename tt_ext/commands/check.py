@@ -12,6 +12,8 @@ from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
 from tt_ext.distributed.world import World, pick_device
 from tt_ext.errors import UserError
+from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
+from tt_ext.training.preflight.alignment import report_probability
 from tt_ext.training.preflight.findings import Finding, run_check
 from tt_ext.training.preflight.purposes import CHECKING
 from tt_ext.training.setup import build_run
@@ -67,7 +69,8 @@ def _run_checks(
     report(run_check("config", check_config))
     if config is None:
         for later in ("device", *CHECKING.checks, "memory"):
-            report(Finding(later, skipped_for="config"))
+            if later != "server":  # Only a config with a teacher_url has that check.
+                report(Finding(later, skipped_for="config"))
         return
     report(device_finding := run_check("device", check_device))
 
@@ -76,7 +79,10 @@ def _run_checks(
         report(Finding(finding.name, skipped_for="device") if is_on_wrong_device else finding)
 
     with suppress(UserError):  # The error only repeats the failures, which are reported already.
-        build_run(config, World(device), CHECKING, report=report_preflight)
+        run = build_run(config, World(device), CHECKING, report=report_preflight)
+        if isinstance(teacher := run.teacher, AlignedTeacher):
+            options, corpus = run.load_options("teacher"), run.data.train.corpus
+            report(run_check("alignment", lambda: report_probability(teacher, corpus, options, run.mode)))
     report(run_check("memory", lambda: _check_memory(config, ranks)))
 
 

@@ -10,22 +10,33 @@ from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.config.loading import config_from_values
 from tt_ext.config.schema import Config
+from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
+from tt_ext.report.model_card import write_model_card
 from tt_ext.report.outcome import best_validation
 from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.teacher.build import build_teacher
+from tt_ext.training.preflight.findings import Finding, log_or_raise
 from tt_ext.training.preflight.purposes import Purpose, Recorded
 from tt_ext.training.preflight.tokens import checked_tokenizer
-from tt_ext.training.setup import build_run
+from tt_ext.training.setup import Run, build_run
 from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
-# The teacher is never loaded, but a student with no chat template uses the teacher's.
 _EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
 _SETTINGS = (
     *("model", "checkpointer", "tokenizer", "export_dtype"),
-    *("teacher_model", "teacher_checkpointer", "teacher_cache", "kd_loss", "kd_ratio"),
+    *(
+        "teacher_model",
+        "teacher_checkpointer",
+        "teacher_cache",
+        "teacher_url",
+        "teacher_alignment",
+        "kd_ratio",
+    ),
 )
 
 
@@ -35,6 +46,8 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Choose a new or empty folder for --to.")
+    if target.resolve() == Path.cwd():  # It would be replaced, and leave the shell in a deleted folder.
+        raise UserError("--to is the current folder. Name a new one, as in --to my_model.")
     record, world = files.read_versioned(folder / "run.json", RUN_FORMAT_VERSION), World(torch.device("cpu"))
     checkpoints = Checkpoints(folder, world)
     number = _choose_step(step, checkpoints, record)
@@ -44,9 +57,11 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         )
     point = ResumePoint(checkpoints.path(number), checkpoints.state(number))
 
-    with files.atomic_folder(target, "Free some space, or choose another folder.") as draft:
-        run = build_run(_config_of(record, overrides, draft), world, _EXPORT, Recorded.of(point))
-        tokenizer, _ = checked_tokenizer(run.config, run.student, run.teacher)
+    with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
+        config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
+        alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
+        run = build_run(alone, world, _EXPORT, Recorded.of(point), report=_log_unless_loss)
+        tokenizer = _tokenizer_of(run, config, has_chats)
         run.student.load(run.load_options("student"))
         trainable = run.student.trainable()
         shapes = {name: list(parameter.shape) for name, parameter in trainable.items()}
@@ -57,12 +72,30 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         }
         point.check_same_run(student)
         checkpoints.load(number, trainable, optimizer=None)
-        model_folder = run.student.export(draft, tokenizer, record["data"]["chats"] > 0, world)[0]
+        exported = run.student.export(draft, tokenizer, has_chats, world)
+        for written in exported:
+            write_model_card(written, folder, number)
+        model_folder = exported[0]
         # adapter/ stays beside the merged model's files.
         for file in list(model_folder.iterdir()):
             file.rename(draft / file.name)
         model_folder.rmdir()
     logger.info(f"The student of step {number} is in {target}")
+
+
+def _log_unless_loss(finding: Finding) -> None:
+    """The loss that is built here is never used, and is not the run's."""
+    if finding.name != "loss":
+        log_or_raise(finding)
+
+
+def _tokenizer_of(run: Run, config: Config, has_chats: bool) -> Tokenizer:
+    """The teacher may be on another machine by now, so it is looked up only if it decided the chat template."""
+    tokenizer, _ = checked_tokenizer(run.config, run.student, run.teacher)
+    if has_chats and isinstance(tokenizer, HFTokenizer) and tokenizer.template is None:
+        teacher = build_teacher(config, run.student, run.compute_dtype, None)
+        tokenizer, _ = checked_tokenizer(config, run.student, teacher)
+    return tokenizer
 
 
 def _choose_step(step: str, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
@@ -73,10 +106,10 @@ def _choose_step(step: str, checkpoints: Checkpoints, record: dict[str, Any]) ->
         number = steps[-1]
     elif step == "best":
         # A run that is still going, or was killed, has recorded no outcome.
-        lines = [
-            x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x and x["step"] in steps
-        ]
-        best = best_validation(lines)
+        lines = [x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x]
+        # Losses from before a change of the objective cannot be compared with later ones.
+        start = max((index for index, x in enumerate(lines) if x.get("new_baseline")), default=0)
+        best = best_validation([x for x in lines[start:] if x["step"] in steps])
         number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
         if not number:
             raise UserError(

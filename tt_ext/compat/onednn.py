@@ -51,9 +51,10 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_2d, grad_weight = grad_output.flatten(0, -2), None
         if x is not None:
-            # The first operand is copied to transpose it, so the smaller one goes first.
+            # The first operand is copied to transpose it. Putting `x` there also copies the result, so it pays
+            # only for a narrow input, such as that of LoRA's second matrix.
             x = x.flatten(0, -2)
-            is_wide = grad_2d.shape[1] > x.shape[1]
-            grad_weight = _linear(x.T, grad_2d.T).T.contiguous() if is_wide else _linear(grad_2d.T, x.T)
+            is_narrow = x.shape[1] < grad_2d.shape[1] and 4 * x.shape[1] <= len(x)
+            grad_weight = _linear(x.T, grad_2d.T).T.contiguous() if is_narrow else _linear(grad_2d.T, x.T)
         grad_x = None if weight is None else _linear(grad_output, weight.T)
         return grad_x, grad_weight, grad_2d.sum(0) if ctx.needs_input_grad[2] else None

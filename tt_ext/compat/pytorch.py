@@ -1,6 +1,8 @@
 """Private names of torch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,11 @@ def multiply_(tensors: list[Tensor], factor: float) -> None:
 def allow_recompiles(count: int) -> None:
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, count)
+
+
+def specializing_floats() -> AbstractContextManager[Any]:
+    """Whatever is compiled inside it takes Python floats as constants, even with dynamic shapes."""
+    return torch._dynamo.config.patch(specialize_float=True)
 
 
 def watch_compiles(on_start: Callable[[object], None], on_end: Callable[[object], None]) -> None:

@@ -1,9 +1,12 @@
 """Private names of torchtune 0.6.1, and of the data sets that it wraps."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torchtune
 from torch import Tensor, nn
+from torchtune._recipe_registry import get_all_recipes
 from torchtune.config._errors import InstantiationError
 from torchtune.config._utils import _get_component_from_path
 from torchtune.training._distributed import _gather_nf4_tensor
@@ -17,6 +20,14 @@ def find_component(path: str) -> Any:
         raise LookupError(" ".join(str(error).splitlines())) from error
 
 
+def stock_configs() -> dict[str, Path]:
+    """The configs that `tune ls` lists."""
+    folder = Path(torchtune.__file__).parent.parent / "recipes" / "configs"
+    return {
+        config.name: folder / config.file_path for recipe in get_all_recipes() for config in recipe.configs
+    }
+
+
 def wrap_attention_call(attention: nn.Module, wrap: Callable[[Any], Any]) -> None:
     """Replace the function that a `MultiHeadAttention` hands q, k and v to."""
     attention._attention_call = wrap(attention._attention_call)
@@ -25,6 +36,11 @@ def wrap_attention_call(attention: nn.Module, wrap: Callable[[Any], Any]) -> Non
 def dataset_fingerprint(dataset: object) -> str | None:
     """The Hugging Face fingerprint of the data behind one of torchtune's data sets; None for any other kind."""
     return arrow_fingerprint(getattr(dataset, "_data", None))
+
+
+def dataset_columns(dataset: object) -> list[str]:
+    """The columns of the data behind one of torchtune's data sets; empty for any other kind."""
+    return list(getattr(getattr(dataset, "_data", None), "column_names", None) or ())
 
 
 def arrow_fingerprint(table: object) -> str | None:

@@ -1,6 +1,7 @@
 """`_component_` blocks: validated against the signature of the component, then instantiated."""
 
 import copy
+import importlib.util
 import inspect
 import sys
 import typing
@@ -15,6 +16,13 @@ from tt_ext.errors import UserError, first_line, suggest
 # The arguments that the recipe passes itself: the number of positional ones, and the names of the others.
 _POSITIONAL_FROM_RECIPE = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}
 _KEYWORDS_FROM_RECIPE = {"lr_scheduler": {"num_training_steps", "last_epoch"}}
+# torchtune's loggers import these only when they are built, after the weights have loaded.
+_LOGGER_PACKAGES = {
+    "WandBLogger": "wandb",
+    "TensorBoardLogger": "tensorboard",
+    "CometLogger": "comet_ml",
+    "MLFlowLogger": "mlflow",
+}
 
 
 def resolve(key: str, block: Component) -> Any:
@@ -43,6 +51,8 @@ def check(key: str, block: Component) -> None:
     takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in found.values())
     path = block["_component_"]
     for name, value in _arguments(block).items():
+        if (key, name) == ("dataset", "weight") and name not in named:
+            continue  # Any data set may have a share of a mix. data/mixing.py checks it.
         if name not in named and not takes_kwargs:
             hint = suggest(name, named) if named else "It takes no arguments."
             raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {hint}")
@@ -52,6 +62,17 @@ def check(key: str, block: Component) -> None:
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in {*block, *_KEYWORDS_FROM_RECIPE.get(key, ())}:
             raise UserError(f"{path} needs '{key}.{name}'. Add it to the file, or pass {key}.{name}=...")
+
+
+def check_logger_package(block: Component) -> None:
+    logger_class = resolve("metric_logger", block)
+    for base in getattr(logger_class, "__mro__", ()):
+        package = _LOGGER_PACKAGES.get(base.__name__) if base.__module__.startswith("torchtune.") else None
+        if package and importlib.util.find_spec(package) is None:
+            raise UserError(
+                f"metric_logger is {block['_component_']}, but {package} is not installed. "
+                f"Run `pip install {package}`, or set metric_logger=null: metrics.jsonl is written anyway."
+            )
 
 
 def instantiate(key: str, block: Component, *leading: Any, **extra: Any) -> Any:

@@ -1,8 +1,10 @@
 """Reads a YAML file and `key=value` overrides, in torchtune's syntax."""
 
 import dataclasses
+import json
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,6 +23,9 @@ from tt_ext.utils.text_files import detect_encoding, open_text
 
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
 _KEYS = set(config_keys(Config))
+# Their values are prose or regular expressions, in which YAML would take ` #` for a comment and `: ` for a key.
+_TEXT_KEYS = {"teacher_prompt", "answer_pattern"}
+_QUOTED = re.compile(r"'([^']|'')*'" r'|"([^"\\]|\\.)*"')
 _COMPONENT_KEYS = {
     key
     for key, field in config_keys(Config).items()
@@ -33,9 +38,44 @@ _EXTERNAL_RESOLVER = re.compile(
 )
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> Config:
     """Reads and validates a config. It downloads nothing and loads no weights."""
-    return _build_config(_read(find_config(name)), overrides)
+    if isinstance(overrides, str):
+        raise UserError(f"overrides must be a list or a dict. Write [{overrides!r}].")
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={_as_override(key, value)}" for key, value in _plain(overrides).items()]
+    if not isinstance(source, Mapping):
+        return _build_config(_read(find_config(os.fspath(source))), overrides)
+    try:
+        tree = OmegaConf.create(_plain(source))
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot read the config key '{error.full_key}': {first_line(error)}.") from error
+    return _build_config(tree, overrides)
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    """A Python config with only the types that a YAML file can hold."""
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, Mapping):
+        return {name: _plain(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, key) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str | int | float | None):
+        raise UserError(
+            f"{key} is a {type(value).__name__}, but a config holds only text, numbers, lists and dicts. "
+            "Name a model or a data set by its path, and a class by `_component_`."
+        )
+    return value
+
+
+def _as_override(key: str, value: Any) -> str:
+    is_component_path = key in _COMPONENT_KEYS and isinstance(value, str)
+    return value if is_component_path else json.dumps(value, ensure_ascii=False)
 
 
 def config_from_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -128,6 +168,7 @@ def _check_needs_no_teacher(config: Config) -> None:
         "kd_ratio=0": config.kd_ratio != 0,
         "on_policy.fraction=0": config.on_policy.fraction != 0,
         "teacher_cache=null": config.teacher_cache is not None,
+        "teacher_url=null": bool(config.teacher_url),
     }
     if changes := [change for change, is_needed in needs_teacher.items() if is_needed]:
         raise UserError(
@@ -158,6 +199,8 @@ def _apply_override(tree: DictConfig, override: str) -> None:
             raise UserError(f"Cannot read the override '{override}'. Write key=value, or ~key to remove one.")
         if value in ("None", "null"):
             value = "null"
+        elif key in _TEXT_KEYS and not _QUOTED.fullmatch(value):
+            value = json.dumps(escaped(value), ensure_ascii=False)
         elif key.endswith("max_filename"):
             value = f"'{value}'"  # Quoted, so that YAML keeps the leading zeros of 00004.
         elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
@@ -187,13 +230,19 @@ def _add_default_components(tree: DictConfig) -> None:
         if isinstance(block, dict) and block.get("_component_") in (None, default["_component_"]):
             # A block that names its component keeps that component's own defaults, as in torchtune.
             tree[key] = block if block.get("_component_") else {**default, **block}
+    if isinstance(blocks := given.get("dataset"), list):
+        default = {key: value for key, value in DEFAULT_COMPONENTS["dataset"].items() if key != "source"}
+        tree.dataset = [
+            default | block if isinstance(block, dict) and "_component_" not in block else block
+            for block in blocks
+        ]
 
 
 def _check_names(tree: DictConfig, used: set[str]) -> None:
     given = _unresolved(tree)
     for key in given:
         if key not in _KEYS and key not in used:
-            raise unknown_key_error(Config, key)
+            raise unknown_key_error(Config, key, nested_keys=_nested_keys(given))
     for name, block in _SHORT_NAMES.items():
         if given.get(name) is not None and name not in used:
             raise UserError(
@@ -203,6 +252,18 @@ def _check_names(tree: DictConfig, used: set[str]) -> None:
         is_no_teacher = name == "teacher" and name in given
         if given.get(name) is None and name in _interpolated_names(tree) and not is_no_teacher:
             raise UserError(f"The config needs '{name}'. Add it to the file, or pass {name}=PATH_OR_HUB_ID")
+
+
+def _nested_keys(given: dict[str, Any]) -> Iterator[str]:
+    """The dotted keys of all blocks, those that the config sets first."""
+    blocks = {key: block for key, block in given.items() if key in _KEYS and isinstance(block, dict)}
+    yield from (f"{key}.{name}" for key, block in blocks.items() for name in block)
+    for key, block in blocks.items():
+        if "_component_" in block:
+            yield from (f"{key}.{name}" for name in components.parameters(key, block))
+    for key, field in config_keys(Config).items():
+        if dataclasses.is_dataclass(field.annotation):
+            yield from (f"{key}.{name}" for name in config_keys(field.annotation))
 
 
 def _interpolated_names(tree: DictConfig) -> set[str]:

@@ -39,7 +39,7 @@ def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tu
 
     for key in _BLOCKS:
         block = getattr(config, key)
-        if not _takes_revision(key, block) or block["source"] is None:
+        if not _takes_revision(key, block) or block["source"] is None or hub.is_gguf(block["source"]):
             continue
         is_loaded = key != "teacher_model" or not config.teacher_cache
         if hub.is_hub_model(block["source"]):

@@ -100,9 +100,45 @@ class OnPolicyConfig:
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
+class GenerateConfig:
+    output: str | None = None
+    """The JSONL file that `tune run tt_ext/generate` writes the teacher's answers to."""
+    temperature: Number = Field(default=1.0, ge=0, allow_inf_nan=False)
+    """The sampling temperature. 0 is greedy decoding."""
+    top_p: Number = Field(default=1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    max_new_tokens: int = Field(default=1024, ge=1)
+    """The longest answer to generate."""
+    samples: int = Field(default=1, ge=1)
+    """How many answers to generate for each prompt."""
+    keep_unfinished: bool = False
+    """Also write the answers that reach `max_new_tokens` without stopping."""
+    only_correct: bool = False
+    """Write only the answers that match their row's reference answer, by `answer_pattern`."""
+    batch_size: int = Field(default=64, ge=1)
+    """How many prompts each rank answers at once."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class TeacherServerConfig:
+    model: str | None = None
+    """The server's name for the teacher. It chooses among several models, and confirms a name unlike `teacher`."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Use the server's top k log-probabilities. `null` uses hidden states, or the top 20 if there are none."""
+    lookahead: int = Field(default=2, ge=1)
+    """How many later steps are requested while one trains."""
+    concurrency: int = Field(default=8, ge=1)
+    """How many requests each rank has in flight, for each URL."""
+    timeout_seconds: Number = Field(default=300, gt=0, allow_inf_nan=False)
+    """How long to wait for one reply."""
+    retry_minutes: Number = Field(default=10, ge=0, allow_inf_nan=False)
+    """How long to retry a failed request, before the run saves a checkpoint and stops."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class AttentionConfig:
     backend: Literal["auto", "flex", "flex_autotune", "varlen", "sdpa"] = "auto"
-    """`auto` takes the first back end that works on the device. See [attention](attention.md)."""
+    """`auto` takes the fastest back end that works on the device. See [attention](attention.md)."""
     kernel_options: dict[str, Any] | None = None
     """`kernel_options` for flex attention, such as tile sizes. They are tried before the built-in ones."""
 
@@ -188,6 +224,8 @@ class Config:
     [stay in fp32](student.md#precision)."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
+    fp8_matmul: Literal["teacher", "both"] | None = None
+    """Multiply the frozen weights of the teacher, or of both models, in [fp8](fp8.md)."""
     cudnn_deterministic_mode: Literal["default", "warn", "error", 0, 1, 2] | None = None
     """As in torchtune."""
     enable_activation_checkpointing: bool = False
@@ -198,6 +236,11 @@ class Config:
     """FSDP's CPU offload, as in torchtune."""
     fsdp_reshard_after_forward: bool = True
     """`False` keeps each layer unsharded after its forward pass: fewer all-gathers, more memory."""
+    frozen_weights: Literal["auto", "replicate", "shard"] = "auto"
+    """Whether each rank keeps all frozen weights, or only its shard. `auto` [replicates them if they
+    fit](speed.md#where-the-weights-live)."""
+    fsdp_shard_size: int | None = Field(default=None, ge=1)
+    """How many ranks share one copy of a model (HSDP). `null` is the ranks of one node if that fits, or else all."""
     custom_sharded_layers: list[str] | None = None
     """Accepted so that stock configs load. It has no effect."""
     low_cpu_ram: bool = False
@@ -207,6 +250,17 @@ class Config:
     guard: GuardConfig = GuardConfig()
     attention: AttentionConfig = AttentionConfig()
     on_policy: OnPolicyConfig = OnPolicyConfig()
+    generate: GenerateConfig = GenerateConfig()
+    answer_pattern: str | None = None
+    """A regular expression that extracts the final answer from a text, for [exact match](answers.md)."""
+    teacher_url: str | list[str] | None = None
+    """A llama.cpp, vLLM or SGLang server that runs `teacher`, or a list of them. See
+    [served teachers](served_teachers.md)."""
+    teacher_server: TeacherServerConfig = TeacherServerConfig()
+    teacher_alignment: Literal["bytes"] | None = None
+    """`null` refuses a teacher with another tokenizer. `bytes` [distils across tokenizers](cross_tokenizer.md)."""
+    teacher_prompt: str | None = None
+    """System text that [only the teacher sees](teacher_prompt.md). A column of that name overrides it for a row."""
     teacher_cache: str | None = None
     """The folder of a [teacher cache](teacher.md#the-cache)."""
     teacher_cache_top_k: int | None = Field(default=None, ge=1)

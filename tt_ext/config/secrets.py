@@ -64,6 +64,9 @@ def _filter_allowed(key: str, value: Any) -> Any:
     """Filters a value that is allowed, but may contain URLs or nested components."""
     if isinstance(value, list):
         return [_filter_allowed(key, item) for item in value]
+    if key == "teacher_url" and isinstance(value, str):
+        # Also covers a URL with no scheme, or with a password that is not percent-encoded.
+        value = re.sub(r"^(\w+://)?.*@", rf"\1{REMOVED}@", value, flags=re.DOTALL)
     if not isinstance(value, dict):
         return without_credentials(value) if isinstance(value, str) else value
     # `device_aware` passes its arguments on to its builder.

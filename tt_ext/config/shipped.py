@@ -1,4 +1,4 @@
-"""The configs that come with tt_ext."""
+"""The configs that come with tt_ext and with torchtune."""
 
 from pathlib import Path
 
@@ -14,12 +14,19 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """A file of that name if there is one, else the shipped config."""
+    """A file of that name if there is one, else the shipped config, else torchtune's, as `tune ls` names it."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
     shipped = shipped_configs()
     stem = name.removesuffix(".yaml")
-    if stem not in shipped:
-        raise UserError(f"'{name}' is neither a file nor a shipped config. {suggest(stem, shipped)}")
-    return shipped[stem]
+    if stem in shipped:
+        return shipped[stem]
+    from tt_ext.compat.tune import (
+        stock_configs,  # Imported here: it is slow, and `tt-ext cp` rarely needs it.
+    )
+
+    if stem in (stock := stock_configs()):
+        return stock[stem]
+    choices = [key for key in stock if "KD" in key or "distillation" in key] if "/" in stem else shipped
+    raise UserError(f"'{name}' is neither a file nor a shipped config. {suggest(stem, choices)}")

@@ -1,7 +1,7 @@
 """Validates with pydantic, and rewords its errors to name the config key and what that key accepts."""
 
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -19,6 +19,16 @@ _TYPE_NAMES = {
     str: "text",
     types.NoneType: "null",
     None: "null",
+}
+# Arguments of transformers' Trainer and of TRL, and what they are called here.
+_NAMES_IN_TRANSFORMERS = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "max_grad_norm": "clip_grad_norm",
+    "max_length": "max_seq_len",
+    "warmup_steps": "num_warmup_steps",
+    "gradient_checkpointing": "enable_activation_checkpointing",
 }
 _BOUND_ERRORS = {"greater_than", "greater_than_equal", "less_than", "less_than_equal", "finite_number"}
 _BOUND_WORDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
@@ -54,8 +64,15 @@ def validate(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         raise UserError(f"{key} is {values[name]!r}, but it must be {expected}.") from None
 
 
-def unknown_key_error(schema: type, name: object, prefix: str = "") -> UserError:
-    return UserError(f"Unknown config key '{prefix}{name}'. {suggest(str(name), config_keys(schema))}")
+def unknown_key_error(
+    schema: type, name: object, prefix: str = "", nested_keys: Iterable[str] = ()
+) -> UserError:
+    """Suggests those of `nested_keys` that end in this name, as optimizer.lr for lr, or else a similar key."""
+    wanted = _NAMES_IN_TRANSFORMERS.get(str(name), str(name))
+    keys = dict.fromkeys([*config_keys(schema), *nested_keys])
+    matches = [f"'{prefix}{key}'" for key in keys if key.rpartition(".")[2] == wanted]
+    hint = f"Did you mean {' or '.join(matches)}?" if matches else suggest(str(name), config_keys(schema))
+    return UserError(f"Unknown config key '{prefix}{name}'. {hint}")
 
 
 def validate_argument(key: str, value: Any, annotation: Any) -> None:

@@ -3,11 +3,13 @@
     rows         io/           Finds the files of a source and reads their rows.
     messages     chat/         Parses a row into a chat or a text, and encodes that as documents.
     tokens       tokenising    Encodes every row once, into a cached `store`. `corpus` joins several stores.
+    epoch        unanswered    Keeps or drops the rows with no answer. `mixing` weights several data sets.
     packs        packing       Fills packs with whole documents; `corpus.PackedDataset` serves them.
     micro-batch  loader        Gives each rank its packs, and `batch` turns them into tensors.
 
 A row is one record of the data. A document is one token sequence that attends only to itself. Most rows give
-one document; a long text, or a chat whose template rewrites its history, gives several.
+one document; a long text, or a chat whose template rewrites its history, gives several. Where the teacher reads
+other tokens than the student, chat/teacher_view.py renders those, and each document carries them.
 
 Beside that path, torchtune_datasets.py reads data sets that another component builds, stock.py serves
 torchtune's own recipes, and labels_v1/ keeps the labels of runs that tt_ext 0.1.0 started.

@@ -37,6 +37,11 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
         logger.info(f"{title}: {note}")
     if unread := ", ".join(map(quote, counts.unread_columns)):
         logger.info(f"{title}: columns that are not read: {unread}. To use one, name it in dataset.columns.")
+    if counts.over_teacher_limit:
+        logger.warning(
+            f"{counts.over_teacher_limit:,} rows are longer than the teacher's context as it reads them, so they "
+            "are truncated or dropped. Shorten any teacher_prompt, or lower tokenizer.max_seq_len."
+        )
     if counts.rows == 0:
         raise UserError(f"{source} holds no rows. Check the path.")
     for sentence, seen in counts.warnings.items():
@@ -58,10 +63,25 @@ def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
         f"dropped for being over max_seq_len {limit}": counts.too_long,
         "dropped for having no supervised token"
         + (f" in the first {limit}" if limit else ""): counts.unsupervised,
+        "with no answer": counts.prompts,
+        "truncated or dropped for the teacher's context": counts.over_teacher_limit,
+        "answers left out, which the teacher's rendering does not hold": counts.unpaired_answers,
         "left out because the label is false, which marks a bad answer": counts.marked_bad,
         f"skipped as bad, first {counts.first_bad}": counts.bad,
     }
     return [f"{count:,} {what}" for what, count in kinds.items() if count]
+
+
+def only_prompts_error(source: str, corpus: Corpus) -> UserError:
+    unread = ", ".join(map(quote, corpus.counts.unread_columns))
+    hint = "dataset.columns.prompt=MY_QUESTION dataset.columns.completion=MY_ANSWER"
+    return UserError(
+        f"{source} holds only prompts, and off-policy steps need answers. Either:\n"
+        "  train on the student's own answers, with on_policy.fraction=1; or\n"
+        "  have the teacher answer first, with `tune run tt_ext/generate --config NAME data=PROMPTS "
+        "generate.output=answers.jsonl`, and train on that file."
+        + (f"\nIf the answers are in a column that is not read ({unread}), name it: {hint}" if unread else "")
+    )
 
 
 def count_overlap(train: Corpus, validation: Corpus, has_own_source: bool) -> int:

@@ -3,19 +3,24 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.packed import PackedAttention, SharedPrefix
 from tt_ext.data.samples import Document, document
+from tt_ext.utils.device import flops_per_byte, gpu_info
 
 # A rank with no data still joins every collective of the forward and backward pass.
 _FILLER = document([0, 0], [False, False])
-# Sharing prefixes adds a gather to each attention call, so it must save at least this fraction of the tokens.
 _MIN_SHARED_FRACTION = 0.05
+_TYPICAL_FLOPS_PER_BYTE = 240  # for a GPU that is not listed
+_TYPICAL_HIDDEN_SIZE = 2048
+_TENSORS = ("tokens", "positions", "loss_indices", "targets", "expand_index", "unique_index")
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,22 @@ class Batch:
     targets: Tensor  # [n]: those next tokens
     expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
     unique_index: Tensor  # [s]: where each of `tokens` is in the concatenated documents
+    bounds: DocumentBounds
     # For the guard's hooks. While a model runs documents apart: the one in each row, or None for an empty pass.
     running_rows: list[int | None] = field(default_factory=list, kw_only=True)
 
     @classmethod
     def of(cls, documents: Sequence[Document], device: torch.device) -> "Batch":
+        return cls.on_host(documents, device).to(device)
+
+    @classmethod
+    def on_host(
+        cls, documents: Sequence[Document], device: torch.device, hidden_size: int = _TYPICAL_HIDDEN_SIZE
+    ) -> "Batch":
+        """The batch in host memory, which is pinned if `device` is a GPU. Any thread may call it.
+
+        `hidden_size` is that of the widest model that will run it. It decides whether sharing prefixes pays.
+        """
         filled = documents or [_FILLER]
         lengths = [len(doc.tokens) for doc in filled]
         tokens = np.concatenate([doc.tokens for doc in filled])
@@ -46,7 +62,7 @@ class Batch:
         # A document's first token is never supervised, so this shift crosses no boundary.
         loss_indices = np.flatnonzero(np.concatenate([doc.supervised for doc in filled])) - 1
         unique_index, expand_index = np.unique(_first_copies(filled), return_inverse=True)
-        if len(unique_index) > (1 - _MIN_SHARED_FRACTION) * len(tokens):
+        if len(unique_index) > (1 - min_shared_fraction(device, hidden_size)) * len(tokens):
             unique_index = expand_index = np.arange(len(tokens))
         arrays = (
             tokens[None, unique_index],
@@ -56,14 +72,32 @@ class Batch:
             expand_index,
             unique_index,
         )
-        return cls(
-            documents, lengths, *(torch.from_numpy(a).long().to(device, non_blocking=True) for a in arrays)
-        )
+        parts: list[Any] = [*(torch.from_numpy(a).long() for a in arrays), DocumentBounds(lengths)]
+        if device.type == "cuda":
+            with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
+                parts = [part.pin_memory() for part in parts]
+        return cls(documents, lengths, *parts)
+
+    def to(self, device: torch.device) -> "Batch":
+        """Starts the copies, and does not wait for them."""
+        moved = {name: getattr(self, name).to(device, non_blocking=True) for name in _TENSORS}
+        return replace(self, **moved, bounds=self.bounds.to(device), running_rows=[])
 
     def layout(self, by_document: PackedAttention) -> PackedAttention:
-        """Wraps an attention back end that was built for `lengths`, so that it handles the shared prefixes."""
+        """Gives a back end that was built for `lengths` this batch's bounds and shared prefixes."""
+        by_document.bounds = self.bounds
         is_shared = len(self.unique_index) < len(self.expand_index)
         return SharedPrefix(by_document, self.expand_index, self.unique_index) if is_shared else by_document
+
+
+def min_shared_fraction(device: torch.device, hidden_size: int) -> float:
+    """The share of the tokens that sharing prefixes must save, to pay twice over for the gathers that it adds."""
+    if device.type != "cuda":
+        return _MIN_SHARED_FRACTION
+    # For each token and layer: q, k, v and the output are read and written once more, in half precision.
+    gathered_bytes, layer_flops = 10 * hidden_size, 24 * hidden_size**2
+    gather_flops = gathered_bytes * (flops_per_byte(gpu_info(device)) or _TYPICAL_FLOPS_PER_BYTE)
+    return max(_MIN_SHARED_FRACTION, 2 * gather_flops / layer_flops)
 
 
 def _first_copies(documents: Sequence[Document]) -> np.ndarray:

@@ -1,18 +1,23 @@
 """The tokenised data set: its documents (`Corpus`), and those documents in packs (`PackedDataset`)."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 
 from tt_ext.data.packing import pack
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, common_prefix_length
 from tt_ext.data.store import Counts, TokenStore
 from tt_ext.errors import UserError
 
+# A shared prefix goes through the layers once, but attention still holds each document's queries, keys and values.
+# So a pack's views, each counted whole, may have at most this many times the pack's capacity.
+_MAX_TEACHER_EXPANSION = 8
+
 
 class Corpus:
-    """The documents of several token stores, concatenated. `numbers` selects a subset."""
+    """The documents of several token stores, concatenated. `numbers` selects some, and may repeat them."""
 
     def __init__(self, stores: Sequence[TokenStore], numbers: np.ndarray | None = None) -> None:
         self.stores = stores
@@ -33,13 +38,46 @@ class Corpus:
         """The counts of the whole stores, even if this corpus is a subset."""
         return sum((store.counts for store in self.stores), Counts())
 
+    def column(self, name: str) -> np.ndarray:
+        """A field of the stores' index, for each document."""
+        return np.concatenate([store.index[name] for store in self.stores])[self.numbers]
+
+    @property
+    def is_prompt(self) -> np.ndarray:
+        return self.column("supervised") == 0
+
+    @property
+    def store_numbers(self) -> np.ndarray:
+        """For each document, the store that holds it."""
+        return np.searchsorted(self._ends, self.numbers, side="right")
+
+    @property
+    def has_teacher_views(self) -> bool:
+        return any(store.for_teacher is not store for store in self.stores)
+
+    def select(self, which: np.ndarray) -> "Corpus":
+        """By a mask, or by indices."""
+        return Corpus(self.stores, self.numbers[which])
+
+    def answered(self) -> "Corpus":
+        return self.select(~self.is_prompt)
+
+    def prompts(self) -> "Corpus":
+        return self.select(self.is_prompt)
+
+    def for_teacher(self) -> "Corpus":
+        """The same documents in the same order, each as its `for_teacher`."""
+        return Corpus([store.for_teacher for store in self.stores], self.numbers)
+
     def row_starts(self) -> np.ndarray:
         """A mask that is True for the first document of each row."""
-        return np.concatenate([store.row_starts() for store in self.stores])[self.numbers]
+        rows = np.concatenate([store.row_starts() for store in self.stores]).cumsum()[self.numbers]
+        # The second test finds a row that is repeated right after itself.
+        return (np.diff(rows, prepend=-1) != 0) | (np.diff(self.numbers, prepend=-1) <= 0)
 
     def row_hashes(self) -> np.ndarray:
         """One for each row. Rows with the same tokens have the same hash."""
-        return np.concatenate([store.row_hashes for store in self.stores])[self.numbers][self.row_starts()]
+        return self.column("row_hash")[self.row_starts()]
 
     def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """Splits the rows into training and validation. The split ignores the run's seed, so runs are comparable."""
@@ -49,23 +87,30 @@ class Corpus:
             raise UserError("The data has one row, so none can be held out. Add rows, or set val_data=null.")
         held = min(total - 1, max(1, round(total * fraction)))
         is_held = np.isin(rows, permutation(total, 0)[:held])
-        return Corpus(self.stores, self.numbers[~is_held]), Corpus(self.stores, self.numbers[is_held])
+        return self.select(~is_held), self.select(is_held)
 
 
 class PackedDataset:
     """Each item is a list of documents: a pack of up to `capacity` tokens, or one document if that is None."""
 
     def __init__(
-        self, corpus: Corpus, capacity: int | None, shuffle: bool, keep_rows_together: bool = True
+        self,
+        corpus: Corpus,
+        capacity: int | None,
+        shuffle: bool,
+        keep_rows_together: bool = True,
+        answer_length: int = 0,
     ) -> None:
+        """Each prompt is packed with room for an answer of `answer_length` tokens."""
         self.corpus, self.capacity = corpus, capacity
         self._order, self._ends = np.arange(len(corpus)), np.arange(1, len(corpus) + 1)
         if capacity is not None:
+            lengths = _packed_lengths(corpus, capacity, answer_length)
             # A split chat's documents share a prefix, which is computed once only within a micro-batch.
-            starts = _group_starts(corpus, capacity) if keep_rows_together else self._order
+            starts = _group_starts(corpus, lengths, capacity) if keep_rows_together else self._order
             sizes = np.diff(starts, append=len(corpus))
             group_order = permutation(len(starts), 0) if shuffle else np.arange(len(starts))
-            packed, ends = pack(np.add.reduceat(corpus.lengths, starts)[group_order].tolist(), capacity)
+            packed, ends = pack(np.add.reduceat(lengths, starts)[group_order].tolist(), capacity)
             groups = group_order[packed]
             group_ends = sizes[groups].cumsum()
             # Expand the order of the groups into an order of their documents.
@@ -80,18 +125,68 @@ class PackedDataset:
         start = self._ends[index - 1] if index else 0
         return [self.corpus[number] for number in self._order[start : self._ends[index]]]
 
+    @functools.cached_property
+    def has_answers(self) -> np.ndarray:
+        """For each item, whether it holds any document that is not a prompt."""
+        return np.logical_or.reduceat(~self.corpus.is_prompt[self._order], np.r_[0, self._ends[:-1]])
+
     @property
     def digest(self) -> str:
         """Equal for two runs only if each item holds the same tokens and labels."""
         layout = self.corpus.numbers[self._order].tobytes() + self._ends.tobytes()
-        return xxhash.xxh3_128_hexdigest("".join(s.digest for s in self.corpus.stores).encode() + layout)
+        stores = [*self.corpus.stores, *(s.for_teacher for s in self.corpus.stores if s.for_teacher is not s)]
+        return xxhash.xxh3_128_hexdigest("".join(s.digest for s in stores).encode() + layout)
 
 
-def _group_starts(corpus: Corpus, capacity: int) -> np.ndarray:
+def _packed_lengths(corpus: Corpus, capacity: int, answer_length: int) -> np.ndarray:
+    """The room that each document takes in a pack: what the student needs, or the teacher if that is more."""
+    answers = corpus.is_prompt * answer_length
+    lengths = corpus.lengths + answers
+    if corpus.has_teacher_views:
+        whole = corpus.for_teacher().lengths + answers
+        own = whole - _common_prefix_lengths(corpus, capacity)
+        lengths = np.maximum.reduce([lengths, own, whole // _MAX_TEACHER_EXPANSION])
+    return np.minimum(lengths, capacity)
+
+
+def _common_prefix_lengths(corpus: Corpus, capacity: int) -> np.ndarray:
+    """For each document, the length of its teacher prompt if that is one of the most common, and otherwise 0.
+
+    A pack may hold all of these prompts, so only as many count as fit in `capacity` together, and at least one.
+    """
+    lengths = corpus.column("prefix_length")
+    _, first, kinds, counts = np.unique(
+        corpus.column("prefix_hash"), return_index=True, return_inverse=True, return_counts=True
+    )
+    saved = (counts - 1) * lengths[first]
+    ranked = np.argsort(-saved, kind="stable")
+    totals = lengths[first][ranked].cumsum()
+    common = ranked[(totals <= max(capacity, totals[0])) & (saved[ranked] > 0)]
+    return np.where(np.isin(kinds, common), lengths, 0)
+
+
+def in_packs(documents: Sequence[Document], capacity: int) -> list[list[Document]]:
+    """Groups documents that are in no store, such as samples, in order. It bounds both models as packing does."""
+    packs: list[list[Document]] = [[]]
+    used = 0
+    for doc in documents:
+        view, pack = doc.for_teacher.tokens, packs[-1]
+        # The first view's prompt is not counted, as the most common teacher prompt is not in packing.
+        shared = common_prefix_length(view, pack[0].for_teacher.tokens) if pack else len(view)
+        length = max(len(doc.tokens), len(view) - shared, len(view) // _MAX_TEACHER_EXPANSION)
+        if pack and used + length > capacity:
+            packs.append([])
+            used = 0
+        packs[-1].append(doc)
+        used += length
+    return packs
+
+
+def _group_starts(corpus: Corpus, lengths: np.ndarray, capacity: int) -> np.ndarray:
     """Groups the consecutive documents of a row that fit in one pack. Returns where each group starts."""
     is_start, used = corpus.row_starts(), 0
     for number in np.flatnonzero(~is_start).tolist():
-        used = corpus.lengths[number] + (corpus.lengths[number - 1] if is_start[number - 1] else used)
+        used = lengths[number] + (lengths[number - 1] if is_start[number - 1] else used)
         is_start[number] = used > capacity
     return np.flatnonzero(is_start)
 

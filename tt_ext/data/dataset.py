@@ -1,6 +1,7 @@
 """The `dataset` component for data in the user's own files or on the hub."""
 
 import codecs
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
@@ -11,9 +12,10 @@ from typing import Any
 from torchtune.datasets import PackedDataset as StockPackedDataset
 
 from tt_ext.data import stock
-from tt_ext.data.accounting import load_corpus
+from tt_ext.data.accounting import load_corpus, only_prompts_error
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.encoder import RowEncoder, encoder_for
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io import folders
@@ -26,6 +28,7 @@ from tt_ext.data.labels_v1.tokenizer import Tokenizer as TokenizerV1
 from tt_ext.data.samples import LABELS_VERSION, Encoded
 from tt_ext.data.tokenising import Job, Overlong
 from tt_ext.errors import UserError
+from tt_ext.utils.logging import logger
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,13 @@ class AutoDataset:
     encoding: str | None
     skip_bad_rows: bool
     labels_version: int = LABELS_VERSION
+    weight: float | None = None
+    teacher: TeacherRenderer | None = None  # set by tt_ext's recipes
 
     def job(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> Job:
         """Finds the files, and says how to encode their rows. It reads no row."""
         splits = (self.split,) if self.split else tuple(default_splits)
+        teacher = self.teacher or TeacherRenderer(self.tokenizer)
         encode: Callable[[Any], Encoded]
         if self.labels_version == 1:
             is_header, choose_files = layouts_v1.is_header, folders_v1.choose_files
@@ -55,15 +61,26 @@ class AutoDataset:
         else:
             is_header, choose_files = layouts.is_header, folders.choose_files
             fingerprint = encoder_for(self.tokenizer).fingerprint
-            encode = RowEncoder(self.tokenizer, self.columns, self.train_on_input)
+            encode = RowEncoder(
+                self.tokenizer, self.columns, self.train_on_input, teacher, self.labels_version
+            )
         options = ReadOptions(
             functools.partial(is_header, columns=self.columns), self.encoding, splits, self.labels_version
         )
+        if self.labels_version >= 3 and not self.columns:
+            options = dataclasses.replace(options, is_prompt_header=layouts.is_prompt_header)
         parts, left_out = find_parts(self.source, self.name, options, choose_files)
         key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits, self.labels_version)
-        settings = repr(key) if fingerprint else None
+        settings = repr((key, teacher.fingerprint)) if fingerprint else None
         return Job(
-            parts, encode, settings, self.tokenizer.max_seq_len, self.overlong, self.skip_bad_rows, left_out
+            parts,
+            encode,
+            settings,
+            self.tokenizer.max_seq_len,
+            self.overlong,
+            self.skip_bad_rows,
+            left_out,
+            teacher.pairing,
         )
 
     # The rest serves only torchtune's own recipes.
@@ -80,8 +97,21 @@ class AutoDataset:
 
     @functools.cached_property
     def packs(self) -> PackedDataset:
+        if self.weight is not None:
+            raise UserError(
+                "dataset.weight works only in tt_ext's recipes. Remove it, or run tt_ext/kd_distributed."
+            )
         with tempfile.TemporaryDirectory() as scratch:  # A memory-mapped file stays readable once deleted.
             corpus = load_corpus("Data", [self.job()], Path(scratch))
+        if corpus.has_teacher_views:
+            raise UserError(
+                f"{self.source} has a teacher_prompt column, but torchtune's recipes give both models the same "
+                "tokens. Run tt_ext/kd_distributed, or remove the column."
+            )
+        if corpus.counts.prompts:
+            logger.warning(f"{corpus.counts.prompts:,} rows have no answer, so this recipe leaves them out.")
+        if len(corpus := corpus.answered()) == 0:
+            raise only_prompts_error(self.source, corpus)
         capacity = self.tokenizer.max_seq_len if self.packed else None
         return PackedDataset(corpus, capacity, shuffle=True, keep_rows_together=self.labels_version > 1)
 
@@ -101,6 +131,7 @@ def auto_dataset(
     overlong: Overlong | None = None,
     encoding: str | None = None,
     skip_bad_rows: bool = False,
+    weight: float | None = None,
 ) -> AutoDataset:
     """Chats or text in any of the usual layouts. docs/data.md lists them.
 
@@ -115,6 +146,7 @@ def auto_dataset(
         overlong: What to do with a row longer than `max_seq_len`. By default chats are truncated and text is split.
         encoding: The encoding of a text file. Unicode and Windows-1252 are detected.
         skip_bad_rows: Count and skip the rows that cannot be read. Otherwise the first one stops the run.
+        weight: In a list of data sets, this one's share of an epoch's rows, relative to the other weights.
     """
     check_packing(tokenizer, packed)
     try:
@@ -138,6 +170,7 @@ def auto_dataset(
         encoding,
         skip_bad_rows,
         version,
+        weight,
     )
 
 

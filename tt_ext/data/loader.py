@@ -64,11 +64,18 @@ class DataLoader:
 
     def take(self, cursor: Cursor) -> tuple[Microbatches, Cursor]:
         """This rank's micro-batches for the step at `cursor`, and the cursor after it."""
+        numbers, after = self._numbers_at(cursor)
+        return list(self.batch_sampler.microbatches(self.dataset, numbers)), after
+
+    def has_answers(self, cursor: Cursor) -> bool:
+        """Whether the step at `cursor` holds more than prompts, on any rank."""
+        return bool(self.dataset.has_answers[self._numbers_at(cursor)[0]].any())
+
+    def _numbers_at(self, cursor: Cursor) -> tuple[list[int], Cursor]:
         if self._steps_left_in_epoch(cursor) == 0:
             cursor = Cursor(cursor.epoch + 1)
         numbers = self._order(cursor.epoch)[cursor.consumed : cursor.consumed + self.per_step].tolist()
-        after = Cursor(cursor.epoch, cursor.consumed + len(numbers), cursor.steps + 1)
-        return list(self.batch_sampler.microbatches(self.dataset, numbers)), after
+        return numbers, Cursor(cursor.epoch, cursor.consumed + len(numbers), cursor.steps + 1)
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         if cursor.epoch >= epochs:

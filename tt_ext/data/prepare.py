@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tt_ext.compat.tune import dataset_columns
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
-from tt_ext.data import torchtune_datasets
+from tt_ext.data import mixing, torchtune_datasets, unanswered
 from tt_ext.data.accounting import count_overlap, load_corpus, preview
+from tt_ext.data.chat.teacher_view import TeacherRenderer
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.interface import Tokenizer
@@ -26,18 +29,25 @@ from tt_ext.utils.logging import logger
 @dataclass(frozen=True)
 class Data:
     train: PackedDataset
-    validation: PackedDataset | None
+    validation: PackedDataset | None  # the held-out documents that have answers
     summary: dict[str, Any]  # the counts that run.json stores and the report shows
     labels_version: int = LABELS_VERSION
+    held_out: Corpus | None = None  # all held-out documents, prompts included
+    validation_prompts: PackedDataset | None = None  # those that validation has the student answer
 
     @property
     def corpora(self) -> list[Corpus]:
-        return [items.corpus for items in (self.train, self.validation) if items is not None]
+        return [self.train.corpus] + ([] if self.held_out is None else [self.held_out])
 
     @property
     def everything(self) -> Corpus:
-        """The training and validation documents together, each once."""
-        return Corpus(list({id(store): store for corpus in self.corpora for store in corpus.stores}.values()))
+        """The training and validation documents that have answers, each once."""
+        stores = {id(store): store for corpus in self.corpora for store in corpus.stores}
+        return Corpus(list(stores.values())).answered()
+
+    @property
+    def has_teacher_views(self) -> bool:
+        return any(corpus.has_teacher_views for corpus in self.corpora)
 
 
 def prepare_data(
@@ -47,19 +57,31 @@ def prepare_data(
     world: World,
     run_labels_version: int | None = None,
     cache_labels_version: int | None = None,
+    *,
+    teacher_tokenizer: HFTokenizer | None = None,
+    teacher_max_positions: int | None = None,
+    for_training: bool = True,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
     The labels version is that of the run being resumed or evaluated, else the teacher cache's, else the
-    current one. `scratch` holds the tokens of data that cannot be cached.
+    current one. `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only
+    under `teacher_alignment`. No `teacher_view` is longer than `teacher_max_positions`. Unless `for_training`,
+    the training documents are neither filtered nor mixed, so data with only prompts is never refused.
     """
     version = _choose_labels_version(config, run_labels_version, cache_labels_version)
+    teacher = TeacherRenderer(tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions)
+    if version < 3 and (setting := teacher.setting_in_use()):
+        raise UserError(
+            f"{setting} cannot be added to a run or a teacher cache that an earlier tt_ext began. "
+            "Start a new run, and build any cache anew in another folder."
+        )
     if world.is_main:
         files.remove(scratch)
-        data = _prepare(config, tokenizer, scratch, version)
+        data = _prepare(config, tokenizer, teacher, scratch, version, for_training)
     world.barrier()
     if not world.is_main:
-        data = _prepare(config, tokenizer, scratch, version)
+        data = _prepare(config, tokenizer, teacher, scratch, version, for_training)
     if len(set(world.gather(data.train.digest))) > 1:
         raise UserError(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
@@ -67,7 +89,14 @@ def prepare_data(
     return data
 
 
-def _prepare(config: Config, tokenizer: Tokenizer, scratch: Path, version: int) -> Data:
+def _prepare(
+    config: Config,
+    tokenizer: Tokenizer,
+    teacher: TeacherRenderer,
+    scratch: Path,
+    version: int,
+    for_training: bool,
+) -> Data:
     blocks = config.dataset if isinstance(config.dataset, list) else [config.dataset]
     if not blocks:
         raise UserError("dataset is an empty list. Give it at least one block.")
@@ -75,41 +104,77 @@ def _prepare(config: Config, tokenizer: Tokenizer, scratch: Path, version: int) 
         tokenizer = jobs_v1.old_tokenizer(tokenizer)
 
     # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
+    blocks, weights = zip(*map(_split_weight, blocks), strict=True)
+    shares = mixing.shares_of(weights)
     datasets = [(_instantiate(block, tokenizer), block) for block in blocks]
-    jobs = [_job(dataset, block, tokenizer, version) for dataset, block in datasets]
-    packed = all(getattr(dataset, "packed", False) or block.get("packed") for dataset, block in datasets)
+    jobs = [_job(dataset, block, tokenizer, teacher, version) for dataset, block in datasets]
+    is_packed = [
+        bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
+    ]
+    packed = any(is_packed) if shares else all(is_packed)
     check_packing(tokenizer, packed)
 
     # Tokens: every row is encoded once, into a cache on disk.
-    train, validation = load_corpus("Data", jobs, scratch), None
+    train, held_out = load_corpus("Data", jobs, scratch), None
     if isinstance(config.val_data, str):
-        job = _validation_job(config.val_data, datasets[0][0], tokenizer, version)
-        validation = load_corpus("Validation data", [job], scratch / "validation")
+        job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher, version)
+        held_out = load_corpus("Validation data", [job], scratch / "validation")
     elif config.val_data is not None:
-        train, validation = train.hold_out(config.val_data)
+        train, held_out = train.hold_out(config.val_data)
+    if not config.has_teacher and train.has_teacher_views:
+        raise UserError("teacher is null, so nothing would read teacher_prompt. Remove that key or column.")
+
+    # The rows of an epoch. Mixing comes after holding out, so that no repeated row is also a validation row.
+    notes: list[str] = []
+    mix = None
+    if for_training:
+        train, notes = unanswered.training_documents(train, config)
+        if shares:
+            train, mix = mixing.mix(train, shares)
+            notes += mixing.describe(mix)
 
     # Packs. Labels version 1 packed each document on its own, and a resumed run needs the same packs.
     capacity = tokenizer.max_seq_len if packed else None
-    train_packs = PackedDataset(train, capacity, shuffle=config.shuffle, keep_rows_together=version > 1)
-    validation_packs, overlap = None, 0
-    if validation is not None:
-        validation_packs = PackedDataset(validation, capacity, shuffle=False, keep_rows_together=version > 1)
-        overlap = count_overlap(train, validation, has_own_source=isinstance(config.val_data, str))
 
-    summary: dict[str, Any] = train.counts.to_json() | {
+    def packs_of(corpus: Corpus, shuffle: bool = False) -> PackedDataset:
+        return PackedDataset(corpus, capacity, shuffle, version > 1, config.on_policy.max_new_tokens)
+
+    train_packs, validation_packs, validation_prompts, overlap = (
+        packs_of(train, config.shuffle),
+        None,
+        None,
+        0,
+    )
+    if held_out is not None:
+        prompts, validation_notes = unanswered.validation_prompts(held_out, config)
+        notes += validation_notes if for_training else []
+        validation_packs = packs_of(answered) if len(answered := held_out.answered()) else None
+        validation_prompts = None if prompts is None else packs_of(prompts)
+        overlap = count_overlap(train, held_out, has_own_source=isinstance(config.val_data, str))
+
+    if packed and for_training and train.is_prompt.any():
+        notes.append(f"Packs leave each prompt room for {config.on_policy.max_new_tokens:,} sampled tokens.")
+
+    counts = train.counts
+    summary: dict[str, Any] = counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
         "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
         "labels_version": version,
         "documents": len(train),
         "tokens": int(train.lengths.sum()),
-        "validation_documents": len(validation or ()),
+        # An off-policy run drops the rows with no answer.
+        "unsupervised": counts.unsupervised + (0 if config.on_policy.fraction else counts.prompts),
+        "mix": mix,
+        "notes": counts.notes + notes,
+        "validation_documents": len(held_out or ()),
         "validation_overlap": overlap,
         "sample": preview(train[0], tokenizer),
+        "teacher_sample": train[0].teacher_view and preview(train[0].for_teacher, teacher.tokenizer),
         "packs": len(train_packs) if packed else None,
         "fill": float(train.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
     }
-    _log_summary(summary, capacity, train[0].origin)
-    return Data(train_packs, validation_packs, summary, version)
+    _log_summary(summary, notes, capacity, train[0].origin)
+    return Data(train_packs, validation_packs, summary, version, held_out, validation_prompts)
 
 
 def _choose_labels_version(config: Config, of_run: int | None, of_cache: int | None) -> int:
@@ -119,17 +184,32 @@ def _choose_labels_version(config: Config, of_run: int | None, of_cache: int | N
         raise UserError(
             f"The labels of {owner} are of version {version}; this tt_ext makes up to {LABELS_VERSION}. Upgrade tt_ext."
         )
-    if version < LABELS_VERSION:
-        hint = "start a new run" if of_run else "build a new cache in another folder"
+    hint = "start a new run" if of_run else "build a new cache in another folder"
+    if version == 2:
+        logger.info(
+            f"Data: {owner} keeps labels version 2, which reads neither prompts with no answer nor a "
+            f"teacher_prompt column. To use those, {hint}."
+        )
+    if version == 1:
         logger.warning(
             f"{owner} was made with the old labels of tt_ext 0.1.0 (labels version {version}), and keeps them. "
             f"They can lose reasoning, tool calls and columns. For the corrected labels, {hint}."
         )
-    if of_cache not in (None, version):
+    if of_cache is not None and (of_cache == 1) != (version == 1):
         logger.warning(
             f"this run has labels version {version} and its teacher cache {of_cache}, so the cache may lack samples."
         )
     return version
+
+
+def _split_weight(block: Component) -> tuple[Component, Any]:
+    """The block without its `weight`, and that weight. A user's component may have its own argument of that name."""
+    if "weight" not in block or (
+        "weight" in components.parameters("dataset", block)
+        and components.resolve("dataset", block) is not auto_dataset
+    ):
+        return block, None
+    return {key: value for key, value in block.items() if key != "weight"}, block["weight"]
 
 
 def _instantiate(block: Component, tokenizer: Tokenizer) -> Any:
@@ -140,21 +220,35 @@ def _instantiate(block: Component, tokenizer: Tokenizer) -> Any:
     return components.instantiate("dataset", block, tokenizer, **unpacked)
 
 
-def _job(dataset: Any, block: Component, tokenizer: Tokenizer, version: int) -> Job:
+def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer, version: int) -> Job:
     if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, labels_version=version).job()
+        return dataclasses.replace(dataset, labels_version=version, teacher=teacher).job()
+    has_column = version >= 3 and "teacher_prompt" in dataset_columns(dataset)
+    if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
+        raise UserError(
+            f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
+            f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
+        )
     return (jobs_v1.dataset_job if version == 1 else torchtune_datasets.dataset_job)(
         dataset, block, tokenizer
     )
 
 
-def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, version: int) -> Job:
+def _validation_job(
+    source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer, version: int
+) -> Job:
     """`val_data` is read with the options of the first training set, such as its columns."""
     base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
-    return dataclasses.replace(base, source=source, split=None, labels_version=version).job(VALIDATION_SPLITS)
+    dataset = dataclasses.replace(base, source=source, split=None, labels_version=version, teacher=teacher)
+    return dataset.job(VALIDATION_SPLITS)
 
 
-def _log_summary(summary: dict[str, Any], capacity: int | None, origin: str) -> None:
+def _log_summary(summary: dict[str, Any], notes: list[str], capacity: int | None, origin: str) -> None:
+    for note in notes:
+        if "left out" in note:
+            logger.warning(note)
+        else:
+            logger.info(f"Data: {note}")
     packing = (
         f" in {summary['packs']:,} packs of {capacity:,}, {summary['fill']:.1%} full" if capacity else ""
     )
@@ -165,3 +259,5 @@ def _log_summary(summary: dict[str, Any], capacity: int | None, origin: str) -> 
     logger.info(
         f"Data: {origin}, with what is supervised in [[ ]]:\n{textwrap.indent(summary['sample'], '    ')}"
     )
+    if summary["teacher_sample"]:
+        logger.info(f"Data: the teacher reads it as:\n{textwrap.indent(summary['teacher_sample'], '    ')}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 IGNORE = -100
 
 # The version of the rules that turn rows into tokens and labels. Runs and teacher caches record it, and keep
-# the version that they began with. labels_v1/ has the rules of version 1.
-LABELS_VERSION = 2
+# the version that they began with. labels_v1/ has the rules of version 1. Version 2 drops rows with no answer,
+# and does not read a `teacher_prompt` column.
+LABELS_VERSION = 3
 
 # These limits bound memory, and are far above any real row: LONGEST_ROW is about four million tokens.
 LONGEST_ROW = 2**24  # characters
@@ -33,6 +34,19 @@ class Chat:
     tools: list[Any] | None = None
     template_kwargs: dict[str, Any] | None = None  # the row's own, which override the tokenizer's
 
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it ends with a turn that awaits an answer."""
+        last = self.messages[-1:]
+        return any(m["role"] == "tool" or (m["role"] == "user" and m["content"].strip()) for m in last)
+
+    def before_last_answer(self) -> "Chat":
+        """The messages that the last answer replies to. For a prompt, that is all of them."""
+        end = len(self.messages)
+        while end and self.messages[end - 1]["role"] == "assistant":
+            end -= 1
+        return replace(self, messages=self.messages[:end], trained=[False] * end)
+
 
 class Document(NamedTuple):
     """One token sequence. Attention never crosses from one document to another."""
@@ -40,6 +54,15 @@ class Document(NamedTuple):
     tokens: np.ndarray  # int32
     supervised: np.ndarray  # bool: whether the token is a target of the loss. The first never is.
     origin: str = ""  # the file and row number, for messages
+    # The same answers as the teacher sees them, under `teacher_alignment` or `teacher_prompt`. The n-th run of
+    # supervised tokens is the same answer in both. With one tokenizer, those tokens are identical.
+    teacher_view: "Document | None" = None
+    # A row with no answer: the tokens end with the generation prompt, and none is supervised.
+    is_prompt: bool = False
+
+    @property
+    def for_teacher(self) -> "Document":
+        return self if self.teacher_view is None else self.teacher_view
 
 
 class Encoded(NamedTuple):
@@ -51,12 +74,31 @@ class Encoded(NamedTuple):
     warnings: tuple[str, ...] = ()
     unread_columns: tuple[str, ...] = ()
     is_marked_bad: bool = False  # The row's `label` column is false, so it is left out.
+    # For each document, the message that each run of supervised tokens comes from. They are counted from the
+    # chat's end, so that a system turn in front changes nothing. Empty if the tokenizer cannot tell.
+    answers: Sequence[Sequence[int]] = ()
+    unpaired_answers: int = 0  # left out, because the teacher's rendering does not hold them
+    # The tokens with which the teacher's views begin in all rows that have this row's teacher prompt.
+    teacher_prefix: Sequence[int] = ()
 
 
 def document(tokens: Any, supervised: Any) -> Document:
     flags = np.array(supervised, dtype=bool)
     flags[:1] = False
     return Document(np.asarray(tokens, dtype=np.int32), flags)
+
+
+def prompt_document(tokens: Any) -> Document:
+    return document(tokens, np.zeros(len(tokens), dtype=bool))._replace(is_prompt=True)
+
+
+def without_prompts(microbatches: Sequence[Sequence[Document]]) -> list[list[Document]]:
+    return [[doc for doc in documents if not doc.is_prompt] for documents in microbatches]
+
+
+def common_prefix_length(tokens: Any, other: Any) -> int:
+    length = min(len(tokens), len(other))
+    return int(np.logical_and.accumulate(np.equal(tokens[:length], other[:length])).sum())
 
 
 def from_token_ids(

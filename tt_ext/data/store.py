@@ -1,5 +1,6 @@
 """Tokenised documents on disk, memory-mapped, so that ranks share one copy."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,12 +10,32 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, common_prefix_length, document
 from tt_ext.utils.files import read_json, write_json
 
-VERSION = 4  # Part of the cache key: increase it when a code change alters the stored files.
+VERSION = 5  # Part of the cache key: increase it when a code change alters the stored files.
 
-_FILES = {"tokens": np.int32, "supervised": np.bool_, "index": np.int64}
+_INDEX = np.dtype(
+    [
+        ("length", np.int64),
+        ("part", np.int64),
+        ("row", np.int64),
+        ("supervised", np.int64),  # 0 only for a prompt
+        ("teacher_length", np.int64),  # 0 if there is no `teacher_view`
+        ("prefix_length", np.int64),  # how much of that view other rows with the same teacher prompt share
+        ("prefix_hash", np.int64),
+        ("row_hash", np.int64),  # of the tokens of all the row's documents
+    ]
+)
+_FILES: dict[str, Any] = {
+    "tokens": np.int32,
+    "supervised": np.bool_,
+    "index": _INDEX,
+    "teacher_tokens": np.int32,
+    "teacher_supervised": np.bool_,
+}
+# Rows may differ in the last tokens of a shared prefix. Rounding its length down gives them the same hash.
+_PREFIX_GRANULARITY = 8
 _MAX_COLUMN_NAMES = 100
 
 
@@ -26,6 +47,9 @@ _STORED_COUNTS = {
     "split": "split",
     "too_long": "too_long",
     "unsupervised": "unsupervised",
+    "prompts": "prompts",
+    "unpaired_answers": "unpaired_answers",
+    "over_teacher_limit": "over_teacher_limit",
     "bad": "bad",
     "marked_bad": "marked_bad",
     "supervised_tokens": "supervised_tokens",
@@ -46,6 +70,9 @@ class Counts:
     split: int = 0  # rows that became several documents
     too_long: int = 0  # rows dropped for their length
     unsupervised: int = 0  # rows dropped for having no supervised token
+    prompts: int = 0  # rows with no answer
+    unpaired_answers: int = 0  # left out, because the teacher's rendering does not hold them
+    over_teacher_limit: int = 0  # rows truncated or dropped for the teacher's context
     bad: int = 0  # rows that could not be read, and were skipped
     marked_bad: int = 0  # rows left out because their `label` column is false
     supervised_tokens: int = 0
@@ -79,37 +106,77 @@ class Counts:
         return total
 
 
+def index_entry(
+    doc: Document, part: int, row: int, row_hash: int, teacher_prefix: Sequence[int]
+) -> tuple[int, ...]:
+    """In the order of `_INDEX`."""
+    entry = (len(doc.tokens), part, row, int(doc.supervised.sum()))
+    if (view := doc.teacher_view) is None:
+        return (*entry, 0, 0, 0, row_hash)
+    shared = common_prefix_length(view.tokens, teacher_prefix)
+    shared -= shared % _PREFIX_GRANULARITY
+    prefix_hash = xxhash.xxh3_64_intdigest(view.tokens[:shared].tobytes()) >> 1  # fits int64
+    return (*entry, len(view.tokens), shared, prefix_hash, row_hash)
+
+
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive documents, ready to append."""
+    """Consecutive documents, ready to append. It has an array for each of `_FILES`."""
 
     tokens: np.ndarray
     supervised: np.ndarray
-    # [documents, 4]: the length, the part's number, the row's number and a hash of the row's tokens
     index: np.ndarray
+    teacher_tokens: np.ndarray
+    teacher_supervised: np.ndarray
     counts: Counts
+
+    @classmethod
+    def of(cls, documents: list[Document], index: list[tuple[int, ...]], counts: Counts) -> "Chunk":
+        views = [doc.teacher_view for doc in documents if doc.teacher_view is not None]
+        return cls(*_joined(documents), np.array(index, dtype=_INDEX), *_joined(views), counts)
+
+
+def _joined(documents: list[Document]) -> tuple[np.ndarray, np.ndarray]:
+    documents = documents or [document([], [])]
+    return np.concatenate([d.tokens for d in documents]), np.concatenate([d.supervised for d in documents])
+
+
+class _Summary:
+    """The digest and the range of ids of one model's tokens, as they are written."""
+
+    def __init__(self) -> None:
+        self.digests = [xxhash.xxh3_128() for _ in range(3)]
+        self.lowest = self.highest = 0
+
+    def add(self, tokens: np.ndarray, supervised: np.ndarray, lengths: np.ndarray) -> None:
+        for digest, values in zip(self.digests, (tokens, supervised, lengths), strict=True):
+            digest.update(values.tobytes())
+        self.lowest, self.highest = (
+            int(tokens.min(initial=self.lowest)),
+            int(tokens.max(initial=self.highest)),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        digest = xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in self.digests))
+        return {"id_range": [self.lowest, self.highest], "digest": digest}
 
 
 def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> None:
-    counts, lowest, highest = Counts(), 0, 0
-    digests = [xxhash.xxh3_128() for _ in _FILES]
+    counts, student, teacher = Counts(), _Summary(), _Summary()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
         for chunk in chunks:
             for name, dtype in _FILES.items():
                 files[name].write(getattr(chunk, name).astype(dtype).tobytes())
-            for digest, values in zip(
-                digests, (chunk.tokens, chunk.supervised, chunk.index[:, 0]), strict=True
-            ):
-                digest.update(values.tobytes())
+            student.add(chunk.tokens, chunk.supervised, chunk.index["length"])
+            teacher.add(chunk.teacher_tokens, chunk.teacher_supervised, chunk.index["teacher_length"])
             counts += chunk.counts
-            lowest, highest = int(chunk.tokens.min(initial=lowest)), int(chunk.tokens.max(initial=highest))
     summary = {
         "format_version": VERSION,
         "parts": list(parts),
         "counts": counts.to_json(),
-        "id_range": [lowest, highest],
-        "digest": xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)),
+        "student": student.to_json(),
+        "teacher": teacher.to_json(),
         "bytes": {name: (folder / f"{name}.bin").stat().st_size for name in _FILES},
     }
     write_json(folder / "store.json", summary)
@@ -135,33 +202,61 @@ def _checksum(folder: Path) -> str:
 
 class TokenStore:
     def __init__(self, folder: Path) -> None:
-        summary = read_json(folder / "store.json")
+        self._summary = summary = read_json(folder / "store.json")
+        self._arrays = arrays = {
+            name: np.memmap(folder / f"{name}.bin", dtype, "r")
+            if summary["bytes"][name]
+            else np.empty(0, dtype)
+            for name, dtype in _FILES.items()
+        }
         self.parts: list[str] = summary["parts"]
         self.counts = Counts.from_json(summary["counts"])
-        self.id_range: list[int] = summary["id_range"]
-        self.digest: str = summary["digest"]  # covers only tokens and labels, not file names
-        self.tokens, self._supervised, index = (
-            np.memmap(folder / f"{name}.bin", dtype, "r") if summary["bytes"][name] else np.empty(0, dtype)
-            for name, dtype in _FILES.items()
-        )
-        self._index = index.reshape(-1, 4)
-        self.row_hashes = self._index[:, 3]
-        self.lengths = np.array(self._index[:, 0])
+        self.id_range: list[int] = summary["student"]["id_range"]
+        self.digest: str = summary["student"]["digest"]  # covers only tokens and labels, not file names
+        self.tokens, self.index = arrays["tokens"], arrays["index"]
+        self.lengths = np.array(self.index["length"])
         self._ends = self.lengths.cumsum()
+        self._teacher_ends = self.index["teacher_length"].cumsum()
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, number: int) -> Document:
-        length, part, row, _ = self._index[number]
-        span = slice(self._ends[number] - length, self._ends[number])
-        origin = f"{self.parts[part]}, row {row}"
-        return Document(np.array(self.tokens[span]), np.array(self._supervised[span]), origin)
+        entry = self.index[number]
+        origin, is_prompt = f"{self.parts[entry['part']]}, row {entry['row']}", not entry["supervised"]
+
+        def read(prefix: str, end: int) -> Document:
+            span = slice(end - entry[f"{prefix}length"], end)
+            tokens, supervised = (
+                np.array(self._arrays[prefix + name][span]) for name in ("tokens", "supervised")
+            )
+            return Document(tokens, supervised, origin, is_prompt=is_prompt)
+
+        view = read("teacher_", self._teacher_ends[number]) if entry["teacher_length"] else None
+        return read("", self._ends[number])._replace(teacher_view=view)
+
+    @functools.cached_property
+    def for_teacher(self) -> "TokenStore":
+        return _TeacherStore(self) if self._summary["bytes"]["teacher_tokens"] else self
 
     def row_starts(self) -> np.ndarray:
         """A mask that is True for the first document of each row."""
-        return np.asarray(np.diff(self._index[:, 1:3], axis=0, prepend=-1).any(axis=1))
+        return (np.diff(self.index["part"], prepend=-1) != 0) | (np.diff(self.index["row"], prepend=-1) != 0)
 
     def holder_of(self, position: int) -> Document:
         """The document that holds `tokens[position]`."""
         return self[int(np.searchsorted(self._ends, position, side="right"))]
+
+
+class _TeacherStore(TokenStore):
+    """A store's documents as the teacher sees them. `tokens`, `id_range` and `digest` cover only the views."""
+
+    def __init__(self, store: TokenStore) -> None:
+        self._store, self.for_teacher = store, self
+        self.parts, self.counts, self.index = store.parts, store.counts, store.index
+        self.id_range, self.digest = (store._summary["teacher"][key] for key in ("id_range", "digest"))
+        self.tokens, self._ends = store._arrays["teacher_tokens"], store._teacher_ends
+        self.lengths = np.where(store.index["teacher_length"], store.index["teacher_length"], store.lengths)
+
+    def __getitem__(self, number: int) -> Document:
+        return self._store[number].for_teacher

@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import xxhash
 
 from tt_ext.data import store
+from tt_ext.data.chat.pairing import Pairing
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import BadRow, Document, Encoded, document
-from tt_ext.data.store import Chunk, Counts, TokenStore
+from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
 from tt_ext.utils.console import progress
 from tt_ext.utils.files import atomic_folder, cache_root, locked, writing
@@ -45,6 +45,7 @@ class Job:
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
     left_out: dict[str, str] = field(default_factory=dict)  # skipped files, each with the reason
+    pairing: Pairing | None = None  # cuts the documents that have a `teacher_view`
 
     @property
     def hint(self) -> str:
@@ -132,7 +133,9 @@ def _work(task: Task) -> Chunk:
 
 def _encode(job: Job, task: Task) -> Chunk:
     part, rows = task
-    counts, kept, index = Counts(), [document([], [])], []
+    counts = Counts()
+    kept: list[Document] = []
+    index: list[tuple[int, ...]] = []
     for number, value in rows:
         if isinstance(value, Note):
             counts.notes.append(str(value))
@@ -154,41 +157,56 @@ def _encode(job: Job, task: Task) -> Chunk:
             counts.add_warning(sentence, 1, origin)
         counts.add_unread_columns(encoded.unread_columns)
         counts.chats += encoded.is_chat
-        rule = job.overlong or ("truncate" if encoded.is_chat else "split")
-        docs = _apply_length_limit(encoded.documents, job.max_seq_len, rule, counts)
+        counts.unpaired_answers += encoded.unpaired_answers
+        docs = _apply_length_limit(job, encoded, counts)
         row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1  # fits int64
         kept += docs
-        index += [(len(doc.tokens), part, number, row_hash) for doc in docs]
-    tokens, supervised = (np.concatenate([doc[column] for doc in kept]) for column in (0, 1))
-    counts.supervised_tokens = int(supervised.sum())
-    return Chunk(tokens, supervised, np.array(index, dtype=np.int64).reshape(-1, 4), counts)
+        index += [index_entry(doc, part, number, row_hash, encoded.teacher_prefix) for doc in docs]
+    counts.supervised_tokens = sum(int(doc.supervised.sum()) for doc in kept)
+    return Chunk.of(kept, index, counts)
 
 
-def _apply_length_limit(
-    documents: Sequence[Document], limit: int | None, rule: Overlong, counts: Counts
-) -> list[Document]:
-    """Applies `rule` to documents over the limit, drops those with no supervised token, and counts the row."""
-    overlong = limit is not None and any(whole.supervised[limit:].any() for whole in documents)
+def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Document]:
+    """Applies the `overlong` rule, drops the documents with nothing to learn from, and counts the row."""
+    limit, rule = job.max_seq_len, job.overlong or ("truncate" if encoded.is_chat else "split")
+    overlong = limit is not None and any(whole.supervised[limit:].any() for whole in encoded.documents)
     if overlong and rule == "drop":
         counts.too_long += 1
         return []
-    docs = [
-        doc for whole in documents for doc in _split_or_truncate(whole, limit, rule) if doc.supervised.any()
-    ]
-    if not docs:
-        counts.unsupervised += 1
-    elif overlong and rule == "split":
+    docs, over_teacher_limit = [], False
+    for whole in encoded.documents:
+        if whole.is_prompt:
+            # A prompt is never cut, since that would remove its generation prompt. It needs room for an answer.
+            if limit is None or len(whole.tokens) < limit:
+                has_room = job.pairing is None or job.pairing.has_room_for_answer(whole)
+                docs += [whole] if has_room else []
+                over_teacher_limit |= not has_room
+        elif job.pairing is None or whole.teacher_view is None:
+            docs += [document(whole.tokens[s], whole.supervised[s]) for s in _spans(whole, limit, rule)]
+        else:
+            pieces, is_cut = job.pairing.cut(whole, _spans(whole, limit, rule), encoded.teacher_prefix)
+            docs += pieces
+            over_teacher_limit |= is_cut
+    docs = [doc for doc in docs if doc.is_prompt or doc.supervised.any()]
+    if over_teacher_limit:
+        counts.over_teacher_limit += 1
+        docs = [] if rule == "drop" else docs
+    if not docs and not (over_teacher_limit or encoded.unpaired_answers):
+        if encoded.documents and encoded.documents[0].is_prompt:
+            counts.too_long += 1
+        else:
+            counts.unsupervised += 1
+    elif docs and docs[0].is_prompt:
+        counts.prompts += 1
+    elif docs and overlong and rule == "split":
         counts.split += 1
-    elif overlong:
+    elif docs and overlong:
         counts.truncated += 1
     return docs
 
 
-def _split_or_truncate(whole: Document, limit: int | None, rule: Overlong) -> list[Document]:
-    tokens, supervised, _ = whole
-    if limit and rule == "split" and supervised[limit:].any():
+def _spans(whole: Document, limit: int | None, rule: Overlong) -> list[slice]:
+    if limit and rule == "split" and whole.supervised[limit:].any():
         # The spans overlap by one token, since a document's first token is never a target.
-        spans = [slice(start, start + limit) for start in range(0, len(tokens) - 1, limit - 1)]
-    else:
-        spans = [slice(limit)]
-    return [document(tokens[span], supervised[span]) for span in spans]
+        return [slice(start, start + limit) for start in range(0, len(whole.tokens) - 1, limit - 1)]
+    return [slice(0, limit or len(whole.tokens))]

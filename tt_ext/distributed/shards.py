@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torchao.dtypes.nf4tensor import NF4Tensor
@@ -12,8 +13,11 @@ from tt_ext.compat.tune import gather_nf4
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, as a detached view."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        # This runs for every gradient while the GPU waits. Without autograd, it skips DTensor's slow dispatch.
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor.detach()
 
 
 def local_rows(tensor: Tensor) -> slice:
@@ -21,8 +25,9 @@ def local_rows(tensor: Tensor) -> slice:
     if not isinstance(tensor, DTensor):
         return slice(None)
     mesh = tensor.device_mesh
-    shard_size = math.ceil(tensor.shape[0] / mesh.size())
-    return slice(mesh.get_local_rank() * shard_size, (mesh.get_local_rank() + 1) * shard_size)
+    shard_dim = mesh.ndim - 1  # Under HSDP, the mesh's first dimension replicates.
+    index, length = mesh.get_local_rank(shard_dim), math.ceil(tensor.shape[0] / mesh.size(shard_dim))
+    return slice(index * length, (index + 1) * length)
 
 
 def sharded_like(template: Tensor, shard: Tensor) -> Tensor:

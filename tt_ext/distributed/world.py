@@ -1,6 +1,8 @@
 """The device, and the ranks that train together."""
 
+import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -76,6 +78,26 @@ class World:
     def barrier(self) -> None:
         self.sum_counts([0])
 
+    def ranks_per_node(self) -> int:
+        """All ranks count as one node if the nodes differ in size. This is a collective."""
+        counts = set(self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
+        return count if len(counts) == 1 and self.size % (count := counts.pop()) == 0 else self.size
+
+    def mesh_for(self, shard_size: int) -> DeviceMesh:
+        """FSDP2's mesh, in which each `shard_size` consecutive ranks share one replica. This is a collective."""
+        assert self.mesh is not None
+        if shard_size == self.size:
+            return self.mesh
+        ranks = torch.arange(self.size, device="cpu").view(-1, shard_size)
+        groups = [
+            _own_subgroup(dist.group.WORLD, tuple(map(tuple, members.tolist())))
+            for members in (ranks.T, ranks)
+        ]
+        self.watchdog.groups = [*self.watchdog.groups, *groups]
+        return DeviceMesh.from_group(
+            groups, self.mesh.device_type, ranks, mesh_dim_names=("replicate", "shard")
+        )
+
 
 @contextmanager
 def join_world(device_name: str | None, hang_timeout_minutes: float | None = None) -> Iterator[World]:
@@ -98,7 +120,7 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
             choose_gloo_interface(store, rank, size)
             backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        cpu_group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        cpu_group = gloo_group("training", timeout)
         mesh = init_device_mesh(device.type, (size,))
         watchdog.groups = [cpu_group, mesh.get_group()]
         world = World(device, rank, size, mesh, cpu_group, watchdog)
@@ -110,6 +132,25 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
     watchdog.groups = []
     if owns_group:
         dist.destroy_process_group()
+        _gloo_group.cache_clear()
+        _own_subgroup.cache_clear()
+
+
+def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """All ranks, in a group for that purpose alone. The first call for a purpose is a collective."""
+    return _gloo_group(dist.group.WORLD, purpose, timeout)
+
+
+# Each group has threads of its own, so later runs under the same default group use these groups again.
+@functools.cache
+def _gloo_group(_default_group: object, _purpose: str, timeout: timedelta | None) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@functools.cache
+def _own_subgroup(_default_group: object, members: tuple[tuple[int, ...], ...]) -> Any:
+    # `init_device_mesh` would give these groups torch's default timeout, which an export can outlast.
+    return dist.new_subgroups_by_enumeration(list(map(list, members)), timeout=_COLLECTIVE_TIMEOUT)[0]
 
 
 @contextmanager
@@ -125,6 +166,8 @@ def _watched(rank: int, size: int, minutes: float | None) -> Iterator[Watchdog]:
 
 
 def pick_device(name: str | None) -> torch.device:
+    if name != "cpu" and not torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        _check_driver()  # With no device named, the run would otherwise go on slowly on the CPU.
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cpu":
         return torch.device("cpu")
@@ -143,3 +186,17 @@ def pick_device(name: str | None) -> torch.device:
         )
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
+
+
+def _check_driver() -> None:
+    """`nvidia-smi` looks healthy on a driver that is too old for torch's CUDA build. Only torch can tell."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        if found := re.search(r"driver on your system is too old \(found version (\d+)\)", str(error)):
+            major, minor = divmod(int(found[1]) // 10, 100)
+            raise UserError(
+                f"The NVIDIA driver is too old for this torch: it supports CUDA up to {major}.{minor}, and torch "
+                f"{torch.__version__} was built for CUDA {torch.version.cuda}. Install a build of torch for CUDA "
+                f"{major}, update the driver, or add device=cpu dtype=fp32."
+            ) from error

@@ -1,77 +1,151 @@
 """On-policy steps (Agarwal et al., 2024): the student answers the prompts, and the teacher scores its answers."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tt_ext.config.schema import Config
-from tt_ext.data.batch import in_batches
+from tt_ext.data.corpus import in_packs
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed.world import World
-from tt_ext.generation.sampler import Prompt, Sampler
+from tt_ext.generation.collapse import CollapseMonitor
+from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams, complete_all
+from tt_ext.generation.local import local_generator
+from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.cache.storage import key_of
+from tt_ext.teacher.interface import Teacher
 from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.logging import logger
 
 
 def prompt_of(doc: Document) -> np.ndarray:
-    """All tokens before a chat's last answer, or the first half of plain text."""
-    start = np.flatnonzero(np.diff(doc.supervised.astype(int)) == 1)[-1] + 1
-    return doc.tokens[: start if start > 1 else max(1, len(doc.tokens) // 2)]
+    """A whole prompt, all tokens before a chat's last answer, or the first half of plain text."""
+    start = _answer_start(doc)
+    return doc.tokens[: start if start > 1 or doc.is_prompt else max(1, len(doc.tokens) // 2)]
+
+
+def _answer_start(doc: Document) -> int:
+    if doc.is_prompt:
+        return len(doc.tokens)
+    return int(np.flatnonzero(np.diff(doc.supervised.astype(int)) == 1)[-1]) + 1
 
 
 class Rollouts:
     def __init__(
         self,
         config: Config,
-        sampler: Sampler,
+        student: CausalLM,
         max_length: int,
         pack_length: int | None,
         world: World,
         seed: int,
+        teacher: Teacher,
+        params: SamplingParams,
+        monitor: CollapseMonitor,
     ) -> None:
         """`max_length` limits a prompt with its completion. `pack_length` is None if the data is not packed."""
-        self.settings, self.batch_size, self.sampler = config.on_policy, config.batch_size, sampler
+        self.settings, self.batch_size, self.student = config.on_policy, config.batch_size, student
         self.max_length, self.pack_length, self.world, self.seed = max_length, pack_length, world, seed
+        self.teacher = teacher if isinstance(teacher, ViewTeacher) else ViewTeacher(teacher)
+        # Logits that are not finite are the guard's to deal with, since it can skip the step or roll back.
+        self.params, self.monitor = replace(params, allow_non_finite=True), monitor
+        self._generators: dict[ExecutionMode, Generator] = {}
 
     def is_due(self, step: int) -> bool:
         """Evenly spread, and a function of the step alone, so that all ranks and a resume agree."""
         fraction = self.settings.fraction
         return math.floor(step * fraction + 1e-9) > math.floor((step - 1) * fraction + 1e-9)
 
+    def sample(self, step: int, documents: Sequence[Document], mode: ExecutionMode) -> list[Document]:
+        """Each document's prompt with the student's answer, which alone is supervised. Every rank must call it."""
+        return self._sample(step, documents, mode)[0]
+
     def replace_answers(
         self, step: int, microbatches: Microbatches, mode: ExecutionMode
-    ) -> tuple[Microbatches, dict[str, int]]:
-        """The same prompts with the student's own answers, and counts over all ranks for the metrics."""
-        originals = [doc for documents in microbatches for doc in documents if doc.supervised.any()]
-        prompts = [self._prompt(step, doc) for doc in originals]
-        student, size, completions = self.sampler.model, self.settings.batch_size, []
-        with student.evaluating(), student.gathered():
-            # Even a rank with no prompt runs one pass, because FSDP gathers the weights in it.
-            for start in range(0, max(1, len(prompts)), size):
-                completions += self.sampler.complete(prompts[start : start + size], mode)
-        samples = []
-        for original, prompt, completion in zip(originals, prompts, completions, strict=True):
-            tokens = np.concatenate([prompt.tokens, completion])
-            sample = document(tokens, np.arange(len(tokens)) >= len(prompt.tokens))
-            samples.append(sample._replace(origin=f"{original.origin} (sampled)"))
-        empty = sum(completion[0] in self.sampler.stop_ids for completion in completions)
+    ) -> tuple[Microbatches, dict[str, Any]]:
+        """The same prompts with the student's own answers, and the metrics of all ranks' samples."""
+        documents = [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
+        samples, completions = self._sample(step, documents, mode)
         batches = self._batches(samples)
-        batch_counts, sample_counts, empty_counts = zip(
-            *self.world.gather((len(batches), len(samples), empty)), strict=True
-        )
-        batches += [[] for _ in range(max(batch_counts) - len(batches))]  # FSDP needs as many on every rank.
-        return batches, {"completions": sum(sample_counts), "empty_completions": sum(empty_counts)}
+        endings = [(len(one.tokens), one.stopped, one.non_finite) for one in completions]
+        by_rank = self.world.gather((len(batches), endings))
+        # FSDP needs as many micro-batches on every rank.
+        batches += [[] for _ in range(max(count for count, _ in by_rank) - len(batches))]
+        metrics = _metrics([ending for _, endings in by_rank for ending in endings])
+        if self.world.is_main:
+            self.monitor.observe({"step": step, **metrics})
+            if count := metrics.get("non_finite_completions"):
+                logger.warning(
+                    f"at step {step}, {count} of the samples end where their logits are not finite."
+                )
+        return batches, metrics
 
-    def _prompt(self, step: int, doc: Document) -> Prompt:
-        tokens = prompt_of(doc)
-        max_new_tokens = max(1, min(self.settings.max_new_tokens, self.max_length - len(tokens)))
-        rng = np.random.RandomState([self.seed, step, key_of(doc) % 2**32])
-        return Prompt(tokens, rng.random_sample(max_new_tokens))
+    def _sample(
+        self, step: int, documents: Sequence[Document], mode: ExecutionMode
+    ) -> tuple[list[Document], list[Completion]]:
+        if mode not in self._generators:
+            self._generators[mode] = local_generator(self.student, self.world, mode, self.settings.batch_size)
+        prompts = [self._prompt(doc) for doc in documents]
+        requests = [
+            Request(prompt.tokens, self._max_new_tokens(prompt), (self.seed, step, key_of(doc) % 2**32))
+            for doc, prompt in zip(documents, prompts, strict=True)
+        ]
+        completions, samples = complete_all(self._generators[mode], requests, self.params), []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            # Any token after the last one puts the logits that were not finite into the loss, for the guard to see.
+            tokens = (
+                [*completion.tokens, int(prompt.tokens[-1])] if completion.non_finite else completion.tokens
+            )
+            samples.append(
+                self.teacher.with_answer(prompt, tokens)._replace(origin=f"{prompt.origin} (sampled)")
+            )
+        return samples, completions
+
+    def _prompt(self, doc: Document) -> Document:
+        """`prompt_of`, with the teacher's view cut at the same place."""
+        view = doc.teacher_view and _before_answer(doc.teacher_view)
+        prompt = _before_answer(doc)._replace(teacher_view=view, origin=doc.origin)
+        # The middle of a text is found in the teacher's tokens in the same way as the end of a sample.
+        first_half = prompt_of(doc)[len(prompt.tokens) :]
+        return self.teacher.with_answer(prompt, first_half.tolist()) if len(first_half) else prompt
+
+    def _max_new_tokens(self, prompt: Document) -> int:
+        limits = [self.settings.max_new_tokens, self.max_length - len(prompt.tokens)]
+        if prompt.teacher_view is not None and (positions := self.teacher.profile.max_positions):
+            limits.append(positions - len(prompt.teacher_view.tokens))
+        return max(1, min(limits))
 
     def _batches(self, samples: list[Document]) -> Microbatches:
         """No larger than those of other steps, though the samples may be longer than the answers were."""
         size = self.batch_size
         if self.pack_length:
-            return list(in_batches(samples, size * self.pack_length))
+            return in_packs(samples, size * self.pack_length)
         return [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
+
+
+def _before_answer(doc: Document) -> Document:
+    start = _answer_start(doc)
+    return document(doc.tokens[:start], np.zeros(start))
+
+
+def _metrics(endings: list[tuple[int, bool, bool]]) -> dict[str, Any]:
+    """From each completion's length, whether it stopped, and whether its logits were not finite."""
+    lengths, stopped, non_finite = np.array(endings, dtype=np.int64).reshape(-1, 3).T
+    metrics: dict[str, Any] = {
+        "completions": len(lengths),
+        "empty_completions": int(stopped[lengths == 1].sum()),
+    }
+    if len(lengths):
+        metrics["completion_length"], metrics["completion_length_std"] = (
+            float(lengths.mean()),
+            float(lengths.std()),
+        )
+        metrics["stop_rate"] = float(stopped.mean())
+    if non_finite.any():
+        metrics["non_finite_completions"] = int(non_finite.sum())
+    return metrics

@@ -13,6 +13,7 @@ COMPONENTS = {
     "compile": "the compiled model",
     "fused_loss": "the fused loss",
     "precision": "half precision",
+    "fp8_matmul": "fp8 matrix multiplication",
 }
 HUGE_WEIGHT = 1e4  # No healthy trained weight comes near it.
 

@@ -24,7 +24,7 @@ from tt_ext.utils import files
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _FIELDS: dict[str, Any] = {
     "step": int,
@@ -112,11 +112,16 @@ class IncidentWriter:
             {"rank": rank, "micro_batch": micro, "origin": doc.origin, "tokens": len(doc.tokens)}
             | {"supervised": int(doc.supervised.sum()), "is_blamed": doc.origin in record["blamed"]}
             | {"text": self.decode(doc.tokens.tolist())}
+            | ({} if doc.teacher_view is None else {"teacher_tokens": len(doc.teacher_view.tokens)})
             for rank, micro, doc in placed
         ]
+        student_views = [doc for _, _, doc in placed]
+        teacher_views = [doc.teacher_view for doc in student_views if doc.teacher_view is not None]
         arrays = {
-            name: np.concatenate([getattr(doc, name) for _, _, doc in placed])
+            prefix + name: np.concatenate([getattr(doc, name) for doc in views])
+            for prefix, views in (("", student_views), ("teacher_", teacher_views))
             for name in ("tokens", "supervised")
+            if views
         }
         extra = {"ranks": len(microbatches_by_rank), "has_weights": with_weights, "documents": documents}
         try:
@@ -152,6 +157,7 @@ def mode_to_json(mode: ExecutionMode) -> dict[str, Any]:
         "fast_attention": mode.fast_attention,
         "fused_loss": mode.fused_loss,
         "precision": mode.precision,
+        "fp8_matmul": mode.fp8_matmul,
     }
 
 
@@ -206,13 +212,20 @@ class Incident:
                 f"Cannot read {file}: {first_line(error)}. Copy the whole folder again."
             ) from error
         entries = self.record["documents"]
-        if sum(entry["tokens"] for entry in entries) != len(arrays["tokens"]):
-            raise UserError(f"{file} does not belong to its incident.json. Copy the whole folder again.")
+        for name in ("tokens", "teacher_tokens"):
+            if sum(entry.get(name, 0) for entry in entries) != len(arrays.get(name, ())):
+                raise UserError(f"{file} does not belong to its incident.json. Copy the whole folder again.")
         microbatches_by_rank: dict[int, dict[int, list[Document]]] = {}
-        start = 0
+        start = teacher_start = 0
         for entry in entries:
             span = slice(start, start := start + entry["tokens"])
             doc = Document(arrays["tokens"][span], arrays["supervised"][span], entry["origin"])
+            if "teacher_tokens" in entry:
+                span = slice(teacher_start, teacher_start := teacher_start + entry["teacher_tokens"])
+                view = Document(
+                    arrays["teacher_tokens"][span], arrays["teacher_supervised"][span], doc.origin
+                )
+                doc = doc._replace(teacher_view=view)
             microbatches_by_rank.setdefault(entry["rank"], {}).setdefault(entry["micro_batch"], []).append(
                 doc
             )
@@ -221,7 +234,11 @@ class Incident:
     def execution_mode(self) -> ExecutionMode:
         stored = self.record["route"]
         return ExecutionMode(
-            stored["compile"], stored["fast_attention"], stored["fused_loss"], stored["precision"]
+            stored["compile"],
+            stored["fast_attention"],
+            stored["fused_loss"],
+            stored["precision"],
+            stored.get("fp8_matmul", False),  # from format version 3
         )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

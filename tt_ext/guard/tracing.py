@@ -111,7 +111,9 @@ class Tracer(StepHook):
                 return
             if not is_finite(tensor.detach()):
                 self._first_batch = batch
-                self._bad_documents |= self._documents_in(tensor, rows)
+                # A teacher with its own view of the documents runs another batch, whose positions differ.
+                if model == "student" or all(doc.teacher_view is None for doc in batch.documents):
+                    self._bad_documents |= self._documents_in(tensor, rows)
                 is_all = len(self._bad_documents) == len(batch.lengths)
                 origins = [] if is_all else [batch.documents[n].origin for n in sorted(self._bad_documents)]
                 self.first = FirstBadModule(*place, self.rank, origins)

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torchtune.modules import loss as stock
 
 from tt_ext.losses import reference
+from tt_ext.losses.aligned import ChunkLoss
 from tt_ext.losses.distill_loss import DistillLoss
-from tt_ext.losses.fused import ChunkLoss, FusedObjective
+from tt_ext.losses.fused import FusedObjective
 from tt_ext.losses.objective import (
+    AlignedStates,
     HiddenStates,
     LossOutput,
     LossWeights,
@@ -53,7 +55,12 @@ def choose_objectives(
     divergence = dataclasses.replace(distill_loss.divergence, shared_vocab_size=shared_vocab_size)
     fused = FusedObjective(divergence, distill_loss.chunk_size, fastest(divergence))
     # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
-    safe = dataclasses.replace(fused, chunk_loss=reference.loss_and_gradient, chunk_divisor=4)
+    safe = dataclasses.replace(
+        fused,
+        chunk_loss=reference.loss_and_gradient,
+        cross_entropy=reference.cross_entropy_and_gradient,
+        chunk_divisor=4,
+    )
     return Objectives(fused, safe)
 
 
@@ -83,6 +90,7 @@ class LogitsObjective:
     def __call__(
         self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
     ) -> LossOutput:
+        assert not isinstance(teacher, AlignedStates), "Preflight refuses these losses across tokenizers."
         logits = student.logits().float()
         if len(targets) == 0:
             # Many losses give NaN for no tokens. This zero still reaches every trained weight.

@@ -1,26 +1,33 @@
 """Both heads, the loss and its gradient, a chunk of tokens at a time: full logits never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tt_ext.losses import closed_form
+from tt_ext.losses.aligned import AlignedLoss, ChunkLoss, CrossEntropy
+from tt_ext.losses.alignment import Span
 from tt_ext.losses.objective import (
+    AlignedStates,
     ChunkResult,
     HiddenStates,
     LossOutput,
     LossWeights,
     TeacherOutput,
+    TopK,
     teacher_logits,
 )
 from tt_ext.losses.reference import Divergence, at_least_fp32
 
 GPU_CHUNK_SIZE, _CPU_CHUNK_SIZE = 1024, 256
+_BLOCKS_PER_CHUNK = 8  # Across tokenizers, a chunk is summed in blocks, since its float64 copies are large.
 
-ChunkLoss = Callable[[Tensor, Tensor, Tensor, Divergence, LossWeights | None], ChunkResult]
+# From a chunk's student logits, and the weights if a gradient is wanted.
+_LossOfLogits = Callable[[Tensor, LossWeights | None], ChunkResult]
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,8 @@ class FusedObjective:
     chunk_size: int | None = None
     chunk_loss: ChunkLoss = closed_form.loss_and_gradient
     chunk_divisor: int = 1  # shrinks the chunks, for a chunk loss that needs more memory for each token
-    # Takes the place of `chunk_loss` in a run with no teacher.
-    cross_entropy: Callable[[Tensor, Tensor, LossWeights | None], ChunkResult] = (
-        closed_form.cross_entropy_and_gradient
-    )
+    # The class loss alone, for a run with no teacher or with another tokenizer.
+    cross_entropy: CrossEntropy = closed_form.cross_entropy_and_gradient
 
     def __call__(
         self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
@@ -46,36 +51,66 @@ class FusedObjective:
         sums = hidden.new_zeros(2, dtype=torch.float64)
         size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
         size = max(1, size // self.chunk_divisor)
-        for start in range(0, len(targets), size):
-            chunk = slice(start, start + size)
-            sums += self._chunk(student, teacher, targets, chunk, weights, gradients)
+        for chunk, loss_of in self._chunks(teacher, targets, size):
+            sums += self._chunk(student, chunk, loss_of, weights, gradients)
         terms = {"class_loss": sums[0], "kd_loss": sums[1]}
         loss = weights.total(terms)
         return LossOutput(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, terms)
 
+    def _chunks(
+        self, teacher: TeacherOutput, targets: Tensor, size: int
+    ) -> Iterator[tuple[slice, _LossOfLogits]]:
+        if isinstance(teacher, AlignedStates):
+            for span in teacher.alignment.spans(size):
+                yield span.student, partial(self._aligned_loss, teacher, targets, span, size)
+            return
+        for start in range(0, len(targets), size):
+            chunk = slice(start, start + size)
+            yield chunk, partial(self._loss, teacher, targets, chunk)
+
+    def _loss(
+        self,
+        teacher: HiddenStates | TopK | None,
+        targets: Tensor,
+        chunk: slice,
+        logits: Tensor,
+        weights: LossWeights | None,
+    ) -> ChunkResult:
+        if teacher is None:
+            return self.cross_entropy(logits, targets[chunk], weights)
+        of_teacher = teacher_logits(teacher, logits, chunk)
+        return self.chunk_loss(logits, of_teacher, targets[chunk], self.divergence, weights)
+
+    def _aligned_loss(
+        self,
+        teacher: AlignedStates,
+        targets: Tensor,
+        span: Span,
+        size: int,
+        logits: Tensor,
+        weights: LossWeights | None,
+    ) -> ChunkResult:
+        block_size = max(1, size * self.chunk_divisor // _BLOCKS_PER_CHUNK)
+        loss = AlignedLoss(
+            teacher.alignment, self.divergence, self.chunk_loss, self.cross_entropy, block_size
+        )
+        # A teacher with no supervised token in the batch may have no hidden size either.
+        of_teacher = teacher.logits(span.teacher) if span.teacher.stop > span.teacher.start else logits[:0]
+        return loss(logits, of_teacher, targets, span, weights)
+
     def _chunk(
         self,
         student: HiddenStates,
-        teacher: TeacherOutput,
-        targets: Tensor,
         chunk: slice,
+        loss_of: _LossOfLogits,
         weights: LossWeights,
         gradients: list[Tensor],
     ) -> Tensor:
         """The chunk's summed class loss and divergence. Adds its gradients to `gradients`, if there are any."""
         hidden = student.hidden[chunk].detach().requires_grad_(bool(gradients))
         logits = student.head(hidden)
-        grad_weights = weights if gradients else None
         with torch.no_grad():
-            if teacher is None:
-                result = self.cross_entropy(logits.detach(), targets[chunk], grad_weights)
-            else:
-                of_teacher = teacher_logits(teacher, logits, chunk)
-                result = self.chunk_loss(
-                    logits.detach(), of_teacher, targets[chunk], self.divergence, grad_weights
-                )
-                del of_teacher  # It is as large as the logits, and the backward pass below does not need it.
-        class_losses, kd_losses, grad_logits = result
+            class_losses, kd_losses, grad_logits = loss_of(logits.detach(), weights if gradients else None)
         if grad_logits is not None:
             # Autograd backpropagates through the head, so a LoRA head works and a frozen one gets no gradient.
             chunk_gradients = torch.autograd.grad(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tt_ext.losses.alignment import Alignment
+
 # A finite replacement for log(0). Its exp is still 0, but 0 times it is 0, whereas 0 times -inf is NaN.
 LOG_ZERO = -1e30
 
@@ -53,7 +55,20 @@ class TopK:
         return tail.scatter_(1, ids, log_probs[:, :-1]).mul_(self.temperature)
 
 
-TeacherOutput = HiddenStates | TopK | None
+@dataclass(frozen=True)
+class AlignedStates:
+    """The output of a teacher with another tokenizer, which has supervised tokens of its own."""
+
+    states: HiddenStates
+    targets: Tensor  # the teacher's own next tokens, one for each of `states`
+    alignment: Alignment
+
+    def logits(self, positions: slice) -> Tensor:
+        """At a `Span`'s teacher positions."""
+        return self.states.head(self.states.hidden[self.alignment.terms.teacher_positions[positions]])
+
+
+TeacherOutput = HiddenStates | TopK | AlignedStates | None
 """None if the run has no teacher."""
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tt_ext.errors import first_line
 from tt_ext.losses import closed_form
-from tt_ext.losses.fused import ChunkLoss
+from tt_ext.losses.aligned import ChunkLoss
 from tt_ext.losses.objective import ChunkResult, LossWeights
 from tt_ext.losses.reference import Divergence
 from tt_ext.utils.logging import logger

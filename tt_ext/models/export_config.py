@@ -107,14 +107,13 @@ def write_model_config(folder: Path, source: Path, dtype: torch.dtype, tied: boo
             key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config
         }
     generation.pop("_from_model_config", None)
-    both_keys = ["dtype", "torch_dtype"]  # transformers 4.56 renamed it.
-    dtype_keys = [key for key in both_keys if key in config] or both_keys
-    changes = dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch.")) | {"tie_word_embeddings": tied}
-    config |= changes
+    # transformers 4.56 renamed the key. A config keeps the names that it has, or else gets both.
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    tying = {"tie_word_embeddings": tied}
+    config |= ({key: name for key, name in dtypes.items() if key in config} or dtypes) | tying
     # AutoModelForCausalLM builds some multimodal checkpoints from their text_config alone.
     if text_config := config.get("text_config"):
-        text_config |= {key: value for key, value in changes.items() if key in text_config}
-        text_config |= {key: changes[dtype_keys[0]] for key in both_keys if key in text_config}
+        text_config |= {key: value for key, value in (dtypes | tying).items() if key in text_config}
     if ids.ends and ids.ends[0] not in _as_list(config.get("eos_token_id")):
         config["eos_token_id"] = ids.ends[0]
     stops = _as_list(generation.get("eos_token_id"))

@@ -14,8 +14,10 @@ from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
+from tt_ext.models.flops import ModelFlops
 from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.weights import Weights
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -32,10 +34,10 @@ class ModelSpec:
     has_position_table: bool  # If so, a document longer than `max_positions` cannot run at all.
     has_adapters: bool
     attention: AttentionSpec
+    flops: ModelFlops
     train_tokens: TrainTokens = None  # as the config has it
-    # For transformers' modules these two are estimates until `load` has compared with the model's own forward pass.
+    # For transformers' modules this is an estimate until `load` has compared with the model's own forward pass.
     can_pack: bool = True
-    can_share_prefixes: bool = True
     has_own_cache: bool = False  # for sampling, if it cannot pack; see `WithOwnCache`
     max_packed_length: int | None = None  # A batch with a longer document runs each document apart.
     router_loss_coef: float | None = None  # set for a mixture-of-experts student that has a router loss
@@ -62,6 +64,7 @@ class LoadOptions:
     attention: AttentionFactory = PackedAttention
     seed: int = 0  # for the adapters' initial values
     train_token_ids: Sequence[int] = ()  # tokens whose embedding and head rows are trained beside LoRA
+    sharding: Sharding | None = None  # None for a single process with no launcher
 
 
 class CausalLM(Protocol):

@@ -79,6 +79,10 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module).__name__ in ("Conv1D", "FalconLinear")
 
 
+def must_stay_exact(module_name: str) -> bool:
+    return bool((_ROUTER_NAMES | _READ_DIRECTLY) & set(module_name.split(".")))
+
+
 def is_transposed(module: nn.Module) -> bool:
     """GPT-2's Conv1D is a linear layer that stores its weight as [in_features, out_features]."""
     return type(module).__name__ == "Conv1D" or getattr(module, "fan_in_fan_out", False)
@@ -98,6 +102,9 @@ class QuantizableLinear(nn.Module):
         return weight.T if self.fan_in_fan_out else weight
 
     def base_linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        fp8 = getattr(self, "fp8", None)  # See models/fp8.py.
+        if fp8 is not None and fp8.switch.is_on:
+            return fp8.linear(x, self.weight, bias, self.dense_weight)
         if quantizer_of(self, "weight") is None or not (torch.is_grad_enabled() and x.requires_grad):
             return self._linear(x, self.weight, bias)
         if torch.compiler.is_compiling():
@@ -148,7 +155,7 @@ def quantize_blocks(blocks: Iterable[nn.Module], scheme: Scheme) -> None:
                 continue
             if isinstance(module, QuantizableLinear):
                 _quantize_parameters(module, ["weight"], scheme)
-            elif is_linear(module) and not (_ROUTER_NAMES | _READ_DIRECTLY) & set(name.split(".")):
+            elif is_linear(module) and not must_stay_exact(name):
                 block.set_submodule(name, QuantizedLinear(module, scheme))
             elif "Experts" in type(module).__name__ and (
                 fused := [k for k, p in frozen.items() if p.dim() == 3]

@@ -26,6 +26,7 @@ class TokenRows(nn.Module):
     """What training adds to some rows of a frozen [vocab_size, hidden_size] matrix."""
 
     ids: Tensor
+    disabled = False  # as on a LoRA layer
 
     def __init__(self, ids: Sequence[int], hidden_size: int) -> None:
         super().__init__()
@@ -34,12 +35,16 @@ class TokenRows(nn.Module):
         self.delta = nn.Parameter(torch.empty(hidden_size, len(ids), dtype=torch.float32, device="meta"))
 
     def add_to_embeddings(self, embeddings: Tensor, tokens: Tensor) -> Tensor:
+        if self.disabled:
+            return embeddings
         # A product with a one-hot matrix needs no host sync, and gives every rank a gradient to reduce.
         one_hot = (tokens[..., None] == self.ids).to(embeddings.dtype)
         return embeddings + F.linear(one_hot, self.delta.to(embeddings.dtype))
 
     def add_to_logits(self, logits: Tensor, hidden: Tensor) -> Tensor:
         """In place, since the logits are large."""
+        if self.disabled:
+            return logits
         extra = F.linear(hidden, self.delta.T.to(hidden.dtype))
         return logits.index_add_(-1, self.ids, extra.to(logits.dtype))
 

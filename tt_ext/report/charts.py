@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from tt_ext.report.run import Run
 
@@ -28,6 +28,7 @@ class Chart:
     title: str
     field: str
     from_zero: bool = False
+    is_fraction: bool = False
 
 
 CHARTS = (
@@ -39,6 +40,11 @@ CHARTS = (
     Chart("Gradient norm, with incidents in red", "grad_norm"),
     Chart("Learning rate", "lr", from_zero=True),
     Chart("Supervised tokens a second", "tokens_per_second", from_zero=True),
+    Chart("TFLOP/s for each rank", "tflops", from_zero=True),
+    Chart("Model FLOPs utilization (MFU)", "mfu", from_zero=True, is_fraction=True),
+    Chart("Length of on-policy answers, in tokens", "completion_length", from_zero=True),
+    Chart("On-policy answers that stop", "stop_rate", from_zero=True, is_fraction=True),
+    Chart("Supervised tokens that align with the teacher", "aligned", from_zero=True, is_fraction=True),
     Chart("Peak memory, GiB", "peak_memory_gib", from_zero=True),
 )
 
@@ -73,6 +79,8 @@ def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
                 )
         if chart.from_zero:
             axes.set_ylim(0, 1.1 * np.concatenate(series)[:, 1].max() or 1)
+        if chart.is_fraction:
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         text = io.StringIO()

@@ -12,7 +12,16 @@ from tt_ext.utils.logging import logger
 
 Line = dict[str, Any]
 
-_NUMBERS = ("loss", "grad_norm", "lr", "tokens", "seconds", "tokens_per_second", "peak_memory_gib")
+_NUMBERS: tuple[str, ...] = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "tokens",
+    "seconds",
+    "tokens_per_second",
+    "peak_memory_gib",
+)
+_NUMBERS += ("tflops", "mfu", "completion_length", "stop_rate", "aligned")
 
 
 class MetricsFile:

@@ -18,6 +18,15 @@ from tt_ext.report.metrics import Line, MetricsFile
 from tt_ext.utils.console import progress
 from tt_ext.utils.logging import logger
 
+# Beside the progress bar.
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "tflops": "{:.3g} TFLOP/s",
+    "mfu": "MFU {:.0%}",
+    "completion_length": "length {:.0f}",
+    "stop_rate": "{:.0%} stop",
+}
+
 
 class MetricsLogger:
     def __init__(self, config: Config, output_dir: Path, world: World, step: int, total_steps: int) -> None:
@@ -27,6 +36,7 @@ class MetricsLogger:
         self.validations: list[Line] = kept
         self.logger: Any = None
         self._logger_has_failed = False
+        self._shown: dict[str, str] = {}
         if self.is_writer and config.metric_logger is not None:
             with self._ignoring_logger_errors():
                 self.logger = components.instantiate("metric_logger", config.metric_logger)
@@ -47,7 +57,11 @@ class MetricsLogger:
 
     def step(self, line: Line) -> None:
         self._write(line, to_logger=line["step"] % self.config.log_every_n_steps == 0)
-        self.bar.set_postfix_str(f"loss {line['loss']:.4f}", refresh=False)
+        # An off-policy step leaves the figures of the last on-policy one in view.
+        self._shown |= {
+            key: text.format(line[key]) for key, text in _SHOWN.items() if line.get(key) is not None
+        }
+        self.bar.set_postfix_str(", ".join(self._shown.values()), refresh=False)
         self.bar.update()
 
     def validation(self, line: Line) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from tt_ext.report.run import SCORE_COLUMNS, Run, score_rows
+from tt_ext.report import evaluation
+from tt_ext.report.run import Run
 from tt_ext.utils import files
 
 
@@ -18,8 +19,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
         runs=runs,
         charts=[(chart.title, svg) for chart in charts.CHARTS if (svg := charts.draw(chart, runs))],
         colour_of=charts.colour_of,
-        score_columns=SCORE_COLUMNS,
-        score_rows=score_rows,
+        evaluation=evaluation,
         to_json=files.to_json,
     )
     target = output or (folders[0] / "report.html" if len(folders) == 1 else Path("report.html"))
@@ -33,4 +33,5 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.ChainableUndefined, trim_blocks=True)
     environment.filters["count"] = lambda value: f"{value:,}" if isinstance(value, int) else ""
     environment.filters["figure"] = lambda value: f"{value:.4f}" if isinstance(value, int | float) else "none"
+    environment.filters["percent"] = "{:.1%}".format
     return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))

@@ -11,8 +11,7 @@ from tt_ext.report.metrics import Line, MetricsFile
 from tt_ext.utils.files import read_versioned
 
 RUN_FORMAT_VERSION = 2
-EVALUATION_FORMAT_VERSION = 1
-SCORE_COLUMNS = ("model", "perplexity", "KL from the teacher", "top-1 agreement")
+EVALUATION_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,3 @@ class Run:
             sorted(incidents, key=lambda incident: incident["step"]),
             record("evaluation.json", EVALUATION_FORMAT_VERSION),
         )
-
-
-def score_rows(scores: dict[str, dict[str, float | None]]) -> list[tuple[str, ...]]:
-    styles = {"perplexity": ".3f", "kl": ".4f", "agreement": ".1%"}
-
-    def cell(row: dict[str, float | None], key: str) -> str:
-        if key not in row:  # A run with no teacher has only the perplexity.
-            return "-"
-        return "not finite" if row[key] is None else format(row[key], styles[key])
-
-    return [(name, *(cell(row, key) for key in styles)) for name, row in scores.items()]

@@ -3,11 +3,14 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from tt_ext.checkpoint.folder import Checkpoints
-from tt_ext.config.secrets import safe_settings
+from tt_ext.config.schema import Config
+from tt_ext.config.secrets import safe_settings, without_secrets
+from tt_ext.config.validation import config_keys
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
@@ -18,10 +21,21 @@ from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
 # Losses from before a change of one of these cannot be compared with losses after it.
-_OBJECTIVE = ("teacher_weights", "teacher_model.", "teacher_checkpointer.", "kd_ratio", "kd_loss.", "loss.")
+_OBJECTIVE = (
+    "teacher_weights",
+    "teacher_model.",
+    "teacher_checkpointer.",
+    "teacher_prompt",
+    "teacher_alignment",
+    "kd_ratio",
+    "kd_loss.",
+    "loss.",
+)
+_SAMPLING = ("on_policy.temperature", "on_policy.max_new_tokens")
 _NO_EFFECT_ON_LOSSES = ("kd_loss.chunk_size", "teacher_model.source", "teacher_model.revision")
 # How the command was spelled, not what it does. The short names repeat what their blocks hold.
 _NOT_SETTINGS = ("resume_from_checkpoint", "output_dir", "student", "teacher", "data")
+_NOT_FOR_TRAINING = ("generate", "answer_pattern")
 
 Changes = dict[str, dict[str, Any]]  # by dotted key: {"was": ..., "is": ...}
 
@@ -46,15 +60,17 @@ class RunRecord:
         self.world.on_main(self._write)
         return changes
 
-    def comparable(self, validations: Sequence[Line]) -> list[Line]:
-        """Those since the objective or the validation data last changed."""
+    def comparable(self, validations: Sequence[Line], on_samples: bool) -> list[Line]:
+        """Those since the last change that `changes_validation` counts."""
         resumes = [
-            entry["step"] for entry in self._record["changes"] if changes_validation(entry["settings"])
+            entry["step"]
+            for entry in self._record["changes"]
+            if changes_validation(entry["settings"], on_samples)
         ]
         since = max(resumes, default=-1)
         # The step of the change has two: one from before it, and the new baseline.
         at_change = [line for line in validations if line["step"] == since and line.get("new_baseline")]
-        is_new = changes_validation(self._changes)
+        is_new = changes_validation(self._changes, on_samples)
         return ([] if is_new else at_change[-1:]) + [line for line in validations if line["step"] > since]
 
     def conclude(
@@ -100,7 +116,7 @@ class RunRecord:
             record["config"] = safe_settings(record["config"])  # Format version 1 may hold secrets.
             dict(_settings(record))
             for entry in record.get("changes", []):
-                changes_validation(entry["settings"]), int(entry["step"])
+                changes_objective(entry["settings"]), int(entry["step"])
         except (UserError, LookupError, AttributeError, TypeError):
             # The checkpoint holds all that a resume needs, so a requeued job must not stop here.
             logger.warning(f"{self.file} is missing or damaged, so changes of settings cannot be announced.")
@@ -120,13 +136,23 @@ def changes_objective(changes: Changes) -> bool:
     return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in changes)
 
 
-def changes_validation(changes: Changes) -> bool:
-    return changes_objective(changes) or "val_data" in changes
+def changes_validation(changes: Changes, on_samples: bool) -> bool:
+    """`on_samples` says that the validation data has prompts, which are scored on the student's samples."""
+    keys = ("val_data", *_SAMPLING) if on_samples else ("val_data",)
+    return changes_objective(changes) or any(key in changes for key in keys)
+
+
+def changes_since(record: dict[str, Any], config: Config) -> Changes:
+    """How `config` differs from that of the run that wrote `record`."""
+    earlier = record | {"config": safe_settings(record["config"])}  # Format version 1 may hold secrets.
+    return _changes(earlier, record | {"config": without_secrets(config)})
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
     before, after = (dict(_settings(record)) for record in (earlier, now))
-    # Format version 1 lacks the keys that came later. Their defaults are no change of the user's.
+    # A run that is older than a key ran with that key's default.
+    before = {key: x for key, x in _flatten(_defaults()) if key in after} | before
+    # Format version 1 also lacks the later arguments of components. Their defaults are no change of the user's.
     keys = before.keys() & after.keys() if earlier["format_version"] == 1 else before.keys() | after.keys()
     if earlier["format_version"] == 1:
         keys |= {key for key in after if key.startswith(("kd_loss.", "optimizer.", "lr_scheduler."))}
@@ -139,11 +165,20 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
     }
 
 
+def _defaults() -> dict[str, Any]:
+    fields = {name: field.default for name, field in config_keys(Config).items() if not field.is_required()}
+    return {
+        name: asdict(x) if is_dataclass(x) and not isinstance(x, type) else x for name, x in fields.items()
+    }
+
+
 def _settings(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "ranks", record["ranks"]
     if "teacher_weights" in record:
         yield "teacher_weights", record["teacher_weights"]
-    yield from _flatten({key: x for key, x in record["config"].items() if key not in _NOT_SETTINGS})
+    yield from _flatten(
+        {key: x for key, x in record["config"].items() if key not in _NOT_SETTINGS + _NOT_FOR_TRAINING}
+    )
 
 
 def _flatten(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

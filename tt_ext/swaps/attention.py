@@ -14,6 +14,7 @@ from torchtune.modules import MultiHeadAttention
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
+from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.attention.selection import Choice, choose
 from tt_ext.compat.pytorch import allow_expanded_graph_outputs
 from tt_ext.compat.tune import wrap_attention_call
@@ -72,7 +73,8 @@ def device_aware(
 
 def _choose_on(device: torch.device, spec: AttentionSpec, settings: AttentionConfig) -> Choice:
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        return choose(spec, device, settings)
+        # Stock recipes use flex, so it is kept wherever it works.
+        return choose(spec, device, settings, by_timing=False)
 
 
 class _MaskConverter:
@@ -113,8 +115,11 @@ class _PackedCall:
         if packed is None or sum(packed.lengths) != q.shape[0] * q.shape[2]:
             return None
         # Concatenate the batch into one sequence: [b, heads, s, d] to [1, heads, b * s, d].
-        qkv = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
-        return packed.attend(*qkv, dropout)[0].unflatten(1, (len(q), -1)).transpose(0, 1)  # type: ignore[call-arg]
+        num_packs = len(q)
+        q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
+        with without_cudnn_attention():
+            out = packed.attend(q, k, v, dropout)
+        return out[0].unflatten(1, (num_packs, -1)).transpose(0, 1)
 
 
 def document_lengths(mask: Any) -> list[int] | None:

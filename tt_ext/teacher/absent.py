@@ -7,11 +7,11 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.interface import ModelProfile, NoPrefetch
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
-class NoTeacher:
+class NoTeacher(NoPrefetch):
     model: CausalLM | None = None
     top_k_vocab_size: int | None = None
 

@@ -6,16 +6,45 @@ from tt_ext.config.schema import Config
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.absent import NoTeacher
+from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
+from tt_ext.teacher.alignment.views import ViewTeacher
+from tt_ext.teacher.base_model import BaseModelTeacher, is_students_base_model
 from tt_ext.teacher.cache.cached_teacher import CachedTeacher
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.live import LiveTeacher
+from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.utils.device import GpuInfo
+from tt_ext.utils.hub import is_gguf
 
 
-def build_teacher(config: Config, student: CausalLM, dtype: torch.dtype, gpu: GpuInfo | None) -> Teacher:
+def build_teacher(
+    config: Config,
+    student: CausalLM,
+    dtype: torch.dtype,
+    gpu: GpuInfo | None,
+    may_share_weights: bool = False,
+) -> Teacher:
     if not config.has_teacher:
         return NoTeacher(student)
+    is_local = not (config.teacher_cache or _is_served(config))
+    if is_local and may_share_weights and is_students_base_model(config, student):
+        return _wrapped(config, BaseModelTeacher(student))
+    return standalone_teacher(config, dtype, gpu)
+
+
+def standalone_teacher(config: Config, dtype: torch.dtype, gpu: GpuInfo | None) -> Teacher:
+    """A cached, served or live teacher, none of which needs a student."""
     if config.teacher_cache:
-        return CachedTeacher(config, dtype)
+        return _wrapped(config, CachedTeacher(config, dtype))
+    if _is_served(config):
+        return _wrapped(config, ServedTeacher(config, dtype))
     check_gpu(config.teacher_model.get("quantize"), gpu)
-    return LiveTeacher(config, dtype)
+    return _wrapped(config, LiveTeacher(config, dtype))
+
+
+def _is_served(config: Config) -> bool:
+    return bool(config.teacher_url) or is_gguf(config.teacher_model.get("source"))
+
+
+def _wrapped(config: Config, teacher: Teacher) -> Teacher:
+    return AlignedTeacher(teacher) if config.teacher_alignment else ViewTeacher(teacher)

@@ -1,6 +1,6 @@
 """What the recipe knows of a teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,10 +8,16 @@ from typing import Any, Protocol
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Document
+from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.utils.execution_mode import ExecutionMode
+
+
+class TeacherUnavailable(UserError):
+    """The teacher cannot give its outputs: its server stays down, or its cache is damaged. The student is intact."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Teacher(Protocol):
     profile: ModelProfile
     model: CausalLM | None  # None if no model runs in this process
     top_k_vocab_size: int | None  # the vocabulary that a `TopK` output covers, if it gives one
+    lookahead: int  # how many steps after the current one the trainer should prefetch
 
     def fingerprint(self) -> str | None:
         """Identifies its weights, if that can be known."""
@@ -55,5 +62,35 @@ class Teacher(Protocol):
 
     def load(self, options: LoadOptions) -> None: ...
 
+    def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
+        """Starts to fetch the outputs for this rank's documents, and does not block.
+
+        `step` is a step's number, or any other name for the documents. A second call for it replaces them.
+        """
+
+    def wait(self, step: Hashable, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Blocks until the step's outputs are here. Raises `TeacherUnavailable`, also once `should_stop()`.
+
+        It runs no collective, so it may raise on one rank alone, and `should_stop` must run none either.
+        """
+
+    def release(self, step: Hashable) -> None:
+        """Frees the step's outputs. Until then, `output` can give them any number of times."""
+
     def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
-        """At the batch's supervised tokens, with no gradient."""
+        """At the batch's supervised tokens, with no gradient. It fetches any document that was not prefetched."""
+
+
+class NoPrefetch:
+    """The prefetching methods of `Teacher`, for one that has nothing to fetch."""
+
+    lookahead = 0
+
+    def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
+        pass
+
+    def wait(self, step: Hashable, should_stop: Callable[[], bool] = lambda: False) -> None:
+        pass
+
+    def release(self, step: Hashable) -> None:
+        pass

@@ -11,11 +11,11 @@ from tt_ext.data.interface import Tokenizer
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import CausalLM, LoadOptions, forward
-from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.interface import ModelProfile, NoPrefetch
 from tt_ext.utils.execution_mode import ExecutionMode
 
 
-class LiveTeacher:
+class LiveTeacher(NoPrefetch):
     top_k_vocab_size: int | None = None
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:

@@ -15,6 +15,8 @@ from tt_ext.errors import UserError, first_line
 from tt_ext.utils.files import read_json
 
 _CANDIDATES = ("tokenizer.json", "vocab.json", "tokenizer.model", "*.tiktoken", "original/tokenizer.model")
+# An empty file that marks a tokenizer.json as converted from a GGUF file.
+FROM_GGUF = "tokenizer_from_gguf"
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,9 @@ def _tokenizer_json(file: Path) -> Vocabulary:
         tokens = {number: piece for piece, number in model["vocab"].items()}
         rules = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges") or ()]
     tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    if file.with_name(FROM_GGUF).is_file():
+        # Such a file has the right tokens, but transformers has to guess some of the rules for splitting text.
+        return _with_encoder(file, tokens | added, set(added), "gguf", None, tokenizer)
     return _with_encoder(file, tokens | added, set(added), "tokenizer.json", rules, tokenizer)
 
 

@@ -16,7 +16,9 @@ _PROBES = (
     "caf\u00e9 cafe\u0301 \ufb01n \uff21\uff22 Stra\u00dfe"
     " \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \U0001f600",
 )
-_HINT = "Choose a teacher from the student's own family, with the same tokenizer."
+_HINT = (
+    "Choose a teacher with the student's tokenizer, or distil across tokenizers with teacher_alignment=bytes."
+)
 
 
 @dataclass(frozen=True)
@@ -141,18 +143,7 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
 
 
 def _warn_of_likely_mistakes(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
-    if (
-        student.folder.resolve() == teacher.folder.resolve()
-        and student.adapter_folder == teacher.adapter_folder
-    ):
-        logger.warning(
-            f"the teacher is the student's own checkpoint, {teacher.label}, so it has nothing to teach."
-        )
-    elif teacher.num_params and student.num_params and teacher.num_params < student.num_params:
-        logger.warning(
-            f"the teacher ({teacher.num_params:,} parameters) is smaller than the student ({student.num_params:,}). "
-            "Are they the wrong way round?"
-        )
+    warn_if_smaller(student, teacher)
     templates = [read_chat_template(model.folder) for model in (student, teacher)]
     if all(templates) and templates[0] != templates[1]:
         logger.warning(
@@ -162,6 +153,14 @@ def _warn_of_likely_mistakes(student: ModelProfile, teacher: ModelProfile, max_s
         logger.warning(
             f"the teacher's context is {teacher.max_positions:,} tokens, less than max_seq_len {max_seq_len:,}. "
             "It will teach badly past that point: lower tokenizer.max_seq_len."
+        )
+
+
+def warn_if_smaller(student: ModelProfile, teacher: ModelProfile) -> None:
+    if teacher.num_params and student.num_params and teacher.num_params < student.num_params:
+        logger.warning(
+            f"the teacher ({teacher.num_params:,} parameters) is smaller than the student ({student.num_params:,}). "
+            "Are they the wrong way round?"
         )
 
 

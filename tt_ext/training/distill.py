@@ -1,8 +1,10 @@
 """The training recipe from start to end: build the run, train, export, and write the report."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,11 @@ from tt_ext.config.schema import Config
 from tt_ext.distributed.world import World, join_world
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
+from tt_ext.report.metrics import MetricsFile
+from tt_ext.report.model_card import write_model_card
 from tt_ext.report.page import write_report
 from tt_ext.report.run_record import RunRecord
+from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
 from tt_ext.training.preflight.purposes import TRAINING, Recorded
@@ -29,12 +34,25 @@ from tt_ext.utils.logging import logger
 from tt_ext.utils.versions import version_problems
 
 
-def distill(config: str, overrides: Sequence[str] = ()) -> None:
+@dataclasses.dataclass(frozen=True)
+class DistillResult:
+    """What a finished run has written. Every rank gets the same."""
+
+    output_dir: Path
+    model_dir: Path | None  # None with `save_adapter_weights_only`
+    adapter_dir: Path | None  # None without LoRA
+    checkpoint_dir: Path  # of the last step
+    metrics: dict[str, Any]  # of the last step and the last validation, named as in metrics.jsonl
+
+
+def distill(
+    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> DistillResult:
     """What `tune run tt_ext/kd_distributed` does. A user's mistake raises `tt_ext.errors.UserError`.
 
     Args:
-        config: a YAML file, or the name of a shipped config.
-        overrides: `key=value` strings, as on the command line.
+        config: a YAML file, the name of a shipped config, or a dict with the keys of such a file.
+        overrides: `key=value` strings, as on the command line, or a dict such as `{"optimizer.lr": 1e-4}`.
     """
     settings = load_config(config, overrides)
     folder = Path(settings.output_dir).expanduser()
@@ -43,10 +61,10 @@ def distill(config: str, overrides: Sequence[str] = ()) -> None:
         output_dir.claimed(folder, world),
         advising_on_overflow(settings, world),
     ):
-        _distill(settings, folder, world)
+        return _distill(settings, folder, world)
 
 
-def _distill(config: Config, folder: Path, world: World) -> None:
+def _distill(config: Config, folder: Path, world: World) -> DistillResult:
     for problem in version_problems():
         logger.warning(problem)
     # Preflight checks this too, but only after it has downloaded the models' configs and tokenizers.
@@ -60,6 +78,7 @@ def _distill(config: Config, folder: Path, world: World) -> None:
         set_seed(0, config.cudnn_deterministic_mode)  # Only sets the mode: each step sets its own seed.
 
     run = build_run(config, world, TRAINING, Recorded.of(resume_point), scratch=folder)
+    run = start_fp8(run)
     trainer = Trainer(run, checkpoints, resume_point, record)
     with _reporting(folder, world):
         with _profiler_hooks(run) as hooks:
@@ -70,8 +89,21 @@ def _distill(config: Config, folder: Path, world: World) -> None:
             )
         with world.watchdog.paused():
             exported = run.student.export(folder, run.tokenizer, run.data.summary["chats"] > 0, world)
-        record.note_export(trainer.state.step)
+        step = trainer.state.step
+        record.note_export(step)
+        for model_folder in exported:
+            world.on_main(partial(write_model_card, model_folder, folder, step))
     logger.info(f"The student is in {' and '.join(map(str, exported))}")
+    by_name = {model_folder.name: model_folder for model_folder in exported}
+    metrics = world.on_main(lambda: _final_metrics(folder, step))
+    return DistillResult(
+        folder, by_name.get("final"), by_name.get("adapter"), checkpoints.path(step), metrics
+    )
+
+
+def _final_metrics(folder: Path, step: int) -> dict[str, Any]:
+    lines = [line for line in MetricsFile(folder).read() if line["step"] == step]
+    return {name: value for line in lines for name, value in line.items()}
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from tt_ext.attention.packed import PackedAttention
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
@@ -24,6 +26,7 @@ from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.vocabulary import VocabMatch
 from tt_ext.training.preflight.checks import Preflight, running_models
 from tt_ext.training.preflight.findings import Finding, log_or_raise
+from tt_ext.training.preflight.memory import choose_sharding
 from tt_ext.training.preflight.purposes import NOTHING_RECORDED, TRAINING, Purpose, Recorded
 from tt_ext.utils.device import GpuInfo, gpu_info
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -34,6 +37,7 @@ from tt_ext.utils.logging import logger
 class Run:
     config: Config  # with hub revisions pinned to commits
     world: World
+    sharding: Sharding | None  # None for a single process with no launcher
     gpu: GpuInfo | None
     mode: ExecutionMode  # the fast one; the guard may choose a safer one
     compute_dtype: torch.dtype
@@ -47,6 +51,7 @@ class Run:
     vocab: VocabMatch
     objectives: Objectives
     hooks: tuple[StepHook, ...] = ()
+    fp8_report: dict[str, Any] | None = None  # from `start_fp8`, for run.json
 
     # None for commands that read no data set: the planner, replay and export.
     inputs: tuple[Tokenizer, Data] | None = None
@@ -70,8 +75,8 @@ class Run:
             self.attention[role].backend(self.compute_dtype) if role in self.attention else PackedAttention
         )
         if role == "teacher":
-            return LoadOptions(self.world, backend)
-        return LoadOptions(self.world, backend, self.seed, self.train_token_ids)
+            return LoadOptions(self.world, backend, sharding=self.sharding)
+        return LoadOptions(self.world, backend, self.seed, self.train_token_ids, sharding=self.sharding)
 
 
 def build_run(
@@ -102,9 +107,11 @@ def build_run(
             report(finding)
     if checked.failed:
         raise UserError(f"These checks failed: {', '.join(checked.failed)}.")
+    models = running_models(checked.student, checked.teacher).values()
     run = Run(
         config=checked.config,
         world=world,
+        sharding=choose_sharding(checked.config, world, checked.gpu, models, checked.memory_plan),
         gpu=checked.gpu,
         mode=checked.mode,
         compute_dtype=checked.compute_dtype,
@@ -133,8 +140,8 @@ def build_run(
 
 
 def _warn_if_teacher_is_a_copy(run: Run) -> None:
-    """The vocabulary check has warned already if the two are the same folder."""
-    if run.teacher.model is None:
+    """The data check has warned already if the two are the same folder."""
+    if run.teacher.model is None or run.inputs is None or run.data.has_teacher_views:
         return
     student, teacher = run.student.weights, run.teacher.model.weights
     may_be_copy = teacher.shapes == student.shapes and teacher.folder.resolve() != student.folder.resolve()

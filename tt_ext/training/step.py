@@ -1,7 +1,7 @@
 """One training step. For each micro-batch: the teacher, the student, the loss, and the backward pass.
 
-`Trainer._train_step` (trainer.py) takes the micro-batches from the `DataLoader`, and passes the step to
-`Guard.run`, which calls `forward_backward`. If the step is healthy, optimizer.py applies its gradients.
+`Trainer._train_step` (trainer.py) takes the micro-batches from the `StepPrefetcher`, and passes the step
+to `Guard.run`, which calls `forward_backward`. If the step is healthy, optimizer.py applies its gradients.
 """
 
 import math
@@ -17,8 +17,11 @@ from tt_ext.data.batch import Batch, in_parts, supervised_count
 from tt_ext.data.loader import Microbatches
 from tt_ext.guard.gradients import local_gradients, squared_norm
 from tt_ext.guard.health import StepMetrics
-from tt_ext.losses.objective import LossOutput, LossWeights
+from tt_ext.losses.objective import AlignedStates, HiddenStates, LossOutput, LossWeights, TeacherOutput
+from tt_ext.models.flops import ModelFlops
 from tt_ext.models.interface import MixtureOfExperts, forward
+from tt_ext.teacher.alignment.views import teacher_views, unwrapped
+from tt_ext.teacher.base_model import BaseModelTeacher
 from tt_ext.training.setup import Run
 from tt_ext.utils.execution_mode import ExecutionMode
 
@@ -28,10 +31,24 @@ _CPU_TOKENS = 1024
 
 def compute_loss(run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights) -> LossOutput:
     """The forward passes and the loss of one micro-batch, for training and validation alike."""
-    teacher = run.teacher.output(batch, mode)
+    return _student_loss(run, batch, run.teacher.output(batch, mode), mode, weights)
+
+
+def _student_loss(
+    run: Run, batch: Batch, teacher: TeacherOutput, mode: ExecutionMode, weights: LossWeights
+) -> LossOutput:
     student = forward(run.student, batch, mode)
     objective = run.objectives.fast if mode.fused_loss else run.objectives.safe
     return objective(student, teacher, batch.targets, weights)
+
+
+def host_batches(run: Run, microbatches: Microbatches) -> list[Batch]:
+    """One rank's batches for a step, in host memory. It draws no random number, so any thread may call it."""
+    # A router loss is not a sum over tokens, so it would change if the micro-batch were split.
+    if run.gpu is None and run.world.mesh is None and run.student.spec.router_loss_coef is None:
+        microbatches = [part for documents in microbatches for part in in_parts(documents, _CPU_TOKENS)]
+    hidden_size = max(model.spec.hidden_size for model in run.models.values())
+    return [Batch.on_host(documents, run.world.device, hidden_size) for documents in microbatches]
 
 
 class TrainingStep:
@@ -53,6 +70,10 @@ class TrainingStep:
         ratio = run.config.kd_ratio
         self.weights = LossWeights(class_loss=1 - ratio if has_labels else 0.0, kd_loss=ratio)
         self.local_terms: dict[str, Tensor] = {}  # each term's sum over this rank's tokens
+        # By rank. The trainer puts here those that were prefetched, and the first pass builds any others.
+        self.host_batches: dict[int, list[Batch]] = {}
+        self.local_flops = 0  # of one pass on this rank
+        self.flops = 0.0  # of one pass on all ranks, set by `forward_backward`
 
     def forward_backward(self, mode: ExecutionMode, loss_scale: float = 1.0) -> StepMetrics:
         """Overwrites the student's gradients. With fp16's `loss_scale`, they are unscaled on return."""
@@ -61,9 +82,12 @@ class TrainingStep:
         gradients = local_gradients(self.run.student.trainable().values())
         if loss_scale != 1 and gradients:
             multiply_(gradients, 1 / loss_scale)
+        local_squares = squared_norm(gradients, world.device)[0]
+        local = [*self.local_terms.values(), local_squares, torch.full_like(local_squares, self.local_flops)]
         # One all-reduce and one host sync give every rank the same losses and gradient norm.
-        local = torch.stack([*self.local_terms.values(), squared_norm(gradients, world.device)[0]])
-        *sums, squares = world.sum(local).tolist()
+        *sums, squares, self.flops = world.sum(torch.stack(local)).tolist()
+        if (sharding := self.run.sharding) is not None:
+            squares /= sharding.replicas  # Under HSDP, each replica has added the same gradient.
         means = {name: total / self.tokens for name, total in zip(self.local_terms, sums, strict=True)}
         class_loss, kd_loss = means["class_loss"] if self.has_labels else 0.0, means["kd_loss"]
         loss = self.weights.class_loss * class_loss + self.weights.kd_loss * kd_loss
@@ -80,10 +104,13 @@ class TrainingStep:
         # Multiplied by the number of ranks, because FSDP averages their gradients.
         scale = loss_scale * run.world.size / self.tokens
         weights = LossWeights(*(scale * weight for weight in self.weights))
-        self.local_terms = {}
+        self.local_terms, self.local_flops = {}, 0
         for batch, is_last in self._batches():
             student.set_gradient_sync(is_last)
-            output = compute_loss(run, batch, mode, weights)
+            teacher = run.teacher.output(batch, mode)
+            self.local_flops += _flops_of(student.spec.flops, batch) + _teacher_flops(run, batch, teacher)
+            output = _student_loss(run, batch, teacher, mode, weights)
+            del teacher  # The backward pass does not need it.
             if (coef := student.spec.router_loss_coef) is not None:
                 output = _with_router_loss(
                     output, cast(MixtureOfExperts, student), len(batch.targets), scale * coef
@@ -101,16 +128,34 @@ class TrainingStep:
         for rank, microbatches in self.by_rank.items():
             # Dropout depends on this seed alone, so a rerun, a resume and a replay need no saved RNG state.
             torch.manual_seed(seed_of(run.seed, self.number, rank))
-            # A router loss is not a sum over tokens, so it would change if the micro-batch were split.
-            if run.gpu is None and run.world.mesh is None and run.student.spec.router_loss_coef is None:
-                microbatches = [
-                    part for documents in microbatches for part in in_parts(documents, _CPU_TOKENS)
-                ]
-            for index, documents in enumerate(microbatches, 1):
-                batch = Batch.of(documents, run.world.device)
+            if rank not in self.host_batches:
+                self.host_batches[rank] = host_batches(run, microbatches)
+            batches = self.host_batches[rank]
+            for index, on_host in enumerate(batches, 1):
+                batch = on_host.to(run.world.device)
                 for hook in self.hooks:
                     hook.before_batch(self.number, rank, batch)
-                yield batch, index == len(microbatches)
+                yield batch, index == len(batches)
+
+
+def _flops_of(flops: ModelFlops, batch: Batch) -> int:
+    return flops.of_batch(batch.tokens.shape[1], len(batch.targets), batch.lengths)
+
+
+def _teacher_flops(run: Run, batch: Batch, output: TeacherOutput) -> int:
+    teacher = unwrapped(run.teacher)
+    flops = teacher.model.spec.flops if teacher.model else None
+    if isinstance(teacher, BaseModelTeacher):
+        flops = run.student.spec.flops.base_model
+    if flops is None:
+        # Cached or served hidden states still go through the teacher's head here. Top-k outputs cost nothing.
+        states = output.states if isinstance(output, AlignedStates) else output
+        return (
+            2 * states.hidden.numel() * teacher.profile.vocab_size if isinstance(states, HiddenStates) else 0
+        )
+    if any(doc.teacher_view is not None for doc in batch.documents):
+        batch = Batch.on_host(teacher_views(batch.documents), run.world.device)
+    return _flops_of(flops, batch)
 
 
 def _with_router_loss(

@@ -1,9 +1,10 @@
 """The training loop: steps, validation, checkpoints, and the ways in which a run ends."""
 
+import itertools
 import shlex
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,22 @@ from tt_ext.config.secrets import without_secrets
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.distributed.exits import Stopped, StopRequest
 from tt_ext.errors import UserError
-from tt_ext.generation.rollouts import Rollouts
-from tt_ext.generation.sampler import Sampler
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.report.metrics_logger import MetricsLogger
 from tt_ext.report.outcome import best_validation
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
+from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
+from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
+from tt_ext.training.on_policy import build_rollouts
 from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.prefetch import StepPrefetcher, UnavailableToAllRanks, wait_for_teacher
 from tt_ext.training.setup import Run
-from tt_ext.training.step import count_tokens
-from tt_ext.training.validation import mean_losses
+from tt_ext.training.validation import validation_losses
 from tt_ext.training.weight_history import CheckpointHistory
-from tt_ext.utils.device import peak_memory_gib, versions
+from tt_ext.utils.device import peak_flops, peak_memory_gib, versions
 from tt_ext.utils.logging import logger
 
 _FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_steps`
@@ -57,6 +59,8 @@ class Trainer:
         self.guard = Guard(config.guard, run.mode)
         settings = settings_to_keep(config, run.data, run.student, run.seed)
         settings |= {"revisions": run.revisions, "train_token_ids": run.train_token_ids}
+        settings["attention"] = {role: backend.name for role, backend in run.attention.items()}
+        settings["gpu"] = run.gpu.name if run.gpu else "CPU"
         self.state = TrainState(
             checkpoints,
             config.keep_last_n_checkpoints,
@@ -69,21 +73,17 @@ class Trainer:
             self.state.resume(resume_point)
             self.optimizer.advance(self.state.step)
         changes = record.start(self._describe(), self.state.step)
-        self._needs_new_baseline = changes_validation(changes)
+        self._validates_on_samples = run.data.validation_prompts is not None
+        self._needs_new_baseline = changes_validation(changes, self._validates_on_samples)
         if changes_objective(changes):
             self.guard.forget_losses()
 
-        self.history = CheckpointHistory(run, self.loader, self.state)
         self.incidents = IncidentWriter(
             self.output_dir, world, config.guard.max_incident_gb, run.tokenizer.decode
         )
-        sampler = Sampler.of(
-            run.student, run.tokenizer, run.vocab.shared_ids(), config.on_policy.temperature, world
-        )
-        max_length = run.tokenizer.max_seq_len or min(
-            model.spec.max_positions for model in run.models.values()
-        )
-        self.rollouts = Rollouts(config, sampler, max_length, run.data.train.capacity, world, run.seed)
+        self.rollouts = build_rollouts(run, self.output_dir, self.state.step)
+        self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
+        self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.rollouts.is_due)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
         self._last_save_time = time.monotonic()
@@ -102,10 +102,17 @@ class Trainer:
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
         self.metrics = MetricsLogger(self.config, self.output_dir, self.world, state.step, self.total_steps)
-        self.metrics.validations = self.record.comparable(self.metrics.validations)
+        self.metrics.validations = self.record.comparable(
+            self.metrics.validations, self._validates_on_samples
+        )
         try:
-            with self.metrics, self.stop.listening():
-                self._loop(extra_hooks)
+            with self.metrics, self.stop.listening(), closing(self.prefetcher):
+                try:
+                    self._loop(extra_hooks)
+                except TeacherUnavailable as error:
+                    if self.world.size > 1 and not isinstance(error, UnavailableToAllRanks):
+                        raise  # The other ranks may be inside a collective, and would never join the save.
+                    raise self._save_without_teacher(error) from error
         finally:
             self.record.conclude(state.step, self.guard, self.metrics.validations, state.checkpoints)
 
@@ -135,24 +142,34 @@ class Trainer:
         state, world, started = self.state, self.world, time.perf_counter()
         number = state.step + 1
         world.watchdog.progress(f"step {number}")
-        microbatches, next_cursor = self.loader.take(state.cursor)
+        data = self.prefetcher.take(number, state.cursor)
+        microbatches, next_cursor = data.microbatches, data.next_cursor
         notes: dict[str, Any] = {}
-        if is_on_policy := self.rollouts.is_due(number):
+        if is_on_policy := data.batches is None:
             microbatches, counts = self.rollouts.replace_answers(number, microbatches, self.guard.mode)
             notes = {"on_policy": True, **counts}
         for hook in self.run.hooks:
             microbatches = hook.before_step(number, world.rank, microbatches)
-        (tokens,) = world.sum_counts([count_tokens(microbatches)])
+        prefetched = data.batches if microbatches is data.microbatches else None
+        if prefetched is None:
+            self.run.teacher.prefetch(number, list(itertools.chain(*microbatches)))
+        tokens = wait_for_teacher(self.run, number, microbatches, self._is_signalled)
         by_rank = {world.rank: microbatches}
         step = DiagnosableStep(
             self.run, number, by_rank, tokens, not is_on_policy, cursor=state.cursor, extra_hooks=extra_hooks
         )
+        if prefetched is not None:
+            step.host_batches[world.rank] = prefetched.result()
 
         outcome = self.guard.run(step, self.history)  # This runs the forward and backward passes.
         if outcome.diagnosis is not None:
             with world.watchdog.paused():
                 folder = record_incident(self.incidents, step, outcome, state.weights_version)
             self._last_incident, notes["incident"] = folder or self._last_incident, outcome.diagnosis.cause
+        if isinstance(teacher := self.run.teacher, AlignedTeacher) and tokens:
+            num_aligned = sum(teacher.terms_of(doc).num_aligned for doc in itertools.chain(*microbatches))
+            notes["aligned"] = world.sum_counts([num_aligned])[0] / tokens
+        self.run.teacher.release(number)
 
         lr, self._is_updating = self.optimizer.lr, True
         if outcome.update:
@@ -169,6 +186,7 @@ class Trainer:
         self.metrics.step(
             {"step": number, **outcome.metrics.to_json(), "lr": lr, "skipped": not outcome.update}
             | {"epoch": next_cursor.epoch, "seconds": seconds, "tokens_per_second": tokens / seconds}
+            | self._throughput(step.flops, seconds)
             | {"peak_memory_gib": peak_memory_gib(world.device), **notes}
         )
         if tokens == 0:
@@ -179,6 +197,13 @@ class Trainer:
                 "batches. Most likely the data has changed, so steps like these are trained on from now on."
             )
         return outcome
+
+    def _throughput(self, flops: float, seconds: float) -> dict[str, float]:
+        """For one rank, on average. The listed peaks are for half precision, so an fp32 run has no `mfu`."""
+        run = self.run
+        achieved = flops / seconds / self.world.size
+        peak = peak_flops(run.gpu) if run.compute_dtype.itemsize == 2 else None
+        return {"tflops": achieved / 1e12} | ({} if peak is None else {"mfu": achieved / peak})
 
     def _rollback_target(self, outcome: Outcome) -> int | None:
         if (
@@ -211,23 +236,29 @@ class Trainer:
             "config": without_secrets(run.config),
             "versions": versions(self.world.device),
             "revisions": run.revisions,
+            "fp8": run.fp8_report,
         }
 
     def _validate(self) -> None:
-        dataset, step = self.run.data.validation, self.state.step
-        if dataset is None or self.metrics.has_validation(step):
+        step = self.state.step
+        if self.metrics.has_validation(step):
             return
-        losses = mean_losses(
+        losses = validation_losses(
             self.run,
-            lambda: self.loader.batch_sampler.all_microbatches(dataset),
+            self.loader.batch_sampler,
+            self.rollouts,
             self.guard.mode,
-            "Validating",
             should_stop=lambda: self._poll()[0] != 0,
+            is_signalled=self._is_signalled,
         )
         if losses is not None:
             line: dict[str, Any] = {"step": step} | {f"val_{name}": x for name, x in losses.items()}
             self.metrics.validation(line | ({"new_baseline": True} if self._needs_new_baseline else {}))
             self._needs_new_baseline = False
+
+    def _is_signalled(self) -> bool:
+        """On this rank alone."""
+        return self.stop.signal_number != 0
 
     def _poll(self) -> tuple[int, bool]:
         """The stop signal, or 0, and whether a save is due by time. All ranks get the same answer."""
@@ -255,9 +286,9 @@ class Trainer:
         best = best_validation([line for line in self.metrics.validations if line["step"] > 0])
         return [] if best is None else [best["step"]]
 
-    def _save(self, wait: bool) -> None:
+    def _save(self, wait: bool, can_score: bool = True) -> None:
         state, self._last_save_time = self.state, time.monotonic()
-        is_good = state.needs_saving and self.guard.is_worth_keeping(self.history)
+        is_good = can_score and state.needs_saving and self.guard.is_worth_keeping(self.history)
         with self.world.watchdog.paused():
             if state.needs_saving:
                 self.metrics.sync()
@@ -270,6 +301,17 @@ class Trainer:
                         f"No model is saved: {name} is not finite. Lower optimizer.lr. {state.resume_hint()}"
                     )
                 state.finish_save(must_succeed=True)
+
+    def _save_without_teacher(self, error: TeacherUnavailable) -> Exception:
+        """Every rank has this error. Saves the last completed step, and returns what to end the run with."""
+        state = self.state
+        if self.history.holds_earlier_weights:
+            state.finish_save(must_succeed=False)
+        else:
+            self._save(wait=True, can_score=False)
+        if signal_number := self._poll()[0]:
+            return Stopped(f"Stopped after step {state.step}. {state.resume_hint()}", signal_number)
+        return TeacherUnavailable(f"{error}\nThe run stopped after step {state.step}. {state.resume_hint()}")
 
     def _emergency_save(self) -> None:
         state = self.state

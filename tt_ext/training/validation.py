@@ -1,17 +1,78 @@
-"""The loss on given batches, with no gradient."""
+"""Losses with no gradient: on the validation data, or on any given batches."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 
 from tt_ext.data.batch import Batch, supervised_count
+from tt_ext.data.loader import DistributedBatchSampler, Microbatches
 from tt_ext.data.samples import Document
+from tt_ext.generation.rollouts import Rollouts
 from tt_ext.losses.objective import LossWeights
+from tt_ext.training.prefetch import with_teacher_outputs
 from tt_ext.training.setup import Run
 from tt_ext.training.step import compute_loss
 from tt_ext.utils.console import progress
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
+
+_FIXED_STEP = 0  # Samples are seeded by their step. No training step has this number.
+_MICROBATCHES_PER_SAMPLING = 64  # A stop signal waits for no more than these.
+
+
+def validation_losses(
+    run: Run,
+    batch_sampler: DistributedBatchSampler,
+    rollouts: Rollouts,
+    mode: ExecutionMode,
+    should_stop: Callable[[], bool],
+    is_signalled: Callable[[], bool],
+) -> dict[str, float] | None:
+    """None if there is nothing to validate on, or once `should_stop`. `is_signalled` is that on this rank alone.
+
+    Prompts are scored by the KD loss on the student's samples, and add nothing to the class loss.
+    """
+    answered, prompts = run.data.validation, run.data.validation_prompts
+
+    def score(batches: Callable[[], Iterable[list[Document]]]) -> dict[str, float] | None:
+        return mean_losses(
+            run, lambda: with_teacher_outputs(run, batches(), is_signalled), mode, "Validating", should_stop
+        )
+
+    losses: dict[str, float] = {}
+    if answered is not None:
+        if (on_answers := score(partial(batch_sampler.all_microbatches, answered))) is None:
+            return None
+        losses = on_answers
+    if prompts is None:
+        return losses or None
+
+    remaining, samples = batch_sampler.all_microbatches(prompts), []
+    while microbatches := list(itertools.islice(remaining, _MICROBATCHES_PER_SAMPLING)):
+        if should_stop():
+            return None
+        samples += with_samples(rollouts, microbatches, mode)
+    if (on_samples := score(lambda: samples)) is None:
+        return None
+    # Weighted by documents and not by tokens, so that the weights stay the same when the samples' length changes.
+    share = len(prompts.corpus) / (len(prompts.corpus) + (0 if answered is None else len(answered.corpus)))
+    kd_loss = share * on_samples["kd_loss"] + (1 - share) * losses.get("kd_loss", 0.0)
+    ratio = run.config.kd_ratio
+    return losses | {
+        "loss": (1 - ratio) * losses.get("class_loss", 0.0) + ratio * kd_loss,
+        "kd_loss": kd_loss,
+    }
+
+
+def with_samples(rollouts: Rollouts, microbatches: Microbatches, mode: ExecutionMode) -> Microbatches:
+    """Each prompt with the student's answer, under seeds that never change. All ranks must call it.
+
+    The micro-batches keep their size, since packing has left each prompt room for its answer.
+    """
+    samples = iter(rollouts.sample(_FIXED_STEP, list(itertools.chain(*microbatches)), mode))
+    return [[next(samples) for _ in documents] for documents in microbatches]
 
 
 def mean_losses(

@@ -19,6 +19,30 @@ from tt_ext.utils.versions import installed_version
 
 _LIBRARIES = ("tt_ext", "torch", "torchtune", "torchao", "triton", "transformers")
 
+# Dense half-precision TFLOP/s with fp32 accumulation, and memory bandwidth in GB/s, from NVIDIA's data sheets.
+# The first key whose words are all in the GPU's name applies.
+_PEAKS = {
+    "gb200": (2500, 8000),
+    "b200": (2250, 8000),
+    "h200 nvl": (835, 4800),
+    "h200": (989, 4800),
+    "gh200": (989, 4000),
+    "h100 nvl": (835, 3900),
+    "h100 pcie": (756, 2000),
+    "h100": (989, 3350),
+    "l40s": (362, 864),
+    "a100 40gb": (312, 1555),
+    "a100": (312, 2039),
+    "rtx 5090": (209, 1792),
+    "rtx 4090": (165, 1008),
+    "a6000": (155, 768),
+    "a40": (150, 696),
+    "a10": (125, 600),
+    "l4": (121, 300),
+    "rtx 3090": (71, 936),
+    "t4": (65, 320),
+}
+
 
 @dataclass(frozen=True)
 class GpuInfo:
@@ -35,6 +59,25 @@ def gpu_info(device: torch.device) -> GpuInfo | None:
     return GpuInfo(
         found.name, (found.major, found.minor), found.shared_memory_per_block_optin, found.total_memory
     )
+
+
+def peak_flops(gpu: GpuInfo | None) -> float | None:
+    """In half precision, a second. None for the CPU, and for a GPU that is not listed."""
+    peaks = _peaks(gpu)
+    return 1e12 * peaks[0] if peaks else None
+
+
+def flops_per_byte(gpu: GpuInfo | None) -> float | None:
+    """The matrix peak over the memory bandwidth. None for the CPU, and for a GPU that is not listed."""
+    peaks = _peaks(gpu)
+    return 1e3 * peaks[0] / peaks[1] if peaks else None
+
+
+def _peaks(gpu: GpuInfo | None) -> tuple[int, int] | None:
+    words = set(re.findall(r"rtx|[a-z0-9]+", gpu.name.lower())) if gpu else set()
+    if "laptop" in words:
+        return None
+    return next((peaks for key, peaks in _PEAKS.items() if words >= set(key.split())), None)
 
 
 def versions(device: torch.device) -> dict[str, str | None]:

@@ -22,6 +22,7 @@ class ExecutionMode:
     fast_attention: bool = True
     fused_loss: bool = True
     precision: Precision = "stored"
+    fp8_matmul: bool = False  # in the models that the config's `fp8_matmul` names
 
     @property
     def needs_checkpointing(self) -> bool:
@@ -30,7 +31,7 @@ class ExecutionMode:
 
 
 def safe_mode(mode: ExecutionMode) -> ExecutionMode:
-    """The guard's safe path: no compile, SDPA, the reference loss, and fp32 in place of fp16."""
+    """The guard's safe path: no compile, SDPA, the reference loss, no fp8, and fp32 in place of fp16."""
     precision = "fp32" if mode.precision == "fp16" else mode.precision
     return ExecutionMode(compile=False, fast_attention=False, fused_loss=False, precision=precision)
 

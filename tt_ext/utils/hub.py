@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
@@ -21,8 +21,12 @@ def looks_like_hub_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
 
 
+def is_gguf(source: object) -> bool:
+    return str(source).lower().endswith(".gguf") and not Path(str(source)).expanduser().is_dir()
+
+
 def is_hub_model(source: str) -> bool:
-    return looks_like_hub_id(source) and not Path(source).expanduser().exists()
+    return looks_like_hub_id(source) and not is_gguf(source) and not Path(source).expanduser().exists()
 
 
 def model_folder(source: str, weights: bool = False, revision: str | None = None) -> Path:
@@ -48,6 +52,8 @@ def resolved_revision(source: str, revision: str | None = None) -> str | None:
                 "Give a hub id, or set that block's revision to null."
             )
         return None
+    if is_gguf(source):
+        raise UserError(f"'{source}' is a GGUF file, which can only be the teacher, with a teacher_url.")
     if not is_hub_model(source):
         raise UserError(f"'{source}' is neither a model folder nor a hub id (owner/name). Check the path.")
     if (source, revision) not in _commits:
@@ -80,7 +86,12 @@ def download_files(repo: str, revision: str | None, patterns: tuple[str, ...]) -
         with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
             return Path(
                 snapshot_download(
-                    repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                    repo,
+                    revision=revision,
+                    allow_patterns=list(patterns),
+                    ignore_patterns=["*/*"],
+                    # Some versions of the client otherwise list the files of a commit, even offline.
+                    local_files_only=constants.HF_HUB_OFFLINE,
                 )
             )
     except GatedRepoError as error:

@@ -5,6 +5,14 @@ from typing import NoReturn
 
 from tt_ext.utils.console import printable
 
+_OVERRIDES = """\
+overrides:
+  key=value        sets a key, such as student=DIR_OR_HUB_ID, teacher=DIR_OR_HUB_ID, data=FILE or optimizer.lr=1e-4
+  ~key             removes one
+
+docs/config.md lists every key. `tt-ext check` takes the same arguments, and checks them before any weight loads.
+"""
+
 
 class ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -13,7 +21,15 @@ class ArgumentParser(argparse.ArgumentParser):
 
 def parse_recipe_arguments(name: str, description: str | None) -> tuple[str, list[str]]:
     """The config's name, and the `key=value` overrides."""
-    parser = ArgumentParser(prog=f"tune run tt_ext/{name}", description=description)
-    parser.add_argument("--config", required=True, help="a YAML file, or a name from `tt-ext ls`")
+    parser = ArgumentParser(
+        prog=f"tune run tt_ext/{name}",
+        usage=f"tune run [--nproc_per_node N] tt_ext/{name} --config NAME [key=value ...]",
+        description=description,
+        epilog=_OVERRIDES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--config", required=True, help="a YAML file, or a name from `tt-ext ls` or `tune ls`"
+    )
     arguments, overrides = parser.parse_known_args()
     return arguments.config, overrides

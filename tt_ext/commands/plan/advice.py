@@ -22,8 +22,13 @@ class Advice:
 def to_fit(config: Config, hardware: Hardware, footprint: Footprint, budget: int) -> Advice | None:
     """Tries first the overrides that do not change the trained model. None if all of them together are not enough."""
     overrides: dict[str, object] = {}
+    # After a run has run out of memory, the layout that the planner chose for it may be the cause.
+    if hardware.ranks > 1 and footprint.frozen_weights == "replicate" and footprint.peak <= hardware.budget:
+        overrides["frozen_weights"] = "shard"
+        config = with_overrides(config, _as_overrides(overrides))
+        footprint = simulate(config, hardware)
     while footprint.peak > budget:
-        if change := next(_savings(config, footprint, budget), None):
+        if change := next(_savings(config, hardware.ranks, footprint, budget), None):
             overrides |= change
             config = with_overrides(config, _as_overrides(change))
         elif hardware.gpu is not None and hardware.ranks < 64:
@@ -44,16 +49,24 @@ def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Ad
         changes.append(
             {"batch_size": 2 * config.batch_size, "gradient_accumulation_steps": accumulation // 2}
         )
+    layout = {"frozen_weights": footprint.frozen_weights, "fsdp_shard_size": footprint.fsdp_shard_size}
+    if hardware.ranks == 1:
+        layout = {}
     for change in changes:
-        peak = simulate(with_overrides(config, _as_overrides(change)), hardware).peak
+        # Spare memory is not worth a layout with more communication.
+        peak = simulate(with_overrides(config, _as_overrides(change | layout)), hardware).peak
         if peak <= hardware.budget:
             return Advice(_as_overrides(change), hardware.ranks, peak)
     return None
 
 
-def _savings(config: Config, footprint: Footprint, budget: int) -> Iterator[dict[str, object]]:
+def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> Iterator[dict[str, object]]:
     parts, batch, accumulation = footprint.parts, config.batch_size, config.gradient_accumulation_steps
     weights_fit = parts["student"] + parts["teacher"] + parts["optimizer"] < budget
+    if config.frozen_weights == "replicate" and ranks > 1:
+        yield {"frozen_weights": "auto"}
+    if config.fsdp_shard_size and config.fsdp_shard_size < ranks:
+        yield {"fsdp_shard_size": "null"}
     if batch > 1:
         smaller = max(n for n in range(1, batch) if batch % n == 0) if weights_fit else 1
         yield {"batch_size": smaller, "gradient_accumulation_steps": accumulation * batch // smaller}
@@ -69,7 +82,7 @@ def _savings(config: Config, footprint: Footprint, budget: int) -> Iterator[dict
     can_quantize = (
         config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained"
         and config.has_teacher
-        and not config.teacher_cache
+        and not (config.teacher_cache or config.teacher_url)
     )
     if can_quantize and (scheme := config.teacher_model.get("quantize")) != "nf4":
         yield {"teacher_model.quantize": "nf4" if scheme else "int8"}

@@ -16,12 +16,12 @@ from tt_ext.utils.device import GpuInfo
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     gpu = request["gpu"] and GpuInfo(**request["gpu"] | {"capability": tuple(request["gpu"]["capability"])})
-    hardware = Hardware(gpu, request["ranks"])
+    hardware = Hardware(gpu, request["ranks"], request["ranks_per_node"])
     try:
         plan = make_plan(config_from_values(request["config"]), hardware, False, request["overflowed"])
     except UserError as error:
         return {"error": str(error)}
-    return {"fits": plan.fits, "verdict": plan.verdict, "hint": plan.hint}
+    return plan.as_json() | {"verdict": plan.verdict, "hint": plan.hint}
 
 
 if __name__ == "__main__":

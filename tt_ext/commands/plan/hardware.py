@@ -1,5 +1,6 @@
 """The hardware to plan for."""
 
+import re
 from dataclasses import dataclass
 
 import psutil
@@ -28,6 +29,8 @@ GPUS = {
     "b200": ((10, 0), 178),
     "rtx5090": ((12, 0), 31),
 }
+_UNLISTED_CAPABILITY = (8, 9)  # With bf16 and fp8, as recent GPUs have.
+_GPUS_PER_NODE = 8
 _HEADROOM_FRACTION, _CUDA_CONTEXT_BYTES = 0.1, GIB
 
 
@@ -35,6 +38,7 @@ _HEADROOM_FRACTION, _CUDA_CONTEXT_BYTES = 0.1, GIB
 class Hardware:
     gpu: GpuInfo | None  # None is this machine's CPU
     ranks: int
+    ranks_per_node: int = _GPUS_PER_NODE
 
     @property
     def memory(self) -> int:
@@ -51,8 +55,21 @@ class Hardware:
 
 
 def listed_gpu(name: str) -> GpuInfo:
+    """`name` is one of `GPUS`, or the memory of any other, such as 96GB or 44.5GiB."""
+    # The unit is required, or "4090" would be a GPU with 4,090 GB, on which everything fits.
+    if size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(GB|GiB)", name, re.IGNORECASE):
+        unit = "GiB" if size[2].lower() == "gib" else "GB"
+        memory = int(float(size[1]) * (GIB if unit == "GiB" else 10**9))
+        if memory < 2 * _CUDA_CONTEXT_BYTES:
+            raise UserError(f"A GPU with {size[1]} {unit} has no room for tensors beside the CUDA context.")
+        return GpuInfo(
+            f"{size[1]} {unit} GPU", _UNLISTED_CAPABILITY, MAX_SHARED_MEMORY[_UNLISTED_CAPABILITY], memory
+        )
     if name.lower() not in GPUS:
-        raise UserError(f"The planner does not know the GPU '{name}'. {suggest(name.lower(), GPUS)}")
+        raise UserError(
+            f"The planner does not know the GPU '{name}'. {suggest(name.lower(), GPUS)} "
+            "For any other, give its memory, as in --gpu 96GB."
+        )
     capability, gib = GPUS[name.lower()]
     return GpuInfo(name.lower(), capability, MAX_SHARED_MEMORY[capability], int(gib * GIB))
 

@@ -1,4 +1,4 @@
-"""`tt-ext plan`: the memory of a run, whether it fits, and what to change."""
+"""`tt-ext plan`: the memory of a run, whether it fits, what to change, and how long it may take."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import Any
 from tt_ext.commands.plan.advice import Advice, to_fit, to_use_spare
 from tt_ext.commands.plan.hardware import GIB, Hardware, hardware_for
 from tt_ext.commands.plan.simulation import Footprint, simulate
+from tt_ext.commands.plan.speed import Speed, estimate_speed
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
+from tt_ext.distributed.sharding import describe
 from tt_ext.utils.console import table
 from tt_ext.utils.files import to_json
 
@@ -19,6 +21,7 @@ class Plan:
     footprint: Footprint
     fits: bool
     advice: Advice | None
+    speed: Speed | None = None  # Only `tt-ext plan` estimates it.
 
     @property
     def verdict(self) -> str:
@@ -45,12 +48,15 @@ class Plan:
     def __str__(self) -> str:
         footprint = self.footprint
         rows = [(name, _gib(size)) for name, size in (footprint.parts | {"peak": footprint.peak}).items()]
+        ranks, replicates = self.hardware.ranks, footprint.frozen_weights == "replicate"
         lines = [
             table(("part", "GiB per rank"), rows) + "\n",
             self.verdict,
             self.hint,
+            describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
             f"A step has up to {footprint.tokens:,} tokens and {footprint.operations / 1e12:,.1f} TFLOP of matrix "
             "multiplications, not counting attention.",
+            str(self.speed or ""),
             "Not estimated: the CUDA context, fragmentation, and savings from compile, offloading and the Triton loss.",
         ]
         return "\n".join(filter(None, lines))
@@ -63,6 +69,7 @@ class Plan:
             "budget": self.hardware.budget,
             "fits": self.fits,
             "advice": self.advice and dataclasses.asdict(self.advice),
+            "speed_estimate": self.speed and dataclasses.asdict(self.speed),
         }
 
 
@@ -83,7 +90,18 @@ def _gib(size: int) -> str:
     return f"{size / GIB:.1f}"
 
 
-def plan(config: str, overrides: list[str], gpu: str | None, ranks: int | None, as_json: bool) -> None:
+def plan(
+    config: str,
+    overrides: list[str],
+    gpu: str | None,
+    ranks: int | None,
+    as_json: bool,
+    tokens: int | None = None,
+    tflops: int | None = None,
+) -> None:
     settings = load_config(config, overrides)
     found = make_plan(settings, hardware_for(settings, gpu, ranks))
+    found = dataclasses.replace(
+        found, speed=estimate_speed(settings, found.hardware, found.footprint, tokens, tflops)
+    )
     print(to_json(found.as_json(), indent=2) if as_json else found)

@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
-from tt_ext.attention.flex import padded_length
-from tt_ext.attention.packed import PackedAttention, causal_attention
+from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions
+from tt_ext.attention.sdpa import causal_attention
 from tt_ext.commands.plan.hardware import Hardware
 from tt_ext.commands.plan.known_models import with_known_shapes
 from tt_ext.compat.fake_run import Meter, fake_mesh, metered_fakes
@@ -31,13 +31,18 @@ from tt_ext.data.samples import Document, document
 from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.generation.kv_cache import KVCache
+from tt_ext.generation.local import gather_and_find_cache_shapes
+from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention
 from tt_ext.losses import closed_form
 from tt_ext.losses.components import Objectives
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
 from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, TeacherOutput
 from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.teacher.alignment.planning import AlignedStandIn
+from tt_ext.teacher.alignment.views import unwrapped
 from tt_ext.teacher.cache.cached_teacher import with_head
+from tt_ext.teacher.interface import NoPrefetch
+from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.preflight.purposes import PLANNING, Recorded
 from tt_ext.training.setup import Run, build_run
@@ -56,6 +61,8 @@ class Footprint:
     peak: int
     tokens: int  # per step, over all ranks
     operations: int  # FLOPs of matrix multiplications per step, over all ranks
+    frozen_weights: str  # "replicate" or "shard", as simulated
+    fsdp_shard_size: int
 
 
 def max_seq_len(config: Config) -> int:
@@ -69,6 +76,30 @@ def max_seq_len(config: Config) -> int:
 
 
 def simulate(config: Config, hardware: Hardware) -> Footprint:
+    """With the first of `_layouts` that fits, or else the last."""
+    for layout in _layouts(config, hardware):
+        footprint = _simulate(layout, hardware)
+        if footprint.peak <= hardware.budget:
+            break
+    return footprint
+
+
+def _layouts(config: Config, hardware: Hardware) -> Iterator[Config]:
+    """What `frozen_weights` and `fsdp_shard_size` leave open, from the least communication to the least memory."""
+    ranks, per_node = hardware.ranks, hardware.ranks_per_node
+    if ranks == 1 or hardware.gpu is None:
+        yield config  # A run on the CPU does not ask the planner.
+        return
+    placements = [config.frozen_weights]
+    if config.frozen_weights == "auto":
+        placements = ["shard"] if config.fsdp_cpu_offload else ["replicate", "shard"]
+    shard_sizes = [per_node, ranks] if per_node < ranks and ranks % per_node == 0 else [ranks]
+    for placement in placements:
+        for shard_size in [config.fsdp_shard_size] if config.fsdp_shard_size else shard_sizes:
+            yield dataclasses.replace(config, frozen_weights=placement, fsdp_shard_size=shard_size)
+
+
+def _simulate(config: Config, hardware: Hardware) -> Footprint:
     with (
         tempfile.TemporaryDirectory() as scratch,
         captured_logs(),
@@ -85,7 +116,11 @@ def simulate(config: Config, hardware: Hardware) -> Footprint:
         world = World(_CPU, size=hardware.ranks, mesh=mesh)
         run = build_run(with_known_shapes(eager, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
         try:
-            with metered_fakes() as meter, mock.patch.object(F, "grouped_mm", _as_one_expert):
+            with (
+                metered_fakes() as meter,
+                mock.patch.object(F, "grouped_mm", _as_one_expert),
+                mock.patch.object(torch, "bincount", _count_for_each_expert),
+            ):
                 return _measure(_with_stand_ins(run, meter), meter)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
@@ -99,13 +134,21 @@ def _as_one_expert(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
     return tokens @ experts[0]
 
 
+def _count_for_each_expert(chosen: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """The shape of `bincount` in the router loss of older transformers, where no value reaches `minlength`."""
+    return (chosen if weights is None else weights).new_zeros(minlength)
+
+
 def _with_stand_ins(run: Run, meter: Meter) -> Run:
     """Replaces what cannot run on fake CPU tensors by parts that take the same memory."""
-    fast, safe = map(_as_on_gpu, run.objectives) if run.gpu else run.objectives
+    fast, safe = map(as_on_gpu, run.objectives) if run.gpu else run.objectives
     if run.gpu:
         for model in run.models.values():
-            model.attention = _PaddedAsFlex
-    teacher = _CacheStandIn(run) if run.config.teacher_cache else run.teacher
+            model.attention = _AsOneKernel
+    is_fetched = run.config.teacher_cache or served_teacher_in(run.teacher)
+    teacher = _CacheStandIn(run) if is_fetched else run.teacher
+    if run.config.teacher_alignment and run.config.has_teacher:
+        teacher = AlignedStandIn(unwrapped(teacher), run.student.spec.vocab_size)
     return dataclasses.replace(run, teacher=teacher, objectives=Objectives(_MeteredLoss(fast, meter), safe))
 
 
@@ -149,7 +192,11 @@ def _measure(run: Run, meter: Meter) -> Footprint:
         0, _safe_path_peak(run, meter, microbatches) - peak
     )
     tokens = length * config.batch_size * accumulation * run.world.size
-    return Footprint(parts, peak + extra, tokens, operations)
+    sharding = run.sharding
+    frozen_weights = "replicate" if sharding is None or sharding.replicates_frozen else "shard"
+    return Footprint(
+        parts, peak + extra, tokens, operations, frozen_weights, sharding.shard_size if sharding else 1
+    )
 
 
 def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
@@ -186,22 +233,22 @@ def _documents(lengths: list[int]) -> list[Document]:
 
 
 def _start_sampling(run: Run, length: int) -> None:
-    """Prefills the largest possible KV cache: a full batch of prompts, one of the maximum length."""
-    config, student = run.config, run.student
-    max_new_tokens = min(config.on_policy.max_new_tokens, length - 1)
-    others = config.on_policy.batch_size - 1
-    if student.spec.can_pack:
-        batch = Batch.of(_documents([length - max_new_tokens, *[2] * others]), _CPU)
-        attention: PackedAttention = KVCache(batch.lengths, max_new_tokens)
-    else:  # It has no KV cache, and runs the whole sequences again for each new token.
-        batch = Batch.of(_documents([length] * (1 + others)), _CPU)
-        attention = PackedAttention(batch.lengths)
+    """Prefills the longest prompt into a KV cache for a full batch. Weights are merged only if memory is left."""
+    student, batch_size = run.student, run.config.on_policy.batch_size
+    mode = dataclasses.replace(run.mode, compile=False)
     with student.evaluating(), student.gathered():
+        if student.spec.can_pack:
+            batch = Batch.of(_documents([length]), _CPU)
+            cache = KVCache(gather_and_find_cache_shapes(student, mode, _CPU), batch_size, length, _CPU)
+            attention: PackedAttention = PrefillAttention(cache, [Prefill(0, batch.documents[0].tokens)])
+        else:  # It has no KV cache, and runs the whole sequences again for each new token.
+            batch = Batch.of(_documents([length] * batch_size), _CPU)
+            attention = PackedAttention(batch.lengths)
         last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
-        student.hidden_states(last_only, attention, run.mode)
+        student.hidden_states(last_only, attention, mode)
 
 
-def _as_on_gpu(objective: Objective) -> Objective:
+def as_on_gpu(objective: Objective) -> Objective:
     """Gives the loss its GPU chunk size and code path, although the fake tensors are on the CPU."""
     if not isinstance(objective, FusedObjective):
         return objective
@@ -227,8 +274,8 @@ class _MeteredLoss:
         return output
 
 
-class _PaddedAsFlex(PackedAttention):
-    """Keeps for the backward pass what flex does: padded copies of q, k and v, and the output.
+class _AsOneKernel(PackedAttention):
+    """Keeps for the backward pass what flex and varlen do: q, k, v and the output.
 
     Flex applies a window, a soft cap and sinks inside its kernel, so they take no memory.
     """
@@ -242,25 +289,22 @@ class _PaddedAsFlex(PackedAttention):
         window: int | None = None,
         scores: ScoreOptions = PLAIN,
     ) -> Tensor:
-        length = q.shape[2]
-        padded: Sequence[Tensor] = [
-            F.pad(x.to(v.dtype), (0, 0, 0, padded_length(length) - length)) for x in (q, k, v)
-        ]
-        return causal_attention(padded[0], padded[1], padded[2], 0.0, None).contiguous()[:, :, :length]
+        return causal_attention(q.to(v.dtype), k.to(v.dtype), v, 0.0, None)
 
 
-class _CacheStandIn:
+class _CacheStandIn(NoPrefetch):
     """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
 
     model: CausalLM | None = None
     top_k_vocab_size: int | None = None
 
     def __init__(self, run: Run) -> None:
-        self.profile, self.dtype, self.spec = (
+        self.profile, self.dtype, served = (
             run.teacher.profile,
             run.compute_dtype,
-            run.models["teacher"].spec,
+            served_teacher_in(run.teacher),
         )
+        self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
 
     def fingerprint(self) -> None:
         return None
@@ -269,8 +313,8 @@ class _CacheStandIn:
         pass
 
     def load(self, options: LoadOptions) -> None:
-        self._head = torch.empty(self.spec.vocab_size, self.spec.hidden_size, dtype=self.dtype)
+        self._head = torch.empty(self.profile.vocab_size, self.hidden_size, dtype=self.dtype)
 
     def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        hidden = torch.empty(len(batch.loss_indices), self.spec.hidden_size, dtype=self.dtype)
+        hidden = torch.empty(len(batch.loss_indices), self.hidden_size, dtype=self.dtype)
         return with_head(hidden, [self._head], mode)

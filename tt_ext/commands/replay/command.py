@@ -39,6 +39,8 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
                 train_token_ids=record.get("train_token_ids", []),
                 shared_vocab_size=record["vocabulary_cut"],
                 injected_into=record["injected_into"],
+                # On a CPU, SDPA is the only back end, and nothing was chosen.
+                attention=record["attention"] if record["versions"]["gpu"] else None,
             )
         world = World(pick_device(config.device))
         run = build_run(config, world, REPLAY, recorded)
@@ -63,13 +65,15 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
 
 
 def _check_is_same_student(run: Run, incident: Incident, by_rank: dict[int, Microbatches]) -> None:
-    weights, vocab_size = (
-        run.student.weights,
-        min(run.student.spec.vocab_size, run.teacher.profile.vocab_size),
-    )
+    weights = run.student.weights
     documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
     has_unknown_ids = any(
-        doc.tokens.min(initial=0) < 0 or doc.tokens.max(initial=0) >= vocab_size for doc in documents
+        view.tokens.min(initial=0) < 0 or view.tokens.max(initial=0) >= vocab_size
+        for doc in documents
+        for view, vocab_size in (
+            (doc, run.student.spec.vocab_size),
+            (doc.for_teacher, run.teacher.profile.vocab_size),
+        )
     )
     if weights.fingerprint != incident.record["student_fingerprint"] or has_unknown_ids:
         raise UserError(

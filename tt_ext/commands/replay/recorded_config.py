@@ -28,10 +28,12 @@ _KEPT = (
     "kd_loss",
     "kd_ratio",
     "compile",
+    "fp8_matmul",
     "enable_activation_checkpointing",
     "enable_activation_offloading",
     "guard",
     "teacher_cache",
+    "teacher_alignment",
 )
 _MODEL = (
     r"tt_ext\.((models|teacher)\.from_pretrained|attention\.device_aware)|torchtune\.models(\.[a-z]\w*){2}"

@@ -18,6 +18,7 @@ _CHANGES = {
     "compile": "not compiled",
     "fused_loss": "reference loss",
     "precision": "in fp32",
+    "fp8_matmul": "without fp8",
 }
 
 

@@ -71,7 +71,7 @@ class ChatTokens:
     ) -> Document:
         tokens, supervised = np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)
         # Last completion first, because splitting a token shifts the indices after it.
-        for start, end, starts_in_reasoning in reversed(completions):
+        for start, end, starts_in_reasoning, _ in reversed(completions):
             first = bisect.bisect_right(offsets, start, key=lambda span: span[1])
             after = bisect.bisect_left(offsets, end, key=lambda span: span[0])
             supervised[first:after] = True

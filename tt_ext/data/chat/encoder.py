@@ -10,13 +10,30 @@ from typing import Any, Protocol
 import numpy as np
 
 from tt_ext.data.chat import layouts
-from tt_ext.data.chat.messages import EMPTY_ANSWER, Findings
+from tt_ext.data.chat.messages import EMPTY_ANSWER
 from tt_ext.data.chat.reasoning import is_empty_answer
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.text_rows import HFEncoder, foreign_marker_warnings
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
 from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import LONGEST_CHAT, BadRow, Chat, Document, Encoded, document
+from tt_ext.data.samples import (
+    LABELS_VERSION,
+    LONGEST_CHAT,
+    BadRow,
+    Chat,
+    Document,
+    Encoded,
+    common_prefix_length,
+    document,
+)
+
+LAST_TURN_REFUSED = (
+    "end with turns that have no answer and that the chat template refuses, so only their earlier answers are "
+    "used. Remove those turns."
+)
+_IS_RENDERED = "holds text that the student's chat template has rendered already"
+_GIVE_MESSAGES = "Give its messages or its plain text instead"
 
 
 class Encoder(Protocol):
@@ -28,10 +45,15 @@ class Encoder(Protocol):
 
     def encode_chat(self, chat: Chat) -> Encoded: ...
 
+    def encode_prompt(self, chat: Chat) -> Encoded: ...
+
     def encode_text(self, text: str) -> Encoded: ...
 
     def encode_rendered_pair(self, prompt: str, completion: str) -> Document | None:
         """Encodes a prompt and completion that are already in the chat template's format, or returns None."""
+
+    def encode_rendered_prompt(self, prompt: str) -> Document | None:
+        """Likewise, for a prompt alone."""
 
     def without_bos_and_eos(self, prompt: str, completion: str) -> tuple[str, str]:
         """Removes the start and end tokens that the row's text contains and the template will add again."""
@@ -46,51 +68,84 @@ class RowEncoder:
     tokenizer: Tokenizer
     columns: Mapping[str, str] | None
     train_on_input: bool
+    teacher: TeacherRenderer
+    labels_version: int = LABELS_VERSION
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer)
 
     def __call__(self, row: Any) -> Encoded:
-        sample, findings, is_text_pair = layouts.parse(row, self.columns)
+        parsed = layouts.parse(row, self.columns, self.labels_version)
+        sample, findings = parsed.sample, parsed.findings
         if sample is None:
             return Encoded([], is_marked_bad=True)
         if isinstance(sample, Document):
+            self.teacher.refuse(parsed.teacher_prompt, "holds token ids", _GIVE_MESSAGES)
             encoded = Encoded([sample])
         elif isinstance(sample, str):
             encoded = self._encoder.encode_text(sample)
+            if encoded.is_chat:
+                self.teacher.refuse(parsed.teacher_prompt, _IS_RENDERED, _GIVE_MESSAGES)
+            encoded = self.teacher.add_to_text(encoded, sample, parsed.teacher_prompt)
         else:
             _check_length(sample)
-            encoded = self._encode_pair(sample, findings) if is_text_pair else self._encode_chat(sample)
+            is_text = parsed.is_text_pair or (parsed.is_text_prompt and self.labels_version >= 3)
+            encoded = self._encode_strings(sample, parsed) if is_text else self._encode_chat(sample, parsed)
             if self.train_on_input:
+                self.teacher.refuse(
+                    parsed.teacher_prompt, "trains on its input", "Set dataset.train_on_input=False"
+                )
                 encoded = encoded._replace(documents=_supervise_inputs(encoded.documents))
         return encoded._replace(
             warnings=(*findings.warnings, *encoded.warnings), unread_columns=tuple(findings.unread_columns)
         )
 
-    def _encode_pair(self, chat: Chat, findings: Findings) -> Encoded:
-        """Encodes a prompt and a completion given as strings, which may be rendered already."""
-        *system, question, answer = chat.messages
-        prompt, completion = question["content"], answer["content"]
-        if (rendered := self._encoder.encode_rendered_pair(prompt, completion)) is not None:
+    def _encode_strings(self, chat: Chat, parsed: layouts.Parsed) -> Encoded:
+        """Encodes a prompt and any completion that were given as strings, which may be rendered already."""
+        findings, asked = parsed.findings, chat.before_last_answer()
+        *system, question = asked.messages
+        prompt, completion = question["content"], "" if chat.is_prompt else chat.messages[-1]["content"]
+        if chat.is_prompt:
+            rendered = self._encoder.encode_rendered_prompt(prompt)
+        else:
+            rendered = self._encoder.encode_rendered_pair(prompt, completion)
+        if rendered is not None:
+            self.teacher.refuse(parsed.teacher_prompt, _IS_RENDERED, _GIVE_MESSAGES)
             # The template is not applied again, so these columns have no effect, and the user must be told.
             extras = {"system": system, "tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
             findings.unread_columns += [name for name, value in extras.items() if value]
             return Encoded([rendered], is_chat=True)
         prompt, completion = self._encoder.without_bos_and_eos(prompt, completion)
         findings.warnings += foreign_marker_warnings(prompt)
+        messages = [*system, question | {"content": prompt}]
         if is_empty_answer(completion):
-            return Encoded([], is_chat=True, warnings=(EMPTY_ANSWER,))
-        messages = [*system, question | {"content": prompt}, answer | {"content": completion}]
-        return self._encode_chat(dataclasses.replace(chat, messages=messages))
+            findings.warnings += [] if chat.is_prompt else [EMPTY_ANSWER]
+            return self._encode_chat(dataclasses.replace(asked, messages=messages), parsed)
+        messages.append(chat.messages[-1] | {"content": completion})
+        return self._encode_chat(dataclasses.replace(chat, messages=messages), parsed)
 
-    def _encode_chat(self, chat: Chat) -> Encoded:
-        has_answer = any(message["role"] == "assistant" for message in chat.messages)
-        if not (any(chat.trained) or (self.train_on_input and has_answer)):
-            return Encoded([], is_chat=True)
+    def _encode_chat(self, chat: Chat, parsed: layouts.Parsed) -> Encoded:
+        """The documents of its answers, and then one for the prompt if its last turn has no answer."""
         if self.train_on_input:
             chat = dataclasses.replace(chat, trained=[m["role"] == "assistant" for m in chat.messages])
-        return self._encoder.encode_chat(chat)
+        answered = Encoded([], is_chat=True)
+        if any(chat.trained):
+            answered = self.teacher.add_to_chat(self._encoder.encode_chat(chat), chat, parsed.teacher_prompt)
+        if not chat.is_prompt or self.labels_version < 3:
+            return answered
+        try:
+            asked = self.teacher.add_to_prompt(self._encoder.encode_prompt(chat), chat, parsed.teacher_prompt)
+        except BadRow:
+            if not any(chat.trained):
+                raise
+            asked = Encoded([], warnings=(LAST_TURN_REFUSED,))
+        return answered._replace(
+            documents=[*answered.documents, *asked.documents],
+            warnings=(*answered.warnings, *asked.warnings),
+            unpaired_answers=answered.unpaired_answers + asked.unpaired_answers,
+            teacher_prefix=answered.teacher_prefix or asked.teacher_prefix,
+        )
 
 
 def _check_length(chat: Chat) -> None:
@@ -105,8 +160,8 @@ def _check_length(chat: Chat) -> None:
 def _supervise_inputs(documents: Sequence[Document]) -> list[Document]:
     """Supervises every token. The prefix that a split chat's documents share is trained only in the first."""
     result, previous = [], np.empty(0, dtype=np.int32)
-    for tokens, supervised, _ in documents:
-        shared = np.logical_and.accumulate(tokens[: len(previous)] == previous[: len(tokens)]).sum()
-        result.append(document(tokens, supervised | (np.arange(len(tokens)) >= shared)))
-        previous = tokens
+    for doc in documents:
+        is_new = np.arange(len(doc.tokens)) >= common_prefix_length(doc.tokens, previous)
+        result.append(doc if doc.is_prompt else document(doc.tokens, doc.supervised | is_new))
+        previous = doc.tokens
     return result

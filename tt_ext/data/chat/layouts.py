@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tt_ext.data.chat.messages import (
@@ -19,7 +20,7 @@ from tt_ext.data.chat.messages import (
     turns_of,
 )
 from tt_ext.data.io.json_rows import Cell, JsonText, from_json, nested
-from tt_ext.data.samples import BadRow, Chat, Document, from_token_ids
+from tt_ext.data.samples import LABELS_VERSION, BadRow, Chat, Document, from_token_ids
 from tt_ext.errors import UserError, suggest
 
 Row = Mapping[str, Any]
@@ -42,6 +43,8 @@ _PREFERENCES: list[dict[str, str]] = [
 ]
 _UNLABELLED = [{"text": "text"}, {"input_ids": "input_ids"}]
 _LAYOUTS = [*_ANSWERED, *_PREFERENCES, *_UNLABELLED, {"completion": "chosen"}]
+# Rows with no answer. These are tried only where no other layout has any content.
+_PROMPTS = [{"prompt": name} for name in ("prompt", "instruction", "question", "input")]
 
 _OPTIONAL = {
     "system": ("system", "system_prompt"),
@@ -51,10 +54,12 @@ _OPTIONAL = {
     "chat_template_kwargs": ("chat_template_kwargs",),
     "label": ("kto_tag", "label"),
     "labels": ("labels",),
+    "teacher_prompt": ("teacher_prompt",),
+    "reference": ("ground_truth", "reference", "solution", "answer"),
 }
 COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
 # These columns are read under their default names even when `dataset.columns` is set.
-_ALWAYS_DETECTED = ("chat_template_kwargs", "label")
+_ALWAYS_DETECTED = ("chat_template_kwargs", "label", "teacher_prompt", "reference")
 _SYNONYMS = {
     "conversations": "messages",
     "instruction": "prompt",
@@ -84,6 +89,9 @@ class Parsed(NamedTuple):
     sample: Chat | str | Document | None  # None if the row's `label` is false
     findings: Findings
     is_text_pair: bool = False  # The chat is one prompt and one answer, which may be rendered already.
+    is_text_prompt: bool = False  # The same, with no answer.
+    teacher_prompt: str | None = None
+    reference: str | None = None  # the right answer to a prompt. It is compared with, and never trained on.
 
 
 def explicit_columns(columns: Mapping[str, str]) -> dict[str, str]:
@@ -92,8 +100,8 @@ def explicit_columns(columns: Mapping[str, str]) -> dict[str, str]:
     for role in by_role:
         if role not in COLUMNS:
             raise UserError(f"Unknown config key 'dataset.columns.{role}'. {suggest(role, COLUMNS)}")
-    if not (by_role.keys() & {"messages", "text", "input_ids"} or by_role.keys() >= {"prompt", "completion"}):
-        raise UserError("dataset.columns must name messages, or text, or both prompt and completion.")
+    if not by_role.keys() & {"messages", "text", "input_ids", "prompt"}:
+        raise UserError("dataset.columns must name messages, or text, or a prompt and any completion.")
     return by_role
 
 
@@ -102,7 +110,11 @@ def is_header(cells: list[str], columns: Mapping[str, str] | None) -> bool:
     return any(names >= set(layout.values()) for layout in ([columns] if columns else _LAYOUTS))
 
 
-def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
+def is_prompt_header(cells: list[str]) -> bool:
+    return any(is_header(cells, layout) for layout in _PROMPTS)
+
+
+def parse(value: Any, columns: Mapping[str, str] | None, labels_version: int = LABELS_VERSION) -> Parsed:
     """With no `columns`, the layout is detected for each row, so one data set may mix layouts."""
     if isinstance(value, BadRow):
         raise value
@@ -111,10 +123,18 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     if not isinstance(value, Mapping):
         raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
     row = normalise_keys(value)
+    reads_prompts = labels_version >= 3
+    if (
+        reads_prompts
+        and columns
+        and "prompt" in columns
+        and row.get(columns.get("completion", ""), "") is None
+    ):
+        columns = {role: column for role, column in columns.items() if role != "completion"}
     for role, column in (columns or {}).items():
         if row.get(column) is None and role not in _OPTIONAL:
             raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
-    layout = dict(columns or _detect(row))
+    layout = dict(columns or _detect(row, reads_prompts))
     other_columns = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
     optional = _ALWAYS_DETECTED if columns else _OPTIONAL
     layout = {role: name for role in optional for name in _OPTIONAL[role] if name in other_columns} | layout
@@ -125,7 +145,7 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
         if role not in _OPTIONAL or not is_blank(row.get(name))
     }
     findings, read = Findings(), set(layout.values())
-    if "messages" in cells or "completion" in cells:
+    if "messages" in cells or "completion" in cells or not cells.keys() & {"text", "input_ids"}:
         parsed = _chat(cells, layout, findings)
     elif "text" in cells:
         parsed = Parsed(text_of(cells.pop("text"), "its text"), findings)
@@ -133,6 +153,8 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
         lists = (cells.pop("input_ids") or [], cells.pop("labels", None), row.get("attention_mask") or None)
         parsed = Parsed(from_token_ids(*(nested(each, "its token ids") for each in lists)), findings)
         read.add("attention_mask")
+    if reads_prompts:
+        parsed = _with_teacher_prompt_and_reference(parsed, cells)
     read -= {layout[role] for role in cells}
     # pandas writes its index as a column with no name.
     findings.unread_columns += [
@@ -141,11 +163,25 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     return parsed
 
 
-def _detect(row: Row) -> dict[str, str]:
+def _with_teacher_prompt_and_reference(parsed: Parsed, cells: dict[str, Any]) -> Parsed:
+    if "teacher_prompt" in cells:
+        text = text_of(cells.pop("teacher_prompt"), "its teacher_prompt")
+        parsed = parsed._replace(teacher_prompt=text if text.strip() else None)
+    # The column stays among the unread ones: the user may have expected it to be trained on.
+    is_prompt = isinstance(parsed.sample, Chat) and parsed.sample.is_prompt
+    if is_prompt and "reference" in cells:
+        with suppress(BadRow):  # A list or an object is no reference.
+            parsed = parsed._replace(reference=text_of(cells["reference"], "its reference"))
+    return parsed
+
+
+def _detect(row: Row, reads_prompts: bool) -> dict[str, str]:
     # Beside `rejected`, a `messages` or `response` column is the prompt or one candidate, not the answer.
     layouts = [*_PREFERENCES, *_LAYOUTS] if not is_blank(row.get("rejected")) else _LAYOUTS
     present = [layout for layout in layouts if row.keys() >= set(layout.values())]
     complete = [layout for layout in present if all(row[name] is not None for name in layout.values())]
+    if reads_prompts and all(is_blank(row[name]) for layout in complete for name in layout.values()):
+        complete += [layout for layout in _PROMPTS if row.get(layout["prompt"]) is not None]
     if complete:
         # A table that mixes layouts has empty cells under the columns of the others.
         return min(complete, key=lambda layout: _emptiness([row[name] for name in layout.values()]))
@@ -163,13 +199,13 @@ def _emptiness(values: list[Any]) -> tuple[bool, bool]:
 
 
 def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) -> Parsed:
-    is_text_pair = False
+    is_text = False
     if "messages" in cells:
         turns = turns_of(cells.pop("messages") or [], findings)
     elif "prompt" not in cells and not isinstance(_decoded(cells["completion"]), list):
         return Parsed(text_of(cells.pop("completion"), "its text"), findings)
     else:
-        turns, is_text_pair = _prompt_and_completion(cells, layout.get("prompt") in _CHATS, findings)
+        turns, is_text = _prompt_and_completion(cells, layout.get("prompt") in _CHATS, findings)
     if _is_marked_bad(cells, findings):
         return Parsed(None, Findings())
     opening = turns[:1] if turns and turns[0].message["role"] == "system" else []
@@ -183,6 +219,8 @@ def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) 
     turns = [*opening, *history, *turns]
     while turns and turns[-1].message["role"] == "assistant" and is_empty(turns[-1].message):
         turns.pop()
+    if not layout.keys() & {"messages", "completion"} and turns and turns[-1].message["role"] == "assistant":
+        raise BadRow("its prompt ends with an assistant turn. Give that turn as the completion, or remove it")
     tools = [nested(tool, "its tools") for tool in as_list(nested(cells.pop("tools", []), "its tools") or [])]
     if layout.get("tools") == "functions" or "conversations" in layout.values():
         # ShareGPT and OpenAI's older layout list bare functions. Templates take them as tools.
@@ -196,14 +234,15 @@ def _chat(cells: dict[str, Any], layout: Mapping[str, str], findings: Findings) 
     chat = Chat(
         [turn.message for turn in turns], [turn.trained for turn in turns], tools or None, kwargs or None
     )
-    return Parsed(chat, findings, is_text_pair and not history and any(chat.trained))
+    is_text = is_text and not history
+    return Parsed(chat, findings, is_text and any(chat.trained), is_text and chat.is_prompt)
 
 
 def _prompt_and_completion(
     cells: dict[str, Any], is_chat_column: bool, findings: Findings
 ) -> tuple[list[Turn], bool]:
     """The turns of a prompt and its completion, and whether both are plain text."""
-    given = cells.pop("prompt", []), cells.pop("completion")
+    given = cells.pop("prompt", []), cells.pop("completion", [])
     prompt, completion = decoded = [_decoded(value) for value in given]
     if not all(isinstance(value, list) for value in decoded):
         # JSON and Parquet can store real lists, so there a string that looks like one may be meant as text.
@@ -243,8 +282,8 @@ def _prompt_and_completion(
             findings.warnings.append(TWO_PROMPTS)
     if prompt_is_text and before and not before[-1]["content"].strip():
         findings.warnings.append(EMPTY_PROMPT)
-    is_text_pair = prompt_is_text and not _holds_messages(completion)
-    return [*(Turn(message, False) for message in before), *after], is_text_pair
+    is_text = prompt_is_text and not (completion and _holds_messages(completion))
+    return [*(Turn(message, False) for message in before), *after], is_text
 
 
 def _starts_with(messages: list[dict[str, Any]], *roles: str) -> bool:

@@ -181,7 +181,7 @@ def continue_prompt(
 
 
 def _as_fields(text: str) -> dict[str, str]:
-    """Templates read either name, or `thinking`, which transformers adds."""
+    """Templates read either name, or `thinking`, which `ChatTemplate` adds."""
     return {"reasoning_content": text, "reasoning": text}
 
 

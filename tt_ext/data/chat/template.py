@@ -93,7 +93,7 @@ class ChatTemplate:
         variables = dict(self.special_tokens) | self.kwargs | ({"tools": tools} if tools else {})
         try:
             texts, _ = render_jinja_template(
-                [list(messages)],
+                [list(map(_with_thinking, messages))],
                 chat_template=_with_pinned_date(self.text),
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -175,6 +175,12 @@ def _needs_content_parts(template: ChatTemplate) -> bool:
             return False
 
     return not keeps_question(PROBE_QUESTION) and keeps_question(_with_content_parts(PROBE_QUESTION))
+
+
+def _with_thinking(message: Message) -> Message:
+    """gpt-oss reads reasoning under that name. Only recent versions of transformers add it themselves."""
+    reasoning = message.get("reasoning_content")
+    return message if reasoning is None else {"thinking": reasoning, **message}
 
 
 def _with_content_parts(message: Message) -> Message:

@@ -9,8 +9,8 @@ import jinja2
 import numpy as np
 
 from tt_ext.data.chat import chat_tokens
-from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document
+from tt_ext.data.chat.tokenizer import PLAIN_TEMPLATE, HFTokenizer
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, prompt_document
 
 # The tokenizers library takes about 200 bytes for each character of one call.
 _CHUNK = 2**18  # characters
@@ -67,6 +67,9 @@ class HFEncoder:
     def encode_chat(self, chat: Chat) -> Encoded:
         return self._tokenizer.encode_chat(chat)
 
+    def encode_prompt(self, chat: Chat) -> Encoded:
+        return self._tokenizer.encode_prompt(chat)
+
     def encode_text(self, text: str) -> Encoded:
         """Every token is supervised. A start or end token is added only where the text has none."""
         if not text.strip():
@@ -95,6 +98,9 @@ class HFEncoder:
         if not has_stop and self._tokenizer.end_of_turn_id is not None:
             ids, supervised = [*ids, self._tokenizer.end_of_turn_id], [*supervised, True]
         return document(ids, supervised)
+
+    def encode_rendered_prompt(self, prompt: str) -> Document | None:
+        return prompt_document(self._ids(self._with_bos(prompt))) if self.is_rendered(prompt) else None
 
     def is_rendered(self, text: str) -> bool:
         """Whether the text opens a chat, and closes a user turn, with this template's markers."""
@@ -127,6 +133,8 @@ class HFEncoder:
 
     @functools.cached_property
     def _markers(self) -> _TemplateMarkers | None:
+        if self._tokenizer.template is not None and self._tokenizer.template.text.endswith(PLAIN_TEMPLATE):
+            return None  # Its markers are ordinary words, which any text may hold.
         question = {"role": "user", "content": _QUESTION}
         prompt = self._render([question], add_generation_prompt=True)
         chat = self._render([question, {"role": "assistant", "content": _ANSWER}])

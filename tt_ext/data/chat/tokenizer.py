@@ -1,7 +1,7 @@
 """A Hugging Face tokenizer with its chat template, with the interface that torchtune's data sets expect."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,23 @@ from omegaconf import OmegaConf
 from tt_ext.data.chat import control_text, reasoning
 from tt_ext.data.chat.chat_tokens import ChatTokens, encode
 from tt_ext.data.chat.template import RESERVED_KWARGS, ChatTemplate, answer_end
+from tt_ext.data.chat.tokenizer_loading import has_tokenizer, load_tokenizer
 from tt_ext.data.chat.tool_calls import call_end
-from tt_ext.data.chat.turns import render_chat
-from tt_ext.data.samples import BadRow, Chat, Encoded
+from tt_ext.data.chat.turns import RenderedDocument, render_chat, render_prompt
+from tt_ext.data.samples import BadRow, Chat, Encoded, prompt_document
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.files import read_json
 from tt_ext.utils.hub import model_folder
 from tt_ext.utils.logging import logger
 
 DEFAULT_MAX_SEQ_LEN = 2048
+
+# For a model with no chat template, under `teacher_alignment`: the other model's has tokens that this one lacks.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
+    "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
 
 ONLY_LAST_DOCUMENT = (
     "hold answers that the chat template rewrites once the chat goes on. A torchtune data set takes one sample "
@@ -46,7 +54,7 @@ class HFTokenizer:
         self.source, self.max_seq_len = source, max_seq_len
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         folder = model_folder(source, revision=revision)
-        self.hf = _load(folder, source)
+        self.hf = load_tokenizer(folder, source)
         self._backend = self.hf.backend_tokenizer
         self._chat_tokens = ChatTokens(self._backend)
         self.bos_id: int | None = self.hf.bos_token_id
@@ -64,12 +72,21 @@ class HFTokenizer:
         """Take another checkpoint's template if this one has none."""
         if (
             self.template is None
-            and _has_tokenizer(folder)
-            and (other := _load(folder, source)).chat_template
+            and has_tokenizer(folder)
+            and (other := load_tokenizer(folder, source)).chat_template
         ):
             logger.info(f"Data: {self.source} has no chat template, so chats use that of {source}.")
             self._configured_stops |= self._eos_ids_of(folder, other)
             self._use_template(other.get_chat_template(), other)
+
+    def use_plain_template(self) -> None:
+        """Take `PLAIN_TEMPLATE` if this checkpoint has no template."""
+        if self.template is None:
+            logger.info(
+                f"Data: {self.source} has no chat template, so it reads chats as 'User:' and 'Assistant:'."
+            )
+            adds_bos = self.encode("a", add_eos=False)[0] == self.bos_id
+            self._use_template(("{{ bos_token }}" if adds_bos else "") + PLAIN_TEMPLATE, self.hf)
 
     def _eos_ids_of(self, folder: Path, tokenizer: Any) -> set[int]:
         """The end tokens that a checkpoint's files name, by their ids in this tokenizer."""
@@ -86,6 +103,7 @@ class HFTokenizer:
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         control_tokens = frozenset(token for token in added if token.strip())
         self.template_owner = owner
+        vars(self).pop("fingerprint", None)  # It is cached, and covers the template.
         self.template = ChatTemplate(
             text,
             # `eos_token` in a template means that of the checkpoint that the template came with.
@@ -103,6 +121,16 @@ class HFTokenizer:
 
     def encode_chat(self, chat: Chat) -> Encoded:
         """Supervises what the model must write for each trained answer. docs/chat_templates.md has the rule."""
+        return self._encode(chat, render_chat)
+
+    def encode_prompt(self, chat: Chat) -> Encoded:
+        """One document: all the messages, and then the generation prompt."""
+        encoded = self._encode(chat, render_prompt)
+        return encoded._replace(documents=[prompt_document(encoded.documents[0].tokens)])
+
+    def _encode(
+        self, chat: Chat, render: Callable[[ChatTemplate, Chat], tuple[list[RenderedDocument], list[str]]]
+    ) -> Encoded:
         template = self.template
         if template is None:
             raise UserError(
@@ -116,10 +144,12 @@ class HFTokenizer:
             template = template.with_kwargs({k: v for k, v in chat.template_kwargs.items() if v is not None})
         tags = (*reasoning.THINK, *(reasoning.tags_of(template) or ()))
         masked, spelled = self._chat_tokens.control_text.masked(chat, tags)
-        rendered, warnings = render_chat(template, masked)
+        rendered, warnings = render(template, masked)
         if spelled:
             warnings.append(control_text.WARNING)
-        return Encoded(list(self._chat_tokens.documents(rendered)), True, tuple(dict.fromkeys(warnings)))
+        answers = [[each.message - len(chat.messages) for each in doc.completions] for doc in rendered]
+        documents = list(self._chat_tokens.documents(rendered))
+        return Encoded(documents, True, tuple(dict.fromkeys(warnings)), answers=answers)
 
     def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
         ids: list[int] = encode(self._backend, text, add_special_tokens=add_bos).ids
@@ -236,24 +266,3 @@ def _checked_kwargs(kwargs: Any) -> dict[str, Any]:
     if reserved := sorted(RESERVED_KWARGS & kwargs.keys()):
         raise UserError(f"tokenizer.chat_template_kwargs sets '{reserved[0]}', which tt_ext sets. Remove it.")
     return dict(kwargs)
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    # tekken.json alone is not enough: transformers converts it to a tokenizer with no bos or eos.
-    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
-
-
-def _load(folder: Path, source: str) -> Any:
-    from transformers import AutoTokenizer  # Imported here: it is slow, and stock configs do not need it.
-
-    hint = "Set tokenizer.source to a checkpoint with a tokenizer.json."
-    if not _has_tokenizer(folder):
-        raise UserError(f"{source} holds no tokenizer. {hint}")
-    try:
-        # With mistral_common installed, transformers would pick its tokenizer, which has no Jinja template.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}.\n{hint}") from error
-    return tokenizer

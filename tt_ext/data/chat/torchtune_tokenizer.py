@@ -11,7 +11,7 @@ from torchtune.data import Message
 
 from tt_ext.data.chat.text_rows import foreign_marker_warnings
 from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, text_with_calls
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, prompt_document, text_with_calls
 from tt_ext.errors import first_line
 
 
@@ -30,18 +30,31 @@ class TorchtuneEncoder:
 
     def encode_chat(self, chat: Chat) -> Encoded:
         messages = [_message(*pair) for pair in zip(chat.messages, chat.trained, strict=True)]
+        sample = self._call(messages)
+        return Encoded([document(sample["tokens"], np.logical_not(sample["mask"]))], True, _warnings(chat))
+
+    def encode_prompt(self, chat: Chat) -> Encoded:
+        # As in torchtune's generate recipe, an empty last answer makes the tokenizer write the assistant's header.
+        messages = [*(_message(message, False) for message in chat.messages), Message("assistant", "")]
+        return Encoded(
+            [prompt_document(self._call(messages, inference=True)["tokens"])], True, _warnings(chat)
+        )
+
+    def _call(self, messages: list[Message], **options: bool) -> dict[str, Any]:
         try:
             with without_truncation(self.tokenizer):
-                sample = self.tokenizer({"messages": messages})
+                return self.tokenizer({"messages": messages}, **options)
         except (ValueError, KeyError, RuntimeError) as error:
             raise BadRow(f"the tokenizer refuses it: {first_line(error)}") from error
-        return Encoded([document(sample["tokens"], np.logical_not(sample["mask"]))], True, _warnings(chat))
 
     def encode_text(self, text: str) -> Encoded:
         ids = self.tokenizer.encode(text, add_bos=True, add_eos=True) if text.strip() else []
         return Encoded([document(ids, np.ones(len(ids)))], False, foreign_marker_warnings(text))
 
     def encode_rendered_pair(self, prompt: str, completion: str) -> Document | None:
+        return None
+
+    def encode_rendered_prompt(self, prompt: str) -> Document | None:
         return None
 
     def without_bos_and_eos(self, prompt: str, completion: str) -> tuple[str, str]:

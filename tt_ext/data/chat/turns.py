@@ -5,6 +5,7 @@ Its completion is all that the model must then write, through its stop token. An
 long as each one's context and completion are a prefix of the next one's context.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class Completion(NamedTuple):
     start: int
     end: int
     starts_in_reasoning: bool  # the prompt opened a reasoning block
+    message: int  # the answer's index in the chat
 
 
 class RenderedDocument(NamedTuple):
@@ -46,12 +48,21 @@ class _Turn(NamedTuple):
     completion: str
     trailer: str  # what the template writes after the stop token
     starts_in_reasoning: bool
+    message: int
 
 
 def render_chat(template: ChatTemplate, chat: Chat) -> tuple[list[RenderedDocument], list[str]]:
     """The chat's documents, and warnings about whatever the template left out."""
     renderer = _Renderer(template, chat)
     return renderer.documents(), renderer.warnings
+
+
+def render_prompt(template: ChatTemplate, chat: Chat) -> tuple[list[RenderedDocument], list[str]]:
+    """Like `render_chat`, for the one document that inference would build to have the chat answered."""
+    renderer = _Renderer(template, dataclasses.replace(chat, trained=[False] * len(chat.messages)))
+    prompt = renderer.prompt(renderer.history)
+    omitted = omissions.context_warnings(template, renderer.history, renderer.tools, prompt)
+    return [RenderedDocument(prompt, [])], [*renderer.warnings, *omitted]
 
 
 class _Renderer:
@@ -161,7 +172,7 @@ class _Renderer:
         masked, completion = reasoning.continue_prompt(template, prefill, turn, thought, is_rendered)
         completion, trailer = _through_stop_token(template, completion, has_calls)
         self.warnings += omissions.answer_warnings(template, given, completion, rendered)
-        return _Turn(prompt + masked, completion, trailer, prefill.is_open)
+        return _Turn(prompt + masked, completion, trailer, prefill.is_open, index)
 
     def prompt(self, before: list[Message]) -> str:
         if before:
@@ -194,7 +205,7 @@ def _merge(turns: Iterable[_Turn]) -> list[RenderedDocument]:
                 "characters. Divide the chat into shorter ones"
             )
         written = turn.context + turn.completion
-        completion = Completion(len(turn.context), len(written), turn.starts_in_reasoning)
+        completion = Completion(len(turn.context), len(written), turn.starts_in_reasoning, turn.message)
         documents.append(RenderedDocument(written + turn.trailer, [*completions, completion]))
     return documents
 

@@ -102,7 +102,10 @@ def _depth(value: Any) -> int:
 
 
 def wrapped_rows(
-    whole: dict[str, Any], is_header: Callable[[list[str]], bool], splits: Sequence[str]
+    whole: dict[str, Any],
+    is_header: Callable[[list[str]], bool],
+    is_prompt_header: Callable[[list[str]], bool],
+    splits: Sequence[str],
 ) -> tuple[list[Any], list[str]] | None:
     """Returns the rows that a JSON object wraps, and the keys of its unread lists. None if it is itself a row."""
     values = list(whole.values())
@@ -118,7 +121,11 @@ def wrapped_rows(
             dict(zip(whole["columns"], line, strict=True)) for line in whole["data"]
         ], []  # orient="split"
     if _is_list_of(values, dict) and all(v.keys() == values[0].keys() and "role" not in v for v in values):
-        if is_header(list(values[0])) or all(key.isdigit() for key in whole):
+        if (
+            is_header(list(values[0]))
+            or is_prompt_header(list(values[0]))
+            or all(key.isdigit() for key in whole)
+        ):
             return values, []  # orient="index"
         return [{name: column[key] for name, column in whole.items()} for key in values[0]], []  # the default
     if all(_is_list_of(v, str | list | int | float) and len(v) == len(values[0]) for v in values) and any(
@@ -128,6 +135,9 @@ def wrapped_rows(
     lists = [key for key, v in whole.items() if _is_list_of(v, dict) and not v[0].keys() & {"role", "from"}]
     known = [key for key in lists if is_header(list(whole[key][0]))]
     if not lists or (is_header(list(whole)) and (not known or len(whole) > 1)):
+        return None
+    known = known or [key for key in lists if is_prompt_header(list(whole[key][0]))]
+    if not known and is_prompt_header(list(whole)):
         return None
     chosen = next((split for split in splits if split in lists), (known or lists)[0])
     return whole[chosen], [key for key in lists if key != chosen]

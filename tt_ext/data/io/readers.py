@@ -51,6 +51,8 @@ class ReadOptions:
     encoding: str | None = None  # detected unless set
     splits: Sequence[str] = ("train",)  # of a source that has several, the first of these is read
     labels_version: int = LABELS_VERSION
+    # A lone "Question" may be a title, so such a header counts only where `is_header` finds none.
+    is_prompt_header: Callable[[list[str]], bool] = lambda cells: False
 
 
 def kind_of(path: Path) -> str | None:
@@ -96,7 +98,7 @@ def _text(path: Path, file: TextIO, _options: ReadOptions) -> Rows:
 def _json(path: Path, file: TextIO, options: ReadOptions) -> Rows:
     """Reads an array, JSON lines or an object that wraps rows. The content decides, as suffixes are often wrong."""
     whole = _only_object(file) if options.labels_version > 1 else None
-    if whole and (found := wrapped_rows(whole, options.is_header, options.splits)):
+    if whole and (found := wrapped_rows(whole, options.is_header, options.is_prompt_header, options.splits)):
         rows, others = found
         notes = [(0, Note(f"the list {key!r} in {path} is not read.")) for key in others]
         return itertools.chain(notes, enumerate(rows, 1))
@@ -176,7 +178,11 @@ def _workbook(path: Path, options: ReadOptions) -> Rows:
     with open_sheets(path) as sheets:
         tops = {name: list(itertools.islice(lines, _MAX_TITLE_ROWS)) for name, lines in sheets.items()}
         filled = [(name, n) for name, top in tops.items() for n, cells in enumerate(top) if any(cells)]
-        headers = [(name, n) for name, n in filled if options.is_header(tops[name][n])] or filled
+        headers = (
+            [(name, n) for name, n in filled if options.is_header(tops[name][n])]
+            or [(name, n) for name, n in filled if options.is_prompt_header(tops[name][n])]
+            or filled
+        )
         if not headers:
             return
         named = (found for split in options.splits for found in headers if found[0].lower() == split)
@@ -226,9 +232,10 @@ def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list
         if line.strip()
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True)
     ]
-    return next(
-        (c for c in candidates if options.is_header(c[2])), candidates[0] if candidates else (0, ",", [])
+    known = (
+        c for is_known in (options.is_header, options.is_prompt_header) for c in candidates if is_known(c[2])
     )
+    return next(known, candidates[0] if candidates else (0, ",", []))
 
 
 def _parquet(path: Path, options: ReadOptions) -> Rows:

@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from tt_ext.data.chat.tokenizer_loading import load_tokenizer
 from tt_ext.data.labels_v1.template import ChatTemplate
 from tt_ext.data.samples import BadRow, Chat, Document, document
 from tt_ext.errors import UserError
@@ -24,7 +26,8 @@ class Tokenizer:
     def __init__(self, current: Any) -> None:
         self._current = current
         self.max_seq_len: int | None = current.max_seq_len
-        self._backend = current.hf.backend_tokenizer
+        folder = Path(current.hf.name_or_path)
+        self._backend = load_tokenizer(folder, current.source, follow_file=False).backend_tokenizer
         self._control_ids = set(self._backend.get_added_tokens_decoder())
         self.control_text = ControlText(self._backend)
         self.template = None

@@ -34,7 +34,7 @@ _UNRELATED = frozenset(
     }
 )
 
-_running: ContextVar[tuple[PackedAttention, int]] = ContextVar("running")
+_running: ContextVar[tuple[PackedAttention, int, torch.device]] = ContextVar("running")
 
 
 class CannotPack(Exception):
@@ -55,9 +55,9 @@ class PackedMask:
 
 
 @contextmanager
-def attending_with(attention: PackedAttention, head_dim: int) -> Iterator[None]:
+def attending_with(attention: PackedAttention, head_dim: int, device: torch.device) -> Iterator[None]:
     """`head_dim` is the one for which the back end was chosen."""
-    token = _running.set((attention, head_dim))
+    token = _running.set((attention, head_dim, device))
     try:
         yield
     finally:
@@ -67,11 +67,12 @@ def attending_with(attention: PackedAttention, head_dim: int) -> Iterator[None]:
 def _mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> PackedMask:
     if use_vmap:  # transformers sets it for a mask with a pattern of the model's own.
         raise CannotPack("its attention mask has a pattern of its own")
+    attention, head_dim, device = _running.get()
+    attention.prepare(device, local_size)
     # Only documents that fit in one chunk are packed, and for those chunked attention is causal attention.
-    return PackedMask(*_running.get(), window=local_size)
+    return PackedMask(attention, head_dim, local_size)
 
 
-@torch.compiler.disable
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -92,7 +93,8 @@ def _attend(
         raise CannotPack("it builds its own attention mask")
     if unknown := [name for name, given in others.items() if given is not None and name not in _UNRELATED]:
         raise CannotPack(f"its attention takes `{unknown[0]}`")
-    if is_causal is False or sliding_window not in (None, mask.window):
+    # With `not in`, torch 2.11's Dynamo finds a symbolic window unequal to itself.
+    if is_causal is False or (sliding_window is not None and sliding_window != mask.window):
         raise CannotPack("its attention's arguments disagree with its mask")
     head_dim, value_dim = query.shape[-1], value.shape[-1]
     if value_dim > head_dim:
@@ -102,8 +104,8 @@ def _attend(
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key = query.to(value.dtype), key.to(value.dtype)
     # A kernel's tiles were proven for one head_dim, and some models have a second one in a few layers.
-    attention = mask.attention if head_dim == mask.head_dim else mask.attention.for_any_shape()
-    out = attention.attend(query, key, value, dropout, mask.window, ScoreOptions(scaling, softcap, s_aux))
+    attend = mask.attention.attend if head_dim == mask.head_dim else mask.attention.attend_any_shape
+    out = attend(query, key, value, dropout, mask.window, ScoreOptions(scaling, softcap, s_aux))
     return out[..., :value_dim].transpose(1, 2).contiguous(), None
 
 

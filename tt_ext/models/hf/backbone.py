@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.config.schema import Config
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.models import parallelize
+from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.hf.architecture import is_tied, parts_without_router, text_config_of
 from tt_ext.models.hf.attention import PACKED, attending_with
 from tt_ext.models.hf.passes import Pass
@@ -48,7 +50,7 @@ class Backbone(nn.Module):
         self.soft_cap: float | None = None
         self.can_upcast = True  # False if a quantization library owns the weights.
         self.stand_in_logits: Tensor | None = None  # [vocab_size]; zeros unless the probe sets it
-        self._mode = ExecutionMode()
+        self._mode, self._fp8 = ExecutionMode(), Fp8Layers()
         self._head_inputs: list[Tensor] = []
         self._kept_casts: dict[nn.Module, dict[str, Tensor]] | None = None
 
@@ -121,7 +123,8 @@ class Backbone(nn.Module):
         finally:
             self._kept_casts = None
 
-    def parallelize(self, mesh: DeviceMesh | None, is_fully_trained: bool, has_router_loss: bool) -> None:
+    def parallelize(self, sharding: Sharding | None, is_fully_trained: bool, has_router_loss: bool) -> None:
+        self._fp8.convert(self.model, self.blocks, self.config, sharding)
         for block in self.blocks:
             if self.config.compile:
                 # transformers records router logits with a hook, which would compile anew for every layer.
@@ -130,18 +133,18 @@ class Backbone(nn.Module):
                         self._run_compiled, part.forward, parallelize.compiled(part.forward)
                     )
             block.forward = partial(self._run_block, block, block.forward)
-        if mesh is not None:
+        if sharding is not None:
             # Blocks that share weights with each other stay in the root.
             uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
             units = [block for block in self.blocks if all(uses[id(p)] == 1 for p in block.parameters())]
             # FSDP's cast would also reach the packed weights of QLoRA, and so is for full training only.
             cast_to = self.dtype if is_fully_trained and self.dtype != torch.float32 else None
-            parallelize.shard(self, units, mesh, self.config, cast_to)
+            parallelize.shard(self, units, sharding, self.config, cast_to)
 
     def _run_model(self, one: Pass, with_router_loss: bool) -> Any:
-        model, mode = self.model, self._mode
+        model, mode, device = self.model, self._mode, one.tokens.device
         self._head_inputs = []
-        self._reset_dynamic_rope(one.tokens.device)
+        self._reset_dynamic_rope(device)
         # It stays set after the pass, because activation checkpointing runs the blocks again.
         implementation = self.own_attention if one.attention is None else PACKED
         for config in (model.config, text_config_of(model)):
@@ -151,8 +154,8 @@ class Backbone(nn.Module):
             inputs["output_router_logits"] = with_router_loss
         casts = self._casts(model, self._outer_names, mode.precision)
         with (
-            nullcontext() if one.attention is None else attending_with(one.attention, self.head_dim),
-            nullcontext() if mode.precision == "stored" else computing_on(mode, one.tokens.device),
+            nullcontext() if one.attention is None else attending_with(one.attention, self.head_dim, device),
+            nullcontext() if mode.precision == "stored" else computing_on(mode, device),
         ):
             return _call_with(model, model, casts, **(inputs | one.inputs))
 
@@ -170,7 +173,7 @@ class Backbone(nn.Module):
             new_args = [next(given) if isinstance(x, Tensor) else x for x in args]
             new_kwargs = {name: next(given) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
             casts = self._casts(block, None, mode.precision)
-            with computing_on(mode, _tensors[0].device):
+            with computing_on(mode, _tensors[0].device), self._fp8.following(mode), without_cudnn_attention():
                 return _call_with(block, forward, casts, *new_args, **new_kwargs)
 
         # `run` must not hold the tensors, or offloading them would free nothing.

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed import shards
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.models import parallelize
+from tt_ext.models import flops, parallelize
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf import architecture, loading, passes
 from tt_ext.models.hf.adapter_names import adapter_renaming
@@ -70,6 +70,7 @@ class HFCausalLM:
             parameter.data = parameter.data.float()
         self.spec = self._describe()
         self.attention: AttentionFactory = PackedAttention
+        self._sharding: Sharding | None = None
         self._can_pad = True
         self._sharded_over: World | None = None  # set while ranks must run the same number of passes
         self._router_loss: Tensor | None = None
@@ -131,11 +132,11 @@ class HFCausalLM:
             ):
                 architecture.untie_head(self.model)
             self.prepare(options)
-            is_offloaded = self.config.fsdp_cpu_offload and world.mesh is not None
+            is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
             self._loader.load(
                 torch.device("cpu") if is_offloaded else world.device, world.device, options.seed
             )
-            self._sharded_over = world if world.mesh is not None else None
+            self._sharded_over = world if self._sharding is not None else None
         self._probe(world)
 
     def prepare(self, options: LoadOptions) -> None:
@@ -154,9 +155,8 @@ class HFCausalLM:
         loading.place_buffers(self.model, options.world.device)
         self._wrap(options)
         is_fully_trained = not (self.settings.frozen or self.spec.has_adapters)
-        self.backbone.parallelize(
-            options.world.mesh, is_fully_trained, self.spec.router_loss_coef is not None
-        )
+        self._sharding = parallelize.sharding_of(self.model, options.sharding)
+        self.backbone.parallelize(self._sharding, is_fully_trained, self.spec.router_loss_coef is not None)
 
     def allocate(self) -> None:
         loading.assign_parameters(self.model, lambda _, p: torch.empty(shards.local(p).shape, dtype=p.dtype))
@@ -169,9 +169,9 @@ class HFCausalLM:
         self._loader.reset(self.trainable(), seed)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
-        # Adapters' gradients are small enough to wait, unsharded, for a step's last micro-batch.
-        if self.spec.has_adapters and isinstance(self.backbone, FSDPModule):
-            self.backbone.set_requires_gradient_sync(is_last_microbatch)
+        parallelize.set_gradient_sync(
+            self.backbone, self._sharding, self.spec.has_adapters, is_last_microbatch
+        )
 
     def evaluating(self) -> AbstractContextManager[None]:
         return parallelize.evaluating(self.backbone)
@@ -180,7 +180,10 @@ class HFCausalLM:
     def gathered(self) -> Iterator[None]:
         world, self._sharded_over = self._sharded_over, None
         try:
-            with parallelize.keeping_gathered(self.backbone, self.config), self.backbone.keeping_casts():
+            with (
+                parallelize.keeping_gathered(self.backbone, self._sharding, self.config),
+                self.backbone.keeping_casts(),
+            ):
                 yield
         finally:
             self._sharded_over = world
@@ -195,6 +198,10 @@ class HFCausalLM:
         vocab_size, hidden_size = model.get_output_embeddings().weight.shape
         max_positions, has_position_table = architecture.max_positions(model)
         seems_to_pack = architecture.seems_to_pack(model)
+        attention = architecture.attention_spec(model, self.dtype, is_trained)
+        text_config = architecture.text_config_of(model)
+        windows = flops.attention_windows(text_config, attention.window, len(self._blocks))
+        expert_share = flops.expert_share(text_config)
         return ModelSpec(
             vocab_size=vocab_size,
             hidden_size=hidden_size,
@@ -202,10 +209,10 @@ class HFCausalLM:
             max_positions=max_positions,
             has_position_table=has_position_table,
             has_adapters=is_trained and bool(lora_modules(model)),
-            attention=architecture.attention_spec(model, self.dtype, is_trained),
+            attention=attention,
+            flops=flops.count(self.blocks(), model.get_output_embeddings(), attention, windows, expert_share),
             train_tokens=self.settings.train_tokens,
             can_pack=seems_to_pack,
-            can_share_prefixes=seems_to_pack,
             max_packed_length=architecture.max_packed_length(model),
             router_loss_coef=architecture.router_loss_coef(model) if is_trained else None,
         )
@@ -270,12 +277,7 @@ class HFCausalLM:
         # cuDNN's fp32 convolutions round to TF32, which is coarser than the probe's tolerance.
         with self.evaluating(), torch.backends.cudnn.flags(enabled=False):
             obstacle, self._can_pad, has_own_cache = Probe(self.backbone, self.spec, label, mode, world).run()
-        self.spec = replace(
-            self.spec,
-            can_pack=obstacle is None,
-            can_share_prefixes=obstacle is None,
-            has_own_cache=has_own_cache,
-        )
+        self.spec = replace(self.spec, can_pack=obstacle is None, has_own_cache=has_own_cache)
         if obstacle is not None:
             logger.info(
                 f"{label} runs each document apart, with transformers' {self.backbone.own_attention} attention, "

@@ -1,5 +1,6 @@
 """Sampling with transformers' own cache, for a model that cannot use our packed KV cache."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from tt_ext.models.hf.backbone import Backbone
 from tt_ext.models.hf.passes import Pass
 from tt_ext.utils.execution_mode import ExecutionMode
+
+# The newest transformers has one name for every model's cache. Older versions have one of the other two.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class OwnCacheDecoder:
@@ -24,6 +28,8 @@ class OwnCacheDecoder:
         is_real = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
         self._prompts, self._mask = (torch.from_numpy(x).long().to(device) for x in (padded, is_real))
         self._cache: Any = None
+        parameters = inspect.signature(backbone.model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
 
     def start(self) -> Tensor:
         return self._run(self._prompts)
@@ -43,10 +49,10 @@ class OwnCacheDecoder:
         inputs = {
             "attention_mask": self._mask,
             "position_ids": positions,
-            "cache": self._cache,
+            self._cache_name: self._cache,
             "use_cache": True,
         }
         last_tokens = torch.arange(1, rows + 1, device=tokens.device) * width - 1
         output = self.backbone([Pass(tokens, last_tokens, last_tokens, inputs)], self.mode)
-        self._cache = output.model_output.cache
+        self._cache = getattr(output.model_output, self._cache_name)
         return output.hidden

@@ -15,6 +15,7 @@ from transformers.utils import is_accelerate_available, is_kernels_available
 
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.logging import logger
+from tt_ext.utils.versions import installed_version
 
 # What each method needs besides accelerate. transformers reports only the first package that it misses.
 _PACKAGES = {
@@ -50,6 +51,11 @@ def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, q
     if method != "bitsandbytes" and method not in AUTO_QUANTIZER_MAPPING:
         raise UserError(
             f"{subject}, in a format that transformers cannot read. Instead, {_USE_THE_ORIGINAL}."
+        )
+    if method in _FP8_METHODS and str(installed_version("transformers")).startswith("5.16."):
+        raise UserError(
+            f"{subject}, and transformers 5.16 crashes on loading that. Run `pip install 'transformers>=5.17'`, "
+            f"or {_USE_THE_ORIGINAL}."
         )
     try:
         quantizer = _quantizer(settings)

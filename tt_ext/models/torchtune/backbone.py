@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from torchtune.modules import TiedLinear, TransformerDecoder
 
 from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.config.schema import Config
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.models import parallelize
+from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.interface import Head
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
@@ -30,6 +32,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.decoder, self.dtype, self.config = decoder, dtype, config
         self.has_master_weights = any(p.requires_grad and p.dtype != dtype for p in decoder.parameters())
+        self._windows = {getattr(layer.attn, "window", None) for layer in decoder.layers}
+        self._fp8 = Fp8Layers()
         self._is_sharded = False
         self._kept_casts: dict[nn.Module, dict[str, Tensor]] | None = None
         self.checkpointing = config.enable_activation_checkpointing or config.enable_activation_offloading
@@ -49,6 +53,8 @@ class Backbone(nn.Module):
         checkpointing = (self.checkpointing or mode.needs_checkpointing) and torch.is_grad_enabled()
         if mode.precision != "stored":
             hidden = hidden.float()  # The residual stream is the first activation to overflow fp16.
+        for window in self._windows:
+            attention.prepare(hidden.device, window)
         for layer in self.decoder.layers:
             if checkpointing:
                 with parallelize.offloading_activations(self.config, hidden.device):
@@ -121,19 +127,20 @@ class Backbone(nn.Module):
         mode: ExecutionMode,
     ) -> Tensor:
         switch = {"compiled": mode.compile} if self.config.compile else {}
-        with computing_on(mode, hidden.device):
+        with computing_on(mode, hidden.device), self._fp8.following(mode), without_cudnn_attention():
             return self._call(layer, hidden, mask=attention, input_pos=positions, **switch)
 
-    def parallelize(self, mesh: DeviceMesh | None) -> None:
+    def parallelize(self, sharding: Sharding | None) -> None:
         decoder = self.decoder
+        self._fp8.convert(decoder, decoder.layers, self.config, sharding)
         if self.config.compile:
             parallelize.compile_blocks(decoder.layers)
-        if mesh is not None:
+        if sharding is not None:
             # A tied embedding is also the head, so it belongs to the root.
             units = [*decoder.layers] + (
                 [] if isinstance(decoder.output, TiedLinear) else [decoder.tok_embeddings]
             )
             # FSDP2 would also cast a quantized model's packed bytes, so there the adapters cast themselves.
             fsdp_casts = self.has_master_weights and not getattr(decoder, "quantize", None)
-            parallelize.shard(self, units, mesh, self.config, self.dtype if fsdp_casts else None)
+            parallelize.shard(self, units, sharding, self.config, self.dtype if fsdp_casts else None)
             self._is_sharded = True

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torchtune.modules import MultiHeadAttention, TransformerDecoder
+from torchtune.modules import MultiHeadAttention, TiedLinear, TransformerDecoder
 from torchtune.modules.peft import get_adapter_params, set_trainable_params
 from torchtune.training import set_default_dtype
 
@@ -19,9 +18,10 @@ from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed import shards
+from tt_ext.distributed.sharding import Sharding
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.models import parallelize
+from tt_ext.models import flops, parallelize
 from tt_ext.models.interface import Head, LoadOptions, ModelSpec
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import quantize_blocks
@@ -72,6 +72,7 @@ class TorchtuneCausalLM:
         self.spec = self._describe(has_adapters=bool(adapters))
         self.backbone = Backbone(self.decoder, dtype, config).train(not frozen)
         self.attention: AttentionFactory = PackedAttention
+        self._sharding: Sharding | None = None
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.decoder.layers)
@@ -96,7 +97,7 @@ class TorchtuneCausalLM:
         world = options.world
         loading.match_checkpoint(self.decoder, self.weights)
         self.prepare(options)
-        is_offloaded = self.config.fsdp_cpu_offload and world.mesh is not None
+        is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
         device = torch.device("cpu") if is_offloaded else world.device
         loading.load_weights(self.decoder, self.weights, device, options.seed)
         self.weights.release()
@@ -109,7 +110,14 @@ class TorchtuneCausalLM:
         if token_ids := sorted({*options.train_token_ids, *(adapter.token_ids if adapter else ())}):
             self._add_token_rows(token_ids)
         loading.place_buffers(self.decoder, options.world.device)
-        self.backbone.parallelize(options.world.mesh)
+        self._sharding = sharding = parallelize.sharding_of(self.decoder, options.sharding)
+        shards_frozen_with_hsdp = sharding and sharding.replicas > 1 and not sharding.replicates_frozen
+        if shards_frozen_with_hsdp and any(map(shards.is_nf4, self.decoder.parameters())):
+            raise UserError(
+                f"torchtune cannot shard the NF4 tensors of `{self.key}` under HSDP. "
+                "Add frozen_weights=replicate, or fsdp_shard_size=null."
+            )
+        self.backbone.parallelize(sharding)
 
     def allocate(self) -> None:
         state = {}
@@ -129,16 +137,19 @@ class TorchtuneCausalLM:
         loading.init_dora(self.decoder)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
-        # Adapters' gradients are small enough to wait, unsharded, for a step's last micro-batch.
-        if self.spec.has_adapters and isinstance(self.backbone, FSDPModule):
-            self.backbone.set_requires_gradient_sync(is_last_microbatch)
+        parallelize.set_gradient_sync(
+            self.backbone, self._sharding, self.spec.has_adapters, is_last_microbatch
+        )
 
     def evaluating(self) -> AbstractContextManager[None]:
         return parallelize.evaluating(self.backbone)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        with parallelize.keeping_gathered(self.backbone, self.config), self.backbone.keeping_casts():
+        with (
+            parallelize.keeping_gathered(self.backbone, self._sharding, self.config),
+            self.backbone.keeping_casts(),
+        ):
             yield
 
     def export(
@@ -155,6 +166,11 @@ class TorchtuneCausalLM:
         window = next((m.window for m in modules if getattr(m, "window", None)), None)
         is_trained = bool(self.trainable())
         vocab_size, hidden_size = decoder.tok_embeddings.weight.shape
+        attention = AttentionSpec(
+            first.num_heads, num_kv_heads, first.head_dim, self.dtype, is_trained, window
+        )
+        head = decoder.output.tied_module if isinstance(decoder.output, TiedLinear) else decoder.output
+        windows = [getattr(module, "window", None) for module in modules]
         return ModelSpec(
             vocab_size=vocab_size,
             hidden_size=hidden_size,
@@ -162,9 +178,8 @@ class TorchtuneCausalLM:
             max_positions=decoder.max_seq_len,
             has_position_table=not is_tt_ext_attention,
             has_adapters=has_adapters,
-            attention=AttentionSpec(
-                first.num_heads, num_kv_heads, first.head_dim, self.dtype, is_trained, window
-            ),
+            attention=attention,
+            flops=flops.count(self.blocks(), head, attention, windows),
             train_tokens=getattr(decoder, "train_tokens", None),
         )
 

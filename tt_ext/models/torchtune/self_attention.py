@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torchtune.modules import MultiHeadAttention
 
-from tt_ext.attention.packed import PackedAttention, causal_attention, repeat_key_heads, sdpa
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.sdpa import causal_attention, repeat_key_heads, sdpa
 from tt_ext.compat.tune import attention_call
 
 

@@ -3,6 +3,7 @@
 Each shard is written atomically, so a killed build loses at most one shard per rank.
 """
 
+import collections
 import filecmp
 import itertools
 import math
@@ -36,7 +37,8 @@ from tt_ext.teacher.cache.storage import (
     load_checked,
     save_checked,
 )
-from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.utils import files
 from tt_ext.utils.console import progress, size_in_words
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
@@ -60,13 +62,18 @@ class CacheBuilder:
     def __init__(
         self,
         config: Config,
-        teacher: CausalLM,
+        teacher: Teacher,
         corpus: Corpus,
         num_real_tokens: int,
         world: World,
         labels_version: int,
     ) -> None:
-        self.config, self.teacher, self.corpus, self.world = config, teacher, corpus, world
+        """`teacher` runs here or on a server. `corpus` has the documents as the teacher sees them."""
+        self.config, self.corpus, self.world, self.profile = config, corpus, world, teacher.profile
+        self.served, self.model = served_teacher_in(teacher), teacher.model
+        source = self.served or self.model
+        assert source is not None
+        self.dtype = source.dtype
         self.folder = Path(str(config.teacher_cache)).expanduser()
         self.labels_version = labels_version
         self.keys = keys_of(corpus)
@@ -117,20 +124,17 @@ class CacheBuilder:
 
     def build(self, missing: list[int], mode: ExecutionMode, batch_tokens: int) -> None:
         """The teacher must be loaded. Under FSDP2 every rank must run every forward pass, so idle ranks run padding."""
-        world, head = self.world, self.teacher.head(mode)
-        tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-        gathered = {name: shards.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
-        for name, value in {"scale": head.scale, "soft_cap": head.soft_cap}.items():
-            if value is not None:
-                gathered[name] = torch.tensor([value], dtype=torch.float64)
-        if world.is_main and not self.top_k:
-            save_checked(gathered, self.folder / "head.safetensors")
+        world = self.world
+        if not self.top_k:
+            self._save_head(mode)
         local_shards = missing[world.rank :: world.size]
-        work = (
+        work: Iterator[tuple[int, list[Document]]] = (
             (shard, batch)
             for shard in local_shards
             for batch in in_batches(self._documents(shard), batch_tokens)
         )
+        if self.served is not None:
+            work = _prefetching(self.served, work, self.served.lookahead)
         done: list[list[Tensor]] = []
         with progress("Caching", total=len(local_shards), unit=" shards") as bar:
             while True:
@@ -145,8 +149,26 @@ class CacheBuilder:
                     bar.update()
         world.on_main(lambda: files.write_json(self.folder / "cache.json", self.record | {"complete": True}))
 
+    def _save_head(self, mode: ExecutionMode) -> None:
+        head = self.served.checkpoint.head if self.served else self._model.head(mode)
+        tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+        gathered = {name: shards.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
+        if self.served:
+            gathered = {name: tensor.to(self.dtype) for name, tensor in gathered.items()}
+        for name, value in {"scale": head.scale, "soft_cap": head.soft_cap}.items():
+            if value is not None:
+                gathered[name] = torch.tensor([value], dtype=torch.float64)
+        if self.world.is_main:
+            save_checked(gathered, self.folder / "head.safetensors")
+
+    @property
+    def _model(self) -> CausalLM:
+        assert self.model is not None
+        return self.model
+
     def _start(self, tokenizer: Tokenizer) -> None:
-        self.teacher.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
+        if self.model is not None:
+            self.model.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
         teacher = cache_identity.teacher_identity(self.config)
         data = cache_identity.data_identity(tokenizer, [self.corpus])
         is_started = (self.folder / "cache.json").is_file()
@@ -156,7 +178,7 @@ class CacheBuilder:
             raise UserError(
                 f"teacher_cache is {self.folder}, which holds other files. Choose an empty folder."
             )
-        profile = ModelProfile.of(self.teacher)
+        profile = self.profile
         names = [
             file.name
             for pattern in _CONFIG_AND_TOKENIZER_FILES
@@ -212,8 +234,8 @@ class CacheBuilder:
     def _bytes(self, num_tokens: int) -> int:
         if self.top_k:
             return num_tokens * (8 * self.top_k["k"] + 4)
-        spec = self.teacher.spec
-        return (num_tokens + spec.vocab_size) * spec.hidden_size * self.teacher.dtype.itemsize
+        hidden_size = (self.served.checkpoint if self.served else self._model.spec).hidden_size
+        return (num_tokens + self.profile.vocab_size) * hidden_size * self.dtype.itemsize
 
     def _is_intact(self, shard: int) -> bool:
         try:
@@ -229,21 +251,29 @@ class CacheBuilder:
     @torch.no_grad()
     def _values(self, batch: Batch, mode: ExecutionMode) -> list[list[Tensor]]:
         """For each document, one tensor for each field."""
-        output = forward(self.teacher, batch, mode)
+        output = self.served.output(batch, mode) if self.served else self._forward(batch, mode)
+        assert isinstance(output, HiddenStates | TopK)
+        if not (counts := [int(doc.supervised.sum()) for doc in batch.documents]):
+            return []
+        if isinstance(output, TopK):
+            columns = [output.log_probs, output.ids]
+        else:
+            columns = self._top_k(output) if self.top_k else [output.hidden.to(self.dtype)]
+        return [
+            list(sample) for sample in zip(*(column.cpu().split(counts) for column in columns), strict=True)
+        ]
+
+    def _forward(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        output = forward(self._model, batch, mode)
         if self.world.sum_counts([not is_finite(output.hidden)])[0]:
-            output = forward(self.teacher, batch, safe_mode(mode))
+            output = forward(self._model, batch, safe_mode(mode))
         counts = [int(doc.supervised.sum()) for doc in batch.documents]
         for doc, hidden in zip(batch.documents, output.hidden.split(counts) if counts else (), strict=True):
             if not is_finite(hidden):
                 raise UserError(
                     f"The teacher gives NaN or infinity on {doc.origin}. Remove that row, or use dtype=fp32."
                 )
-        if not counts:
-            return []
-        columns = self._top_k(output) if self.top_k else [output.hidden.to(self.teacher.dtype)]
-        return [
-            list(sample) for sample in zip(*(column.cpu().split(counts) for column in columns), strict=True)
-        ]
+        return output
 
     def _top_k(self, output: HiddenStates) -> list[Tensor]:
         assert self.top_k is not None
@@ -253,3 +283,20 @@ class CacheBuilder:
             TopK.of(output.logits(slice(at, at + 256))[:, :vocab_size], k, temperature) for at in starts
         ]
         return [torch.cat([chunk.log_probs for chunk in chunks]), torch.cat([chunk.ids for chunk in chunks])]
+
+
+def _prefetching(
+    teacher: Teacher, work: Iterator[tuple[int, list[Document]]], lookahead: int
+) -> Iterator[tuple[int, list[Document]]]:
+    """Yields each shard and batch of `work`, while the teacher fetches the next `lookahead` batches."""
+    window: collections.deque[tuple[int, tuple[int, list[Document]]]] = collections.deque()
+    numbered = enumerate(work)
+    while True:
+        for number, item in itertools.islice(numbered, lookahead + 1 - len(window)):
+            teacher.prefetch(number, item[1])
+            window.append((number, item))
+        if not window:
+            return
+        number, item = window.popleft()
+        yield item
+        teacher.release(number)

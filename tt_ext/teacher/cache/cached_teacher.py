@@ -13,17 +13,20 @@ from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked
 from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 from tt_ext.utils.files import read_versioned
 from tt_ext.utils.logging import logger
 
 _VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
+_READERS = 4  # threads, so that a network file system's latency overlaps
 
 
 def fields_of(top_k: dict[str, Any] | None) -> tuple[str, ...]:
@@ -42,8 +45,9 @@ def refusal(folder: Path, differences: list[str]) -> UserError:
     )
 
 
-class CachedTeacher:
+class CachedTeacher(PrefetchingTeacher):
     model: CausalLM | None = None
+    lookahead = 1
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
         self.folder, self.dtype = Path(str(config.teacher_cache)).expanduser(), dtype
@@ -79,7 +83,7 @@ class CachedTeacher:
         return self.record["teacher"]["weights"]
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        for corpus in corpora:
+        for corpus in (each.answered() for each in corpora):
             missing = np.flatnonzero(self.shards.find(keys_of(corpus)) < 0)
             if len(missing):
                 now = cache_identity.data_identity(tokenizer, corpora)
@@ -100,19 +104,23 @@ class CachedTeacher:
                 head[name].to(world.device, self.dtype) for name in ("weight", "bias") if name in head
             ]
             self._scale_and_cap = {name: head[name].item() for name in ("scale", "soft_cap") if name in head}
+        self.prefetcher = Prefetcher(self._read, _READERS, world)
         kind = f"top {self.top_k['k']} tokens" if self.top_k else "exact"
         logger.info(f"Teacher: from the cache {self.folder} ({kind}), so its layers are not loaded.")
 
     def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
-        device = batch.tokens.device
-        keys = np.array([key_of(doc) for doc in batch.documents if doc.supervised.any()], dtype=np.int64)
-        samples = [self.shards.read(number) for number in self.shards.find(keys)]
-        columns = [torch.cat(column).to(device, non_blocking=True) for column in zip(*samples, strict=True)]
-        if self.top_k and samples:
+        columns = self.prefetcher.columns(batch.documents)
+        if self.top_k and columns:
             log_probs, ids = columns
             return TopK(ids, log_probs, self.top_k["width"], self.top_k["temperature"])
-        hidden = columns[0] if samples else torch.empty(0, device=device)
+        hidden = columns[0] if columns else torch.empty(0, device=batch.tokens.device)
         return with_head(hidden, self._head, mode, **self._scale_and_cap)
+
+    def _read(self, doc: Document) -> list[Tensor]:
+        (sample,) = self.shards.find(np.array([key_of(doc)], dtype=np.int64))
+        if sample < 0:
+            raise refusal(self.folder, [f"{doc.origin or 'a sample'} is not in it"])
+        return self.shards.read(sample)
 
 
 def with_head(

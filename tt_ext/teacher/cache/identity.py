@@ -17,7 +17,7 @@ from tt_ext.errors import UserError
 from tt_ext.models.adapters import PeftAdapter
 from tt_ext.models.weights import HFWeights
 from tt_ext.utils.files import read_json
-from tt_ext.utils.hub import downloaded_folder, looks_like_hub_id
+from tt_ext.utils.hub import downloaded_folder, is_gguf, looks_like_hub_id
 
 _NO_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 
@@ -28,7 +28,10 @@ def teacher_identity(config: Config) -> dict[str, Any]:
     source = str(block.get("source") or (config.teacher_checkpointer or {}).get("checkpoint_dir"))
     adapter = _downloaded_adapter(source, block.get("revision"))
     settings = weights = adapter_fingerprint = folder = None
-    if adapter is None:
+    if is_gguf(source):
+        with suppress(OSError):
+            weights = file_fingerprint(Path(source).expanduser())
+    elif adapter is None:
         folder = downloaded_folder(source, block.get("revision"))
     else:
         with suppress(UserError):  # The adapter's tensors, or its base model, may not be on this disk.
@@ -41,7 +44,7 @@ def teacher_identity(config: Config) -> dict[str, Any]:
             weights = HFWeights(str(folder)).fingerprint
     if weights and adapter:
         weights = adapter.fingerprint_on(weights)
-    name = str(Path(source).resolve()) if Path(source).is_dir() else source
+    name = str(Path(source).resolve()) if Path(source).exists() else source
     return {
         "name": name,
         "revision": block.get("revision"),
@@ -50,6 +53,18 @@ def teacher_identity(config: Config) -> dict[str, Any]:
         "quantize": block.get("quantize"),
         "adapter": adapter_fingerprint,
     }
+
+
+def file_fingerprint(file: Path) -> str:
+    """A hash of the size, the first 32 MiB, which hold a GGUF file's tokenizer, and 256 samples of the rest."""
+    size = file.stat().st_size
+    digest = xxhash.xxh3_128(str(size).encode())
+    with file.open("rb") as stream:
+        digest.update(stream.read(2**25))
+        for part in range(256):
+            stream.seek(size * part // 256)
+            digest.update(stream.read(2**16))
+    return digest.hexdigest()
 
 
 def _downloaded_adapter(source: str, revision: str | None) -> PeftAdapter | None:
@@ -115,4 +130,6 @@ def data_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
         )
     if stored["sources"] != now["sources"]:
         found.append(f"the data set: it holds {', '.join(stored['sources'][:3])}")
-    return found or ["the data set: its rows or its settings have changed"]
+    return found or [
+        "the data set: its rows or its settings have changed, or teacher_prompt or teacher_alignment"
+    ]

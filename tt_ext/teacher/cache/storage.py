@@ -15,13 +15,14 @@ from torch import Tensor
 from tt_ext.config.schema import Config
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
+from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.utils import files
 
 FORMAT_VERSION = 3
 REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is intact."
 
 
-class Damaged(UserError):
+class Damaged(TeacherUnavailable):
     def __init__(self, file: Path, cause: str) -> None:
         super().__init__(f"The teacher cache is damaged: {file}: {cause}.\n{REBUILD}")
 

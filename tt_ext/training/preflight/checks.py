@@ -21,16 +21,19 @@ from tt_ext.errors import UserError
 from tt_ext.losses.components import Objectives, choose_objectives, fine_tuning_objectives
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.models.build import build_model
+from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
+from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.build import build_teacher
 from tt_ext.teacher.cache.storage import stored_labels_version
-from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.interface import ModelProfile, Teacher
+from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.teacher.vocabulary import VocabMatch
-from tt_ext.training.preflight import tokens
+from tt_ext.training.preflight import alignment, tokens
 from tt_ext.training.preflight.disk import check_disk, check_is_free
 from tt_ext.training.preflight.findings import Finding, run_check
-from tt_ext.training.preflight.memory import report_memory
+from tt_ext.training.preflight.memory import MemoryPlan, plan_memory
 from tt_ext.training.preflight.purposes import Purpose, Recorded
 from tt_ext.training.preflight.train_tokens import choose_train_tokens
 from tt_ext.utils.device import GpuInfo, choose_dtypes
@@ -39,8 +42,10 @@ from tt_ext.utils.logging import logger
 
 # Each check's prerequisites. A check is skipped if one of them did not pass.
 _BUILDS_ON = {
+    "logger": (),
     "models": (),
     "vocabulary": ("models",),
+    "server": ("models",),
     "files": ("models",),
     "loss": ("models", "vocabulary"),
     "disk": ("models",),
@@ -86,10 +91,13 @@ class Preflight:
         self.revisions: dict[str, str] = {}
         self.attention: dict[str, BackendCandidate] = {}
         self.train_token_ids = recorded.train_token_ids or []
+        self.memory_plan: MemoryPlan | None = None
         self.failed: list[str] = []
 
     def run(self) -> Iterator[Finding]:
         for name in self.purpose.checks:
+            if name == "server" and ("models" in self.failed or served_teacher_in(self.teacher) is None):
+                continue
             if unmet := [earlier for earlier in _BUILDS_ON[name] if earlier in self.failed]:
                 finding = Finding(name, skipped_for=unmet[0])
             else:
@@ -97,6 +105,11 @@ class Preflight:
             if finding.status in ("failed", "skipped"):
                 self.failed.append(name)
             yield finding
+
+    def _check_logger(self) -> None:
+        if (block := self.config.metric_logger) is not None:
+            components.check_logger_package(block)
+        logger.info("Metrics go to metrics.jsonl" + (f" and {block['_component_']}." if block else "."))
 
     def _check_models(self) -> None:
         cache = self.config.teacher_cache
@@ -107,10 +120,15 @@ class Preflight:
             )
         self.config = dataclasses.replace(config, teacher_cache=cache)
         student_dtype, self.compute_dtype, precision = choose_dtypes(config.dtype, self.gpu)
-        self.mode = ExecutionMode(compile=config.compile, precision=precision)
+        check_fp8_matmul(config, self.gpu)
+        uses_fp8 = config.fp8_matmul is not None and self.purpose.uses_fp8
+        if config.fp8_matmul is not None and not uses_fp8:
+            logger.info("fp8_matmul applies to training steps and their validation, and to nothing else.")
+        self.mode = ExecutionMode(compile=config.compile, precision=precision, fp8_matmul=uses_fp8)
         check_gpu(config.model.get("quantize"), self.gpu, "model")
         self.student = build_model(config, "model", student_dtype)
-        self.teacher = build_teacher(config, self.student, self.compute_dtype, self.gpu)
+        may_share = self.purpose.may_share_weights and not (cache or self.config.teacher_url)
+        self.teacher = build_teacher(config, self.student, self.compute_dtype, self.gpu, may_share)
         self.vocab = VocabMatch(self.recorded.shared_vocab_size, self.student.spec.vocab_size)
         for role, model in running_models(self.student, self.teacher).items():
             weights = model.weights
@@ -125,11 +143,14 @@ class Preflight:
 
     def _check_vocabulary(self) -> None:
         self.tokenizer, self.vocab = tokens.checked_tokenizer(self.config, self.student, self.teacher)
-        tokens_found = f"{self.vocab.num_real_tokens:,} tokens"
-        if self.config.has_teacher:
-            logger.info(f"The teacher's vocabulary matches the student's, over {tokens_found}.")
-        else:
-            logger.info(f"The student's vocabulary has {tokens_found}.")
+        logger.info(tokens.describe_vocabulary(self.config, self.teacher, self.vocab))
+
+    def _check_server(self) -> None:
+        served = served_teacher_in(self.teacher)
+        assert served is not None
+        served.connect(self.world, self.vocab.num_real_tokens, caching=self.purpose.ignores_cache)
+        # The wrapper was built before this was known.
+        self.teacher.top_k_vocab_size = served.top_k_vocab_size
 
     def _check_loss(self) -> None:
         if not self.config.has_teacher:
@@ -145,8 +166,14 @@ class Preflight:
         )
         # The planner's fake tensors cannot run the Triton kernel.
         device = torch.device("meta") if self.purpose.load == "shapes" else self.world.device
-        fastest = partial(fastest_chunk_loss, vocab_size=vocab_size, dtype=self.compute_dtype, device=device)
+        # Across tokenizers, the kernel gets sums of probabilities, which are never in half precision.
+        dtype = torch.float32 if self.config.teacher_alignment else self.compute_dtype
+        fastest = partial(fastest_chunk_loss, vocab_size=vocab_size, dtype=dtype, device=device)
         self.objectives = choose_objectives(class_loss, kd_loss, shared_vocab_size, fastest)
+        if isinstance(self.teacher, AlignedTeacher):
+            alignment.check_loss(self.config, self.teacher, self.objectives)
+            if "vocabulary" not in self.purpose.checks and self.purpose.load == "weights":
+                tokens.pair_for_replay(self.student, self.teacher)
         ratio = self.config.kd_ratio
         logger.info(f"Loss: {1 - ratio:g} x class_loss + {ratio:g} x kd_loss.")
 
@@ -157,16 +184,35 @@ class Preflight:
         self.world.on_main(lambda: check_disk(config, running_models(self.student, self.teacher)))
 
     def _check_memory(self) -> None:
-        report_memory(self.config, self.world)
+        self.memory_plan = plan_memory(self.config, self.world)
 
     def _check_data(self) -> None:
         versions = self.recorded.labels_version, stored_labels_version(self.config)
-        self.data = data = prepare_data(self.config, self.tokenizer, self.scratch, self.world, *versions)
-        corpora = data.corpora if self.purpose.uses_training_data else data.corpora[1:]
-        tokens.check_ids(
-            corpora, self.vocab, min(self.student.spec.vocab_size, self.teacher.profile.vocab_size)
+        aligned = self.teacher if isinstance(self.teacher, AlignedTeacher) else None
+        self.data = data = prepare_data(
+            self.config,
+            self.tokenizer,
+            self.scratch,
+            self.world,
+            *versions,
+            teacher_tokenizer=aligned.tokenizer if aligned else None,
+            teacher_max_positions=self.teacher.profile.max_positions,
+            for_training=self.purpose.uses_training_data,
         )
-        tokens.check_lengths(corpora, running_models(self.student, self.teacher))
+        student, teacher = ModelProfile.of(self.student), self.teacher.profile
+        is_same = (
+            student.folder.resolve() == teacher.folder.resolve()
+            and student.adapter_folder == teacher.adapter_folder
+        )
+        if is_same and self.config.has_teacher and not data.has_teacher_views:
+            logger.warning(
+                f"the teacher is the student's own checkpoint, {teacher.label}, so with no teacher_prompt it has "
+                "nothing to teach."
+            )
+        corpora = data.corpora if self.purpose.uses_training_data else data.corpora[1:]
+        tokens.check_tokens(corpora, self.vocab, self.student, self.teacher)
+        if aligned and corpora:
+            alignment.check_data(aligned, corpora[0])
         self.teacher.check_data(self.tokenizer, corpora)
 
     def _check_resume(self) -> None:
@@ -192,12 +238,18 @@ class Preflight:
             self._choose_attention(role, model)
 
     def _check_teacher_attention(self) -> None:
-        assert self.teacher.model is not None
-        self._choose_attention("teacher", self.teacher.model)
+        if self.teacher.model is not None:
+            self._choose_attention("teacher", self.teacher.model)
 
     def _choose_attention(self, role: str, model: CausalLM) -> None:
         spec = dataclasses.replace(model.spec.attention, dtype=self.compute_dtype)
-        choice = choose(spec, self.world.device, self.config.attention)
+        config, recorded, gpu = self.config, self.recorded, self.gpu.name if self.gpu else "CPU"
+        select = partial(choose, spec, self.world.device, config.attention, compiled=config.compile)
+        choice = select(keep=(recorded.attention or {}).get(role) if recorded.gpu in (None, gpu) else None)
+        # Timings vary, but a checkpoint records one back end, so ranks follow the first with the same GPU.
+        first = next(name for other, name in self.world.gather((gpu, choice.candidate.name)) if other == gpu)
+        if first != choice.candidate.name:
+            choice = select(keep=first)
         self.attention[role] = choice.candidate
         # Ranks on different GPUs may choose differently. The gather also waits for ranks still compiling.
         by_rank = self.world.gather(choice)

@@ -1,32 +1,98 @@
-"""Asks the planner for a memory estimate before a run loads, and for advice if it runs out of memory."""
+"""Asks the planner how to lay out the weights before a run loads, and for advice if it runs out of memory."""
 
 import dataclasses
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from tt_ext.checkpoint.emergency_save import is_out_of_memory
 from tt_ext.config.loading import values_of
 from tt_ext.config.schema import Config
+from tt_ext.distributed.sharding import Sharding, describe
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.device import gpu_info
+from tt_ext.models.interface import CausalLM
+from tt_ext.utils.device import GpuInfo, gpu_info
 from tt_ext.utils.logging import logger
 
 _PLANNER_SECONDS = 120  # The GPUs wait meanwhile, and a recurrent model can take far longer to simulate.
+# Where the planner is not asked, weights are replicated if they take at most this share of a rank's memory.
+_SMALL_WEIGHTS = 1 / 3
 
 
-def report_memory(config: Config, world: World) -> None:
-    """Only warns if the run does not fit, since the estimate ignores what compile and offloading save."""
-    if gpu_info(world.device) and (plan := world.on_main(lambda: _ask(config, world, overflowed=False))):
-        if plan["fits"]:
-            logger.info(f"Memory: {plan['verdict']}")
-        else:
-            logger.warning(f"{plan['verdict']} {plan['hint']}")
+class MemoryPlan(NamedTuple):
+    """The planner's choice for `frozen_weights=auto` and `fsdp_shard_size=null`."""
+
+    replicates_frozen: bool
+    shard_size: int
+
+
+def plan_memory(config: Config, world: World) -> MemoryPlan | None:
+    """The same plan on every rank, made for the smallest GPU. None on the CPU, where the planner is not asked.
+
+    It only warns if the run does not fit, since the estimate ignores what compile and offloading save.
+    """
+    check_sharding_keys(config, world.size)
+    if (own_gpu := gpu_info(world.device)) is None:
+        return None
+    gpu, ranks_per_node = min(world.gather(own_gpu), key=lambda gpu: gpu.memory), world.ranks_per_node()
+    plan = world.on_main(lambda: _ask(config, gpu, world.size, ranks_per_node, overflowed=False))
+    if plan is None:
+        return MemoryPlan(replicates_frozen=False, shard_size=world.size)
+    if plan["fits"]:
+        logger.info(f"Memory: {plan['verdict']}")
+    else:
+        logger.warning(f"{plan['verdict']} {plan['hint']}")
+    return MemoryPlan(plan["frozen_weights"] == "replicate", plan["fsdp_shard_size"])
+
+
+def check_sharding_keys(config: Config, ranks: int) -> None:
+    if config.frozen_weights == "replicate" and config.fsdp_cpu_offload:
+        raise UserError(
+            "frozen_weights=replicate keeps the frozen weights on each GPU, but fsdp_cpu_offload=True moves them "
+            "to the CPU. Remove one of the two."
+        )
+    if ranks > 1 and config.fsdp_shard_size and ranks % config.fsdp_shard_size:
+        raise UserError(
+            f"fsdp_shard_size is {config.fsdp_shard_size}, which does not divide the {ranks} ranks. "
+            "Use a number that does, such as the GPUs of one node, or null."
+        )
+
+
+def choose_sharding(
+    config: Config, world: World, gpu: GpuInfo | None, models: Iterable[CausalLM], plan: MemoryPlan | None
+) -> Sharding | None:
+    """The config's keys override the plan. This is a collective, and every rank gets the same answer."""
+    if world.mesh is None:
+        return None
+    check_sharding_keys(config, world.size)
+    if world.size == 1:
+        # Sharding over one rank saves nothing, and copies each layer's weights for every pass.
+        plan = MemoryPlan(replicates_frozen=True, shard_size=1)
+    elif plan is None:
+        needs_rule = config.frozen_weights == "auto"
+        plan = MemoryPlan(needs_rule and _are_small(models, world, gpu), world.size)
+    replicates = config.frozen_weights == "replicate" or (
+        config.frozen_weights == "auto" and plan.replicates_frozen and not config.fsdp_cpu_offload
+    )
+    shard_size = min(config.fsdp_shard_size or plan.shard_size, world.size)
+    if world.size > 1:
+        logger.info(describe(replicates, shard_size, world.size))
+    return Sharding(world.mesh_for(shard_size), replicates)
+
+
+def _are_small(models: Iterable[CausalLM], world: World, gpu: GpuInfo | None) -> bool:
+    """For the CPU, and for commands that do not train. A weight that will be quantized counts in full."""
+    weight_bytes = sum(p.numel() * p.element_size() for model in models for p in model.module.parameters())
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    memory = gpu.memory if gpu else psutil.virtual_memory().total // ranks_here
+    return world.sum_counts([int(weight_bytes > _SMALL_WEIGHTS * memory)]) == [0]
 
 
 @contextmanager
@@ -37,7 +103,8 @@ def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         with world.watchdog.paused():
-            plan = _ask(config, world, overflowed=True)
+            node_size = min(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)), world.size)
+            plan = _ask(config, gpu_info(world.device), world.size, node_size, overflowed=True)
         hint = plan["hint"] if plan else "Lower batch_size or tokenizer.max_seq_len."
         raise UserError(
             f"Rank {world.rank} ran out of memory ({'. '.join(first_line(error).split('. ')[:2])}).\n{hint}\n"
@@ -45,9 +112,11 @@ def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
         ) from error
 
 
-def _ask(config: Config, world: World, overflowed: bool) -> dict[str, Any] | None:
-    gpu = gpu_info(world.device)
-    request = {"config": values_of(config), "gpu": gpu and dataclasses.asdict(gpu), "ranks": world.size}
+def _ask(
+    config: Config, gpu: GpuInfo | None, ranks: int, ranks_per_node: int, overflowed: bool
+) -> dict[str, Any] | None:
+    request: dict[str, Any] = {"config": values_of(config), "gpu": gpu and dataclasses.asdict(gpu)}
+    request |= {"ranks": ranks, "ranks_per_node": ranks_per_node}
     alone = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
     try:
         result = subprocess.run(
@@ -64,6 +133,8 @@ def _ask(config: Config, world: World, overflowed: bool) -> dict[str, Any] | Non
         answer = {"error": f"The planner ended with status {error.returncode}. `tt-ext plan` shows why."}
     except subprocess.TimeoutExpired:
         answer = {"error": f"The planner took over {_PLANNER_SECONDS} s. `tt-ext plan` has no time limit."}
+    except (OSError, IndexError, json.JSONDecodeError) as error:
+        answer = {"error": f"The planner gave no answer ({first_line(error)})."}
     if "error" in answer:
         logger.info(f"Memory: no estimate. {answer['error']}")
         return None

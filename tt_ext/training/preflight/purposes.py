@@ -15,12 +15,17 @@ class Purpose:
     uses_training_data: bool = True
     pins_revisions: bool = True
     checks_files: bool = False  # The "models" check also runs the "files" check.
+    may_share_weights: bool = False  # A LoRA student's base weights may serve as the teacher.
+    # Otherwise `fp8_matmul` is only checked. A replay takes its mode from the incident.
+    uses_fp8: bool = False
 
 
 TRAINING = Purpose(
     (
+        "logger",
         "models",
         "vocabulary",
+        "server",
         "files",
         "loss",
         "disk",
@@ -31,20 +36,38 @@ TRAINING = Purpose(
         "attention",
     ),
     "weights",
+    may_share_weights=True,
+    uses_fp8=True,
 )
 CHECKING = Purpose(
-    ("models", "vocabulary", "loss", "attention", "disk", "data"), "nothing", checks_files=True
+    ("logger", "models", "vocabulary", "server", "loss", "attention", "disk", "data"),
+    "nothing",
+    checks_files=True,
+    may_share_weights=True,
 )
 # The cache builder loads the teacher itself, and only if part of the cache is missing.
 CACHING = Purpose(
-    ("models", "vocabulary", "files", "loss", "data", "teacher_attention"), "nothing", ignores_cache=True
+    ("models", "vocabulary", "server", "files", "loss", "data", "teacher_attention"),
+    "nothing",
+    ignores_cache=True,
 )
 EVALUATION = Purpose(
-    ("models", "vocabulary", "files", "loss", "data", "attention"), "weights", uses_training_data=False
+    ("models", "vocabulary", "server", "files", "loss", "data", "attention"),
+    "weights",
+    uses_training_data=False,
 )
 # An incident's config has its revisions pinned already, and the planner must work with no network.
-REPLAY = Purpose(("models", "loss", "attention"), "weights", pins_revisions=False)
-PLANNING = Purpose(("models", "loss"), "shapes", ignores_cache=True, pins_revisions=False)
+REPLAY = Purpose(
+    ("models", "server", "loss", "attention"), "weights", pins_revisions=False, may_share_weights=True
+)
+PLANNING = Purpose(
+    ("models", "loss"),
+    "shapes",
+    ignores_cache=True,
+    pins_revisions=False,
+    may_share_weights=True,
+    uses_fp8=True,
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,8 @@ class Recorded:
     train_token_ids: list[int] | None = None
     shared_vocab_size: int | None = None  # for a replay, which has no tokenizer to find it with
     injected_into: list[str] | None = None  # for a replay: the documents that `guard.inject` poisoned
+    attention: dict[str, str] | None = None  # the back end's name for "student" and "teacher"
+    gpu: str | None = None  # the GPU for which those were chosen. None keeps them on any GPU.
     checkpoint: ResumePoint | None = None
 
     @classmethod
@@ -70,6 +95,8 @@ class Recorded:
             revisions=run.get("revisions"),
             labels_version=run.get("labels_version", 1),
             train_token_ids=run.get("train_token_ids", []),
+            attention=run.get("attention"),
+            gpu=run.get("gpu", "CPU"),
             checkpoint=checkpoint,
         )
 

@@ -13,9 +13,10 @@ from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
-from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare
+from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare, warn_if_smaller
 
 _BLOCK_TOKENS = 2**24
 
@@ -23,13 +24,39 @@ _BLOCK_TOKENS = 2**24
 def checked_tokenizer(config: Config, student: CausalLM, teacher: Teacher) -> tuple[Tokenizer, VocabMatch]:
     tokenizer = components.instantiate("tokenizer", _tokenizer_block(config, student))
     vocabulary = _data_vocabulary(config, tokenizer, student)
-    if not config.has_teacher:
+    if isinstance(teacher, AlignedTeacher):
+        if not isinstance(tokenizer, HFTokenizer):
+            raise UserError(
+                "teacher_alignment needs the student's Hugging Face tokenizer. "
+                "Set the tokenizer block to tt_ext.data.hf_tokenizer."
+            )
+        teacher.pair_with(tokenizer, student.spec.vocab_size)
+        warn_if_smaller(ModelProfile.of(student), teacher.profile)
+    if isinstance(teacher, AlignedTeacher) or not config.has_teacher:
         vocab_size = student.spec.vocab_size
         return tokenizer, VocabMatch(None, min(vocab_size, vocabulary.size) if vocabulary else vocab_size)
     match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary, tokenizer.max_seq_len)
     if isinstance(tokenizer, HFTokenizer):
         tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
     return tokenizer, match
+
+
+def describe_vocabulary(config: Config, teacher: Teacher, match: VocabMatch) -> str:
+    tokens_found = f"{match.num_real_tokens:,} tokens"
+    if isinstance(teacher, AlignedTeacher):
+        pair = teacher.pair
+        return (
+            f"The student has {tokens_found} and the teacher {len(pair.teacher.ids):,}. They are aligned by their "
+            f"bytes, and {len(pair.same_tokens or pair.shared):,} are in both."
+        )
+    if config.has_teacher:
+        return f"The teacher's vocabulary matches the student's, over {tokens_found}."
+    return f"The student's vocabulary has {tokens_found}."
+
+
+def pair_for_replay(student: CausalLM, teacher: AlignedTeacher) -> None:
+    """An incident has no tokenizer block, so the student's checkpoint supplies the tokenizer."""
+    teacher.pair_with(HFTokenizer(str(student.weights.tokenizer_folder), None), student.spec.vocab_size)
 
 
 def _tokenizer_block(config: Config, student: CausalLM) -> Component:
@@ -62,6 +89,29 @@ def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) ->
         compare(of_tokenizer, of_student, {"tokenizer": str(source), "student": weights.name})
     # torchtune's tokenizers define their special tokens in code, so the checkpoint's files are more complete.
     return of_tokenizer if isinstance(tokenizer, HFTokenizer) else of_student or of_tokenizer
+
+
+def check_tokens(corpora: Sequence[Corpus], match: VocabMatch, student: CausalLM, teacher: Teacher) -> None:
+    """Can each model read its own view of the data?"""
+    views = [corpus.for_teacher() for corpus in corpora]
+    sizes = student.spec.vocab_size, teacher.profile.vocab_size
+    if isinstance(teacher, AlignedTeacher):
+        _check_own_ids("student", corpora, sizes[0])
+        _check_own_ids("teacher", views, sizes[1])
+    else:
+        check_ids([*corpora, *views], match, min(sizes))
+    check_lengths(corpora, {"student": student})
+    if teacher.model is not None:
+        check_lengths(views, {"teacher": teacher.model})
+
+
+def _check_own_ids(role: str, corpora: Sequence[Corpus], vocab_size: int) -> None:
+    for store in {store for corpus in corpora for store in corpus.stores}:
+        if (token := store.id_range[1]) >= vocab_size:
+            raise UserError(
+                f"{store.holder_of(int(store.tokens.argmax())).origin} has id {token} in the {role}'s tokenizer, but "
+                f"the {role} has only {vocab_size:,} embeddings. Use the tokenizer that came with its weights."
+            )
 
 
 def check_ids(corpora: Sequence[Corpus], match: VocabMatch, vocab_size: int) -> None:
