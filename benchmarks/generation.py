@@ -1,0 +1,131 @@
+"""Tokens a second of our Generator, and of transformers' `generate` and `generate_batch`, at one batch size.
+
+python -m benchmarks.generation GSM8K.jsonl
+
+Decoding is greedy, so that all three write the same answers. Each ends at its stop token or at --max-new-tokens.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.common import DEVICE, STUDENT, wait
+from tt_ext.config.loading import load_config
+from tt_ext.distributed.world import World
+from tt_ext.generation.interface import Request, SamplingParams, complete_all
+from tt_ext.generation.local import local_generator
+from tt_ext.models.build import build_model
+from tt_ext.models.interface import LoadOptions
+from tt_ext.utils.execution_mode import ExecutionMode
+
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+# On a CPU that is shared with other work, only the process's own time can be compared.
+clock = time.perf_counter if DEVICE.type == "cuda" else time.process_time
+_PAGE_SIZE = 256  # generate_batch's default
+
+
+def tt_ext(settings, tokenizer):
+    """A new LoRA student, as in an on-policy step. Merging its adapters is part of the time."""
+    world = World(DEVICE)
+    model = build_model(load_config("cpu_360M_to_135M", [f"student={settings.model}"]), "model", DTYPE)
+    model.load(LoadOptions(world))
+    generator = local_generator(model, world, ExecutionMode(), settings.batch_size)
+    params = SamplingParams(temperature=0, stop_ids={tokenizer.eos_token_id})
+
+    def answer(prompts, max_new_tokens):
+        requests = [Request(np.array(prompt), max_new_tokens) for prompt in prompts]
+        return [completion.tokens for completion in complete_all(generator, requests, params)]
+
+    return answer
+
+
+def generate(settings, tokenizer):
+    model, stop = _load(settings), tokenizer.eos_token_id
+
+    def answer(prompts, max_new_tokens):
+        answers = {}
+        # Sorted by length, so that it pads as little as it can.
+        order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
+        for start in range(0, len(order), settings.batch_size):
+            numbers = order[start : start + settings.batch_size]
+            batch = tokenizer.pad({"input_ids": [prompts[n] for n in numbers]}, return_tensors="pt").to(
+                DEVICE
+            )
+            output = model.generate(**batch, generation_config=_greedy(tokenizer, max_new_tokens))
+            for number, row in zip(numbers, output[:, batch["input_ids"].shape[1] :].tolist(), strict=True):
+                answers[number] = row[: row.index(stop) + 1] if stop in row else row
+        return [answers[number] for number in range(len(prompts))]
+
+    return answer
+
+
+def generate_batch(settings, tokenizer):
+    model = _load(settings)
+
+    def answer(prompts, max_new_tokens):
+        pages = -(-(max(map(len, prompts)) + max_new_tokens) // _PAGE_SIZE)
+        batching = transformers.ContinuousBatchingConfig(
+            max_requests_per_batch=settings.batch_size,
+            max_batch_tokens=settings.max_batch_tokens,
+            num_blocks=2 * pages * settings.batch_size,  # twice what a full batch needs
+        )
+        results = model.generate_batch(prompts, _greedy(tokenizer, max_new_tokens), batching)
+        by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+        return [by_prompt[tuple(prompt)] for prompt in prompts]
+
+    return answer
+
+
+def _load(settings):
+    return transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=DTYPE).to(DEVICE)
+
+
+def _greedy(tokenizer, max_new_tokens):
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    return transformers.GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, **ends)
+
+
+SAMPLERS = {sampler.__name__: sampler for sampler in (tt_ext, generate, generate_batch)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="JSONL with a `question` in each row, such as GSM8K")
+    parser.add_argument("--model", default=STUDENT)
+    parser.add_argument("--prompts", type=int, default=128)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--max-new-tokens", type=int, default=384)
+    parser.add_argument("--max-batch-tokens", type=int, default=256, help="in one pass of generate_batch")
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    settings = parser.parse_args()
+    torch.set_num_threads(1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model, padding_side="left")
+    rows = map(json.loads, settings.data.read_text().splitlines()[: settings.prompts])
+    chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    print(f"{len(prompts)} prompts of {np.mean([len(prompt) for prompt in prompts]):.0f} tokens on average.")
+    first_answers = None
+    for name in settings.samplers:
+        answer = SAMPLERS[name](settings, tokenizer)
+        answer(prompts[:2], 2)  # warm-up
+        started = clock()
+        answers = answer(prompts, settings.max_new_tokens)
+        wait()
+        seconds, tokens = clock() - started, sum(map(len, answers))
+        first_answers = first_answers or answers
+        same = sum(one == other for one, other in zip(answers, first_answers, strict=True))
+        stopped = sum(one[-1] == tokenizer.eos_token_id for one in answers)
+        print(
+            f"{name}: {tokens / seconds:.1f} tokens/s ({tokens:,} in {seconds:.1f} s). {stopped} answers stop, "
+            f"and {same} equal those of {settings.samplers[0]}.",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

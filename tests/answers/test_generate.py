@@ -1,0 +1,168 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.answers import MAX_NEW_TOKENS, greedy, scripted
+from support.runs import CONFIG, chat, demo_chats, edit_json, read_lines
+from support.templates import TOOLS, answer, system, template_text, user
+
+from tt_ext.commands.drill.toys import write_toy
+from tt_ext.commands.generate.command import generate
+from tt_ext.config.loading import load_config
+from tt_ext.errors import UserError
+
+PROMPTS = [{"messages": row["messages"][:1]} for row in demo_chats(8)]
+GREEDY, KEEP = "generate.temperature=0", "generate.keep_unfinished=True"
+END = "<|im_end|>"
+
+
+@pytest.fixture
+def answered(run):
+    def answered(rows, *overrides, into="answers.jsonl"):
+        settings = (
+            run.data(rows),
+            f"generate.output={run.root / into}",
+            f"generate.max_new_tokens={MAX_NEW_TOKENS}",
+        )
+        generate(load_config(CONFIG, run.toys.settings(run.root / "unused", *settings, *overrides)))
+        return read_lines(run.root / into)
+
+    return answered
+
+
+def with_template(run, role, name):
+    folder = shutil.copytree(getattr(run.toys, role), run.root / role)
+    (folder / "chat_template.jinja").write_text(template_text(name))
+    return f"{role}={folder}"
+
+
+def test_greedy_answers_are_transformers_and_unfinished_ones_are_counted(run, answered, capsys):
+    expected = greedy(run.toys.teacher, [row["messages"] for row in PROMPTS])
+    rows = [
+        {"messages": [*row["messages"], answer(x.content)]} for row, x in zip(PROMPTS, expected, strict=True)
+    ]
+    unfinished = sum(not each.stopped for each in expected)
+    assert 0 < unfinished < len(PROMPTS)
+    finished = [row for row, x in zip(rows, expected, strict=True) if x.stopped and x.content.strip()]
+    assert answered(PROMPTS, GREEDY, "student=no/such-model") == finished
+    assert f"{unfinished} of 8 answers are left out as unfinished" in capsys.readouterr().out
+    assert answered(PROMPTS, GREEDY, KEEP, into="all.jsonl") == [
+        row for row in rows if row["messages"][-1]["content"].strip()
+    ]
+    assert run(f"data={run.root / 'answers.jsonl'}").steps[0]["tokens"] > 0
+
+
+def test_the_teacher_reads_its_prompt_which_is_not_written(run, answered):
+    rows = [PROMPTS[0], PROMPTS[1] | {"teacher_prompt": "Row secret."}]
+    chats = [[system("Run secret."), *rows[0]["messages"]], [system("Row secret."), *rows[1]["messages"]]]
+    written = answered(rows, GREEDY, KEEP, "teacher_prompt=Run secret.")
+    assert written == [
+        {"messages": [*messages[1:], answer(x.content)]}
+        for messages, x in zip(chats, greedy(run.toys.teacher, chats), strict=True)
+    ]
+    assert not any("secret" in file.read_text() for file in run.root.glob(".answers*/*.json*"))
+
+
+def test_a_killed_run_resumes_to_the_same_file(run, answered, capsys):
+    settings = KEEP, "generate.samples=2"
+    whole = answered(PROMPTS, *settings, "seed=3")
+    assert len({row["messages"][-1]["content"] for row in whole}) > len(PROMPTS)
+    (run.root / "answers.jsonl").unlink()
+    (file,) = (run.root / ".answers.jsonl.progress").glob("answers_*")
+    lines = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join(lines[:5]) + lines[5][:40])
+    assert answered(PROMPTS, *settings, "seed=null", "generate.batch_size=3") == whole
+    assert "Resuming: 5 of 16" in capsys.readouterr().out
+    assert answered(PROMPTS, *settings, "seed=3") == whole  # A finished job may be started again.
+    assert "Resuming" not in capsys.readouterr().out
+
+
+def test_other_settings_are_refused_by_name(run, answered):
+    answered(PROMPTS[:2], KEEP)
+    other_teacher = write_toy(run.root / "other", seed=5)
+    for rows, override, named in [
+        (PROMPTS[:2], "generate.top_p=0.5", "generate.top_p: it was 1.0, and is 0.5"),
+        (PROMPTS[:2], "seed=1", "seed: it was 0"),
+        (PROMPTS[:2], "teacher_prompt=Hm", "teacher_prompt"),
+        (PROMPTS[:2], f"teacher={other_teacher}", "has other weights"),
+        (PROMPTS[1:3], KEEP, "the prompts"),
+    ]:
+        with pytest.raises(UserError, match=named):
+            answered(rows, KEEP, override)
+    edit_json(
+        run.root / ".answers.jsonl.progress/generate.json", lambda record: record.update(format_version=99)
+    )
+    with pytest.raises(UserError, match="Upgrade tt_ext"):
+        answered(PROMPTS[:2], KEEP)
+
+
+def test_no_file_is_overwritten(run, answered):
+    (run.root / "mine.jsonl").write_text("mine")
+    answered(PROMPTS[:2], KEEP)
+    (run.root / "answers.jsonl").write_text("edited")
+    for name, text in {"mine.jsonl": "mine", "answers.jsonl": "edited"}.items():
+        with pytest.raises(UserError, match="never overwritten"):
+            answered(PROMPTS[:2], KEEP, into=name)
+        assert (run.root / name).read_text() == text
+
+
+def test_only_right_answers_are_kept_and_the_filter_can_change(run, answered, capsys):
+    rows = [chat("A?", "So 12."), {"prompt": "B?", "reference": 7}, chat("C?", "3"), {"prompt": "D?"}]
+    settings = "generate.only_correct=True", r"answer_pattern=\d+"
+    with scripted(run.toys.teacher, [f"3 and 9: 12{END}", f"7 or 8{END}", "3"]):
+        assert answered(rows, *settings) == [chat("A?", "3 and 9: 12")]
+    said = capsys.readouterr().out
+    assert "1 rows have no reference" in said
+    assert "1 of 3 answers are left out as wrong" in said
+    (run.root / "answers.jsonl").unlink()
+    assert answered(rows, *settings, KEEP) == [chat("A?", "3 and 9: 12"), chat("C?", "3")]
+
+
+def test_reasoning_tools_and_template_arguments_train_as_written(run, answered):
+    history = [user("Hi"), answer("Not this") | {"weight": 0}, user("Rain?")]
+    row = {"messages": history, "tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
+    function = {"name": "weather", "arguments": {"city": "Oslo"}}
+    text = f"<think>\nWHY\n</think>\n\n<tool_call>\n{json.dumps(function)}\n</tool_call>{END}"
+    teacher, student = (with_template(run, role, "qwen3") for role in ("teacher", "student"))
+    call = {"type": "function", "function": function}
+    with scripted(run.toys.teacher, [text]):
+        assert answered([row], teacher, student) == [
+            row | {"messages": [*history, answer("", call, reasoning="WHY")]}
+        ]
+        # The toy's own template has no place for reasoning, and would drop the field.
+        (inline,) = answered([row], teacher, into="inline.jsonl")
+        assert inline["messages"][-1] == answer("<think>\nWHY\n</think>\n\n", call)
+    output = run(
+        f"data={run.root / 'answers.jsonl'}", teacher, student, "tokenizer.max_seq_len=2048", "max_steps=1"
+    )
+    assert f"[[{text}]]" in json.loads((output.folder / "run.json").read_text())["data"]["sample"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "overrides", "message"),
+    [
+        (PROMPTS, ["generate.output=null"], "Name the file"),
+        (PROMPTS, ["generate.output=a.csv"], "End it in .jsonl"),
+        (PROMPTS, ["answer_pattern=(a"], "not a regular expression"),
+        (PROMPTS, ["generate.only_correct=True"], "needs answer_pattern"),
+        (PROMPTS, ["generate.only_correct=True", "answer_pattern=a"], "no row has one"),
+        ([chat("A?", "12")], ["generate.only_correct=True", "answer_pattern=x"], "matches no reference"),
+        (PROMPTS, [GREEDY, "generate.samples=2"], "all be the same"),
+        ([PROMPTS[0], {"text": "Prose."}], [], "row 2: it holds plain text.*dataset.columns.prompt=text"),
+        ([{"text": "Prose."}], ["dataset.skip_bad_rows=True"], "None of the data's 1 rows"),
+    ],
+)
+def test_mistakes_are_named_and_bind_no_later_run(answered, rows, overrides, message):
+    with pytest.raises(UserError, match=message):
+        answered(rows, *overrides)
+    assert answered(PROMPTS[:3], KEEP)
+
+
+def test_a_stored_run_resumes(tmp_path, monkeypatch, capsys):
+    formats = Path(__file__).parents[1] / "formats"
+    monkeypatch.chdir(shutil.copytree(formats / "generate_v1", tmp_path / "stored"))
+    shutil.copytree(formats / "v1/teacher", "teacher")
+    generate(load_config("config.yaml"))
+    assert "Resuming: 3 of 6" in capsys.readouterr().out
+    assert read_lines("answers.jsonl") == read_lines("expected.jsonl")
