@@ -1,5 +1,6 @@
-"""Both heads and the loss alone, forward and backward: ours and Liger's compiled chunked JSD, in turns."""
+"""Both heads and the loss alone, forward and backward: our JSD, TRL's and Liger's, in turns."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.common import DEVICE, agree, in_child, reply, wait
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import HiddenStates
+from tt_ext.losses.objective import HiddenStates, LossWeights
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
 from tt_ext.utils.device import tensor_peak
@@ -19,12 +20,12 @@ _ROWS, _VOCABULARY, _WIDTHS = 2048, 128_256, (576, 960)
 
 
 def measure(_data, _scratch):
-    runs = {"Liger": [], "tt_ext": []}
+    runs = {name: [] for name in _CONTENDERS}
     for _ in range(2):
         for name, found in runs.items():
             found.append(in_child("benchmarks.loss", name))
-        for figure in ("loss", "gradient_norm"):
-            agree(f"The {figure} against Liger", runs["tt_ext"][-1][figure], runs["Liger"][-1][figure], 1e-3)
+        for peer, figure in itertools.product(("Liger", "TRL"), ("loss", "gradient_norm")):
+            agree(f"The {figure} against {peer}", runs["tt_ext"][-1][figure], runs[peer][-1][figure], 1e-3)
     return {
         name: {key: statistics.mean(one[key] for one in found) for key in ("seconds", "tensor_gib")}
         for name, found in runs.items()
@@ -45,7 +46,7 @@ def _ours(student, student_head, teacher, teacher_head, labels):
         return HiddenStates(hidden[labels != -100], head)
 
     targets = labels[labels != -100]
-    weights = (0.5 / len(targets),) * 2
+    weights = LossWeights(class_loss=0.5 / len(targets), kd_loss=0.5 / len(targets))
     return lambda: (
         objective(readout(student, student_head), readout(teacher, teacher_head), targets, weights).loss
     )
@@ -58,15 +59,27 @@ def _liger(*tensors):
     return lambda: loss(*tensors)
 
 
+def _trl(student, student_head, teacher, teacher_head, labels):
+    """TRL's kernel has no class loss, so it does less work than the others. `__main__` adds it, untimed."""
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def loss():
+        supervised = labels != -100  # TRL's trainer drops the other tokens too, on a GPU.
+        models = student[supervised], student_head, None, teacher[supervised], teacher_head, None
+        return 0.5 * ChunkedDivergenceFunction.apply(*models, 0.5)[0].mean()
+
+    return loss
+
+
+_CONTENDERS = {"Liger": _liger, "TRL": _trl, "tt_ext": _ours}
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     student, teacher = (torch.randn(_ROWS, width, device=DEVICE) for width in _WIDTHS)
     heads = [torch.randn(_VOCABULARY, width, device=DEVICE) * 0.05 for width in _WIDTHS]
     labels = torch.randint(_VOCABULARY, (_ROWS,), device=DEVICE)
     labels[torch.arange(_ROWS) % 256 < 128] = -100
-    forward = {"tt_ext": _ours, "Liger": _liger}[sys.argv[1]](
-        student.requires_grad_(), heads[0], teacher, heads[1], labels
-    )
+    forward = _CONTENDERS[sys.argv[1]](student.requires_grad_(), heads[0], teacher, heads[1], labels)
 
     def step():
         student.grad = None
@@ -78,4 +91,7 @@ if __name__ == "__main__":
     wait()
     seconds = time.perf_counter() - started
     tensor_gib = tensor_peak(step, DEVICE) / 2**30
+    if sys.argv[1] == "TRL":
+        (class_loss := 0.5 * F.cross_entropy(F.linear(student, heads[0]), labels)).backward()
+        value += class_loss.item()
     reply(loss=value, gradient_norm=student.grad.norm().item(), seconds=seconds, tensor_gib=tensor_gib)

@@ -5,7 +5,7 @@ import re
 from matplotlib.figure import Figure
 
 from benchmarks.common import HERE
-from tt_ext.report.run import SCORE_COLUMNS, score_rows
+from tt_ext.report.evaluation import SCORE_COLUMNS, score_rows
 from tt_ext.utils.console import table
 
 DOCS = HERE.parent / "docs"
