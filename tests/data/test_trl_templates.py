@@ -111,9 +111,8 @@ def client_forms(name, message):
     }
     if inline and "gemma4" in name:  # Its model has other tags, so <think> would be plain text.
         forms = dict.fromkeys(forms, forms["reasoning parsed"])
-    if name.startswith(
-        "gptoss"
-    ):  # Its template's own name for the field, which older transformers do not add.
+    # These templates read the reasoning as `thinking`, a name that older transformers do not add.
+    if name.startswith(("gptoss", "lfm2_2_5")):
         forms = {
             key: form | {"thinking": form["reasoning_content"]} if form.get("reasoning_content") else form
             for key, form in forms.items()

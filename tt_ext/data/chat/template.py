@@ -178,7 +178,7 @@ def _needs_content_parts(template: ChatTemplate) -> bool:
 
 
 def _with_thinking(message: Message) -> Message:
-    """gpt-oss reads reasoning under that name. Only recent versions of transformers add it themselves."""
+    """gpt-oss and LFM2.5 read reasoning under that name, which only recent versions of transformers add."""
     reasoning = message.get("reasoning_content")
     return message if reasoning is None else {"thinking": reasoning, **message}
 
