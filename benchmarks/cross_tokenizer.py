@@ -147,15 +147,9 @@ def train_gold(folder, data, scratch):
     import datasets
     from trl.experimental.gold import GOLDConfig, GOLDTrainer
 
-    seconds = []
+    from benchmarks.trl_steps import Clock
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_args, **_kwargs):
-            self.started = time.process_time()
-
-        def on_step_end(self, *_args, **_kwargs):
-            seconds.append(time.process_time() - self.started)
-
+    clock = Clock(time.process_time)
     settings = GOLDConfig(
         str(scratch),
         teacher_tokenizer_name_or_path=TEACHER,
@@ -186,10 +180,10 @@ def train_gold(folder, data, scratch):
         settings,
         train_dataset=datasets.Dataset.from_list(read_lines(data)),
         processing_class=tokenizer,
-        callbacks=[Clock()],
+        callbacks=[clock],
     )
     trainer.train()
-    return student, seconds
+    return student, clock.seconds
 
 
 METHODS = {

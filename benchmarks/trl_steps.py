@@ -32,15 +32,15 @@ def collate(rows):
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self):
-        self.seconds = []
+    def __init__(self, now=time.perf_counter):
+        self.now, self.seconds = now, []
 
     def on_step_begin(self, *_args, **_kwargs):
-        self.started = time.perf_counter()
+        self.started = self.now()
 
     def on_step_end(self, *_args, **_kwargs):
         wait()
-        self.seconds.append(time.perf_counter() - self.started)
+        self.seconds.append(self.now() - self.started)
 
 
 def train(rows, steps, batch_size, scratch):

@@ -66,7 +66,7 @@ def causal_attention(
     """Attention within one document. q: [b, heads, s, d]; k and v: [b, heads or kv_heads, s, d]."""
     if scores.fits_sdpa and (window is None or q.shape[2] <= window):
         return sdpa(q, k, v, dropout, None, scores.scale)
-    attend: Any = partial(_attend_block, dropout=dropout, window=window, scores=scores)
+    attend: Any = partial(attend_block, dropout=dropout, window=window, scores=scores)
     if torch.is_grad_enabled() and not scores.fits_sdpa:
         # Each block's scores are computed again in the backward pass, so memory stays linear in the length.
         attend = partial(checkpoint, attend, use_reentrant=False)
@@ -83,7 +83,7 @@ def _blocks(start: int, end: int, window: int | None, scores: ScoreOptions) -> I
         yield slice(first, stop), slice(max(start, first - reach + 1), stop)
 
 
-def _attend_block(
+def attend_block(
     q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
 ) -> Tensor:
     """The queries belong to the last of the keys' positions."""
@@ -133,7 +133,7 @@ def _forward(
     with _repeatable(q.device, seed, dropout):
         for rows, keys in _packed_blocks(cu_seqlens, window, scores):
             block = q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            out[:, :, rows] = _attend_block(*block, dropout, window, scores)
+            out[:, :, rows] = attend_block(*block, dropout, window, scores)
     return out, seed
 
 
@@ -154,7 +154,7 @@ def _backward(
     """The gradients of q, k, v and any sinks. It attends again, since SDPA does not return its logsumexp."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return _attend_block(q, k, v, dropout, window, ScoreOptions(scale, soft_cap, sinks))
+        return attend_block(q, k, v, dropout, window, ScoreOptions(scale, soft_cap, sinks))
 
     gradients = [gradient.zero_() for gradient in _empty_gradients(q, k, v, sinks)]
     with _repeatable(q.device, seed, dropout):

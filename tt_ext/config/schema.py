@@ -304,5 +304,9 @@ class Config:
         """False for `teacher=null`. A torchtune builder's block has no `source` at all."""
         return self.teacher_model.get("source", "") is not None
 
+    @property
+    def dataset_blocks(self) -> list[Component]:
+        return self.dataset if isinstance(self.dataset, list) else [self.dataset]
+
     def environment_values(self) -> tuple[EnvironmentValue, ...]:
         return self.from_environment  # type: ignore[attr-defined]

@@ -97,7 +97,7 @@ def _prepare(
     version: int,
     for_training: bool,
 ) -> Data:
-    blocks = config.dataset if isinstance(config.dataset, list) else [config.dataset]
+    blocks = config.dataset_blocks
     if not blocks:
         raise UserError("dataset is an empty list. Give it at least one block.")
     if version == 1:

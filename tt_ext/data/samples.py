@@ -88,6 +88,12 @@ def document(tokens: Any, supervised: Any) -> Document:
     return Document(np.asarray(tokens, dtype=np.int32), flags)
 
 
+def answer_spans(doc: Document) -> list[slice]:
+    """Each stretch of consecutive supervised tokens."""
+    edges = np.flatnonzero(np.diff(doc.supervised, prepend=False, append=False))
+    return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+
 def prompt_document(tokens: Any) -> Document:
     return document(tokens, np.zeros(len(tokens), dtype=bool))._replace(is_prompt=True)
 

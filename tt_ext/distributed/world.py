@@ -78,9 +78,14 @@ class World:
     def barrier(self) -> None:
         self.sum_counts([0])
 
+    @property
+    def local_size(self) -> int:
+        """The ranks on this node."""
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+
     def ranks_per_node(self) -> int:
         """All ranks count as one node if the nodes differ in size. This is a collective."""
-        counts = set(self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
+        counts = set(self.gather(self.local_size))
         return count if len(counts) == 1 and self.size % (count := counts.pop()) == 0 else self.size
 
     def mesh_for(self, shard_size: int) -> DeviceMesh:

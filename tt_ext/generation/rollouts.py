@@ -10,7 +10,7 @@ import numpy as np
 from tt_ext.config.schema import Config
 from tt_ext.data.corpus import in_packs
 from tt_ext.data.loader import Microbatches
-from tt_ext.data.samples import Document, document
+from tt_ext.data.samples import Document, answer_spans, document
 from tt_ext.distributed.world import World
 from tt_ext.generation.collapse import CollapseMonitor
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams, complete_all
@@ -21,18 +21,6 @@ from tt_ext.teacher.cache.storage import key_of
 from tt_ext.teacher.interface import Teacher
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
-
-
-def prompt_of(doc: Document) -> np.ndarray:
-    """A whole prompt, all tokens before a chat's last answer, or the first half of plain text."""
-    start = _answer_start(doc)
-    return doc.tokens[: start if start > 1 or doc.is_prompt else max(1, len(doc.tokens) // 2)]
-
-
-def _answer_start(doc: Document) -> int:
-    if doc.is_prompt:
-        return len(doc.tokens)
-    return int(np.flatnonzero(np.diff(doc.supervised.astype(int)) == 1)[-1]) + 1
 
 
 class Rollouts:
@@ -107,11 +95,13 @@ class Rollouts:
         return samples, completions
 
     def _prompt(self, doc: Document) -> Document:
-        """`prompt_of`, with the teacher's view cut at the same place."""
+        """A whole prompt, all tokens before a chat's last answer, or the first half of plain text. In both views."""
         view = doc.teacher_view and _before_answer(doc.teacher_view)
         prompt = _before_answer(doc)._replace(teacher_view=view, origin=doc.origin)
-        # The middle of a text is found in the teacher's tokens in the same way as the end of a sample.
-        first_half = prompt_of(doc)[len(prompt.tokens) :]
+        if doc.is_prompt or len(prompt.tokens) > 1:
+            return prompt
+        # Plain text. Its first half is added as a sample would be, which gives the teacher the same text.
+        first_half = doc.tokens[1 : len(doc.tokens) // 2]
         return self.teacher.with_answer(prompt, first_half.tolist()) if len(first_half) else prompt
 
     def _max_new_tokens(self, prompt: Document) -> int:
@@ -129,7 +119,7 @@ class Rollouts:
 
 
 def _before_answer(doc: Document) -> Document:
-    start = _answer_start(doc)
+    start = len(doc.tokens) if doc.is_prompt else answer_spans(doc)[-1].start
     return document(doc.tokens[:start], np.zeros(start))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
-from tt_ext.attention.sdpa import causal_attention, sdpa
+from tt_ext.attention.sdpa import attend_block, causal_attention
 
 _QUERY_BLOCK = 512  # queries that attend at once where a mask is needed
 
@@ -113,18 +113,10 @@ def _attend_to_end(q: Tensor, k: Tensor, v: Tensor, window: int | None, scores: 
     start = k.shape[2] - q.shape[2]
     if start == 0:
         return causal_attention(q, k, v, 0.0, window, scores)
-    outputs = []
+    outputs, end = [], start
     for block in q.split(_QUERY_BLOCK, dim=2):
-        end = start + block.shape[2]
-        visible = torch.ones(end - start, end, dtype=torch.bool, device=q.device).tril(start)
-        if window is not None:
-            visible = visible.triu(start - window + 1)
-        inputs = block, k[:, :, :end], v[:, :, :end]
-        if scores.fits_sdpa:
-            outputs.append(sdpa(*inputs, 0.0, visible, scores.scale))
-        else:
-            outputs.append(explicit_attention(*inputs, visible, 0.0, scores))
-        start = end
+        end += block.shape[2]
+        outputs.append(attend_block(block, k[:, :, :end], v[:, :, :end], 0.0, window, scores))
     return torch.cat(outputs, dim=2)
 
 

@@ -21,6 +21,7 @@ from tt_ext.compat.ao import to_float8
 from tt_ext.config.schema import Config
 from tt_ext.distributed.sharding import Sharding
 from tt_ext.errors import UserError
+from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import QuantizableLinear, is_linear, is_transposed, must_stay_exact, quantizer_of
 from tt_ext.utils.device import GpuInfo
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -175,8 +176,8 @@ def _frozen_linears(blocks: Sequence[nn.Module]) -> Iterator[tuple[Any, tuple[in
             is_stock_lora = type(module) is peft.LoRALinear and type(module.weight) is nn.Parameter
             if not (isinstance(module, QuantizableLinear) or is_linear(module) or is_stock_lora):
                 continue
-            is_adapter = bool({"lora_a", "lora_b"} & set(name.split(".")))
-            if module.weight.requires_grad or is_adapter or must_stay_exact(name) or hasattr(module, "fp8"):
+            is_frozen_base = not module.weight.requires_grad and not is_adapter(f".{name}.weight")
+            if not is_frozen_base or must_stay_exact(name) or hasattr(module, "fp8"):
                 continue
             quantizer = quantizer_of(module, "weight")
             shape = tuple(module.weight.shape) if quantizer is None else quantizer.shape

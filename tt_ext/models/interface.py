@@ -58,6 +58,12 @@ class Head:
     soft_cap: float | None = None
 
 
+def scale_and_cap(logits: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+    if soft_cap is not None:
+        return torch.tanh(logits * (scale / soft_cap)) * soft_cap
+    return logits if scale == 1 else logits * scale
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     world: World

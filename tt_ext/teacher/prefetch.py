@@ -1,12 +1,14 @@
 """Fetches a teacher's outputs in background threads, from a cache or a server, while earlier steps train."""
 
 import atexit
+import itertools
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +16,9 @@ from torch import Tensor
 from tt_ext.data.samples import Document
 from tt_ext.distributed.world import World
 from tt_ext.teacher.cache.storage import key_of
-from tt_ext.teacher.interface import TeacherUnavailable
+from tt_ext.teacher.interface import Teacher, TeacherUnavailable
 
+T = TypeVar("T")
 Fetch = Callable[[Document], Sequence[Tensor]]
 """One document's output: tensors on the CPU, each with one entry for each supervised token."""
 
@@ -173,6 +176,26 @@ class PrefetchingTeacher:
 
     def release(self, step: Hashable) -> None:
         self.prefetcher.release(step)
+
+
+def prefetching(
+    teacher: Teacher, items: Iterable[T], documents_of: Callable[[T], Sequence[Document]]
+) -> Generator[tuple[Hashable, T], None, None]:
+    """Yields each item with its key for `teacher.wait`, while the teacher fetches the next `lookahead` items."""
+    remaining = iter(items)
+    fetching: deque[tuple[Hashable, T]] = deque()
+    try:
+        while True:
+            for item in itertools.islice(remaining, 1 + teacher.lookahead - len(fetching)):
+                fetching.append((key := object(), item))
+                teacher.prefetch(key, documents_of(item))
+            if not fetching:
+                return
+            yield fetching[0]
+            teacher.release(fetching.popleft()[0])
+    finally:
+        for unused, _ in fetching:
+            teacher.release(unused)
 
 
 _prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()

@@ -1,15 +1,16 @@
 """Prepares the coming steps while the current one trains: their batches, and their teacher's outputs."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import NamedTuple
 
 from tt_ext.data.batch import Batch
 from tt_ext.data.loader import Cursor, DataLoader, Microbatches
 from tt_ext.data.samples import Document, without_prompts
 from tt_ext.teacher.interface import TeacherUnavailable
+from tt_ext.teacher.prefetch import prefetching
 from tt_ext.training.setup import Run
 from tt_ext.training.step import count_tokens, host_batches
 
@@ -93,23 +94,10 @@ def with_teacher_outputs(
     run: Run, microbatches: Iterable[list[Document]], should_stop: Callable[[], bool] = lambda: False
 ) -> Iterator[list[Document]]:
     """Yields each micro-batch once every rank has its teacher outputs, and fetches the next ones meanwhile."""
-    teacher = run.teacher
-    if not teacher.lookahead:
+    if not run.teacher.lookahead:
         yield from microbatches
         return
-    remaining = iter(microbatches)
-    fetching: deque[tuple[Hashable, list[Document]]] = deque()
-    try:
-        while True:
-            for documents in itertools.islice(remaining, 1 + teacher.lookahead - len(fetching)):
-                fetching.append((key := object(), documents))
-                teacher.prefetch(key, documents)
-            if not fetching:
-                return
-            current, documents = fetching[0]
-            wait_for_teacher(run, current, [documents], should_stop)
+    with closing(prefetching(run.teacher, microbatches, lambda documents: documents)) as fetched:
+        for key, documents in fetched:
+            wait_for_teacher(run, key, [documents], should_stop)
             yield documents
-            teacher.release(fetching.popleft()[0])
-    finally:
-        for unused, _ in fetching:
-            teacher.release(unused)

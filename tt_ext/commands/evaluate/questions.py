@@ -13,7 +13,7 @@ from tt_ext.data.corpus import Corpus
 from tt_ext.data.dataset import auto_dataset
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import VALIDATION_SPLITS
-from tt_ext.data.samples import Chat, Document
+from tt_ext.data.samples import Chat, Document, answer_spans
 from tt_ext.generation.interface import Completion, stop_ids_of
 from tt_ext.training.setup import Run
 
@@ -67,17 +67,13 @@ def origins_in_training(questions: Sequence[Question], train: Corpus) -> list[st
     asked = {each.tokens.tobytes() for each in questions if not each.is_text}
     trained: set[bytes] = set()
     for doc in (train[index] for index in range(len(train) if asked else 0)):
-        ends = [len(doc.tokens)] if doc.is_prompt else _answer_starts(doc)
+        ends = [len(doc.tokens)] if doc.is_prompt else [span.start for span in answer_spans(doc)]
         trained |= asked & {doc.tokens[:end].tobytes() for end in ends}
     return [each.origin for each in questions if each.tokens.tobytes() in trained]
 
 
-def _answer_starts(doc: Document) -> list[int]:
-    return (np.flatnonzero(doc.supervised[1:] & ~doc.supervised[:-1]) + 1).tolist()
-
-
 def _at_last_answer(doc: Document) -> tuple[np.ndarray, list[int]]:
-    start = _answer_starts(doc)[-1]
+    start = answer_spans(doc)[-1].start
     return doc.tokens[:start], doc.tokens[start:][doc.supervised[start:]].tolist()
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from tt_ext.commands.generate.journal import DISK_HINT, Entry, Journal
 from tt_ext.commands.generate.matching import AnswerPattern
-from tt_ext.commands.generate.responses import trains_reasoning_field, with_inline_reasoning
+from tt_ext.commands.generate.responses import trains_reasoning_field
 from tt_ext.config import components
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.messages import is_empty
+from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files

@@ -62,7 +62,7 @@ def auto_datasets(config: Config, tokenizer: Tokenizer) -> list[AutoDataset | No
         components.instantiate("dataset", block, tokenizer, packed=False)
         if components.resolve("dataset", block) is auto_dataset
         else None
-        for block in (config.dataset if isinstance(config.dataset, list) else [config.dataset])
+        for block in config.dataset_blocks
     ]
 
 

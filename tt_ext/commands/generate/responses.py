@@ -17,6 +17,7 @@ from tt_ext.data.chat.template import (
     any_of,
     cached_probe,
     marker,
+    without_nulls,
 )
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.interface import Tokenizer
@@ -50,8 +51,7 @@ class ResponseParser:
         thought, is_unreadable = "", False
         calls: list[dict[str, Any]] = []
         if isinstance(tokenizer, HFTokenizer) and tokenizer.template is not None:
-            kwargs = {name: value for name, value in (template_kwargs or {}).items() if value is not None}
-            template = tokenizer.template.with_kwargs(kwargs)
+            template = tokenizer.template.with_kwargs(without_nulls(template_kwargs))
             prefill = reasoning.prefill_of(template, tokenizer.decode(prompt[-_PROMPT_TAIL:]))
             thought, text = _split_reasoning(template, prefill, text)
             try:
@@ -129,12 +129,3 @@ def _with_thought() -> Message:
 def trains_reasoning_field(template: ChatTemplate) -> bool:
     """Whether training with this template supervises an answer's `reasoning_content`."""
     return reasoning.tags_of(template) is not None or reasoning.reads_field(template)
-
-
-def with_inline_reasoning(message: Message) -> Message:
-    """A model that knows no reasoning learns an inline block as ordinary text."""
-    if "reasoning_content" not in message:
-        return message
-    block = reasoning.THINK.opening + message["reasoning_content"] + reasoning.THINK.closing
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return rest | {"content": block + message["content"]}

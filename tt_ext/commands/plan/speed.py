@@ -73,7 +73,7 @@ def estimate_speed(
 
 def _count_tokens(config: Config, hardware: Hardware) -> int:
     """Tokenises the data as the run would, into the cache that the run then uses. It downloads no data."""
-    blocks = config.dataset if isinstance(config.dataset, list) else [config.dataset]
+    blocks = config.dataset_blocks
     if not all(block.get("source") and Path(block["source"]).expanduser().exists() for block in blocks):
         raise UserError("The planner reads only data that is a local file or folder")
     with captured_logs():

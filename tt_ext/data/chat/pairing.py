@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from tt_ext.data.samples import Document, Encoded, common_prefix_length, document
+from tt_ext.data.samples import Document, Encoded, answer_spans, common_prefix_length, document
 
 _TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
 _SNIPPET = 24  # characters that must be equal for two texts to match again after a difference
@@ -46,7 +46,7 @@ class Pairing:
         for _, group in itertools.groupby(pairs, lambda pair: (pair[0].document, pair[1].document)):
             runs, others = zip(*group, strict=True)
             documents.append(_with_only(student, runs)._replace(teacher_view=_with_only(teacher, others)))
-        return documents, sum(len(runs_of(doc)) for doc in student.documents) - len(pairs)
+        return documents, sum(len(answer_spans(doc)) for doc in student.documents) - len(pairs)
 
     def pair_text(self, doc: Document, view: Document, text_starts: tuple[int, int]) -> Document | None:
         """Supervises both from their first common boundary. `text_starts` are the tokens before the text in each.
@@ -107,7 +107,7 @@ class Pairing:
     def _boundaries(self, doc: Document) -> Iterator[tuple[int, int]]:
         """In increasing order, with the start and the end of each run."""
         view = doc.for_teacher
-        for run, other in zip(runs_of(doc), runs_of(view), strict=True):
+        for run, other in zip(answer_spans(doc), answer_spans(view), strict=True):
             yield run.start, other.start
             if self.backends is None:
                 inside: Iterator[tuple[int, int]] = ((n, n) for n in range(run.stop - run.start))
@@ -118,15 +118,10 @@ class Pairing:
             yield run.stop, other.stop
 
 
-def runs_of(doc: Document) -> list[slice]:
-    edges = np.flatnonzero(np.diff(doc.supervised, prepend=False, append=False))
-    return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
-
-
 def _runs_by_message(encoded: Encoded) -> dict[int, _Run]:
     found: dict[int, _Run] = {}
     for number, doc in enumerate(encoded.documents):
-        spans = runs_of(doc)
+        spans = answer_spans(doc)
         # A torchtune tokenizer names no messages. It serves both models, so its runs are compared token by token.
         messages = encoded.answers[number] if encoded.answers else range(len(spans))
         if len(messages) == len(spans):  # Otherwise answers run together, and none can be told apart.

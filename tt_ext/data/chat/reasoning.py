@@ -189,3 +189,12 @@ def is_empty_answer(content: str) -> bool:
     """True of white space, and of an empty reasoning block with nothing after it."""
     text = content.strip()
     return not text or any(text.removeprefix(tags.start).lstrip() == tags.end for tags in _KNOWN_TAGS)
+
+
+def with_inline_reasoning(message: Message) -> Message:
+    """A model that knows no reasoning learns an inline block as ordinary text."""
+    if "reasoning_content" not in message:
+        return message
+    block = THINK.opening + message["reasoning_content"].strip("\n") + THINK.closing
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return rest | {"content": block + message["content"]}

@@ -11,8 +11,8 @@ import numpy as np
 
 from tt_ext.data.chat import control_text, omissions
 from tt_ext.data.chat.pairing import Pairing
-from tt_ext.data.chat.reasoning import THINK
-from tt_ext.data.chat.template import PROBE_QUESTION, Message
+from tt_ext.data.chat.reasoning import with_inline_reasoning
+from tt_ext.data.chat.template import PROBE_QUESTION, Message, without_nulls
 from tt_ext.data.chat.text_rows import HFEncoder
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
@@ -121,7 +121,9 @@ class TeacherRenderer:
             teacher = self._render(self._encoder.encode_chat, chat, prompt)
             if omissions.REASONING in set(teacher.warnings) - set(student.warnings):
                 # The student trains this reasoning, so the teacher must read it too.
-                teacher = self._render(self._encoder.encode_chat, _with_inline_reasoning(chat), prompt)
+                teacher = self._render(
+                    self._encoder.encode_chat, _with_trained_reasoning_inline(chat), prompt
+                )
         except BadRow as error:
             return Encoded([], True, (_refused(error),), unpaired_answers=sum(chat.trained))
         documents, unpaired = self.pairing.pair_chat(student, teacher)
@@ -153,9 +155,7 @@ class TeacherRenderer:
 
     def _render(self, encode: Callable[[Chat], Encoded], chat: Chat, prompt: str | None) -> Encoded:
         """A template that refuses or drops a system turn gets its text at the start of the first user turn."""
-        row_kwargs = {
-            name: value for name, value in (chat.template_kwargs or {}).items() if value is not None
-        }
+        row_kwargs = without_nulls(chat.template_kwargs)
         chat = dataclasses.replace(chat, template_kwargs=self._template_kwargs | row_kwargs or None)
         chat = _with_system_text(chat, prompt) if prompt else chat
         if chat.messages[0]["role"] != "system":
@@ -212,12 +212,9 @@ def _without_system_turn(chat: Chat) -> Chat:
     return dataclasses.replace(chat, messages=messages, trained=chat.trained[1:])
 
 
-def _with_inline_reasoning(chat: Chat) -> Chat:
-    messages = []
-    for message, is_trained in zip(chat.messages, chat.trained, strict=True):
-        if is_trained and message.get("reasoning_content"):
-            message = dict(message)
-            thought = message.pop("reasoning_content").strip("\n")
-            message["content"] = THINK.opening + thought + THINK.closing + message["content"]
-        messages.append(message)
+def _with_trained_reasoning_inline(chat: Chat) -> Chat:
+    messages = [
+        with_inline_reasoning(message) if is_trained and message.get("reasoning_content") else message
+        for message, is_trained in zip(chat.messages, chat.trained, strict=True)
+    ]
     return dataclasses.replace(chat, messages=messages)

@@ -152,6 +152,11 @@ def implied_stop_token(template: ChatTemplate, next_turn: str) -> str:
     return found[0] if found else template.eos_token
 
 
+def without_nulls(row_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Arrow gives every row every key, with null for those that it never had."""
+    return {name: value for name, value in (row_kwargs or {}).items() if value is not None}
+
+
 def text_after(mark: str, text: str) -> str:
     """Empty if `mark` is not in `text`."""
     return text.rpartition(mark)[2] if mark in text else ""

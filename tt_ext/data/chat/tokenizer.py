@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from tt_ext.data.chat import control_text, reasoning
 from tt_ext.data.chat.chat_tokens import ChatTokens, encode
-from tt_ext.data.chat.template import RESERVED_KWARGS, ChatTemplate, answer_end
+from tt_ext.data.chat.template import RESERVED_KWARGS, ChatTemplate, answer_end, without_nulls
 from tt_ext.data.chat.tokenizer_loading import has_tokenizer, load_tokenizer
 from tt_ext.data.chat.tool_calls import call_end
 from tt_ext.data.chat.turns import RenderedDocument, render_chat, render_prompt
@@ -140,8 +140,7 @@ class HFTokenizer:
         if chat.template_kwargs:
             if reserved := sorted(RESERVED_KWARGS & chat.template_kwargs.keys()):
                 raise BadRow(f"its chat_template_kwargs set '{reserved[0]}', which tt_ext sets. Remove it")
-            # Arrow gives every row every key, with null for those that it never had.
-            template = template.with_kwargs({k: v for k, v in chat.template_kwargs.items() if v is not None})
+            template = template.with_kwargs(without_nulls(chat.template_kwargs))
         tags = (*reasoning.THINK, *(reasoning.tags_of(template) or ()))
         masked, spelled = self._chat_tokens.control_text.masked(chat, tags)
         rendered, warnings = render(template, masked)

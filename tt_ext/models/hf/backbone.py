@@ -20,7 +20,7 @@ from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.hf.architecture import is_tied, parts_without_router, text_config_of
 from tt_ext.models.hf.attention import PACKED, attending_with
 from tt_ext.models.hf.passes import Pass
-from tt_ext.models.interface import Head
+from tt_ext.models.interface import Head, scale_and_cap
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.utils.execution_mode import ExecutionMode, Precision, computing_on
@@ -246,12 +246,6 @@ class Backbone(nn.Module):
 
 
 _PLACEHOLDER = torch.empty(0, device="cpu")
-
-
-def scale_and_cap(logits: Tensor, scale: float, soft_cap: float | None) -> Tensor:
-    if soft_cap is not None:
-        return torch.tanh(logits * (scale / soft_cap)) * soft_cap
-    return logits if scale == 1 else logits * scale
 
 
 def _trained_names(module: nn.Module) -> set[str]:

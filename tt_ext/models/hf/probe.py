@@ -25,10 +25,10 @@ from tt_ext.models.hf.architecture import (
     text_config_of,
 )
 from tt_ext.models.hf.attention import CannotPack
-from tt_ext.models.hf.backbone import Backbone, BackboneOutput, scale_and_cap
+from tt_ext.models.hf.backbone import Backbone, BackboneOutput
 from tt_ext.models.hf.decoding import OwnCacheDecoder
 from tt_ext.models.hf.passes import Pass, packed_pass, padded_pass
-from tt_ext.models.interface import ModelSpec
+from tt_ext.models.interface import ModelSpec, scale_and_cap
 from tt_ext.utils.execution_mode import ExecutionMode
 
 _LENGTHS = (14, 23, 17)

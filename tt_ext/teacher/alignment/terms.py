@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tt_ext.data.chat.pairing import runs_of
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, answer_spans
 from tt_ext.losses.alignment import NEXT_POSITION, NUM_SYMBOLS, POSITION, SPECIAL, Alignment, Vocabularies
 from tt_ext.teacher.alignment.matching import Match, find_matches
 from tt_ext.teacher.alignment.views import teacher_views
@@ -134,7 +133,7 @@ def document_terms(pair: VocabularyPair, doc: Document, in_background: bool = Fa
     (view,), lists = teacher_views([doc]), _TermLists(pair, in_background)
     is_student_aligned, is_teacher_aligned = (np.zeros(side.supervised.sum(), bool) for side in (doc, view))
     student_position = teacher_position = 0
-    for in_student, in_teacher in zip(runs_of(doc), runs_of(view), strict=False):
+    for in_student, in_teacher in zip(answer_spans(doc), answer_spans(view), strict=False):
         student = _Answer(pair.student, pair.student.spell(doc.tokens[in_student].tolist()), student_position)
         teacher = _Answer(
             pair.teacher, pair.teacher.spell(view.tokens[in_teacher].tolist()), teacher_position

@@ -3,7 +3,6 @@
 Each shard is written atomically, so a killed build loses at most one shard per rank.
 """
 
-import collections
 import filecmp
 import itertools
 import math
@@ -38,6 +37,7 @@ from tt_ext.teacher.cache.storage import (
     save_checked,
 )
 from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.prefetch import prefetching
 from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.utils import files
 from tt_ext.utils.console import progress, size_in_words
@@ -134,7 +134,7 @@ class CacheBuilder:
             for batch in in_batches(self._documents(shard), batch_tokens)
         )
         if self.served is not None:
-            work = _prefetching(self.served, work, self.served.lookahead)
+            work = (item for _, item in prefetching(self.served, work, lambda item: item[1]))
         done: list[list[Tensor]] = []
         with progress("Caching", total=len(local_shards), unit=" shards") as bar:
             while True:
@@ -283,20 +283,3 @@ class CacheBuilder:
             TopK.of(output.logits(slice(at, at + 256))[:, :vocab_size], k, temperature) for at in starts
         ]
         return [torch.cat([chunk.log_probs for chunk in chunks]), torch.cat([chunk.ids for chunk in chunks])]
-
-
-def _prefetching(
-    teacher: Teacher, work: Iterator[tuple[int, list[Document]]], lookahead: int
-) -> Iterator[tuple[int, list[Document]]]:
-    """Yields each shard and batch of `work`, while the teacher fetches the next `lookahead` batches."""
-    window: collections.deque[tuple[int, tuple[int, list[Document]]]] = collections.deque()
-    numbered = enumerate(work)
-    while True:
-        for number, item in itertools.islice(numbered, lookahead + 1 - len(window)):
-            teacher.prefetch(number, item[1])
-            window.append((number, item))
-        if not window:
-            return
-        number, item = window.popleft()
-        yield item
-        teacher.release(number)

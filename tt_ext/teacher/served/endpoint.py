@@ -127,12 +127,11 @@ class Endpoint:
             return Rejected(f"{message}. Put its API key in the variable {API_KEY_VARIABLE}", status)
         if reply.is_redirect:
             return Rejected(f"{message}. Redirects are not followed: give the final URL", status)
-        is_temporary = status in _RETRIED_STATUSES or (status >= 500 and status != 501)
-        if is_temporary and not _TOO_LONG.search(str(detail)):
-            seconds = reply.headers.get("retry-after", "")
-            return Unreachable(message, status, float(seconds) if seconds.isdecimal() else 0.0)
         if _TOO_LONG.search(str(detail)):
             return TooLong(f"has a context that is too short: it {message}", status)
+        if status in _RETRIED_STATUSES or (status >= 500 and status != 501):
+            seconds = reply.headers.get("retry-after", "")
+            return Unreachable(message, status, float(seconds) if seconds.isdecimal() else 0.0)
         return Rejected(message, status)
 
     def _trace(self, event: str, _info: object) -> None:

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tt_ext.errors import UserError
 from tt_ext.models.hf import architecture
-from tt_ext.models.hf.backbone import scale_and_cap
+from tt_ext.models.interface import scale_and_cap
 from tt_ext.utils.files import read_json
 
 _CHANGES_LOGITS = re.compile(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tt_ext.models.interface import scale_and_cap
 from tt_ext.teacher.served import probes
 from tt_ext.teacher.served.checkpoint import FinalNorm, StoredHead
 from tt_ext.teacher.served.endpoint import BadReply, Rejected, WrongModel
@@ -96,10 +97,8 @@ def probe_states(values: np.ndarray, num_tokens: int, hidden_size: int) -> Tenso
 def log_probs_of(head: StoredHead, states: Tensor) -> Tensor:
     # A block of the head at a time, so that there is no fp32 copy of all of it.
     logits = torch.cat([F.linear(states, block.float()) for block in head.weight.split(8192)], dim=1)
-    logits = (logits if head.bias is None else logits + head.bias.float()) * head.scale
-    if head.soft_cap is not None:
-        logits = head.soft_cap * torch.tanh(logits / head.soft_cap)
-    return logits.log_softmax(-1)
+    logits = logits if head.bias is None else logits + head.bias.float()
+    return scale_and_cap(logits, head.scale, head.soft_cap).log_softmax(-1)
 
 
 def predicts_text(log_probs: Tensor, tokens: list[int]) -> bool:

@@ -8,9 +8,8 @@ import torch
 
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
-from tt_ext.data.chat.pairing import runs_of
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, answer_spans
 from tt_ext.errors import UserError
 from tt_ext.losses.aligned import probabilities
 from tt_ext.losses.components import LogitsObjective, Objectives
@@ -144,6 +143,6 @@ def _show_answer(teacher: AlignedTeacher, doc: Document) -> None:
         ("student", teacher.pair.student, doc),
         ("teacher", teacher.pair.teacher, doc.for_teacher),
     ):
-        ids = [token for answer in runs_of(view)[:1] for token in view.tokens[answer].tolist()]
+        ids = [token for answer in answer_spans(view)[:1] for token in view.tokens[answer].tolist()]
         lines.append(f"    {role}: {split(vocabulary.spell(ids))}")
     logger.info("\n".join(lines))

@@ -90,8 +90,7 @@ def choose_sharding(
 def _are_small(models: Iterable[CausalLM], world: World, gpu: GpuInfo | None) -> bool:
     """For the CPU, and for commands that do not train. A weight that will be quantized counts in full."""
     weight_bytes = sum(p.numel() * p.element_size() for model in models for p in model.module.parameters())
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    memory = gpu.memory if gpu else psutil.virtual_memory().total // ranks_here
+    memory = gpu.memory if gpu else psutil.virtual_memory().total // world.local_size
     return world.sum_counts([int(weight_bytes > _SMALL_WEIGHTS * memory)]) == [0]
 
 
@@ -103,7 +102,7 @@ def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         with world.watchdog.paused():
-            node_size = min(int(os.environ.get("LOCAL_WORLD_SIZE", world.size)), world.size)
+            node_size = min(world.local_size, world.size)
             plan = _ask(config, gpu_info(world.device), world.size, node_size, overflowed=True)
         hint = plan["hint"] if plan else "Lower batch_size or tokenizer.max_seq_len."
         raise UserError(
