@@ -1,4 +1,4 @@
-"""Runs what is missing from RESULTS, one process at a time, and prints the table of docs/answers.md.
+"""Runs what is missing from RESULTS, one process at a time, and prints the table of docs/tutorial.md.
 
 python -m benchmarks.from_prompts RESULTS [--methods NAME ...] [--seeds N ...]
 """

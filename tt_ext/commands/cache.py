@@ -31,9 +31,8 @@ def cache_teacher(config: Config) -> None:
             world,
             run.data.labels_version,
         )
-        missing = builder.plan(
-            getattr(run.teacher, "tokenizer", run.tokenizer)
-        )  # An aligned teacher has its own.
+        # Under teacher_alignment, the teacher has a tokenizer of its own.
+        missing = builder.plan(getattr(run.teacher, "tokenizer", run.tokenizer))
         if any(world.gather(builder.needs_teacher(missing))):
             run.teacher.load(run.load_options("teacher"))
             builder.build(

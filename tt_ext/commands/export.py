@@ -28,15 +28,16 @@ from tt_ext.utils.logging import logger
 
 _EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
 _SETTINGS = (
-    *("model", "checkpointer", "tokenizer", "export_dtype"),
-    *(
-        "teacher_model",
-        "teacher_checkpointer",
-        "teacher_cache",
-        "teacher_url",
-        "teacher_alignment",
-        "kd_ratio",
-    ),
+    "model",
+    "checkpointer",
+    "tokenizer",
+    "export_dtype",
+    "teacher_model",
+    "teacher_checkpointer",
+    "teacher_cache",
+    "teacher_url",
+    "teacher_alignment",
+    "kd_ratio",
 )
 
 

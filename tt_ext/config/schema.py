@@ -122,7 +122,7 @@ class GenerateConfig:
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class TeacherServerConfig:
     model: str | None = None
-    """The server's name for the teacher. It chooses among several models, and confirms a name unlike `teacher`."""
+    """The server's name for the teacher. Set it if the server has several models, or names this one differently."""
     top_k: int | None = Field(default=None, ge=1)
     """Use the server's top k log-probabilities. `null` uses hidden states, or the top 20 if there are none."""
     lookahead: int = Field(default=2, ge=1)

@@ -22,9 +22,8 @@ def find_config(name: str) -> Path:
     stem = name.removesuffix(".yaml")
     if stem in shipped:
         return shipped[stem]
-    from tt_ext.compat.tune import (
-        stock_configs,  # Imported here: it is slow, and `tt-ext cp` rarely needs it.
-    )
+    # Imported here: it is slow, and `tt-ext cp` rarely needs it.
+    from tt_ext.compat.tune import stock_configs
 
     if stem in (stock := stock_configs()):
         return stock[stem]

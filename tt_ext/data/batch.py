@@ -17,7 +17,7 @@ from tt_ext.utils.device import flops_per_byte, gpu_info
 
 # A rank with no data still joins every collective of the forward and backward pass.
 _FILLER = document([0, 0], [False, False])
-_MIN_SHARED_FRACTION = 0.05
+_MIN_SHARED_FRACTION = 0.05  # of the tokens: the least that sharing prefixes must save, on any device
 _TYPICAL_FLOPS_PER_BYTE = 240  # for a GPU that is not listed
 _TYPICAL_HIDDEN_SIZE = 2048
 _TENSORS = ("tokens", "positions", "loss_indices", "targets", "expand_index", "unique_index")

@@ -139,12 +139,8 @@ def _prepare(
     def packs_of(corpus: Corpus, shuffle: bool = False) -> PackedDataset:
         return PackedDataset(corpus, capacity, shuffle, version > 1, config.on_policy.max_new_tokens)
 
-    train_packs, validation_packs, validation_prompts, overlap = (
-        packs_of(train, config.shuffle),
-        None,
-        None,
-        0,
-    )
+    train_packs = packs_of(train, config.shuffle)
+    validation_packs, validation_prompts, overlap = None, None, 0
     if held_out is not None:
         prompts, validation_notes = unanswered.validation_prompts(held_out, config)
         notes += validation_notes if for_training else []

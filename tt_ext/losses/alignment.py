@@ -50,9 +50,9 @@ class Terms(NamedTuple):
     token_positions: Tensor  # [token terms, 2]: the student's and the teacher's
     dropped: Tensor  # [token terms, NUM_SYMBOLS]: classes that begin with these symbols are left out
     byte_states: Tensor  # [next-byte terms, 2, 5]: the student's and the teacher's, in the columns above
-    separate: (
-        Tensor  # [next-byte terms, NUM_SYMBOLS + 1]: which symbols are outcomes, and whether the rest is
-    )
+    # [next-byte terms, NUM_SYMBOLS + 1]: the symbols that are outcomes of their own. The last column says
+    # whether all other symbols together are one more outcome.
+    separate: Tensor
     teacher_positions: Tensor  # The teacher's positions above are indices into this, which skips unused ones.
 
 

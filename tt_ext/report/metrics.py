@@ -12,7 +12,7 @@ from tt_ext.utils.logging import logger
 
 Line = dict[str, Any]
 
-_NUMBERS: tuple[str, ...] = (
+_NUMBERS = (
     "loss",
     "grad_norm",
     "lr",
@@ -20,8 +20,12 @@ _NUMBERS: tuple[str, ...] = (
     "seconds",
     "tokens_per_second",
     "peak_memory_gib",
+    "tflops",
+    "mfu",
+    "completion_length",
+    "stop_rate",
+    "aligned",
 )
-_NUMBERS += ("tflops", "mfu", "completion_length", "stop_rate", "aligned")
 
 
 class MetricsFile:

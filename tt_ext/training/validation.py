@@ -30,7 +30,7 @@ def validation_losses(
     should_stop: Callable[[], bool],
     is_signalled: Callable[[], bool],
 ) -> dict[str, float] | None:
-    """None if there is nothing to validate on, or once `should_stop`. `is_signalled` is that on this rank alone.
+    """None if there is nothing to validate on, or once `should_stop`. `is_signalled` asks only this rank.
 
     Prompts are scored by the KD loss on the student's samples, and add nothing to the class loss.
     """

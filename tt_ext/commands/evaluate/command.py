@@ -28,7 +28,7 @@ from tt_ext.utils.console import table
 from tt_ext.utils.logging import logger
 
 _PRINTED_SAMPLES = 3
-# With other values than the run's, the models or their prompts are not the run's.
+# If one of these differs from the run's, evaluation scores other models or other prompts.
 _RUN_SETTINGS = ("model.", "tokenizer.", "teacher_model.source", "teacher_prompt", "teacher_alignment")
 
 
@@ -77,7 +77,7 @@ def _caveats(run: Run, record: dict[str, Any], questions: Sequence[Question]) ->
         if key.startswith(keys)
     ]:
         caveats.append(
-            f"The scores may not describe this run, since its settings were others: {'; '.join(changes)}. "
+            f"The scores may not describe this run, since the run had other settings: {'; '.join(changes)}. "
             "Give evaluate the run's config and overrides."
         )
     with run.world.watchdog.paused():

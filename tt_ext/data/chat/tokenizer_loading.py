@@ -26,7 +26,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, source: str, follow_file: bool = True) -> Any:
-    """`AutoTokenizer`'s result, unless it splits text otherwise than tokenizer.json does.
+    """`AutoTokenizer`'s result, unless it splits text differently from tokenizer.json.
 
     A tokenizer class keeps the file's vocabulary, but brings its own rules for splitting text. If
     tokenizer_config.json names the wrong class, the model gets tokens that it never saw, or text with no spaces.
@@ -57,7 +57,7 @@ def _following_file(loaded: Any, folder: Path, source: str) -> Any:
         return loaded
     logger.warning(
         f"transformers {installed_version('transformers')} loads the tokenizer of {source} as "
-        f"{type(loaded).__name__}, which splits {differing[0]!r} otherwise than its tokenizer.json does. This run "
+        f"{type(loaded).__name__}, which splits {differing[0]!r} differently from its tokenizer.json. This run "
         "follows the file. To do so at inference too, load it with PreTrainedTokenizerFast."
     )
     # The class may have supplied special tokens that no file names.

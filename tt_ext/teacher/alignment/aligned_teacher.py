@@ -26,9 +26,8 @@ from tt_ext.utils.logging import logger
 
 MIN_ALIGNED = 0.5  # With a smaller share of the student's tokens aligned, a run is mostly not distillation.
 
-_Prefetched = dict[
-    int, tuple[Document, Future[DocumentTerms]]
-]  # by `id`, which holding the document keeps valid
+# By the document's `id`. Each entry holds the document too, so that Python cannot reuse that id.
+_Prefetched = dict[int, tuple[Document, Future[DocumentTerms]]]
 
 
 class AlignedTeacher(ViewTeacher):

@@ -9,9 +9,8 @@ from tt_ext.teacher.alignment.token_bytes import STOP_SYMBOL
 
 _MIN_MATCH = 8  # symbols. Two unrelated texts have shorter stretches in common by chance.
 _WORD = re.compile(r"[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
-_TEXT = re.compile(
-    r"[\x21-\xff](?:.*[\x21-\xff])?", re.DOTALL
-)  # without white space or special tokens around it
+# An answer without the white space and special tokens around it.
+_TEXT = re.compile(r"[\x21-\xff](?:.*[\x21-\xff])?", re.DOTALL)
 
 
 class Match(NamedTuple):

@@ -22,7 +22,7 @@ _BYTES_OR_SPECIAL = re.compile(r"[\x00-\xff]+|.", re.DOTALL)
 _INVALID_BYTE = re.compile("([\udc80-\udcff])")  # as surrogateescape writes it
 
 
-class _Frame(NamedTuple):
+class _TurnFormat(NamedTuple):
     """What a model's turn has around its text, such as a space, reasoning tags or a channel's name."""
 
     before: str = ""  # an answer with no reasoning
@@ -41,17 +41,17 @@ class _Turns:
     def __init__(self, tokenizer: HFTokenizer, vocabulary: ByteVocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._header: list[int] = []
-        self._frame = _Frame()
+        self._format = _TurnFormat()
         with suppress(BadRow):  # The template takes no chat as simple as these.
-            self._find_frame()
+            self._find_format()
 
-    def begun_by(self, prompt: np.ndarray) -> tuple[_Frame | None, int]:
-        """The frame, which plain text does not have, and where in `prompt` the turn starts."""
+    def begun_by(self, prompt: np.ndarray) -> tuple[_TurnFormat | None, int]:
+        """The turn's format, which plain text does not have, and where in `prompt` the turn starts."""
         block = self._prefill_start(prompt)
         # GLM's turn has a line break before its reasoning block.
         for start in (block, block - 1) if block < len(prompt) else (block,):
             if self._header and prompt[:start][-len(self._header) :].tolist() == self._header:
-                return self._frame, start
+                return self._format, start
         return None, len(prompt)
 
     def _prefill_start(self, prompt: np.ndarray) -> int:
@@ -62,7 +62,7 @@ class _Turns:
         counts = (n for n in range(len(end)) if prefill in self._tokenizer.decode(end[len(end) - n :]))
         return len(prompt) - next(counts, len(end))
 
-    def _find_frame(self) -> None:
+    def _find_format(self) -> None:
         context, turn = self._probe("Hello", _PROBE_ANSWER)
         before, found, after = turn.partition(_PROBE_ANSWER)
         if not found:
@@ -72,7 +72,7 @@ class _Turns:
         markers = (
             (opening, closing) if found and opening.strip(_SPACE) else (before + THINK.opening, THINK.closing)
         )
-        self._frame = _Frame(before, after, *markers)
+        self._format = _TurnFormat(before, after, *markers)
         shared = common_prefix_length(context[::-1], other[::-1])
         self._header = context[-min(max(1, shared), _HEADER_TOKENS) :].tolist()
 
@@ -86,7 +86,7 @@ class _Turns:
         return doc.tokens[:start], "".join(self._vocabulary.spell(ids)).removesuffix(STOP_SYMBOL)
 
 
-def _reframed(prefill: str, sample: str, student: _Frame, teacher: _Frame) -> str:
+def _in_teacher_format(prefill: str, sample: str, student: _TurnFormat, teacher: _TurnFormat) -> str:
     """The teacher's turn, as its template would write a row with this answer."""
     turn = prefill + sample
     if student.has_reasoning(turn):
@@ -115,16 +115,18 @@ class SampleTranslator:
         The sample decides whether the teacher is in a reasoning block, whatever its own prompt has begun.
         """
         pair, context = self.pair, prompt.for_teacher.tokens
-        student_frame, student_start = self._student.begun_by(prompt.tokens)
-        teacher_frame, teacher_start = self._teacher.begun_by(context)
+        student_format, student_start = self._student.begun_by(prompt.tokens)
+        teacher_format, teacher_start = self._teacher.begun_by(context)
         student_prefill = "".join(pair.student.spell(prompt.tokens[student_start:].tolist()))
         teacher_prefill = "".join(pair.teacher.spell(context[teacher_start:].tolist()))
-        is_same_turn = (student_frame, student_prefill) == (teacher_frame, teacher_prefill)
+        is_same_turn = (student_format, student_prefill) == (teacher_format, teacher_prefill)
         if pair.same_tokens is not None and is_same_turn:
             return context, [pair.same_tokens[number] for number in ids]
         text = "".join(pair.student.spell(ids))
-        if student_frame or teacher_frame:
-            text = _reframed(student_prefill, text, student_frame or _Frame(), teacher_frame or _Frame())
+        if student_format or teacher_format:
+            text = _in_teacher_format(
+                student_prefill, text, student_format or _TurnFormat(), teacher_format or _TurnFormat()
+            )
         if not text.startswith(teacher_prefill):
             context, teacher_prefill = context[:teacher_start], ""
         parts = _BYTES_OR_SPECIAL.findall(text.removeprefix(teacher_prefill))

@@ -164,7 +164,7 @@ class Connection:
         with suppress(ServerError):
             if self.servers[0].tokenize(text) not in (None, self._vocabulary.encode(text)):
                 logger.warning(
-                    f"transformers splits some text unlike llama.cpp does with {self.label}, which may cost the "
+                    f"transformers splits some text differently from llama.cpp for {self.label}, which may cost the "
                     "teacher a little quality. Name the original checkpoint as the teacher, to use its tokenizer."
                 )
 

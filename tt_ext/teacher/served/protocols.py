@@ -121,7 +121,7 @@ class LlamaCpp(Server):
             return np.atleast_2d(np.array(result["embedding"], dtype=np.float32))
 
     def top_tokens(self, tokens: list[int], k: int) -> list[TopTokens]:
-        raise Rejected("gives no log-probabilities for a prompt's tokens, as no llama.cpp server does")
+        raise Rejected("gives no log-probabilities for a prompt's tokens (llama.cpp cannot)")
 
     def next_tokens(self, tokens: list[int], k: int) -> TopTokens:
         body = {"prompt": tokens, "n_predict": 1, "n_probs": k, "temperature": 0, "cache_prompt": False}

@@ -61,7 +61,7 @@ def check_data(teacher: AlignedTeacher, corpus: Corpus) -> None:
     worst = documents[int(unaligned.argmax())]
     cause = (
         f"{unaligned.sum():,} of {total:,} tokens are text that the teacher's template or tokenizer writes "
-        f"otherwise, so the teacher teaches nothing there. Most are in {worst.origin}."
+        f"differently, so the teacher teaches nothing there. Most are in {worst.origin}."
     )
     if share < MIN_ALIGNED:
         raise UserError(
