@@ -28,13 +28,11 @@ def answers(tokenizer, samples):
 
 @pytest.fixture
 def prepare(toys, tmp_path):
-    def data(rows, student, *overrides, teacher=None, context=None, version=None):
+    def data(rows, student, *overrides, teacher=None, context=None):
         file = write_lines(tmp_path / "rows.jsonl", rows)
         settings = toys.settings("unused", f"data={file}", "val_data=null", *overrides)
         config = load_config(CONFIG, settings)
         options = {"teacher_tokenizer": teacher, "teacher_max_positions": context}
-        return prepare_data(
-            config, student, tmp_path / "scratch", World(torch.device("cpu")), version, **options
-        )
+        return prepare_data(config, student, tmp_path / "scratch", World(torch.device("cpu")), **options)
 
     return data

@@ -102,15 +102,6 @@ def test_packs_leave_each_prompt_room_for_its_answer(prepare, tokenizer):
     assert (sum(map(len, packs)), max(map(len, packs)), data.summary["too_long"]) == (100, 9, 1)
 
 
-def test_a_run_with_labels_version_2_keeps_its_documents(prepare, tokenizer):
-    answered = [chat(f"Question {n}", "Answer", "And?") for n in range(20)]
-    rows = [*answered[:5], chat("a"), {"prompt": "b", "completion": ""}, {"prompt": "c"}, *answered[5:]]
-    data = prepare(rows, tokenizer, ON_POLICY, "val_data=0.2", "dataset.skip_bad_rows=True", version=2)
-    assert [data.summary[key] for key in ("documents", "unsupervised", "bad", "prompts")] == [16, 2, 1, 0]
-    # As the last commit with that version computed it.
-    assert data.train.digest == "a561b75b24b92e906878e5ec8a4f11fd"
-
-
 def test_a_torchtune_tokenizer_gives_the_prompt_that_it_trains_after(prepare, toys, tmp_path):
     as_tiktoken(toys.student, tmp_path)
     tokenizer = llama3_tokenizer(str(tmp_path / "tokenizer.model"), max_seq_len=128)

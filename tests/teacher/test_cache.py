@@ -10,7 +10,6 @@ from support.processes import TUNE, output_of, started, wait_for
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, demo_chats, edit_json
 
 from tt_ext.commands.drill.toys import write_toy
-from tt_ext.data.samples import LABELS_VERSION
 from tt_ext.errors import UserError
 from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.live import LiveTeacher
@@ -118,11 +117,7 @@ def test_a_killed_build_goes_on_where_it_was(run, toys, capsys):
 def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run, monkeypatch):
     cache = run.cache()
     record = json.loads((run.root / "cache/cache.json").read_text())
-    assert (record["format_version"], record["labels_version"], record["complete"]) == (
-        3,
-        LABELS_VERSION,
-        True,
-    )
+    assert (record["format_version"], record["complete"]) == (3, True)
 
     def interrupt(*_arguments):
         raise KeyboardInterrupt

@@ -81,7 +81,6 @@ def settings_to_keep(config: Config, data: Data, student: CausalLM, seed: int) -
         "shuffle": config.shuffle,
         "seed": seed,
         "optimizer": config.optimizer["_component_"].rpartition(".")[2],
-        "labels_version": data.labels_version,
         "model": student.identity(),
     }
 

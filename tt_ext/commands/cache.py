@@ -29,7 +29,6 @@ def cache_teacher(config: Config) -> None:
             run.data.everything.for_teacher(),
             run.vocab.num_real_tokens,
             world,
-            run.data.labels_version,
         )
         # Under teacher_alignment, the teacher has a tokenizer of its own.
         missing = builder.plan(getattr(run.teacher, "tokenizer", run.tokenizer))

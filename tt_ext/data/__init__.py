@@ -11,8 +11,8 @@ A row is one record of the data. A document is one token sequence that attends o
 one document; a long text, or a chat whose template rewrites its history, gives several. Where the teacher reads
 other tokens than the student, chat/teacher_view.py renders those, and each document carries them.
 
-Beside that path, torchtune_datasets.py reads data sets that another component builds, stock.py serves
-torchtune's own recipes, and labels_v1/ keeps the labels of runs that tt_ext 0.1.0 started.
+Beside that path, torchtune_datasets.py reads data sets that another component builds, and stock.py serves
+torchtune's own recipes.
 """
 
 from tt_ext.data.chat.tokenizer import hf_tokenizer

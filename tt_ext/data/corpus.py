@@ -98,7 +98,6 @@ class PackedDataset:
         corpus: Corpus,
         capacity: int | None,
         shuffle: bool,
-        keep_rows_together: bool = True,
         answer_length: int = 0,
     ) -> None:
         """Each prompt is packed with room for an answer of `answer_length` tokens."""
@@ -107,7 +106,7 @@ class PackedDataset:
         if capacity is not None:
             lengths = _packed_lengths(corpus, capacity, answer_length)
             # A split chat's documents share a prefix, which is computed once only within a micro-batch.
-            starts = _group_starts(corpus, lengths, capacity) if keep_rows_together else self._order
+            starts = _group_starts(corpus, lengths, capacity)
             sizes = np.diff(starts, append=len(corpus))
             group_order = permutation(len(starts), 0) if shuffle else np.arange(len(starts))
             packed, ends = pack(np.add.reduceat(lengths, starts)[group_order].tolist(), capacity)

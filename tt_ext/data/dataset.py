@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,8 @@ from tt_ext.data.chat.encoder import RowEncoder, encoder_for
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.interface import Tokenizer
-from tt_ext.data.io import folders
 from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
-from tt_ext.data.labels_v1 import folders as folders_v1
-from tt_ext.data.labels_v1 import jobs as jobs_v1
-from tt_ext.data.labels_v1 import layouts as layouts_v1
-from tt_ext.data.labels_v1.tokenizer import Tokenizer as TokenizerV1
-from tt_ext.data.samples import LABELS_VERSION, Encoded
 from tt_ext.data.tokenising import Job, Overlong
 from tt_ext.errors import UserError
 from tt_ext.utils.logging import logger
@@ -45,7 +39,6 @@ class AutoDataset:
     overlong: Overlong | None
     encoding: str | None
     skip_bad_rows: bool
-    labels_version: int = LABELS_VERSION
     weight: float | None = None
     teacher: TeacherRenderer | None = None  # set by tt_ext's recipes
 
@@ -53,28 +46,18 @@ class AutoDataset:
         """Finds the files, and says how to encode their rows. It reads no row."""
         splits = (self.split,) if self.split else tuple(default_splits)
         teacher = self.teacher or TeacherRenderer(self.tokenizer)
-        encode: Callable[[Any], Encoded]
-        if self.labels_version == 1:
-            is_header, choose_files = layouts_v1.is_header, folders_v1.choose_files
-            fingerprint = jobs_v1.fingerprint(self.tokenizer)
-            encode = functools.partial(jobs_v1.encode_row, self.tokenizer, self.columns, self.train_on_input)
-        else:
-            is_header, choose_files = layouts.is_header, folders.choose_files
-            fingerprint = encoder_for(self.tokenizer).fingerprint
-            encode = RowEncoder(
-                self.tokenizer, self.columns, self.train_on_input, teacher, self.labels_version
-            )
         options = ReadOptions(
-            functools.partial(is_header, columns=self.columns), self.encoding, splits, self.labels_version
+            functools.partial(layouts.is_header, columns=self.columns), self.encoding, splits
         )
-        if self.labels_version >= 3 and not self.columns:
+        if not self.columns:
             options = dataclasses.replace(options, is_prompt_header=layouts.is_prompt_header)
-        parts, left_out = find_parts(self.source, self.name, options, choose_files)
-        key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits, self.labels_version)
+        parts, left_out = find_parts(self.source, self.name, options)
+        fingerprint = encoder_for(self.tokenizer).fingerprint
+        key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits)
         settings = repr((key, teacher.fingerprint)) if fingerprint else None
         return Job(
             parts,
-            encode,
+            RowEncoder(self.tokenizer, self.columns, self.train_on_input, teacher),
             settings,
             self.tokenizer.max_seq_len,
             self.overlong,
@@ -113,7 +96,7 @@ class AutoDataset:
         if len(corpus := corpus.answered()) == 0:
             raise only_prompts_error(self.source, corpus)
         capacity = self.tokenizer.max_seq_len if self.packed else None
-        return PackedDataset(corpus, capacity, shuffle=True, keep_rows_together=self.labels_version > 1)
+        return PackedDataset(corpus, capacity, shuffle=True)
 
 
 class _PackedAutoDataset(AutoDataset, StockPackedDataset):
@@ -156,8 +139,6 @@ def auto_dataset(
             f"dataset.encoding is '{encoding}', which is unknown. Use a name like cp1251."
         ) from error
     named = layouts.explicit_columns(columns) if columns else None
-    # A custom component passes no labels version, so infer it from the tokenizer's class.
-    version = 1 if isinstance(tokenizer, TokenizerV1) else LABELS_VERSION
     return (_PackedAutoDataset if packed else AutoDataset)(
         tokenizer,
         source,
@@ -169,7 +150,6 @@ def auto_dataset(
         overlong,
         encoding,
         skip_bad_rows,
-        version,
         weight,
     )
 

@@ -17,8 +17,6 @@ from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import VALIDATION_SPLITS
-from tt_ext.data.labels_v1 import jobs as jobs_v1
-from tt_ext.data.samples import LABELS_VERSION
 from tt_ext.data.tokenising import Job
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
@@ -31,7 +29,6 @@ class Data:
     train: PackedDataset
     validation: PackedDataset | None  # the held-out documents that have answers
     summary: dict[str, Any]  # the counts that run.json stores and the report shows
-    labels_version: int = LABELS_VERSION
     held_out: Corpus | None = None  # all held-out documents, prompts included
     validation_prompts: PackedDataset | None = None  # those that validation has the student answer
 
@@ -55,8 +52,6 @@ def prepare_data(
     tokenizer: Tokenizer,
     scratch: Path,
     world: World,
-    run_labels_version: int | None = None,
-    cache_labels_version: int | None = None,
     *,
     teacher_tokenizer: HFTokenizer | None = None,
     teacher_max_positions: int | None = None,
@@ -64,24 +59,17 @@ def prepare_data(
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
-    The labels version is that of the run being resumed or evaluated, else the teacher cache's, else the
-    current one. `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only
-    under `teacher_alignment`. No `teacher_view` is longer than `teacher_max_positions`. Unless `for_training`,
-    the training documents are neither filtered nor mixed, so data with only prompts is never refused.
+    `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only under
+    `teacher_alignment`. No `teacher_view` is longer than `teacher_max_positions`. Unless `for_training`, the
+    training documents are neither filtered nor mixed, so data with only prompts is never refused.
     """
-    version = _choose_labels_version(config, run_labels_version, cache_labels_version)
     teacher = TeacherRenderer(tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions)
-    if version < 3 and (setting := teacher.setting_in_use()):
-        raise UserError(
-            f"{setting} cannot be added to a run or a teacher cache that an earlier tt_ext began. "
-            "Start a new run, and build any cache anew in another folder."
-        )
     if world.is_main:
         files.remove(scratch)
-        data = _prepare(config, tokenizer, teacher, scratch, version, for_training)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training)
     world.barrier()
     if not world.is_main:
-        data = _prepare(config, tokenizer, teacher, scratch, version, for_training)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training)
     if len(set(world.gather(data.train.digest))) > 1:
         raise UserError(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
@@ -94,20 +82,17 @@ def _prepare(
     tokenizer: Tokenizer,
     teacher: TeacherRenderer,
     scratch: Path,
-    version: int,
     for_training: bool,
 ) -> Data:
     blocks = config.dataset_blocks
     if not blocks:
         raise UserError("dataset is an empty list. Give it at least one block.")
-    if version == 1:
-        tokenizer = jobs_v1.old_tokenizer(tokenizer)
 
     # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
     blocks, weights = zip(*map(_split_weight, blocks), strict=True)
     shares = mixing.shares_of(weights)
     datasets = [(_instantiate(block, tokenizer), block) for block in blocks]
-    jobs = [_job(dataset, block, tokenizer, teacher, version) for dataset, block in datasets]
+    jobs = [_job(dataset, block, tokenizer, teacher) for dataset, block in datasets]
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
     ]
@@ -117,7 +102,7 @@ def _prepare(
     # Tokens: every row is encoded once, into a cache on disk.
     train, held_out = load_corpus("Data", jobs, scratch), None
     if isinstance(config.val_data, str):
-        job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher, version)
+        job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher)
         held_out = load_corpus("Validation data", [job], scratch / "validation")
     elif config.val_data is not None:
         train, held_out = train.hold_out(config.val_data)
@@ -133,11 +118,11 @@ def _prepare(
             train, mix = mixing.mix(train, shares)
             notes += mixing.describe(mix)
 
-    # Packs. Labels version 1 packed each document on its own, and a resumed run needs the same packs.
+    # Packs.
     capacity = tokenizer.max_seq_len if packed else None
 
     def packs_of(corpus: Corpus, shuffle: bool = False) -> PackedDataset:
-        return PackedDataset(corpus, capacity, shuffle, version > 1, config.on_policy.max_new_tokens)
+        return PackedDataset(corpus, capacity, shuffle, config.on_policy.max_new_tokens)
 
     train_packs = packs_of(train, config.shuffle)
     validation_packs, validation_prompts, overlap = None, None, 0
@@ -155,7 +140,6 @@ def _prepare(
     summary: dict[str, Any] = counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
         "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
-        "labels_version": version,
         "documents": len(train),
         "tokens": int(train.lengths.sum()),
         # An off-policy run drops the rows with no answer.
@@ -170,32 +154,7 @@ def _prepare(
         "fill": float(train.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
     }
     _log_summary(summary, notes, capacity, train[0].origin)
-    return Data(train_packs, validation_packs, summary, version, held_out, validation_prompts)
-
-
-def _choose_labels_version(config: Config, of_run: int | None, of_cache: int | None) -> int:
-    version = of_run or of_cache or LABELS_VERSION
-    owner = "this run" if of_run else f"the teacher cache {config.teacher_cache}"
-    if version > LABELS_VERSION:
-        raise UserError(
-            f"The labels of {owner} are of version {version}; this tt_ext makes up to {LABELS_VERSION}. Upgrade tt_ext."
-        )
-    hint = "start a new run" if of_run else "build a new cache in another folder"
-    if version == 2:
-        logger.info(
-            f"Data: {owner} keeps labels version 2, which reads neither prompts with no answer nor a "
-            f"teacher_prompt column. To use those, {hint}."
-        )
-    if version == 1:
-        logger.warning(
-            f"{owner} was made with the old labels of tt_ext 0.1.0 (labels version {version}), and keeps them. "
-            f"They can lose reasoning, tool calls and columns. For the corrected labels, {hint}."
-        )
-    if of_cache is not None and (of_cache == 1) != (version == 1):
-        logger.warning(
-            f"this run has labels version {version} and its teacher cache {of_cache}, so the cache may lack samples."
-        )
-    return version
+    return Data(train_packs, validation_packs, summary, held_out, validation_prompts)
 
 
 def _split_weight(block: Component) -> tuple[Component, Any]:
@@ -216,26 +175,22 @@ def _instantiate(block: Component, tokenizer: Tokenizer) -> Any:
     return components.instantiate("dataset", block, tokenizer, **unpacked)
 
 
-def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer, version: int) -> Job:
+def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer) -> Job:
     if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, labels_version=version, teacher=teacher).job()
-    has_column = version >= 3 and "teacher_prompt" in dataset_columns(dataset)
+        return dataclasses.replace(dataset, teacher=teacher).job()
+    has_column = "teacher_prompt" in dataset_columns(dataset)
     if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
         raise UserError(
             f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
             f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
         )
-    return (jobs_v1.dataset_job if version == 1 else torchtune_datasets.dataset_job)(
-        dataset, block, tokenizer
-    )
+    return torchtune_datasets.dataset_job(dataset, block, tokenizer)
 
 
-def _validation_job(
-    source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer, version: int
-) -> Job:
+def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer) -> Job:
     """`val_data` is read with the options of the first training set, such as its columns."""
     base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
-    dataset = dataclasses.replace(base, source=source, split=None, labels_version=version, teacher=teacher)
+    dataset = dataclasses.replace(base, source=source, split=None, teacher=teacher)
     return dataset.job(VALIDATION_SPLITS)
 
 

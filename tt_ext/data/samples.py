@@ -9,11 +9,6 @@ import numpy as np
 
 IGNORE = -100
 
-# The version of the rules that turn rows into tokens and labels. Runs and teacher caches record it, and keep
-# the version that they began with. labels_v1/ has the rules of version 1. Version 2 drops rows with no answer,
-# and does not read a `teacher_prompt` column.
-LABELS_VERSION = 3
-
 # These limits bound memory, and are far above any real row: LONGEST_ROW is about four million tokens.
 LONGEST_ROW = 2**24  # characters
 LONGEST_CHAT = 2**22  # characters. A chat is tokenised in one call, at about 200 bytes per character.

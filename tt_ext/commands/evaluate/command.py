@@ -41,9 +41,7 @@ def evaluate(config: Config) -> None:
     folder, config = Path(config.output_dir).expanduser(), dataclasses.replace(config, compile=False)
     record = files.read_versioned(file, RUN_FORMAT_VERSION) if (file := folder / "run.json").is_file() else {}
     _check_is_held_out(config, record)
-    # A fraction of the rows is held out by position, so the data must be read as the run read it.
-    labels_version = record["data"].get("labels_version", 1) if record else None
-    recorded = Recorded(revisions=record.get("revisions"), labels_version=labels_version)
+    recorded = Recorded(revisions=record.get("revisions"))
     with join_world(config.device, config.hang_timeout_minutes) as world:
         run = build_run(config, world, EVALUATION, recorded)
         held_out, with_answers = run.data.held_out, run.data.validation

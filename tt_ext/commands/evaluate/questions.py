@@ -84,8 +84,8 @@ def _first_half(doc: Document) -> np.ndarray:
 
 
 def _references_in_rows(run: Run, origins: Mapping[str, Question]) -> dict[str, str]:
-    version, val_data = run.data.labels_version, run.config.val_data
-    if not origins or version == 1:
+    val_data = run.config.val_data
+    if not origins:
         return {}
     datasets = auto_datasets(run.config, run.tokenizer)
     if isinstance(val_data, str):  # It is read with the options of the first training set.
@@ -93,13 +93,12 @@ def _references_in_rows(run: Run, origins: Mapping[str, Question]) -> dict[str, 
         datasets = [dataclasses.replace(base, source=val_data, split=None)]
     references = {}
     for dataset in (each for each in datasets if each is not None):
-        dataset = dataclasses.replace(dataset, labels_version=version)
         job = dataset.job(VALIDATION_SPLITS) if isinstance(val_data, str) else dataset.job()
         for part in job.parts:
             for number, value in part.rows():
                 origin = f"{part.name}, row {number}"
                 if origin in origins and not isinstance(value, Note):
-                    parsed = layouts.parse(value, dataset.columns, version)
+                    parsed = layouts.parse(value, dataset.columns)
                     # A truncated chat may be asked an earlier question than the one that ends its row.
                     is_last = not origins[origin].is_truncated or _has_one_answer(parsed.sample)
                     if is_last and (reference := reference_of(parsed)) is not None:

@@ -18,7 +18,6 @@ from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import (
-    LABELS_VERSION,
     LONGEST_CHAT,
     BadRow,
     Chat,
@@ -69,14 +68,13 @@ class RowEncoder:
     columns: Mapping[str, str] | None
     train_on_input: bool
     teacher: TeacherRenderer
-    labels_version: int = LABELS_VERSION
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer)
 
     def __call__(self, row: Any) -> Encoded:
-        parsed = layouts.parse(row, self.columns, self.labels_version)
+        parsed = layouts.parse(row, self.columns)
         sample, findings = parsed.sample, parsed.findings
         if sample is None:
             return Encoded([], is_marked_bad=True)
@@ -90,7 +88,7 @@ class RowEncoder:
             encoded = self.teacher.add_to_text(encoded, sample, parsed.teacher_prompt)
         else:
             _check_length(sample)
-            is_text = parsed.is_text_pair or (parsed.is_text_prompt and self.labels_version >= 3)
+            is_text = parsed.is_text_pair or parsed.is_text_prompt
             encoded = self._encode_strings(sample, parsed) if is_text else self._encode_chat(sample, parsed)
             if self.train_on_input:
                 self.teacher.refuse(
@@ -132,7 +130,7 @@ class RowEncoder:
         answered = Encoded([], is_chat=True)
         if any(chat.trained):
             answered = self.teacher.add_to_chat(self._encoder.encode_chat(chat), chat, parsed.teacher_prompt)
-        if not chat.is_prompt or self.labels_version < 3:
+        if not chat.is_prompt:
             return answered
         try:
             asked = self.teacher.add_to_prompt(self._encoder.encode_prompt(chat), chat, parsed.teacher_prompt)

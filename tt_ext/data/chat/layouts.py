@@ -20,7 +20,7 @@ from tt_ext.data.chat.messages import (
     turns_of,
 )
 from tt_ext.data.io.json_rows import Cell, JsonText, from_json, nested
-from tt_ext.data.samples import LABELS_VERSION, BadRow, Chat, Document, from_token_ids
+from tt_ext.data.samples import BadRow, Chat, Document, from_token_ids
 from tt_ext.errors import UserError, suggest
 
 Row = Mapping[str, Any]
@@ -114,7 +114,7 @@ def is_prompt_header(cells: list[str]) -> bool:
     return any(is_header(cells, layout) for layout in _PROMPTS)
 
 
-def parse(value: Any, columns: Mapping[str, str] | None, labels_version: int = LABELS_VERSION) -> Parsed:
+def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     """With no `columns`, the layout is detected for each row, so one data set may mix layouts."""
     if isinstance(value, BadRow):
         raise value
@@ -123,18 +123,12 @@ def parse(value: Any, columns: Mapping[str, str] | None, labels_version: int = L
     if not isinstance(value, Mapping):
         raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
     row = normalise_keys(value)
-    reads_prompts = labels_version >= 3
-    if (
-        reads_prompts
-        and columns
-        and "prompt" in columns
-        and row.get(columns.get("completion", ""), "") is None
-    ):
+    if columns and "prompt" in columns and row.get(columns.get("completion", ""), "") is None:
         columns = {role: column for role, column in columns.items() if role != "completion"}
     for role, column in (columns or {}).items():
         if row.get(column) is None and role not in _OPTIONAL:
             raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
-    layout = dict(columns or _detect(row, reads_prompts))
+    layout = dict(columns or _detect(row))
     other_columns = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
     optional = _ALWAYS_DETECTED if columns else _OPTIONAL
     layout = {role: name for role in optional for name in _OPTIONAL[role] if name in other_columns} | layout
@@ -153,8 +147,7 @@ def parse(value: Any, columns: Mapping[str, str] | None, labels_version: int = L
         lists = (cells.pop("input_ids") or [], cells.pop("labels", None), row.get("attention_mask") or None)
         parsed = Parsed(from_token_ids(*(nested(each, "its token ids") for each in lists)), findings)
         read.add("attention_mask")
-    if reads_prompts:
-        parsed = _with_teacher_prompt_and_reference(parsed, cells)
+    parsed = _with_teacher_prompt_and_reference(parsed, cells)
     read -= {layout[role] for role in cells}
     # pandas writes its index as a column with no name.
     findings.unread_columns += [
@@ -175,12 +168,12 @@ def _with_teacher_prompt_and_reference(parsed: Parsed, cells: dict[str, Any]) ->
     return parsed
 
 
-def _detect(row: Row, reads_prompts: bool) -> dict[str, str]:
+def _detect(row: Row) -> dict[str, str]:
     # Beside `rejected`, a `messages` or `response` column is the prompt or one candidate, not the answer.
     layouts = [*_PREFERENCES, *_LAYOUTS] if not is_blank(row.get("rejected")) else _LAYOUTS
     present = [layout for layout in layouts if row.keys() >= set(layout.values())]
     complete = [layout for layout in present if all(row[name] is not None for name in layout.values())]
-    if reads_prompts and all(is_blank(row[name]) for layout in complete for name in layout.values()):
+    if all(is_blank(row[name]) for layout in complete for name in layout.values()):
         complete += [layout for layout in _PROMPTS if row.get(layout["prompt"]) is not None]
     if complete:
         # A table that mixes layouts has empty cells under the columns of the others.

@@ -16,7 +16,7 @@ import pyarrow.parquet
 from tt_ext.data.io.arrow_rows import arrow_rows
 from tt_ext.data.io.json_rows import TOO_DEEP, Cell, JsonText, from_json, wrapped_rows
 from tt_ext.data.io.spreadsheets import open_sheets
-from tt_ext.data.samples import LABELS_VERSION, LONGEST_ROW, TOO_LONG, BadRow
+from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.text_files import (
     COMPRESSED_SUFFIXES,
@@ -50,7 +50,6 @@ class ReadOptions:
     is_header: Callable[[list[str]], bool]
     encoding: str | None = None  # detected unless set
     splits: Sequence[str] = ("train",)  # of a source that has several, the first of these is read
-    labels_version: int = LABELS_VERSION
     # A lone "Question" may be a title, so such a header counts only where `is_header` finds none.
     is_prompt_header: Callable[[list[str]], bool] = lambda cells: False
 
@@ -72,7 +71,7 @@ def read_rows(path: Path, options: ReadOptions) -> Rows:
             yield from _BINARY_READERS[kind](path, options)
             return
         encoding = options.encoding or detect_encoding(path, hint)
-        keeps_line_ends = _TEXT_READERS[kind] is _table and options.labels_version > 1
+        keeps_line_ends = _TEXT_READERS[kind] is _table
         with open_text(path, encoding, "" if keeps_line_ends else None) as file:
             yield from _TEXT_READERS[kind](path, file, options)
     except UnicodeError as error:
@@ -97,7 +96,7 @@ def _text(path: Path, file: TextIO, _options: ReadOptions) -> Rows:
 
 def _json(path: Path, file: TextIO, options: ReadOptions) -> Rows:
     """Reads an array, JSON lines or an object that wraps rows. The content decides, as suffixes are often wrong."""
-    whole = _only_object(file) if options.labels_version > 1 else None
+    whole = _only_object(file)
     if whole and (found := wrapped_rows(whole, options.is_header, options.is_prompt_header, options.splits)):
         rows, others = found
         notes = [(0, Note(f"the list {key!r} in {path} is not read.")) for key in others]
@@ -168,7 +167,7 @@ def _table(path: Path, file: TextIO, options: ReadOptions) -> Rows:
     lines = (line.replace(line_end, "\n") for line in lines)
     hint = f"Put quotes around text that holds {delimiter!r} or a line break"
     # A header such as "question, answer" shows that the space belongs to the separator.
-    is_spaced = options.labels_version > 1 and len(header) > 1 and all(name[:1] == " " for name in header[1:])
+    is_spaced = len(header) > 1 and all(name[:1] == " " for name in header[1:])
     records = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     return _under_header(path, header, above, records, hint, options)
 
@@ -209,8 +208,7 @@ def _under_header(
         raise UserError(f"{path}, row {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     while header and not header[-1].strip():
         header.pop()
-    as_value = Cell if options.labels_version > 1 else lambda cell: cell or None
-    repeated = [name.lstrip() for name in header] if options.labels_version > 1 else header
+    repeated = [name.lstrip() for name in header]
     number = above + 1
     try:
         for number, cells in enumerate(records, above + 2):
@@ -219,7 +217,7 @@ def _under_header(
             if len(cells) < len(header) or any(cells[len(header) :]):
                 yield number, BadRow(f"it has {len(cells)} cells under {len(header)} columns. {hint}")
             else:
-                yield number, {name: as_value(cell) for name, cell in zip(header, cells, strict=False)}
+                yield number, {name: Cell(cell) for name, cell in zip(header, cells, strict=False)}
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1}: {error}. Check its quotes.") from error
 
@@ -238,13 +236,9 @@ def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list
     return next(known, candidates[0] if candidates else (0, ",", []))
 
 
-def _parquet(path: Path, options: ReadOptions) -> Rows:
+def _parquet(path: Path, _options: ReadOptions) -> Rows:
     with open_bytes(path) as stream, pyarrow.parquet.ParquetFile(stream) as file:
-        batches = file.iter_batches(256)
-        if options.labels_version == 1:
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-        else:
-            yield from enumerate(arrow_rows(batches), 1)
+        yield from enumerate(arrow_rows(file.iter_batches(256)), 1)
 
 
 def _arrow(path: Path, _options: ReadOptions) -> Rows:

@@ -1,6 +1,6 @@
 """What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,15 +11,13 @@ import xxhash
 
 from tt_ext.compat.tune import arrow_fingerprint
 from tt_ext.data.io.arrow_rows import arrow_rows
+from tt_ext.data.io.folders import choose_files
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.utils.hub import looks_like_hub_id
 
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
-
-# Takes a folder and split names. Returns the files to read, and why each other file is left out.
-FileChooser = Callable[[Path, Sequence[str]], tuple[list[Path], dict[str, str]]]
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,7 @@ class Part:
     rows: Callable[[], Rows]
 
 
-def find_parts(
-    source: str, subset: str | None, options: ReadOptions, choose_files: FileChooser
-) -> tuple[list[Part], dict[str, str]]:
+def find_parts(source: str, subset: str | None, options: ReadOptions) -> tuple[list[Part], dict[str, str]]:
     """Returns the parts to read and, for a folder, why each other file is left out."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -79,6 +75,4 @@ def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> P
     files = [Path(file["filename"]).stat() for file in table.cache_files]
     # A saved fingerprint does not change if the files are replaced, so add their sizes and times.
     fingerprint = str([arrow_fingerprint(table), *((file.st_size, file.st_mtime_ns) for file in files)])
-    if options.labels_version == 1:
-        return Part(source, fingerprint, lambda: enumerate(table, 1))
     return Part(source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1))

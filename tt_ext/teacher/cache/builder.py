@@ -66,7 +66,6 @@ class CacheBuilder:
         corpus: Corpus,
         num_real_tokens: int,
         world: World,
-        labels_version: int,
     ) -> None:
         """`teacher` runs here or on a server. `corpus` has the documents as the teacher sees them."""
         self.config, self.corpus, self.world, self.profile = config, corpus, world, teacher.profile
@@ -75,7 +74,6 @@ class CacheBuilder:
         assert source is not None
         self.dtype = source.dtype
         self.folder = Path(str(config.teacher_cache)).expanduser()
-        self.labels_version = labels_version
         self.keys = keys_of(corpus)
         self._by_key = dict(zip(self.keys.tolist(), itertools.count()))  # Equal samples are stored once.
         self.top_k: dict[str, Any] | None = None
@@ -195,7 +193,6 @@ class CacheBuilder:
             return  # The record stays as it is, so that a finished cache is usable whenever this process dies.
         record = {
             "format_version": FORMAT_VERSION,
-            "labels_version": self.labels_version,
             "complete": False,
             "teacher": teacher,
             "profile": profile.to_json(),

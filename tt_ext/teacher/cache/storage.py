@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tt_ext.config.schema import Config
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
 from tt_ext.teacher.interface import TeacherUnavailable
@@ -25,14 +24,6 @@ REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps wh
 class Damaged(TeacherUnavailable):
     def __init__(self, file: Path, cause: str) -> None:
         super().__init__(f"The teacher cache is damaged: {file}: {cause}.\n{REBUILD}")
-
-
-def stored_labels_version(config: Config) -> int | None:
-    """None if there is no cache yet. Format 1 did not record it, and knew only labels version 1."""
-    if config.teacher_cache is None:
-        return None
-    file = Path(config.teacher_cache).expanduser() / "cache.json"
-    return files.read_versioned(file, FORMAT_VERSION).get("labels_version", 1) if file.is_file() else None
 
 
 def key_of(doc: Document) -> int:

@@ -26,7 +26,6 @@ from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.build import build_teacher
-from tt_ext.teacher.cache.storage import stored_labels_version
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.teacher.vocabulary import VocabMatch
@@ -187,14 +186,12 @@ class Preflight:
         self.memory_plan = plan_memory(self.config, self.world)
 
     def _check_data(self) -> None:
-        versions = self.recorded.labels_version, stored_labels_version(self.config)
         aligned = self.teacher if isinstance(self.teacher, AlignedTeacher) else None
         self.data = data = prepare_data(
             self.config,
             self.tokenizer,
             self.scratch,
             self.world,
-            *versions,
             teacher_tokenizer=aligned.tokenizer if aligned else None,
             teacher_max_positions=self.teacher.profile.max_positions,
             for_training=self.purpose.uses_training_data,

@@ -76,7 +76,6 @@ class Recorded:
 
     seed: int | None = None
     revisions: dict[str, str] | None = None
-    labels_version: int | None = None
     train_token_ids: list[int] | None = None
     shared_vocab_size: int | None = None  # for a replay, which has no tokenizer to find it with
     injected_into: list[str] | None = None  # for a replay: the documents that `guard.inject` poisoned
@@ -93,7 +92,6 @@ class Recorded:
         return cls(
             seed=run["seed"],
             revisions=run.get("revisions"),
-            labels_version=run.get("labels_version", 1),
             train_token_ids=run.get("train_token_ids", []),
             attention=run.get("attention"),
             gpu=run.get("gpu", "CPU"),
