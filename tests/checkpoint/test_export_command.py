@@ -36,7 +36,7 @@ def test_any_checkpoint_becomes_the_model_that_a_run_ending_there_exports(run, t
 
 def assert_exports_final(output, target):
     main(["export", str(output.folder), "--to", str(target)])
-    for file in (output.folder / "final").iterdir():
+    for file in (output.folder / "final").glob("[!.]*"):
         assert (target / file.name).read_bytes() == file.read_bytes(), file.name
 
 

@@ -16,10 +16,11 @@ from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils import files
+from tt_ext.utils import files, ownership
 from tt_ext.utils.logging import logger
 
 FORMAT_VERSION = 2
+_OWN_FILES = re.compile(r"state\.json|checksums\.json|\.metadata|__\d+_\d+\.distcp")
 
 
 class Checkpoints:
@@ -65,13 +66,13 @@ class Checkpoints:
     def set_aside(self, step: int, cause: str) -> None:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted, and nothing is deleted."""
         source = self.path(step)
-        target = source.with_name(f"damaged_{source.name}")
+        target = self.world.on_main(lambda: ownership.unused_name(source.with_name(f"damaged_{source.name}")))
         logger.warning(
             f"the checkpoint {source} is damaged ({cause}), so it is passed over and renamed {target.name}."
         )
         if self.world.is_main:
             with files.writing(target, "Check the folder's permissions."):
-                files.remove(target)
+                files.check_claim(source)
                 source.rename(target)
         self.world.barrier()
 
@@ -95,6 +96,12 @@ class Checkpoints:
             raise UserError(
                 f"Cannot load {folder}: {cause_of(error)}.\nDelete that folder to resume from the one before."
             ) from error
+
+
+def remove_checkpoint(folder: Path) -> None:
+    others = [name for name in ownership.files_in(folder) if not _OWN_FILES.fullmatch(name)]
+    if kept := files.remove(folder, others):
+        logger.info(f"The checkpoint {folder} is no longer kept. What you had put there is now in {kept}.")
 
 
 def _init_optimizer_state(

@@ -6,24 +6,15 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
-import xxhash
-
 from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.errors import first_line
+from tt_ext.utils.ownership import checksum
 
 CHECKSUMS_FILE = "checksums.json"
-_BLOCK = 1 << 24
 
 
 def checksums_of(files: Iterable[Path]) -> dict[str, str]:
-    found = {}
-    for file in files:
-        digest = xxhash.xxh3_128()
-        with file.open("rb") as stream:
-            while block := stream.read(_BLOCK):
-                digest.update(block)
-        found[file.name] = digest.hexdigest()
-    return found
+    return {file.name: checksum(file) for file in files}
 
 
 def find_damage(folder: Path, rank: int, world_size: int) -> str | None:
@@ -41,7 +32,7 @@ def find_damage(folder: Path, rank: int, world_size: int) -> str | None:
 def _check_files(folder: Path, rank: int, world_size: int) -> str | None:
     stored = json.loads((folder / CHECKSUMS_FILE).read_bytes())
     for name in sorted({"state.json", ".metadata", *stored})[rank::world_size]:
-        if checksums_of([folder / name])[name] != stored.get(name):
+        if checksum(folder / name) != stored.get(name):
             return f"the checksum of {name} is wrong"
     return None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tt_ext.checkpoint.folder import Checkpoints
+from tt_ext.checkpoint.folder import Checkpoints, remove_checkpoint
 from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.checkpoint.writer import CheckpointWriter, SaveFailed
 from tt_ext.data.loader import Cursor
@@ -134,8 +134,13 @@ class TrainState:
             checkpoints.path(step) for step in checkpoints.steps() if step > target and step not in keep
         ]
         if abandoned:
-            for folder in [*checkpoints.folder.glob("diverged_step_*"), *abandoned[:-1]]:
-                files.remove(folder)
+            files.check_claim(checkpoints.folder)
+            earlier = checkpoints.folder.glob("diverged_step_*")
+            for folder in [
+                *(x for x in earlier if x.name.rpartition("_step_")[2].isdigit()),
+                *abandoned[:-1],
+            ]:
+                remove_checkpoint(folder)
             abandoned[-1].rename(abandoned[-1].with_name(f"diverged_{abandoned[-1].name}"))
 
 

@@ -1,5 +1,6 @@
 """Writes checkpoints on a background thread, so that training waits only for a copy to host memory."""
 
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Collection
@@ -13,14 +14,23 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
-from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints, cause_of, tensors_to_store
+from tt_ext.checkpoint.folder import (
+    FORMAT_VERSION,
+    Checkpoints,
+    cause_of,
+    remove_checkpoint,
+    tensors_to_store,
+)
 from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
 from tt_ext.distributed import shards
 from tt_ext.distributed.world import gloo_group
 from tt_ext.utils import files
+from tt_ext.utils.ownership import FolderLost
 from tt_ext.utils.tensors import is_finite
 
 T = TypeVar("T")
+
+_LEFTOVER = re.compile(r"\.(diverged_)?step_\d+\.(partial|removed)")  # of a process that was killed
 
 
 class SaveFailed(Exception):
@@ -71,6 +81,7 @@ class CheckpointWriter:
             by_rank = self._on_all(lambda: checksums_of(draft.glob(f"__{world.rank}_*.distcp")))
             self._on_all(lambda: world.is_main and self._publish(target, record, by_rank, keep))
         except (OSError, CheckpointException) as error:
+            files.check_claim(target)
             if world.is_main:
                 shutil.rmtree(draft, ignore_errors=True)
             raise SaveFailed(f"Cannot write {target}: {cause_of(error)}. Free some space.") from error
@@ -79,19 +90,21 @@ class CheckpointWriter:
 
     def _on_all(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. A disk error on one rank is raised on all, so that none is left waiting."""
-        result: T | OSError
+        result: T | OSError | FolderLost
         try:
             result = work()
-        except OSError as error:
+        except (OSError, FolderLost) as error:
             result = error
         results: list[Any] = self.world.gather(result)
-        if failure := next((found for found in results if isinstance(found, OSError)), None):
+        if failure := next((found for found in results if isinstance(found, Exception)), None):
             raise failure
         return results
 
     def _start_draft(self, target: Path) -> bool:
-        for leftover in target.parent.glob(".step_*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        files.check_claim(target)
+        for leftover in target.parent.glob(".*step_*"):
+            if _LEFTOVER.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
         return files.start_draft(target).is_dir()
 
     def _publish(
@@ -103,9 +116,10 @@ class CheckpointWriter:
         files.write_json(
             draft / CHECKSUMS_FILE, checksums | {k: v for found in by_rank for k, v in found.items()}
         )
+        remove_checkpoint(target)
         files.publish(target)
         protected = {*keep, checkpoints.last_good_step()}
         for step in checkpoints.steps()[: -self.keep_last] if self.keep_last else ():
             if step not in protected:
-                files.remove(checkpoints.path(step))
+                remove_checkpoint(checkpoints.path(step))
         return True

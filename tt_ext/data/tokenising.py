@@ -64,7 +64,7 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
             if not store.is_intact(folder):  # Another rank may have built it while this one waited.
                 if folder.exists():
                     logger.warning(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
-                with atomic_folder(folder, hint) as draft:
+                with atomic_folder(folder, hint, disposable=True) as draft:
                     store.write_store(draft, [part.name for part in job.parts], _chunks(job))
     return TokenStore(folder)
 

@@ -45,6 +45,7 @@ class MetricsFile:
     def truncate(self, step: int) -> list[Line]:
         """Keeps the lines up to and including a step. Damaged lines move to a file of their own."""
         lines, damaged = self._parse()
+        files.check_claim(self.path)
         kept = [line for line in lines + self._unwritten if line["step"] <= step]
         with files.writing(self.path, "Free some space, then add resume_from_checkpoint=True."):
             if damaged:
@@ -78,6 +79,7 @@ class MetricsFile:
     def _flush(self) -> None:
         if not self._unwritten:
             return
+        files.check_claim(self.path)
         is_retry = self._intact_size is not None
         try:
             if self._intact_size is None:

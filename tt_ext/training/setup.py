@@ -101,7 +101,7 @@ def build_run(
     # The temporary folder can be deleted after the checks, since memory-mapped files stay readable.
     with nullcontext(scratch) if scratch else tempfile.TemporaryDirectory() as folder:
         checked = Preflight(
-            config, world, gpu or gpu_info(world.device), purpose, recorded, Path(folder) / ".tokens"
+            config, world, gpu or gpu_info(world.device), purpose, recorded, Path(folder) / ".tt_ext_tokens"
         )
         for finding in checked.run():
             report(finding)

@@ -1,4 +1,7 @@
-"""Atomic writes: after a kill or a full disk, a file or folder is either complete or absent."""
+"""Atomic writes: after a kill or a full disk, a file or folder is either complete or absent.
+
+Nothing here writes to a folder that this process has lost, or deletes a file that the user put into one of ours.
+"""
 
 import errno
 import fcntl
@@ -6,13 +9,18 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
 from tt_ext.errors import UserError, first_line
+from tt_ext.utils import ownership
+from tt_ext.utils.logging import logger
+from tt_ext.utils.ownership import check_claim as check_claim
+
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".gguf", ".bin", ".pt", ".pth", ".onnx")
 
 
 def cache_root() -> Path:
@@ -50,12 +58,23 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    check_claim(path)
     draft = draft_of(path)
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def add_file(folder: Path, name: str, text: str) -> None:
+    """Adds a file to a folder that `atomic_folder` has just written, beside any that the user has of that name."""
+    path = folder / name
+    if not (path.is_file() and path.read_bytes() == text.encode(errors="backslashreplace")):
+        if os.path.lexists(path):
+            path = ownership.unused_name(path.with_stem(f"{path.stem}.new"))
+        write_text(path, text)
+    ownership.add_to_manifest(folder, [path.name], ownership.read_manifest(folder))
 
 
 def copy_matching(source: Path, patterns: Iterable[str], target: Path) -> None:
@@ -69,29 +88,80 @@ def draft_of(target: Path) -> Path:
 
 
 def start_draft(target: Path) -> Path:
+    check_claim(target)
     draft = draft_of(target)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     return draft
 
 
+def _remove_draft(target: Path) -> None:
+    check_claim(target)  # In a lost folder, a draft of this name is the new owner's.
+    shutil.rmtree(draft_of(target), ignore_errors=True)
+
+
 def publish(target: Path) -> None:
-    """Flushes the draft folder to disk, then renames it to `target`."""
-    draft = draft_of(target)
-    for path in [*draft.rglob("*"), draft]:
-        sync(path)
-    remove(target)
-    draft.rename(target)
+    """Flushes the draft folder to disk, then renames it to `target`, which must not exist."""
+    _finish_draft(target)
+    draft_of(target).rename(target)
     sync(target.parent)
 
 
-def remove(folder: Path) -> None:
-    """Renames the folder before deleting it, so that a kill cannot leave it half deleted under its real name."""
+def _finish_draft(target: Path) -> None:
+    check_claim(target)
+    draft = draft_of(target)
+    # safetensors makes its files private. The folder's own mode shows what the umask allows.
+    mode = draft.stat().st_mode & 0o666
+    for path in [*draft.rglob("*"), draft]:
+        if path.is_file():
+            with suppress(OSError):  # Some mounts have fixed modes.
+                path.chmod(mode)
+        sync(path)
+
+
+def remove(folder: Path, users_files: Iterable[str] = ()) -> Path | None:
+    """Deletes a folder, except for `users_files`. Returns the new folder beside it that holds those, if any."""
+    check_claim(folder)
+    kept, names = ownership.unused_name(folder.with_name(f"kept_from_{folder.name}")), list(users_files)
+    if folder.is_symlink():  # The user made it, and what it points to is theirs.
+        return folder.rename(kept)
+    ownership.move_files(names, folder, kept)
+    # Renamed first, so that a kill cannot leave it half deleted under its real name.
     renamed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(renamed, ignore_errors=True)
     if folder.exists():
         folder.rename(renamed)
         shutil.rmtree(renamed, ignore_errors=True)
+    return kept if names else None
+
+
+def _replace_keeping_users_files(target: Path) -> None:
+    """Puts the draft in place. Each file that the user added or edited stays in `target`, or moves beside it."""
+    draft = draft_of(target)
+    old, new = (
+        ownership.read_manifest(target),
+        ownership.add_to_manifest(draft, ownership.files_in(draft), {}),
+    )
+    theirs = [] if target.is_symlink() else ownership.users_files(target, old, new)
+    has_same_weights = all(old.get(name) == new[name] for name in new if name.endswith(_WEIGHT_SUFFIXES))
+
+    def stays(name: str) -> bool:
+        if name.endswith(_WEIGHT_SUFFIXES):  # Converted from earlier weights, it would pass for the new ones.
+            return has_same_weights and name not in new
+        return name not in new or old.get(name) == new[name]  # An edit stays if our version has not changed.
+
+    _finish_draft(target)
+    kept = remove(target, theirs)
+    draft.rename(target)
+    if kept is not None:
+        if staying := list(filter(stays, theirs)):
+            ownership.move_files(staying, kept, target)
+            logger.info(f"Left as they were in {target}: {', '.join(staying)}.")
+        if kept.is_symlink() or ownership.files_in(kept):
+            logger.info(f"What else {target} held, and may be yours, is now in {kept}.")
+        else:
+            shutil.rmtree(kept)
+    sync(target.parent)
 
 
 @contextmanager
@@ -100,20 +170,28 @@ def writing(target: Path, hint: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft_of(target), ignore_errors=True)
+        _remove_draft(target)
         raise UserError(f"Cannot write {target}: {first_line(error)}.\n{hint}") from error
 
 
 @contextmanager
-def atomic_folder(target: Path, hint: str) -> Iterator[Path]:
+def atomic_folder(target: Path, hint: str, disposable: bool = False) -> Iterator[Path]:
+    """Yields a draft that then replaces `target`, with a manifest of its files.
+
+    A `disposable` folder is one that users never open, such as a token cache. It is replaced whole.
+    """
     with writing(target, hint):
         draft = start_draft(target)
         try:
             yield draft
         except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
+            _remove_draft(target)
             raise
-        publish(target)
+        if disposable:
+            remove(target)
+            publish(target)
+        else:
+            _replace_keeping_users_files(target)
 
 
 @contextmanager

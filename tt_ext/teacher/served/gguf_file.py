@@ -85,7 +85,7 @@ class GgufCheckpoint:
         if not folder.is_dir():
             with files.writing(folder, _CACHE_HINT), files.locked(folder.with_suffix(".lock")):
                 if not folder.is_dir():  # Another rank may have written it while this one waited.
-                    with files.atomic_folder(folder, _CACHE_HINT) as draft:
+                    with files.atomic_folder(folder, _CACHE_HINT, disposable=True) as draft:
                         self._write_tokenizer(draft)
         return folder
 
