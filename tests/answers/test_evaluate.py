@@ -12,7 +12,6 @@ from tt_ext.cli import main
 from tt_ext.commands.drill.toys import TOKENS, write_toy
 from tt_ext.commands.evaluate.answers import wilson_interval
 from tt_ext.commands.evaluate.command import evaluate
-from tt_ext.commands.generate.matching import AnswerPattern
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 
@@ -131,20 +130,6 @@ def test_a_bad_pattern_is_refused_before_anything_loads(tmp_path):
         evaluate(load_config(CONFIG, [f"output_dir={tmp_path}", "answer_pattern=(a"]))
 
 
-@pytest.mark.parametrize(
-    ("pattern", "text", "expected"),
-    [
-        (r"-?\d+", "3 less 5 is -2.", "-2"),
-        (r"#### (.*)|boxed\{(.*?)\}", "#### 1\nboxed{ 2 }", "2"),
-        (r"\d*", "12 cats", "12"),
-        (r"\d+", "<think>12</think>None.", None),
-        (r"\d+", "<think>Is it 12", None),
-    ],
-)
-def test_the_last_match_is_the_answer(pattern, text, expected):
-    assert AnswerPattern(pattern).extract(text) == expected
-
-
 def test_wilson_intervals():
     assert wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
     assert wilson_interval(0, 20) == pytest.approx([0, 0.1611], abs=1e-4)
@@ -152,7 +137,7 @@ def test_wilson_intervals():
 
 def test_a_stored_evaluation_of_version_2_opens(tmp_path):
     formats = Path(__file__).parents[1] / "formats"
-    folder = shutil.copytree(formats / "v3/run", tmp_path / "run")
+    folder = shutil.copytree(formats / "v4/run", tmp_path / "run")
     shutil.copyfile(formats / "evaluation_v2/evaluation.json", folder / "evaluation.json")
     main(["report", str(folder)])
     page = (folder / "report.html").read_text()

@@ -2,9 +2,10 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas
 import pytest
 from support.answers import MAX_NEW_TOKENS, greedy, scripted
-from support.runs import CONFIG, chat, demo_chats, edit_json, read_lines
+from support.runs import CONFIG, chat, demo_chats, edit_json, read_lines, write_lines
 from support.templates import TOOLS, answer, system, template_text, user
 
 from tt_ext.commands.drill.toys import write_toy
@@ -117,6 +118,37 @@ def test_only_right_answers_are_kept_and_the_filter_can_change(run, answered, ca
     assert "1 of 3 answers are left out as wrong" in said
     (run.root / "answers.jsonl").unlink()
     assert answered(rows, *settings, KEEP) == [chat("A?", "3 and 9: 12"), chat("C?", "3")]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_numeric_references_match_from_any_kind_of_file(run, answered, kind):
+    texts = ["So 27.", "It is 0.1", "0.0000001", "10,000,000,000,000,000,000,000", "Not 27.5 but 27"]
+    table = pandas.DataFrame({"prompt": list("ABCDE"), "reference": [27.0, 0.1, 1e-7, 1e22, 27.5]})
+    file = run.root / f"numbers.{kind}"
+    if kind == "parquet":
+        table.to_parquet(file)
+    elif kind == "csv":
+        table.to_csv(file, index=False)
+    else:
+        write_lines(file, table.to_dict("records"))
+    with scripted(run.toys.teacher, [text + END for text in texts]):
+        written = answered([], f"data={file}", "generate.only_correct=True", r"answer_pattern=\d+")
+    assert written == [chat(*pair) for pair in zip("ABCD", texts, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("template", "opening"), [("qwen3", "<think>\n"), ("qwen3_thinking_2507", ""), ("qwen2_5", "<think>")]
+)
+def test_reasoning_that_never_ends_is_left_out_and_counted(run, answered, capsys, template, opening):
+    mention = "A <think> tag has 7."
+    texts = [f"{opening}It is 7.{END}", f"{opening}It is 7, or", f"{opening}Hm.\n</think>\n\n{mention}{END}"]
+    settings = with_template(run, "teacher", template), KEEP, r"answer_pattern=\d+"
+    with scripted(run.toys.teacher, texts):
+        (row,) = answered([chat(question, "7") for question in "ABC"], *settings)
+    assert row["messages"][-1]["content"].endswith(mention)
+    said = capsys.readouterr().out
+    assert "2 of 3 answers are left out as reasoning with no answer" in said
+    assert "Exact match: 33.3%" in said
 
 
 def test_reasoning_tools_and_template_arguments_train_as_written(run, answered):

@@ -1,5 +1,6 @@
 """An answer that a template renders must parse back to itself, for every template that TRL ships."""
 
+import json
 import re
 
 import numpy as np
@@ -93,3 +94,45 @@ def test_a_declared_response_template_parses_other_calls(tmp_path):
     add_response_schema(tokenizer.hf)
     given = answer("", call(city="A", days=3))
     assert ResponseParser(tokenizer).parse(*rendered(tokenizer, given), TOOLS) == (given, False, False)
+
+
+STRING, NULL = {"type": "string"}, {"type": "null"}
+TYPED = [
+    ({"anyOf": [STRING, NULL]}, "12345"),
+    ({"anyOf": [STRING, NULL]}, None),
+    ({"anyOf": [{"type": "integer"}, NULL]}, 12),
+    ({"oneOf": [{"type": "integer"}, STRING]}, "02134"),
+    ({"oneOf": [{"type": "array"}, STRING]}, ["a", 1]),
+    ({"allOf": [{"$ref": "#/$defs/Code"}]}, "1.50"),
+    ({"$ref": "#/$defs/Cycle"}, "7"),
+    ({"type": ["string", "null"]}, "true"),
+    ({"type": ["boolean", "null"]}, True),
+    ({"type": "number"}, 1.5),
+    ({"type": "object"}, {"a": "1"}),
+    ({"type": "str, optional"}, "12"),
+    ({"type": "List[str]"}, ["12"]),
+    (STRING, "null"),
+    (STRING, '{"a": 1}'),
+    ({"enum": ["1", "2"]}, "1"),
+    ({"enum": ["all", 1]}, 1),
+    ({"const": "7"}, "7"),
+]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm4moe"])
+def test_tagged_arguments_get_the_types_of_their_schema(name, tmp_path):
+    tokenizer = toy_for(template_text(name), tmp_path)
+    definitions = {"Code": STRING, "Cycle": {"anyOf": [{"$ref": "#/$defs/Cycle"}, STRING]}}
+    schemas = {f"key_{n}": schema for n, (schema, _) in enumerate(TYPED)}
+    tools = [{"name": "weather", "parameters": {"properties": schemas, "$defs": definitions}}]
+    given = answer("", call(**{key: value for key, (_, value) in zip(schemas, TYPED, strict=True)}))
+    parsed = ResponseParser(tokenizer).parse(*rendered(tokenizer, given), tools).message
+    assert json.dumps(parsed) == json.dumps(given)  # In Python, True equals 1.
+
+
+def test_a_declared_response_template_follows_the_schema_too(tmp_path):
+    tokenizer = toy_for(template_text("gemma4"), tmp_path)
+    add_response_schema(tokenizer.hf)
+    tools = [{"name": "weather", "parameters": {"properties": {"city": {"anyOf": [STRING, NULL]}}}}]
+    given = answer("", call(city="12345"))
+    assert ResponseParser(tokenizer).parse(*rendered(tokenizer, given), tools).message == given

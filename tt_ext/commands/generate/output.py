@@ -8,10 +8,9 @@ from pathlib import Path
 
 from tt_ext.commands.generate.journal import DISK_HINT, Entry, Journal
 from tt_ext.commands.generate.matching import AnswerPattern
-from tt_ext.commands.generate.responses import trains_reasoning_field
+from tt_ext.commands.generate.responses import trains_reasoning_field, without_inline_reasoning
 from tt_ext.config import components
 from tt_ext.config.schema import Config
-from tt_ext.data.chat.messages import is_empty
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.errors import UserError, first_line
@@ -78,8 +77,10 @@ def _reason_to_leave_out(config: Config, entry: Entry, is_right: bool) -> str | 
         return _UNFINISHED
     if entry.has_unreadable_call:
         return "tool calls that cannot be parsed"
-    if is_empty(entry.answer):
-        return "empty"
+    content = entry.answer["content"]
+    if not (entry.answer.get("tool_calls") or without_inline_reasoning(content).strip()):
+        has_reasoning = content.strip() or "reasoning_content" in entry.answer
+        return "reasoning with no answer after it" if has_reasoning else "empty"
     if config.generate.only_correct and not is_right:
         return "wrong by answer_pattern"
     return None

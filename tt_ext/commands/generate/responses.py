@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tt_ext.commands.generate.tool_calls import UnreadableCall, probe_completion, split_calls
+from tt_ext.commands.generate.tool_schemas import with_plain_types
 from tt_ext.data.chat import reasoning
 from tt_ext.data.chat.template import (
     ANSWER,
@@ -57,7 +58,7 @@ class ResponseParser:
             try:
                 text, calls = split_calls(template, text, tools) if tools else (text, [])
             except UnreadableCall:
-                calls = self._declared_calls(prompt, completion)
+                calls = self._declared_calls(prompt, completion, tools or [])
                 text, is_unreadable = "" if calls else text, not calls
             text = _without_wrapping(template, text)
         has_special = bool(self._special.search(thought + text))
@@ -68,14 +69,17 @@ class ResponseParser:
             message["tool_calls"] = calls
         return Response(message, is_unreadable, has_special)
 
-    def _declared_calls(self, prompt: Sequence[int], completion: Completion) -> list[dict[str, Any]]:
+    def _declared_calls(
+        self, prompt: Sequence[int], completion: Completion, tools: list[Any]
+    ) -> list[dict[str, Any]]:
         """By transformers, for a checkpoint that declares a `response_template`."""
         assert isinstance(self._tokenizer, HFTokenizer)
         hf = self._tokenizer.hf
         if getattr(hf, "response_template", None) is None:
             return []
         try:
-            parsed = hf.parse_response(completion.tokens, prefix=[int(token) for token in prompt])
+            prefix = [int(token) for token in prompt]
+            parsed = hf.parse_response(completion.tokens, prefix=prefix, tools=with_plain_types(tools))
         except (ValueError, LookupError):
             return []
         return parsed.get("tool_calls") or []
@@ -85,15 +89,30 @@ def _split_reasoning(template: ChatTemplate, prefill: reasoning.Prefill, text: s
     """The reasoning, and what follows it. A block that never ends is all reasoning."""
     if prefill.is_closed:
         return "", text
-    tags = reasoning.tags_of(template) or _probed_tags(template)
+    # As control tokens, the tags would be removed from the text, and the reasoning would pass for the answer.
+    in_vocabulary = reasoning.THINK if reasoning.THINK.start in template.control_tokens else None
+    tags = reasoning.tags_of(template) or _probed_tags(template) or in_vocabulary
     if tags is None:
         return "", text
+    if reasoning.tags_of(template) is None and not text.lstrip().startswith(tags.start):
+        return "", text  # Probed tags end with a control token that ends other messages too.
+    lacks_start = prefill.is_open and not text.lstrip().startswith(tags.start)
+    return _split_block(tags, tags.start + text if lacks_start else text)
+
+
+def _split_block(tags: reasoning.Tags, text: str) -> tuple[str, str]:
+    """Only a text's beginning can be reasoning. Tags that come later are mentioned, and stay in the text."""
     thought, end, rest = text.partition(tags.end)
-    has_start = prefill.is_open or thought.lstrip().startswith(tags.start)
-    # Some models leave the start tag out. An answer that holds it later on only mentions the tags.
-    if has_start or (end and tags.start not in thought and reasoning.tags_of(template)):
+    # Some models leave the start tag out. They do not write the end tag as a word of a sentence.
+    ends_block = end and tags.start not in thought and not thought.endswith(tuple(" `'\"("))
+    if ends_block or thought.lstrip().startswith(tags.start):
         return thought.lstrip().removeprefix(tags.start), rest.lstrip("\n")
     return "", text
+
+
+def without_inline_reasoning(text: str) -> str:
+    """A model whose template knows no reasoning may still write a block, and may never close it."""
+    return _split_block(reasoning.THINK, text)[1]
 
 
 @cached_probe

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tt_ext.commands.generate.tool_schemas import Parameters
 from tt_ext.data.chat.template import (
     PROBE_ANSWER,
     PROBE_QUESTION,
@@ -85,7 +86,9 @@ def split_calls(template: ChatTemplate, text: str, tools: list[Any]) -> tuple[st
             arguments, parsed_to = _json_arguments(text, match.end())
         else:
             end = found[index + 1].start() if index + 1 < len(found) else len(text)
-            arguments, rest = _tagged_arguments(syntax, text[match.end() : end], _parameters(tools, match[1]))
+            arguments, rest = _tagged_arguments(
+                syntax, text[match.end() : end], Parameters.of(tools, match[1])
+            )
             parsed_to = end - len(rest)
         calls.append({"type": "function", "function": {"name": match[1], "arguments": arguments}})
     # A message has no place for text after its calls. Mistral's models write the call's id there.
@@ -141,8 +144,8 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _tagged_arguments(syntax: _Syntax, text: str, parameters: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """The arguments, and the text after them. Tags give no types, so the tool's schema says which are strings."""
+def _tagged_arguments(syntax: _Syntax, text: str, parameters: Parameters) -> tuple[dict[str, Any], str]:
+    """The arguments, and the text after them. Tags give no types, so the tool's schema does."""
     if not text.startswith(syntax.before_key) and len(text) <= len(syntax.before_key + syntax.closing):
         return {}, ""
     body, closing, rest = text.removeprefix(syntax.before_key).rpartition(syntax.closing or "\0")
@@ -153,22 +156,5 @@ def _tagged_arguments(syntax: _Syntax, text: str, parameters: dict[str, Any]) ->
         key, separator, value = argument.partition(syntax.before_value)
         if not (separator and re.fullmatch(r"[\w.-]+", key)):
             raise UnreadableCall
-        schema = parameters.get(key)
-        is_string = not isinstance(schema, dict) or "string" in schema.get("type", "")
-        arguments[key] = value if is_string else _typed(value)
+        arguments[key] = parameters.value_of(key, value)
     return arguments, rest
-
-
-def _typed(value: str) -> Any:
-    try:
-        # Jinja prints these three as Python does.
-        written = {"True": "true", "False": "false", "None": "null"}.get(value, value)
-        return json.loads(written, parse_constant=_refuse)
-    except ValueError:
-        return value
-
-
-def _parameters(tools: list[Any], name: str) -> dict[str, Any]:
-    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, dict)]
-    function = next((each for each in functions if each.get("name") == name), {})
-    return (function.get("parameters") or {}).get("properties") or {}
