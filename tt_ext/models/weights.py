@@ -3,6 +3,7 @@
 import abc
 import functools
 import pickle
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,11 @@ class Weights(abc.ABC):
     def shapes(self) -> Mapping[str, Shape]:
         """By stored name."""
 
+    @property
+    @abc.abstractmethod
+    def files(self) -> list[Path]:
+        """Those that hold the tensors. Empty if that cannot be known."""
+
     @abc.abstractmethod
     def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
         """`rows` is a slice of dim 0."""
@@ -70,7 +76,7 @@ class Weights(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the first million values of each tensor. It does not depend on file names or sharding."""
+        """A hash of the first million values of each tensor, which releases up to 0.2 stored. See `ModelIdentity`."""
         digest = xxhash.xxh3_128()
         for name, shape in sorted(self.shapes.items()):
             rows = max(1, 2**20 // max(1, torch.Size(shape[1:]).numel()))
@@ -108,7 +114,7 @@ class HFWeights(Weights):
     @functools.cached_property
     def _locations(self) -> dict[str, _Location]:
         locations: dict[str, _Location] = {}
-        for file in self._files():
+        for file in self.files:
             for key, shape in shapes_in(file).items():
                 name = without_wrappers(key)
                 if name in locations and locations[name].key != key:
@@ -126,7 +132,8 @@ class HFWeights(Weights):
     def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
         return read_tensor(*self._locations[stored_name], rows)
 
-    def _files(self) -> list[Path]:
+    @property
+    def files(self) -> list[Path]:
         folder = model_folder(self.label, weights=True, revision=self.revision)
         for single in ("model.safetensors", "pytorch_model.bin"):
             if (folder / single).is_file():
@@ -140,8 +147,15 @@ class HFWeights(Weights):
         )
 
 
+def gguf_parts(file: Path) -> list[Path]:
+    """All files of a GGUF model, given the first."""
+    if (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file.name)) is None:
+        return [file]
+    return [file.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, int(split[2]) + 1)]
+
+
 def read_tensor(file: Path, key: str, shape: Shape, rows: slice) -> Tensor:
-    if file.suffix == ".bin":
+    if file.suffix != ".safetensors":
         return _load_bin(file)[key][rows] if shape else _load_bin(file)[key]
     start, stop, _ = rows.indices(shape[0] if shape else 1)
     if start >= stop:
@@ -155,7 +169,7 @@ def shapes_in(file: Path) -> dict[str, Shape]:
     if not file.is_file():
         raise UserError(f"{file} is missing, though the index lists it. Download it again.")
     try:
-        if file.suffix == ".bin":
+        if file.suffix != ".safetensors":
             return {name: tuple(tensor.shape) for name, tensor in _load_bin(file).items()}
         with safe_open(file, "pt") as tensors:
             return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
@@ -167,6 +181,10 @@ def shapes_in(file: Path) -> dict[str, Shape]:
         raise UserError(f"{file} is truncated or damaged: {first_line(error)}. Download it again.") from error
 
 
-@functools.lru_cache(maxsize=1)
 def _load_bin(file: Path) -> Any:
+    return _load_bin_of(file, file.stat().st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1)
+def _load_bin_of(file: Path, _ctime: int) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
+from tt_ext.distributed.world import World
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.interface import ModelProfile, NoPrefetch
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -19,7 +21,7 @@ class NoTeacher(NoPrefetch):
         # The student's own sizes, so that nothing but the student limits the data.
         self.profile = dataclasses.replace(ModelProfile.of(student), label="none")
 
-    def fingerprint(self) -> str | None:
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         return None
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:

@@ -12,8 +12,10 @@ from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
+from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.adapters import AdaptedWeights
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.models.lora import is_adapter, lora_modules
 from tt_ext.models.settings import model_settings
@@ -48,12 +50,12 @@ class BaseModelTeacher(NoPrefetch):
     model: CausalLM | None = None  # It has no weights of its own to load, shard or check.
     top_k_vocab_size: int | None = None
 
-    def __init__(self, student: CausalLM) -> None:
-        self._student = student
+    def __init__(self, config: Config, student: CausalLM) -> None:
+        self._config, self._student = config, student
         self.profile = ModelProfile.of(student)
 
-    def fingerprint(self) -> str | None:
-        return self._student.weights.fingerprint
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        return identify(self._config, "teacher", world, self._student.weights, known)
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """It can run on any tokens that the student can."""

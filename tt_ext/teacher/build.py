@@ -28,7 +28,7 @@ def build_teacher(
         return NoTeacher(student)
     is_local = not (config.teacher_cache or _is_served(config))
     if is_local and may_share_weights and is_students_base_model(config, student):
-        return _wrapped(config, BaseModelTeacher(student))
+        return _wrapped(config, BaseModelTeacher(config, student))
     return standalone_teacher(config, dtype, gpu)
 
 

@@ -9,9 +9,11 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput
 from tt_ext.models.adapters import AdaptedWeights
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.utils.execution_mode import ExecutionMode
 
@@ -54,8 +56,8 @@ class Teacher(Protocol):
     top_k_vocab_size: int | None  # the vocabulary that a `TopK` output covers, if it gives one
     lookahead: int  # how many steps after the current one the trainer should prefetch
 
-    def fingerprint(self) -> str | None:
-        """Identifies its weights, if that can be known."""
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        """None if there is no teacher. Every rank calls it. `identify` says what `known` is."""
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """Raises `UserError` unless it has an output for every document."""

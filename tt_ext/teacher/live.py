@@ -8,8 +8,10 @@ from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
+from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.build import build_model
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.teacher.interface import ModelProfile, NoPrefetch
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -19,12 +21,13 @@ class LiveTeacher(NoPrefetch):
     top_k_vocab_size: int | None = None
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
+        self._config = config
         self._model = build_model(config, "teacher_model", dtype, frozen=True)
         self.model: CausalLM | None = self._model
         self.profile = ModelProfile.of(self._model)
 
-    def fingerprint(self) -> str | None:
-        return self._model.weights.fingerprint
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        return identify(self._config, "teacher", world, self._model.weights, known)
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """It can run on any tokens that pass the vocabulary check."""

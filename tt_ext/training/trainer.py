@@ -225,10 +225,11 @@ class Trainer:
     def _describe(self) -> dict[str, Any]:
         """The description of the run that run.json stores."""
         run = self.run
+        teacher = run.teacher.identity(self.world)
         return {
             "student": run.student.weights.name,
             "teacher": run.teacher.profile.label,
-            "teacher_weights": run.teacher.fingerprint(),
+            "teacher_weights": teacher and (teacher.head or teacher.fingerprint),
             "seed": run.seed,
             "ranks": self.world.size,
             "total_steps": self.total_steps,

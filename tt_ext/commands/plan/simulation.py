@@ -306,7 +306,7 @@ class _CacheStandIn(NoPrefetch):
         )
         self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
 
-    def fingerprint(self) -> None:
+    def identity(self, world: World, known: object = None) -> None:
         return None
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:

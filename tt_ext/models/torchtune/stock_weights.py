@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torchtune.training import FormattedCheckpointFiles
 
 from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Component
@@ -21,6 +22,14 @@ class CheckpointerWeights(Weights):
     @property
     def folder(self) -> Path:
         return Path(self.label)
+
+    @property
+    def files(self) -> list[Path]:
+        names = self.block.get("checkpoint_files") or []
+        if isinstance(names, dict):
+            names = FormattedCheckpointFiles.from_dict(names).build_checkpoint_filenames()
+        paths = [self.folder / name for name in names]
+        return paths if all(path.is_file() for path in paths) else []
 
     @functools.cached_property
     def checkpointer(self) -> Any:

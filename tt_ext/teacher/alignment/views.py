@@ -8,7 +8,9 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document, document
+from tt_ext.distributed.world import World
 from tt_ext.losses.objective import TeacherOutput
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import LoadOptions
 from tt_ext.teacher.interface import Teacher
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -24,8 +26,8 @@ class ViewTeacher:
         self.profile, self.model = inner.profile, inner.model
         self.top_k_vocab_size, self.lookahead = inner.top_k_vocab_size, inner.lookahead
 
-    def fingerprint(self) -> str | None:
-        return self.inner.fingerprint()
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        return self.inner.identity(world, known)
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         self.inner.check_data(tokenizer, [corpus.for_teacher() for corpus in corpora])

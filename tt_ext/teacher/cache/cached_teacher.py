@@ -14,8 +14,10 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked
@@ -79,8 +81,8 @@ class CachedTeacher(PrefetchingTeacher):
         self.top_k_vocab_size: int | None = self.top_k["width"] if self.top_k else None
         self.shards = Shards(self.folder, fields_of(self.top_k))
 
-    def fingerprint(self) -> str | None:
-        return self.record["teacher"]["weights"]
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        return ModelIdentity.from_json(self.record["teacher"])
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         for corpus in (each.answered() for each in corpora):

@@ -15,6 +15,7 @@ from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import PeftAdapter
+from tt_ext.models.digests import file_fingerprint
 from tt_ext.models.weights import HFWeights
 from tt_ext.utils.files import read_json
 from tt_ext.utils.hub import downloaded_folder, is_gguf, looks_like_hub_id
@@ -53,18 +54,6 @@ def teacher_identity(config: Config) -> dict[str, Any]:
         "quantize": block.get("quantize"),
         "adapter": adapter_fingerprint,
     }
-
-
-def file_fingerprint(file: Path) -> str:
-    """A hash of the size, the first 32 MiB, which hold a GGUF file's tokenizer, and 256 samples of the rest."""
-    size = file.stat().st_size
-    digest = xxhash.xxh3_128(str(size).encode())
-    with file.open("rb") as stream:
-        digest.update(stream.read(2**25))
-        for part in range(256):
-            stream.seek(size * part // 256)
-            digest.update(stream.read(2**16))
-    return digest.hexdigest()
 
 
 def _downloaded_adapter(source: str, revision: str | None) -> PeftAdapter | None:

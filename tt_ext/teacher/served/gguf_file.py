@@ -1,7 +1,6 @@
 """`teacher=FILE.gguf`: the config, tokenizer, head and final norm, from the file that llama.cpp serves."""
 
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ import transformers
 from torch import Tensor
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.teacher.cache.identity import file_fingerprint
+from tt_ext.models.digests import file_fingerprint
+from tt_ext.models.weights import gguf_parts
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.served.checkpoint import FinalNorm, StoredHead
 from tt_ext.teacher.tokenizer_files import FROM_GGUF
@@ -30,7 +30,7 @@ class GgufCheckpoint:
 
     def __init__(self, source: str) -> None:
         self.source, self.file = source, Path(source).expanduser()
-        readers = [_open(part) for part in _parts(self.file)]
+        readers = [_open(part) for part in gguf_parts(self.file)]
         self._fields = readers[0].fields
         self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self._architecture = self._field("general.architecture")
@@ -120,12 +120,6 @@ class GgufCheckpoint:
             record["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         files.write_json(folder / "tokenizer.json", record)
         (folder / FROM_GGUF).touch()
-
-
-def _parts(file: Path) -> list[Path]:
-    if (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file.name)) is None:
-        return [file]
-    return [file.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, int(split[2]) + 1)]
 
 
 def _open(file: Path) -> gguf.GGUFReader:

@@ -1,6 +1,7 @@
 """A teacher whose layers run on a server. We apply its head to the hidden states, or else use its top k tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tt_ext.data.samples import Document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput, TopK
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.alignment.views import unwrapped
 from tt_ext.teacher.cache.cached_teacher import with_head
@@ -102,11 +104,11 @@ class ServedTeacher(PrefetchingTeacher):
         """False for vLLM's pooling server."""
         return self._connection.can_generate(self._signature.tokens[:2])
 
-    def fingerprint(self) -> str | None:
-        """Of the head, which is all that is read of the weights."""
-        return (
-            None if self.top_k else f"head {checksum([self.checkpoint.head.weight[:1024].float()]) % 2**64:x}"
-        )
+    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+        """Of the files on this disk. They may be only the one with the head."""
+        head = None if self.top_k else checksum([self.checkpoint.head.weight[:1024].float()])
+        identity = identify(self.config, "teacher", world, known=known)
+        return identity if head is None else replace(identity, head=f"head {head % 2**64:x}")
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         if self._pool is None:
