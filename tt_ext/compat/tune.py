@@ -43,6 +43,12 @@ def dataset_columns(dataset: object) -> list[str]:
     return list(getattr(getattr(dataset, "_data", None), "column_names", None) or ())
 
 
+def dataset_row(dataset: object, index: int) -> Any:
+    """A row of the data behind one of torchtune's data sets, before it is tokenised; None for any other kind."""
+    data: Any = getattr(dataset, "_data", None)
+    return data[index] if arrow_fingerprint(data) and len(data) == len(dataset) else None  # type: ignore[arg-type]
+
+
 def arrow_fingerprint(table: object) -> str | None:
     return getattr(table, "_fingerprint", None)
 
