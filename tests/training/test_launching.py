@@ -72,7 +72,8 @@ def test_many_ranks_print_a_mistake_once(run, toys):
 def test_the_wheel_runs_from_any_folder_by_config_name(toys, tmp_path):
     execute([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=REPOSITORY)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"tt_ext"}
+        top_level = {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name}
+        assert top_level == {"tt_ext", "tt_ext.pth"}
         wheel.extractall(tmp_path / "site")
     # With -S the editable install is out of sight.
     path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"

@@ -18,6 +18,7 @@ from tt_ext.models import parallelize
 from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.interface import Head
 from tt_ext.models.token_rows import TokenRows
+from tt_ext.models.torchtune.layers import fuse_norms
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 
 
@@ -31,6 +32,7 @@ class Backbone(nn.Module):
     def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype, config: Config) -> None:
         super().__init__()
         self.decoder, self.dtype, self.config = decoder, dtype, config
+        fuse_norms(decoder)
         self.has_master_weights = any(p.requires_grad and p.dtype != dtype for p in decoder.parameters())
         self._windows = {getattr(layer.attn, "window", None) for layer in decoder.layers}
         self._fp8 = Fp8Layers()

@@ -3,15 +3,10 @@
 from collections.abc import Collection
 
 from torch import nn
-from torchtune.modules import (
-    RMSNorm,
-    TiedLinear,
-    TransformerDecoder,
-    TransformerSelfAttentionLayer,
-)
+from torchtune.modules import TiedLinear, TransformerDecoder, TransformerSelfAttentionLayer
 
 from tt_ext.models.torchtune.architecture import Architecture
-from tt_ext.models.torchtune.layers import SwiGLU
+from tt_ext.models.torchtune.layers import FusedRMSNorm, SwiGLU
 from tt_ext.models.torchtune.self_attention import Rope, SelfAttention
 
 _MODULES_OF_TARGET = {"mlp": ("w1", "w2", "w3")}
@@ -25,7 +20,9 @@ def lora_target_modules(decoder: TransformerDecoder, targets: Collection[str]) -
 
 def build_decoder(architecture: Architecture) -> TransformerDecoder:
     def head_norm() -> nn.Module | None:
-        return RMSNorm(architecture.head_dim, architecture.rms_norm_eps) if architecture.qk_norm else None
+        return (
+            FusedRMSNorm(architecture.head_dim, architecture.rms_norm_eps) if architecture.qk_norm else None
+        )
 
     def layer(window: int | None) -> nn.Module:
         attention = SelfAttention(
@@ -53,8 +50,8 @@ def build_decoder(architecture: Architecture) -> TransformerDecoder:
         return TransformerSelfAttentionLayer(
             attention,
             mlp,
-            sa_norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
-            mlp_norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
+            sa_norm=FusedRMSNorm(hidden_size, architecture.rms_norm_eps),
+            mlp_norm=FusedRMSNorm(hidden_size, architecture.rms_norm_eps),
         )
 
     hidden_size, head_dim = architecture.hidden_size, architecture.head_dim
@@ -67,7 +64,7 @@ def build_decoder(architecture: Architecture) -> TransformerDecoder:
         max_seq_len=architecture.max_positions,
         num_heads=architecture.num_attention_heads,
         head_dim=architecture.head_dim,
-        norm=RMSNorm(hidden_size, architecture.rms_norm_eps),
+        norm=FusedRMSNorm(hidden_size, architecture.rms_norm_eps),
         output=TiedLinear(embeddings)
         if architecture.tie_word_embeddings
         else nn.Linear(hidden_size, architecture.vocab_size, False),

@@ -1,11 +1,25 @@
-"""torchtune's feed-forward layer, with fewer tensors saved for the backward pass."""
+"""Faster versions of torchtune's norm and feed-forward layer, with the same results."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torchtune.modules import FeedForward
+from torch import Tensor, nn
+from torchtune.modules import FeedForward, RMSNorm
+
+
+class FusedRMSNorm(RMSNorm):
+    """torchtune's upcasts only the input. Given a weight of another dtype, torch warns and skips its fused kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.scale.float(), self.eps).to(x.dtype)
+
+
+def fuse_norms(decoder: nn.Module) -> None:
+    """For a decoder that one of torchtune's own builders made."""
+    for module in decoder.modules():
+        if type(module) is RMSNorm:
+            module.__class__ = FusedRMSNorm
 
 
 class SwiGLU(FeedForward):
