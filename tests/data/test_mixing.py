@@ -41,12 +41,35 @@ def test_weights_are_shares_of_an_epochs_rows_and_repeats_are_reported(mixed, ca
         (25, 15, 0),
     ]
     said = capsys.readouterr().out
-    assert "15 of its 90 rows are left out" in said and "repeated, 2.50 times" in said
+    assert "the next 75 of its 90 rows, so 2 epochs see them all" in said and "repeated, 2.50 times" in said
     assert data.summary["fill"] > 0.85
     assert any(
         len({doc.origin.partition(",")[0] for doc in data.train[n]}) == 2 for n in range(len(data.train))
     )
     assert mixed([0.75, 0.25], "seed=5").train.digest == data.train.digest != mixed([1, 1]).train.digest
+
+
+def test_each_epoch_takes_the_next_rows_from_any_step_and_on_any_number_of_ranks(mixed):
+    data = mixed([3, 7])
+
+    def steps(cursor, ranks):
+        samplers = [DistributedBatchSampler(6 // ranks, rank, ranks) for rank in range(ranks)]
+        loaders = [DataLoader(mixed([3, 7]).train, sampler, 1, 0, None) for sampler in samplers]
+        for _ in range(loaders[0].steps_left(cursor, 3)):
+            taken = [loader.take(cursor) for loader in loaders]
+            cursor = Cursor.from_json(taken[0][1].to_json())
+            yield cursor, sorted(doc.origin for (documents,), _ in taken for doc in documents)
+
+    whole = list(steps(Cursor(), 1))
+    for epoch in range(3):
+        seen = [origin for cursor, step in whole if cursor.epoch == epoch for origin in step]
+        assert (len(seen), sum("big" in origin for origin in seen)) == (100, 30)
+    big = Counter(origin for _, step in whole for origin in step if "big" in origin)
+    assert Counter(big.values()) == {1: 90}
+    middle = len(whole) // 2
+    assert list(steps(whole[middle][0], 3)) == whole[middle + 1 :]
+    # Checks of the tokens, and of a teacher cache, cover the later epochs too.
+    assert len(data.corpora[0]) == len(data.everything) == 100
 
 
 def test_without_weights_a_list_is_concatenated(mixed):

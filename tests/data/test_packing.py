@@ -5,6 +5,7 @@ from support.runs import chat, write_lines
 
 from tt_ext.data import auto_dataset, hf_tokenizer, tokenising
 from tt_ext.data.batch import Batch
+from tt_ext.data.holdout import Holdout
 from tt_ext.data.packing import pack
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
@@ -75,6 +76,7 @@ def test_rows_are_tokenised_once_until_the_file_changes(answers, tmp_path, monke
 
 def test_held_out_rows_are_not_trained_on_even_in_part(toys, tmp_path):
     file = write_lines(tmp_path / "a.jsonl", [ids(30, 3 + 30 * n) for n in range(10)])
-    parts = auto_dataset(hf_tokenizer(str(toys.student), 8), str(file)).packs.corpus.hold_out(0.2)
+    corpus = auto_dataset(hf_tokenizer(str(toys.student), 8), str(file)).packs.corpus
+    parts = Holdout.draw(corpus, 0.2).split(corpus)
     trained, held = ({part[n].origin for n in range(len(part))} for part in parts)
     assert (len(trained), len(held), trained & held) == (8, 2, set())

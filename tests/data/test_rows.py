@@ -22,6 +22,7 @@ from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.chat import layouts, text_rows
 from tt_ext.data.corpus import Corpus, PackedDataset
+from tt_ext.data.holdout import Holdout
 from tt_ext.data.io import readers
 from tt_ext.data.io.sources import Part
 from tt_ext.data.prepare import prepare_data
@@ -403,7 +404,9 @@ def test_the_documents_of_a_row_are_counted_held_out_and_packed_together(tmp_pat
     job = Job([Part("rows", None, lambda: enumerate(rows, 1))], encode, None, 24, None)
     corpus = Corpus([tokenise(job, tmp_path)])
     assert (corpus.counts.rows, corpus.counts.truncated, len(corpus)) == (21, 1, 62)
-    trained, held = ({part[n].origin for n in range(len(part))} for part in corpus.hold_out(0.25))
+    trained, held = (
+        {part[n].origin for n in range(len(part))} for part in Holdout.draw(corpus, 0.25).split(corpus)
+    )
     assert (len(trained), len(held), trained & held) == (16, 5, set())
     items = PackedDataset(corpus, 24, shuffle=True)
     packs = [items[number] for number in range(len(items))]

@@ -9,7 +9,6 @@ import xxhash
 from tt_ext.data.packing import pack
 from tt_ext.data.samples import Document, common_prefix_length
 from tt_ext.data.store import Counts, TokenStore
-from tt_ext.errors import UserError
 
 # A shared prefix goes through the layers once, but attention still holds each document's queries, keys and values.
 # So a pack's views, each counted whole, may have at most this many times the pack's capacity.
@@ -79,15 +78,19 @@ class Corpus:
         """One for each row. Rows with the same tokens have the same hash."""
         return self.column("row_hash")[self.row_starts()]
 
-    def hold_out(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """Splits the rows into training and validation. The split ignores the run's seed, so runs are comparable."""
-        rows = self.row_starts().cumsum() - 1
-        total = int(rows[-1]) + 1
-        if total < 2:
-            raise UserError("The data has one row, so none can be held out. Add rows, or set val_data=null.")
-        held = min(total - 1, max(1, round(total * fraction)))
-        is_held = np.isin(rows, permutation(total, 0)[:held])
-        return self.select(~is_held), self.select(is_held)
+    @property
+    def source_rows(self) -> np.ndarray:
+        """For each document, the position of its row among all rows of the sources, even those that give none."""
+        positions, start = [], 0
+        for store in self.stores:
+            rows, documents = ((table["part"] << 40) + table["row"] for table in (store.rows, store.index))
+            positions.append(start + np.searchsorted(rows, documents))
+            start += len(rows)
+        return np.concatenate(positions)[self.numbers]
+
+    def content_hashes(self) -> np.ndarray:
+        """One for each row of the sources, even if this corpus is a subset. No rule or setting changes them."""
+        return np.concatenate([store.rows["content_hash"] for store in self.stores])
 
 
 class PackedDataset:
@@ -123,6 +126,10 @@ class PackedDataset:
     def __getitem__(self, index: int) -> list[Document]:
         start = self._ends[index - 1] if index else 0
         return [self.corpus[number] for number in self._order[start : self._ends[index]]]
+
+    def for_epoch(self, epoch: int) -> "PackedDataset":
+        """The items of that epoch. Only a weighted mix has others than those of the first."""
+        return self
 
     @functools.cached_property
     def has_answers(self) -> np.ndarray:

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +22,15 @@ class Cursor:
     epoch: int = 0
     consumed: int = 0  # packs, or unpacked documents, in this epoch
     steps: int = 0  # taken in this epoch
+    # How many this epoch had when they were counted. Checkpoints of the first two releases do not say.
+    packs: int | None = field(default=None, compare=False)
 
-    def to_json(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "items": self.consumed, "steps": self.steps}
+    def to_json(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "items": self.consumed, "steps": self.steps, "packs": self.packs}
 
     @classmethod
-    def from_json(cls, record: dict[str, int]) -> "Cursor":
-        return cls(record["epoch"], record["items"], record["steps"])
+    def from_json(cls, record: dict[str, Any]) -> "Cursor":
+        return cls(record["epoch"], record["items"], record["steps"], record.get("packs"))
 
 
 @dataclass(frozen=True)
@@ -65,29 +68,39 @@ class DataLoader:
     def take(self, cursor: Cursor) -> tuple[Microbatches, Cursor]:
         """This rank's micro-batches for the step at `cursor`, and the cursor after it."""
         numbers, after = self._numbers_at(cursor)
-        return list(self.batch_sampler.microbatches(self.dataset, numbers)), after
+        return list(self.batch_sampler.microbatches(self.dataset.for_epoch(after.epoch), numbers)), after
 
     def has_answers(self, cursor: Cursor) -> bool:
         """Whether the step at `cursor` holds more than prompts, on any rank."""
-        return bool(self.dataset.has_answers[self._numbers_at(cursor)[0]].any())
+        numbers, after = self._numbers_at(cursor)
+        return bool(self.dataset.for_epoch(after.epoch).has_answers[numbers].any())
 
     def _numbers_at(self, cursor: Cursor) -> tuple[list[int], Cursor]:
         if self._steps_left_in_epoch(cursor) == 0:
             cursor = Cursor(cursor.epoch + 1)
-        numbers = self._order(cursor.epoch)[cursor.consumed : cursor.consumed + self.per_step].tolist()
-        return numbers, Cursor(cursor.epoch, cursor.consumed + len(numbers), cursor.steps + 1)
+        order, start = self._order(cursor.epoch), self._consumed(cursor)
+        numbers = order[start : start + self.per_step].tolist()
+        return numbers, Cursor(cursor.epoch, start + len(numbers), cursor.steps + 1, len(order))
 
-    def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        if cursor.epoch >= epochs:
-            return 0
-        return self._steps_left_in_epoch(cursor) + (epochs - cursor.epoch - 1) * self._steps_left_in_epoch(
-            Cursor()
-        )
+    def steps_left(self, cursor: Cursor, epochs: int, at_most: int | None = None) -> int:
+        """Counting stops at `at_most`, since each epoch of a weighted mix must be packed to be counted."""
+        steps, limit = 0, math.inf if at_most is None else at_most
+        while cursor.epoch < epochs and steps < limit:
+            steps += self._steps_left_in_epoch(cursor)
+            cursor = Cursor(cursor.epoch + 1)
+        return int(min(steps, limit))
 
     def _steps_left_in_epoch(self, cursor: Cursor) -> int:
-        by_data = math.ceil((len(self.dataset) - cursor.consumed) / self.per_step)
+        by_data = math.ceil(
+            (len(self.dataset.for_epoch(cursor.epoch)) - self._consumed(cursor)) / self.per_step
+        )
         return int(max(0, min(by_data, self.step_limit - cursor.steps)))
 
+    def _consumed(self, cursor: Cursor) -> int:
+        """If changed rules give the epoch another number of packs, the same share of it counts as done."""
+        count = len(self.dataset.for_epoch(cursor.epoch))
+        return cursor.consumed * count // (cursor.packs or count)
+
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        count = len(self.dataset)
+        count = len(self.dataset.for_epoch(epoch))
         return np.arange(count) if self.seed is None else permutation(count, self.seed, epoch)

@@ -1,13 +1,16 @@
 """Mixes several data sets by `weight`: each one's share of the rows of an epoch."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tt_ext.data.corpus import Corpus, permutation
+from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.errors import UserError
+
+_EPOCHS_KEPT = 4
 
 
 def shares_of(weights: Sequence[Any]) -> list[float] | None:
@@ -28,11 +31,34 @@ def shares_of(weights: Sequence[Any]) -> list[float] | None:
     return [weight / sum(weights) for weight in weights]
 
 
-def mix(corpus: Corpus, shares: Sequence[float]) -> tuple[Corpus, list[dict[str, Any]]]:
-    """The rows of an epoch, and a summary for each data set. `corpus` has one store for each share.
+class MixedDataset(PackedDataset):
+    """The packs of a mix's first epoch. Each later epoch takes the next rows, and is packed when it is needed."""
+
+    def __init__(
+        self, corpus: Corpus, shares: Sequence[float], capacity: int | None, shuffle: bool, answer_length: int
+    ) -> None:
+        """`corpus` has one store for each share."""
+        first, self.summary = mix(corpus, shares, 0)
+        super().__init__(first, capacity, shuffle, answer_length)
+        self.all_epochs = corpus.select(np.asarray(shares)[corpus.store_numbers] > 0)
+
+        # The guard scores earlier steps again, so more than the current epoch is in use.
+        @functools.lru_cache(maxsize=_EPOCHS_KEPT)
+        def later(epoch: int) -> PackedDataset:
+            return PackedDataset(mix(corpus, shares, epoch)[0], capacity, shuffle, answer_length)
+
+        self._later = later
+
+    def for_epoch(self, epoch: int) -> PackedDataset:
+        return self._later(epoch) if epoch and any(entry["left_out"] for entry in self.summary) else self
+
+
+def mix(corpus: Corpus, shares: Sequence[float], epoch: int) -> tuple[Corpus, list[dict[str, Any]]]:
+    """The rows of an epoch, and a summary for each data set.
 
     An epoch has as many rows as the data sets with a share have together. Each is repeated whole as often as its
-    share allows, and a sample of its rows fills the rest. As with `hold_out`, the sample ignores the run's seed.
+    share allows. The rest comes from a fixed order of its rows, from where the epoch before stopped. As with held-out
+    rows, that order ignores the run's seed.
     """
     starts = np.flatnonzero(corpus.row_starts())
     sizes = np.diff(starts, append=len(corpus))
@@ -49,7 +75,7 @@ def mix(corpus: Corpus, shares: Sequence[float]) -> tuple[Corpus, list[dict[str,
             )
         count = max(1, round(share * total)) if share else 0
         copies, rest = divmod(count, max(1, len(rows)))
-        sample = np.sort(permutation(len(rows), 0, number)[:rest])
+        sample = np.sort(np.roll(permutation(len(rows), 0, number), -epoch * rest)[:rest])
         taken.append(np.concatenate([np.tile(rows, copies), rows[sample]]))
         progress.append((np.arange(count) + 0.5) / max(1, count))
         summary.append(
@@ -75,8 +101,12 @@ def describe(summary: Sequence[dict[str, Any]]) -> list[str]:
         if entry["repeated"]:
             times = entry["rows_per_epoch"] / entry["rows"]
             sentence += f": its {entry['rows']:,} rows are repeated, {times:,.2f} times on average"
-        elif entry["left_out"]:
-            sentence += f": {entry['left_out']:,} of its {entry['rows']:,} rows are left out, in every epoch"
+        elif entry["left_out"] and entry["share"]:
+            epochs = math.ceil(entry["rows"] / entry["rows_per_epoch"])
+            sentence += (
+                f": each epoch takes the next {entry['rows_per_epoch']:,} of its {entry['rows']:,} rows, "
+                f"so {epochs:,} epochs see them all"
+            )
         sentences.append(f"{sentence}.")
     return sentences
 

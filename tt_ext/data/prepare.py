@@ -1,12 +1,13 @@
 """From the `dataset` and `val_data` keys to packed training and validation data. `_prepare` lists the steps."""
 
 import dataclasses
+import functools
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tt_ext.compat.tune import dataset_columns
+from tt_ext.compat.tune import dataset_columns, dataset_row
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
 from tt_ext.data import mixing, torchtune_datasets, unanswered
@@ -15,6 +16,7 @@ from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
+from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import VALIDATION_SPLITS
 from tt_ext.data.tokenising import Job
@@ -29,12 +31,15 @@ class Data:
     train: PackedDataset
     validation: PackedDataset | None  # the held-out documents that have answers
     summary: dict[str, Any]  # the counts that run.json stores and the report shows
+    identity: DataIdentity
     held_out: Corpus | None = None  # all held-out documents, prompts included
     validation_prompts: PackedDataset | None = None  # those that validation has the student answer
 
     @property
     def corpora(self) -> list[Corpus]:
-        return [self.train.corpus] + ([] if self.held_out is None else [self.held_out])
+        """The documents that any epoch trains on, and then any held-out ones."""
+        train = self.train.all_epochs if isinstance(self.train, mixing.MixedDataset) else self.train.corpus
+        return [train] + ([] if self.held_out is None else [self.held_out])
 
     @property
     def everything(self) -> Corpus:
@@ -56,20 +61,22 @@ def prepare_data(
     teacher_tokenizer: HFTokenizer | None = None,
     teacher_max_positions: int | None = None,
     for_training: bool = True,
+    recorded: DataIdentity | None = None,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
     `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only under
     `teacher_alignment`. No `teacher_view` is longer than `teacher_max_positions`. Unless `for_training`, the
-    training documents are neither filtered nor mixed, so data with only prompts is never refused.
+    training documents are neither filtered nor mixed, so data with only prompts is never refused. `recorded`
+    is the data of the run that is resumed or evaluated: the rows that it held out stay held out.
     """
     teacher = TeacherRenderer(tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions)
     if world.is_main:
         files.remove(scratch)
-        data = _prepare(config, tokenizer, teacher, scratch, for_training)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded)
     world.barrier()
     if not world.is_main:
-        data = _prepare(config, tokenizer, teacher, scratch, for_training)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded)
     if len(set(world.gather(data.train.digest))) > 1:
         raise UserError(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
@@ -83,6 +90,7 @@ def _prepare(
     teacher: TeacherRenderer,
     scratch: Path,
     for_training: bool,
+    recorded: DataIdentity | None,
 ) -> Data:
     blocks = config.dataset_blocks
     if not blocks:
@@ -100,31 +108,35 @@ def _prepare(
     check_packing(tokenizer, packed)
 
     # Tokens: every row is encoded once, into a cache on disk.
-    train, held_out = load_corpus("Data", jobs, scratch), None
+    train, held_out, holdout = load_corpus("Data", jobs, scratch), None, None
+    settings = settings_of(config, tokenizer, teacher, bool(train.is_prompt.any()))
     if isinstance(config.val_data, str):
         job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher)
         held_out = load_corpus("Validation data", [job], scratch / "validation")
     elif config.val_data is not None:
-        train, held_out = train.hold_out(config.val_data)
+        holdout = holdout_for(train, config.val_data, recorded)
+        train, held = holdout.split(train)
+        held_out = held if len(held) else None
     if not config.has_teacher and train.has_teacher_views:
         raise UserError("teacher is null, so nothing would read teacher_prompt. Remove that key or column.")
 
-    # The rows of an epoch. Mixing comes after holding out, so that no repeated row is also a validation row.
     notes: list[str] = []
-    mix = None
     if for_training:
         train, notes = unanswered.training_documents(train, config)
-        if shares:
-            train, mix = mixing.mix(train, shares)
-            notes += mixing.describe(mix)
 
-    # Packs.
-    capacity = tokenizer.max_seq_len if packed else None
+    # Packs. Mixing comes after holding out, so that no repeated row is also a validation row.
+    capacity, answer_length = tokenizer.max_seq_len if packed else None, config.on_policy.max_new_tokens
 
     def packs_of(corpus: Corpus, shuffle: bool = False) -> PackedDataset:
-        return PackedDataset(corpus, capacity, shuffle, config.on_policy.max_new_tokens)
+        return PackedDataset(corpus, capacity, shuffle, answer_length)
 
-    train_packs = packs_of(train, config.shuffle)
+    train_packs: PackedDataset
+    if shares and for_training:
+        train_packs = mixing.MixedDataset(train, shares, capacity, config.shuffle, answer_length)
+        train, mix = train_packs.all_epochs, train_packs.summary
+        notes += mixing.describe(mix)
+    else:
+        train_packs, mix = packs_of(train, config.shuffle), None
     validation_packs, validation_prompts, overlap = None, None, 0
     if held_out is not None:
         prompts, validation_notes = unanswered.validation_prompts(held_out, config)
@@ -136,25 +148,27 @@ def _prepare(
     if packed and for_training and train.is_prompt.any():
         notes.append(f"Packs leave each prompt room for {config.on_policy.max_new_tokens:,} sampled tokens.")
 
-    counts = train.counts
+    counts, epoch = train.counts, train_packs.corpus
     summary: dict[str, Any] = counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
         "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
-        "documents": len(train),
-        "tokens": int(train.lengths.sum()),
+        "documents": len(epoch),
+        "tokens": int(epoch.lengths.sum()),
         # An off-policy run drops the rows with no answer.
         "unsupervised": counts.unsupervised + (0 if config.on_policy.fraction else counts.prompts),
         "mix": mix,
         "notes": counts.notes + notes,
         "validation_documents": len(held_out or ()),
         "validation_overlap": overlap,
-        "sample": preview(train[0], tokenizer),
-        "teacher_sample": train[0].teacher_view and preview(train[0].for_teacher, teacher.tokenizer),
+        "sample": preview(epoch[0], tokenizer),
+        "teacher_sample": epoch[0].teacher_view and preview(epoch[0].for_teacher, teacher.tokenizer),
         "packs": len(train_packs) if packed else None,
-        "fill": float(train.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
+        "fill": float(epoch.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
     }
-    _log_summary(summary, notes, capacity, train[0].origin)
-    return Data(train_packs, validation_packs, summary, held_out, validation_prompts)
+    _log_summary(summary, notes, capacity, epoch[0].origin)
+    identity = DataIdentity.of(train_packs, held_out, holdout, settings, summary, recorded)
+    summary = summary | {"identity": identity.to_json()}
+    return Data(train_packs, validation_packs, summary, identity, held_out, validation_prompts)
 
 
 def _split_weight(block: Component) -> tuple[Component, Any]:
@@ -184,7 +198,8 @@ def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherR
             f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
             f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
         )
-    return torchtune_datasets.dataset_job(dataset, block, tokenizer)
+    job = torchtune_datasets.dataset_job(dataset, block, tokenizer)
+    return dataclasses.replace(job, content=functools.partial(dataset_row, dataset))
 
 
 def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer) -> Job:

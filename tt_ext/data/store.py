@@ -27,7 +27,10 @@ _INDEX = np.dtype(
         ("row_hash", np.int64),  # of the tokens of all the row's documents
     ]
 )
+# Every row of the source, even one that gives no document. Its hash is of what the source holds, not of tokens.
+_ROWS = np.dtype([("part", np.int64), ("row", np.int64), ("content_hash", np.uint64)])
 _FILES: dict[str, Any] = {
+    "rows": _ROWS,
     "tokens": np.int32,
     "supervised": np.bool_,
     "index": _INDEX,
@@ -128,12 +131,20 @@ class Chunk:
     index: np.ndarray
     teacher_tokens: np.ndarray
     teacher_supervised: np.ndarray
+    rows: np.ndarray
     counts: Counts
 
     @classmethod
-    def of(cls, documents: list[Document], index: list[tuple[int, ...]], counts: Counts) -> "Chunk":
+    def of(
+        cls,
+        documents: list[Document],
+        index: list[tuple[int, ...]],
+        counts: Counts,
+        rows: Sequence[tuple[int, int, int]] = (),
+    ) -> "Chunk":
         views = [doc.teacher_view for doc in documents if doc.teacher_view is not None]
-        return cls(*_joined(documents), np.array(index, dtype=_INDEX), *_joined(views), counts)
+        entries, source_rows = np.array(index, dtype=_INDEX), np.array(list(rows), dtype=_ROWS)
+        return cls(*_joined(documents), entries, *_joined(views), source_rows, counts)
 
 
 def _joined(documents: list[Document]) -> tuple[np.ndarray, np.ndarray]:
@@ -213,7 +224,7 @@ class TokenStore:
         self.counts = Counts.from_json(summary["counts"])
         self.id_range: list[int] = summary["student"]["id_range"]
         self.digest: str = summary["student"]["digest"]  # covers only tokens and labels, not file names
-        self.tokens, self.index = arrays["tokens"], arrays["index"]
+        self.tokens, self.index, self.rows = arrays["tokens"], arrays["index"], arrays["rows"]
         self.lengths = np.array(self.index["length"])
         self._ends = self.lengths.cumsum()
         self._teacher_ends = self.index["teacher_length"].cumsum()
@@ -253,7 +264,7 @@ class _TeacherStore(TokenStore):
 
     def __init__(self, store: TokenStore) -> None:
         self._store, self.for_teacher = store, self
-        self.parts, self.counts, self.index = store.parts, store.counts, store.index
+        self.parts, self.counts, self.index, self.rows = store.parts, store.counts, store.index, store.rows
         self.id_range, self.digest = (store._summary["teacher"][key] for key in ("id_range", "digest"))
         self.tokens, self._ends = store._arrays["teacher_tokens"], store._teacher_ends
         self.lengths = np.where(store.index["teacher_length"], store.index["teacher_length"], store.lengths)

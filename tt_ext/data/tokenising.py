@@ -1,6 +1,8 @@
 """Encodes the rows of a data set in worker processes, and caches the result as a token store."""
 
+import functools
 import itertools
+import json
 import multiprocessing
 import os
 import signal
@@ -17,6 +19,7 @@ import xxhash
 
 from tt_ext.data import store
 from tt_ext.data.chat.pairing import Pairing
+from tt_ext.data.io.json_rows import JsonText
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import BadRow, Document, Encoded, document
@@ -46,6 +49,8 @@ class Job:
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
     left_out: dict[str, str] = field(default_factory=dict)  # skipped files, each with the reason
     pairing: Pairing | None = None  # cuts the documents that have a `teacher_view`
+    # A row as its source holds it, where `parts` give only an index. It returns None if that cannot be known.
+    content: Callable[[Any], Any] = lambda value: value
 
     @property
     def hint(self) -> str:
@@ -56,7 +61,9 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
     """Opens the cached store, or builds it. An uncacheable job is built in `scratch`, which the caller clears."""
     cacheable = job.settings is not None and all(part.fingerprint for part in job.parts)
     sources = [(part.name, part.fingerprint) for part in job.parts]
-    key = repr((store.VERSION, sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows))
+    key = repr(
+        (store.VERSION, _rules(), sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows)
+    )
     folder = (cache_root() / "tokens" if cacheable else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
     if not store.is_intact(folder):
         hint = "Free some space, or point TT_EXT_CACHE at a folder that you can write to."
@@ -67,6 +74,13 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
                 with atomic_folder(folder, hint, disposable=True) as draft:
                     store.write_store(draft, [part.name for part in job.parts], _chunks(job))
     return TokenStore(folder)
+
+
+@functools.cache
+def _rules() -> str:
+    """A hash of the code that turns rows into documents, so that no cached token outlives the rule that made it."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 def _chunks(job: Job) -> Iterator[Chunk]:
@@ -136,6 +150,7 @@ def _encode(job: Job, task: Task) -> Chunk:
     counts = Counts()
     kept: list[Document] = []
     index: list[tuple[int, ...]] = []
+    source_rows: list[tuple[int, int, int]] = []
     for number, value in rows:
         if isinstance(value, Note):
             counts.notes.append(str(value))
@@ -145,11 +160,13 @@ def _encode(job: Job, task: Task) -> Chunk:
         try:
             encoded = job.encode(value)
         except BadRow as error:
+            source_rows.append((part, number, _content_hash(job, value, [])))
             if not job.skip_bad_rows:
                 raise UserError(f"{origin}: {error}.{job.hint}") from None
             counts.bad += 1
             counts.first_bad = counts.first_bad or f"{origin}: {error}"
             continue
+        source_rows.append((part, number, _content_hash(job, value, encoded.documents)))
         if encoded.is_marked_bad:
             counts.marked_bad += 1
             continue
@@ -163,7 +180,18 @@ def _encode(job: Job, task: Task) -> Chunk:
         kept += docs
         index += [index_entry(doc, part, number, row_hash, encoded.teacher_prefix) for doc in docs]
     counts.supervised_tokens = sum(int(doc.supervised.sum()) for doc in kept)
-    return Chunk.of(kept, index, counts)
+    return Chunk.of(kept, index, counts, source_rows)
+
+
+def _content_hash(job: Job, value: Any, documents: Sequence[Document]) -> int:
+    """Runs store this hash, so it must stay as it is. A user's own component has no content but its tokens."""
+    if (content := job.content(value)) is None:
+        content = [[doc.tokens.tolist(), doc.supervised.tolist()] for doc in documents]
+    if isinstance(content, JsonText):
+        return xxhash.xxh3_64_intdigest(content.strip().encode(errors="surrogatepass"))
+    # The repr of another object, such as an image, may hold its address.
+    text = json.dumps(content, default=lambda other: other.hex() if isinstance(other, bytes) else None)
+    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Document]:
