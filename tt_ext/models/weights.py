@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 import pickle
 import re
 from collections.abc import Iterable, Mapping
@@ -73,6 +74,12 @@ class Weights(abc.ABC):
             raise UserError(
                 f"{self.label} has a tensor {min(unused)} that the model has no place for. {hint}"
             )
+
+    @functools.cached_property
+    def stored_dtype(self) -> torch.dtype:
+        """That of the largest tensor. config.json may name none, or another."""
+        largest = max(sorted(self.shapes), key=lambda name: math.prod(self.shapes[name]))
+        return self.read(largest, slice(1)).dtype
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -60,5 +60,5 @@ class CheckpointerWeights(Weights):
         return self._tensors[stored_name][rows]
 
     def release(self) -> None:
-        self.fingerprint  # noqa: B018 (computed and cached before the tensors are freed)
+        self.fingerprint, self.stored_dtype  # noqa: B018 (computed and cached before the tensors are freed)
         del self._tensors
