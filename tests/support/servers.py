@@ -25,14 +25,16 @@ class Refusal(Exception):
 class StandIn:
     """`fault(path, body, reply)` may change a reply, return bytes in its place, or raise a `Refusal`."""
 
-    def __init__(self, folder, name=None, context=4096, api_key=None, delay=0.0, **options):
+    def __init__(
+        self, folder, name=None, dtype=torch.float32, context=4096, api_key=None, delay=0.0, **options
+    ):
         self.name, self.context, self.api_key, self.delay = name or str(folder), context, api_key, delay
         self.options, self.port, self.fault = options, 0, None
         self.requests, self.authorizations = [], set()
-        self.load(folder)
+        self.load(folder, dtype)
 
-    def load(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def load(self, folder, dtype=torch.float32):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
     @property
@@ -70,10 +72,10 @@ class StandIn:
         return (self.fault(path, body, reply) if self.fault else None) or reply
 
     def states(self, tokens):
-        return self.model.base_model(torch.tensor([tokens])).last_hidden_state[0]
+        return self.model.base_model(torch.tensor([tokens])).last_hidden_state[0].float()
 
     def log_probs(self, tokens):
-        return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        return self.model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
     def sample(self, tokens, limit, temperature, top_k, seed, stop_ids, bias):
         generator, new = torch.Generator().manual_seed(seed or 0), []
@@ -89,10 +91,11 @@ class StandIn:
 
 
 class LlamaCpp(StandIn):
-    """Options: embeddings, pooling, ubatch, and normalises for a build that ignores embd_normalize."""
+    """Options: embeddings, pooling, ubatch, size, and normalises for a build that ignores embd_normalize."""
 
     def on_v1_models(self, _body):
         meta = {"n_vocab": self.model.config.vocab_size, "n_embd": self.model.config.hidden_size}
+        meta["size"] = self.options.get("size", 4 * self.model.num_parameters())
         return {"data": [{"id": self.name, "owned_by": "llamacpp", "meta": meta}]}
 
     def on_props(self, _body):
@@ -134,11 +137,12 @@ class LlamaCpp(StandIn):
 
 
 class Vllm(StandIn):
-    """Options: task, which is "token_embed" or "embed" for a pooling server, or "generate"."""
+    """Options: task, which is "token_embed" or "embed" for a pooling server, or "generate"; max_logprobs; adapters."""
 
     def on_v1_models(self, _body):
         card = {"id": "alias", "owned_by": "vllm", "root": self.name, "max_model_len": self.context}
-        adapters = [card | {"id": x, "root": x, "parent": "alias"} for x in self.options.get("adapters", ())]
+        adapter = card | {"parent": "alias", "max_model_len": None}
+        adapters = [adapter | {"id": x, "root": x} for x in self.options.get("adapters", ())]
         return {"data": [card, *adapters]}
 
     def on_detokenize(self, body):
@@ -164,6 +168,11 @@ class Vllm(StandIn):
         if self.options.get("task") != "generate":
             raise Refusal(404, "Not Found")
         prompt, limit = body["prompt"], body.get("max_tokens", 16)
+        if limit > self.context:
+            limits = (
+                f"max_tokens={limit} cannot be greater than max_model_len=max_total_tokens={self.context}"
+            )
+            raise Refusal(400, f"{limits}. Please request fewer output tokens.")
         self._check_length(len(prompt) + limit)
         # The 20 stands for a top_k in generation_config.json.
         settings = body.get("temperature", 1), body.get("top_k", 20), body.get("seed")
@@ -173,8 +182,10 @@ class Vllm(StandIn):
             "token_ids": new if body.get("return_token_ids") else None,
         }
         if (k := body.get("prompt_logprobs")) is not None:
-            if k > 20:
-                raise Refusal(400, f"Requested prompt logprobs of {k}, which is greater than max allowed: 20")
+            if k > (most := self.options.get("max_logprobs", 20)):
+                raise Refusal(
+                    400, f"Requested prompt logprobs of {k}, which is greater than max allowed: {most}"
+                )
             choice["prompt_logprobs"] = [None] + [
                 {
                     str(n): {"logprob": max(float(row[n]), -9999.0)}
@@ -190,7 +201,9 @@ class Vllm(StandIn):
 
 
 class Sglang(StandIn):
-    """Options: hidden_states, chunk for chunked prefill, and before_norm as some of its models return."""
+    """Options: hidden_states, chunk for chunked prefill, before_norm as some of its models return,
+    quantization, and started_with for the model that it had before an update of its weights.
+    """
 
     _last_prompt = ()
 
@@ -201,7 +214,14 @@ class Sglang(StandIn):
 
     def on_server_info(self, _body):
         chunk = self.options.get("chunk", -1)
-        return {"model_path": self.name, "max_req_input_len": self.context - 6, "chunked_prefill_size": chunk}
+        started = {
+            "model_path": self.options.get("started_with", self.name),
+            "quantization": self.options.get("quantization"),
+        }
+        return started | {"max_req_input_len": self.context - 6, "chunked_prefill_size": chunk}
+
+    def on_model_info(self, _body):
+        return {"model_path": self.name, "weight_version": "default"}
 
     def on_detokenize(self, body):
         return {"text": self.tokenizer.decode(body["tokens"])}

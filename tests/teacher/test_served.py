@@ -174,7 +174,7 @@ def test_check_prints_the_command_that_starts_the_server(run, toys, serve, capsy
         check(CONFIG, settings, None, as_json=True)
     findings = {found["name"]: found for found in json.loads(capsys.readouterr().out)["checks"]}
     assert [name for name, found in findings.items() if found["status"] == "failed"] == ["server"]
-    options = f"--embeddings --pooling none -np 1 -c 128 -b 128 -ub 128 --port {server.port}"
+    options = f"--embeddings --pooling none -np 1 -c 128 -b 128 -ub 128 --host 127.0.0.1 --port {server.port}"
     assert options in findings["server"]["detail"]
     assert findings["memory"]["status"] == "ok"
 
@@ -186,7 +186,7 @@ def test_generate_gives_the_local_teachers_greedy_answers(run, toys, serve):
         return read_lines(run.root / name)
 
     assert answers("served.jsonl", at(serve(Vllm, task="generate"))) == answers("local.jsonl")
-    with pytest.raises(UserError, match="without --runner pooling"):
+    with pytest.raises(UserError, match="does not generate"):
         answers("pooled.jsonl", at(serve(Vllm)))
 
 

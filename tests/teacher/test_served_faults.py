@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.runs import CONFIG, chat, edit_json, edit_weights
+from support.runs import chat
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
 from tt_ext.commands.drill.toys import write_toy
-from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
@@ -25,60 +24,16 @@ from tt_ext.losses.objective import TopK
 from tt_ext.models.weights import shapes_in
 from tt_ext.teacher import prefetch
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.teacher.served import connection, pool, proof
+from tt_ext.teacher.served import connection, proof
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
 from tt_ext.teacher.served.replies import top_k_tensors
-from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.utils import hub
 from tt_ext.utils.execution_mode import ExecutionMode
 
 WORLD = World(torch.device("cpu"))
 DOC = document(range(10, 30), np.arange(20) % 3 > 0)
 GENERATING = {"task": "generate"}
-
-
-@pytest.fixture
-def connect(toys):
-    def connected(*servers, settings=(), needs_outputs=True):
-        urls = f"teacher_url=[{','.join(server.url for server in servers)}]"
-        teacher = ServedTeacher(load_config(CONFIG, toys.settings("unused", urls, *settings)), torch.float32)
-        teacher.connect(WORLD, needs_outputs=needs_outputs)
-        return teacher
-
-    return connected
-
-
-@pytest.fixture(scope="module")
-def others(toys, tmp_path_factory):
-    """Models with the teacher's shapes, which a server might run in its place."""
-    root, draw = tmp_path_factory.mktemp("others"), torch.Generator().manual_seed(0)
-
-    def changed(name, is_changed, change):
-        folder = shutil.copytree(toys.teacher, root / name)
-        edit_weights(folder, lambda w: w.update({k: change(x) for k, x in w.items() if is_changed(k)}))
-        return folder
-
-    def noise(size):
-        return lambda x: x + size * x.std() * torch.randn(x.shape, generator=draw)
-
-    def to_8_bits(x):
-        step = x.abs().amax(-1, keepdim=True) / 127
-        return (x / step).round() * step
-
-    def swap_two_words(fields):
-        vocab = fields["model"]["vocab"]
-        vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
-
-    edit_json(shutil.copytree(toys.teacher, root / "vocabulary") / "tokenizer.json", swap_two_words)
-    return SimpleNamespace(
-        fine_tune=changed("fine_tune", lambda _: True, noise(0.03)),
-        lora=changed("lora", lambda name: "proj" in name, noise(0.3)),
-        head=changed("head", lambda name: "lm_head" in name, noise(2)),
-        quantized=changed("teacher-Q8_0", lambda name: "norm" not in name, to_8_bits),
-        vocabulary=root / "vocabulary",
-        smaller=toys.student,
-    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +75,7 @@ def test_a_short_context_is_refused(run, serve, kind, options):
 
 
 def test_top_k_from_llama_cpp_is_refused_with_the_key_to_remove(connect, serve):
-    with pytest.raises(UserError, match=r"no log-probabilities.*remove teacher_server\.top_k"):
+    with pytest.raises(UserError, match=r"no log-probabilities.*Remove teacher_server\.top_k"):
         connect(serve(LlamaCpp), settings=["teacher_server.top_k=20"])
 
 
@@ -155,7 +110,7 @@ def test_a_model_that_differs_only_in_its_layers_is_told_by_its_name(
     with pytest.raises(UserError, match=r"calls its model someone/tuned.*teacher_server\.model=alias"):
         connect(server)
     connect(server, settings=["teacher_server.model=alias"])
-    assert server.requests[-1][1]["model"] == "alias"
+    assert [body for _, body in server.requests if body][-1]["model"] == "alias"
 
 
 @pytest.mark.parametrize(
@@ -284,24 +239,6 @@ def test_a_time_out_is_retried_and_a_dead_server_leaves_the_work_to_another(conn
     for _ in range(3):
         torch.testing.assert_close(teacher.fetch(DOC), expected)
     release.set()
-
-
-@pytest.mark.parametrize("options", [{}, GENERATING])
-@pytest.mark.parametrize("how", ["restart", "restart between requests", "in place"])
-def test_a_server_that_comes_back_with_another_model_is_not_used(
-    connect, serve, others, monkeypatch, options, how
-):
-    server = serve(Vllm, **options)
-    teacher = connect(server)
-    teacher.fetch(DOC)
-    server.load(others.lora)
-    if how == "in place":
-        monkeypatch.setattr(pool, "_RECHECK_SECONDS", 0)
-    else:
-        server.stop()
-        threading.Timer(0.1, server.start).start() if how == "restart" else server.start()
-    with pytest.raises(TeacherUnavailable, match="now runs another model"):
-        teacher.fetch(DOC)
 
 
 def test_a_redirect_and_a_proxy_are_not_followed(connect, serve, monkeypatch):

@@ -1,10 +1,12 @@
-"""Removes secrets from a config before it is written to a file that may be shared.
+"""Removes secrets from a config before it is written to a file that may be shared, and from quoted text.
 
-A secret can have any name and any shape, so this is an allowlist: a value is kept only if it is known to be safe.
+A secret can have any name and any shape, so a config's value is kept only if it is known to be safe.
 """
 
 import dataclasses
 import re
+from collections.abc import Iterable
+from html.entities import html5
 from typing import Any
 
 from tt_ext.config.schema import Config
@@ -58,6 +60,28 @@ def safe_settings(values: dict[str, Any]) -> dict[str, Any]:
 def without_credentials(text: str) -> str:
     """Removes the user, password, query and fragment from every URL in the text."""
     return _URL_QUERY.sub(rf"\1{REMOVED}", _URL_USER.sub(f"{REMOVED}@", text))
+
+
+def any_spelling_of(secrets: Iterable[str]) -> re.Pattern[str]:
+    """Matches each secret as it is, and with any of its characters escaped for JSON, a URL, HTML or `repr`."""
+    longest_first = sorted(filter(None, secrets), key=len, reverse=True)
+    return re.compile("|".join("".join(map(_spellings, secret)) for secret in longest_first) or "(?!)")
+
+
+def _spellings(character: str) -> str:
+    # Text that was escaped twice or three times has its escape characters escaped too.
+    backslash, percent, ampersand = r"\\{1,8}", "%(?:25){0,2}", r"(?:&|\\{1,4}u0026)(?:amp;){0,2}"
+    code, utf8, utf16 = ord(character), character.encode(), character.encode("utf-16-be").hex(" ", 2).split()
+    escapes = [
+        "".join(f"(?:{percent}|{backslash}x){byte:02x}" for byte in utf8),
+        "".join(f"{backslash}u{unit}" for unit in utf16),
+        f"{backslash}[xu]0*{code:x}",
+        f"{ampersand}#(?:0*{code}|x0*{code:x});",
+        *(ampersand + name for name, text in html5.items() if text == character and name.endswith(";")),
+    ]
+    plain = {character, utf8.decode("latin-1"), "+" if character == " " else character}
+    escaped = "" if character.isalnum() else r"\\{0,7}"
+    return f"(?:(?i:{'|'.join(escapes)})|{escaped}(?:{'|'.join(map(re.escape, sorted(plain)))}))"
 
 
 def _filter_allowed(key: str, value: Any) -> Any:

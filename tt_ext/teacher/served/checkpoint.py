@@ -2,7 +2,9 @@
 
 import functools
 import json
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from huggingface_hub import HfFileSystem
+from safetensors import safe_open
 from torch import Tensor
 
 from tt_ext.config.adapter_source import is_adapter_folder
@@ -52,6 +55,11 @@ class FinalNorm:
 class TeacherCheckpoint(Protocol):
     profile: ModelProfile
     hidden_size: int
+    commit: str | None  # of a hub model
+
+    @property
+    def is_fp32(self) -> bool:
+        """Whether a server that computes in half precision would round its weights."""
 
     @property
     def head(self) -> StoredHead:
@@ -81,6 +89,19 @@ class HFCheckpoint:
         self._model = model = describe(folder, source, self._fields)
         self.hidden_size = model.hidden_size
         self.profile = ModelProfile(source, folder, model.vocab_size, model.num_params, model.max_positions)
+
+    @property
+    def is_fp32(self) -> bool:
+        """By the largest file that is here, since config.json may give no dtype, or that of the base model."""
+        file = max(self.folder.glob("model*.safetensors"), key=lambda file: file.stat().st_size, default=None)
+        if file is None:
+            return (self._fields.get("dtype") or self._fields.get("torch_dtype")) == "float32"
+        sizes: Counter[str] = Counter()
+        shapes = shapes_in(file)
+        with safe_open(file, "pt") as tensors:
+            for name, shape in shapes.items():
+                sizes[tensors.get_slice(name).get_dtype()] += math.prod(shape)
+        return 2 * sizes["F32"] > sizes.total()
 
     @functools.cached_property
     def head(self) -> StoredHead:

@@ -1,12 +1,16 @@
 """Before step 1: finds out what each server is and offers, and proves that it runs the teacher."""
 
+import dataclasses
 import functools
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from tt_ext.config.schema import TeacherServerConfig
 from tt_ext.errors import UserError
@@ -21,66 +25,103 @@ from tt_ext.teacher.served.endpoint import (
     Unreachable,
     WrongModel,
 )
-from tt_ext.teacher.served.probes import Signature
-from tt_ext.teacher.served.protocols import SERVER_TYPES, LlamaCpp, Sampling, Server, detect
+from tt_ext.teacher.served.probes import Probe, Signature
+from tt_ext.teacher.served.protocols import (
+    SERVER_TYPES,
+    VLLM_MAX_LOG_PROBS,
+    Launch,
+    LlamaCpp,
+    Sampling,
+    Server,
+    detect,
+)
 from tt_ext.teacher.served.replies import checked_states, checked_top_tokens
 from tt_ext.teacher.tokenizer_files import FROM_GGUF, read_vocabulary
+from tt_ext.utils.console import rank_name
 from tt_ext.utils.hub import is_gguf, is_hub_model
 from tt_ext.utils.logging import logger
 
 T = TypeVar("T")
 
-_DEFAULT_TOP_K = 20  # the most that vLLM gives by default
 _PROBE_TOKENS = 64
-_NO_ANSWER_SECONDS = 10  # At the start, a URL at which nothing listens is most likely mistyped.
 _SPARE_CONTEXT = 8  # SGLang keeps a few positions of its context for itself.
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    probe: Probe
+    signatures: dict[str, Signature]  # by URL
+    top_k: int | None  # None unless the teacher's outputs are its top tokens
+
+    def check(self, server: Server) -> None:
+        self.probe.check(server, self.signatures[server.url])
 
 
 class Connection:
     """Every failure here is a `UserError` that names the URL, and ends with the command to start the server."""
 
     def __init__(
-        self, urls: Sequence[str], settings: TeacherServerConfig, checkpoint: TeacherCheckpoint, length: int
+        self,
+        urls: Sequence[str],
+        settings: TeacherServerConfig,
+        checkpoint: TeacherCheckpoint,
+        length: int,
+        generates: bool,
     ) -> None:
-        """`length` is that of the longest document, as far as it is known yet."""
-        self.settings, self.checkpoint, self.length = settings, checkpoint, length
+        """`length` is that of the longest document, as far as it is known yet.
+
+        With `generates`, the teacher will do nothing else, and `length` includes the longest answer.
+        """
+        self.settings, self.checkpoint, self.length, self.generates = settings, checkpoint, length, generates
         self.label = checkpoint.profile.label
         self.servers: list[Server] = []
+        self._top_k = settings.top_k  # for the start command
         server_types = [LlamaCpp] if is_gguf(self.label) else list(SERVER_TYPES.values())
         for url in dict.fromkeys(urls):
             endpoint = Endpoint(url, settings.timeout_seconds)
             with self._refusing(endpoint, server_types):
                 request = functools.partial(detect, endpoint, settings.model)
-                self.servers.append(self._retrying(request, has_answered=False))
+                self.servers.append(self._retrying(endpoint, request, server_types))
 
-    def prove(self, top_k: int | None, needs_outputs: bool) -> Signature:
-        """`top_k` is the k to fall back to. Without `needs_outputs`, a server that can only sample will do."""
+    def prove(self, top_k: int | None) -> Proof:
+        """`top_k` is the k to fall back to."""
         self._vocabulary = read_vocabulary(self.checkpoint.profile.folder)
-        first, signature = self.servers[0], None
+        k = min(top_k or self.settings.top_k or VLLM_MAX_LOG_PROBS, self.checkpoint.profile.vocab_size)
+        self._top_k = self.settings.top_k and k
+        first, probe = self.servers[0], None
+        signatures: dict[str, Signature] = {}
         for server in self.servers:
             with self._refusing(server.endpoint, [type(server)]):
-                compared = self._retrying(functools.partial(self._check_vocabulary, server))
-                if signature is None:
-                    signature = self._retrying(lambda: self._observe(first, top_k, needs_outputs))
-                if signature.states is not None:
-                    compared += self._retrying(functools.partial(self._check_states, server, signature))
-                if server is not first and (
-                    difference := self._retrying(functools.partial(signature.difference, server))
-                ):
+                compared = self._asking(server, self._check_vocabulary)
+                probe = probe or self._asking(server, self._choose_probe)
+                # Taken first, so that a model that is put in place after the checks is not the one that is kept.
+                signature = signatures[server.url] = self._asking(server, probe.signature)
+                if probe.form == "hidden states":
+                    compared += self._asking(server, self._check_states, probe.tokens)
+                elif not self.generates:
+                    self._top_k = k
+                    self._asking(server, self._check_top_k, probe.tokens, k)
+                expected = signatures[first.url].answer
+                if difference := expected.difference(signature.answer, expected.limits.most):
                     raise UserError(
                         f"The servers {first.url} and {server.url} do not run the same model: compared with the "
                         f"first, {difference}. Start both alike, or remove one from teacher_url."
                     )
+                if signature.answer.is_half and self.checkpoint.is_fp32:
+                    raise ServerError(
+                        f"computes in half precision, which rounds the fp32 weights of {self.label} and can undo "
+                        "a fine-tune. To learn from a rounded or quantized copy, name that copy as the teacher"
+                    )
                 self._check_name(server, compared)
-        assert signature is not None
-        return signature
+        assert probe is not None
+        return Proof(probe, signatures, k if probe.form == "top tokens" and not self.generates else None)
 
-    def check_context(self, length: int, signature: Signature) -> None:
+    def check_context(self, length: int, probe: Probe) -> None:
         """Sends a prompt of that length, since llama.cpp does not tell the batch size that limits it."""
-        self.length, tokens = length, np.resize(signature.tokens, length).tolist()
+        self.length, tokens = length, np.resize(probe.tokens, length).tolist()
 
         def request(server: Server) -> None:
-            if signature.states is not None:
+            if probe.form == "hidden states":
                 checked_states(server, tokens[:-1], self.checkpoint.hidden_size)
             else:
                 checked_top_tokens(server, tokens, 1)
@@ -88,7 +129,7 @@ class Connection:
         for server in self.servers:
             with self._refusing(server.endpoint, [type(server)]):
                 try:
-                    self._retrying(functools.partial(request, server))
+                    self._asking(server, request)
                 except (Rejected, BadReply) as error:
                     cause = "" if isinstance(error, TooLong) else "may have a context that is too short: it "
                     raise ServerError(
@@ -100,24 +141,27 @@ class Connection:
         for server in self.servers:
             with self._refusing(server.endpoint, [type(server)]):
                 try:
-                    self._retrying(functools.partial(server.complete, tokens, Sampling(1, 0.0, 1.0, seed=0)))
+                    self._asking(server, lambda each: each.complete(tokens, Sampling(1, 0.0, 1.0, seed=0)))
                 except Rejected:
                     return False
         return True
 
-    def start_commands(self) -> str:
-        commands = (start_command(type(s), self.label, self.length, s.endpoint.port) for s in self.servers)
+    def start_commands(self, generated_length: int | None = None) -> str:
+        """For hidden states, or else to generate up to that length, prompt included."""
+        launch = launch_for(self.checkpoint, generated_length or self.length, generated_length is not None)
+        commands = (start_command(type(s), launch, s.endpoint) for s in self.servers)
         return "".join(dict.fromkeys(commands))
 
-    def _observe(self, server: Server, top_k: int | None, needs_outputs: bool) -> Signature:
+    def _choose_probe(self, server: Server) -> Probe:
+        """In the most informative form that the server offers."""
         tokens, reason = self._probe_tokens(), None
+        in_form = functools.partial(Probe, tokens, hidden_size=self.checkpoint.hidden_size)
+        if self.generates and not self.can_generate(tokens[:2]):
+            raise ServerError("does not generate")
         if self.settings.top_k is None:
             try:
-                values = server.hidden_states(tokens)
-                if server.hidden_states_obstacle:
-                    raise BadReply(server.hidden_states_obstacle)
-                states = proof.probe_states(values, len(tokens), self.checkpoint.hidden_size)
-                return Signature(tokens, states=states.numpy())
+                self._probe_states(server, tokens)
+                return in_form("hidden states")
             except Rejected as error:
                 if error.status in (401, 403) or isinstance(error, TooLong):
                     raise
@@ -125,17 +169,29 @@ class Connection:
                     raise BadReply("returns pooled embeddings, and not a state for each token") from None
                 reason = error
             except BadReply:
-                if needs_outputs:
+                if not self.generates:
                     raise
-        if not needs_outputs:
-            return Signature(tokens, next_tokens=probes.next_tokens(server, tokens))
-        k = min(top_k or self.settings.top_k or _DEFAULT_TOP_K, self.checkpoint.profile.vocab_size)
         try:
-            return Signature(tokens, top_tokens=checked_top_tokens(server, tokens, k))
+            checked_top_tokens(server, tokens, 1)
         except Rejected as error:
+            if self.generates:
+                return in_form("next tokens")
             no_states = f"gives no hidden states (it {reason}), and " if reason else ""
-            way_out = "" if reason else ". Lower or remove teacher_server.top_k"
+            way_out = "" if reason else ". Remove teacher_server.top_k"
             raise ServerError(f"{no_states}{error}{way_out}") from None
+        return in_form("top tokens")
+
+    def _check_top_k(self, server: Server, tokens: list[int], k: int) -> None:
+        try:
+            checked_top_tokens(server, tokens, k)
+        except Rejected as error:
+            raise ServerError(f"does not give its top {k} tokens: it {error}") from None
+
+    def _probe_states(self, server: Server, tokens: list[int]) -> Tensor:
+        values = server.hidden_states(tokens)
+        if server.hidden_states_obstacle:
+            raise BadReply(server.hidden_states_obstacle)
+        return proof.probe_states(values, len(tokens), self.checkpoint.hidden_size)
 
     def _probe_tokens(self) -> list[int]:
         vocabulary, vocab_size = self._vocabulary, self.checkpoint.profile.vocab_size
@@ -168,17 +224,9 @@ class Connection:
                     "teacher a little quality. Name the original checkpoint as the teacher, to use its tokenizer."
                 )
 
-    def _check_states(self, server: Server, signature: Signature) -> list[str]:
+    def _check_states(self, server: Server, tokens: list[int]) -> list[str]:
         """Returns what could be compared."""
-        tokens = signature.tokens
-        if server is self.servers[0]:
-            values = signature.states
-        elif server.hidden_states_obstacle:
-            raise BadReply(server.hidden_states_obstacle)
-        else:
-            values = server.hidden_states(tokens)
-        assert values is not None
-        states = proof.probe_states(values, len(tokens), self.checkpoint.hidden_size)
+        states = self._probe_states(server, tokens)
         log_probs = proof.log_probs_of(self.checkpoint.head, states)
         is_trained, compared = proof.predicts_text(log_probs, tokens), []
         if proof.check_head(server, tokens, log_probs):
@@ -200,7 +248,7 @@ class Connection:
 
     def _check_name(self, server: Server, compared: list[str]) -> None:
         """The name is all that tells apart two models that differ only in their layers, as after LoRA."""
-        name, confirm = server.model_name, f"teacher_server.model={server.model_id}"
+        name, confirm = server.model_name, shlex.quote(f"teacher_server.model={server.model_id}")
         is_named = self.settings.model is not None or proof.is_same_name(name, self.label)
         if not is_named and proof.is_another_hub_model(name, self.label, is_hub_model(self.label)):
             raise WrongModel(f"calls its model {name}. If that is a copy of the teacher, set {confirm}")
@@ -214,20 +262,33 @@ class Connection:
             f"matched to the teacher's, and another fine-tune may share that. If it is the teacher, set {confirm}."
         )
 
-    def _retrying(self, request: Callable[[], T], has_answered: bool = True) -> T:
-        """A server that is loading or busy gets the whole time for retries."""
-        started, delay = time.monotonic(), pool.FIRST_DELAY
+    def _asking(self, server: Server, request: Callable[..., T], *arguments: object) -> T:
+        return self._retrying(server.endpoint, lambda: request(server, *arguments), [type(server)])
+
+    def _retrying(self, endpoint: Endpoint, request: Callable[[], T], kinds: Sequence[type[Server]]) -> T:
+        """While they load, vLLM and SGLang refuse connections, and llama.cpp answers 503."""
+        minutes = self.settings.retry_minutes
+        deadline, delay = time.monotonic() + 60 * minutes, pool.FIRST_DELAY
         while True:
             try:
                 return request()
             except Unreachable as error:
-                limit = 60 * self.settings.retry_minutes
-                if error.status is None and not has_answered:
-                    limit = min(limit, _NO_ANSWER_SECONDS)
-                if (left := started + limit - time.monotonic()) <= 0:
-                    raise
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise Unreachable(f"{error}, after teacher_server.retry_minutes={minutes:g}") from None
+                if delay == pool.FIRST_DELAY and rank_name() == "0":
+                    # Not logged, since the preflight checks hold back their log until they end.
+                    print(
+                        f"Waiting up to {minutes:g} minutes for {endpoint.url}, which may be loading: it {error}. "
+                        f"If it has not been started, start it like this:{self._commands(endpoint, kinds)}",
+                        file=sys.stderr,
+                        flush=True,
+                    )
                 time.sleep(min(left, max(delay, error.retry_after)))
                 delay = min(2 * delay, 5)
+
+    def _commands(self, endpoint: Endpoint, kinds: Sequence[type[Server]]) -> str:
+        launch = launch_for(self.checkpoint, self.length, self.generates, self._top_k)
+        return "".join(start_command(kind, launch, endpoint) for kind in kinds)
 
     @contextmanager
     def _refusing(self, endpoint: Endpoint, server_types: Sequence[type[Server]]) -> Iterator[None]:
@@ -237,12 +298,26 @@ class Connection:
             verdict = f"runs another model than {self.label}. It " if isinstance(error, WrongModel) else ""
             raise UserError(
                 f"The server {endpoint.url} {verdict}{error}.\nCheck teacher_url, or start the server like this:"
-                + "".join(
-                    start_command(kind, self.label, self.length, endpoint.port) for kind in server_types
-                )
+                + self._commands(endpoint, server_types)
             ) from None
 
 
-def start_command(kind: type[Server], teacher: str, length: int, port: int | None) -> str:
-    """An indented line of its own, for documents of up to `length` tokens."""
-    return f"\n  {kind.command(teacher, length + _SPARE_CONTEXT)}" + (f" --port {port}" if port else "")
+def launch_for(
+    checkpoint: TeacherCheckpoint, length: int, generates: bool, top_k: int | None = None
+) -> Launch:
+    """For up to `length` tokens."""
+    profile, context = checkpoint.profile, length + _SPARE_CONTEXT
+    # vLLM and SGLang do not start with a longer context than the model's.
+    context = min(context, profile.max_positions or context)
+    return Launch(profile.label, context, checkpoint.commit, checkpoint.is_fp32, generates, top_k)
+
+
+def start_command(kind: type[Server], launch: Launch, endpoint: Endpoint | None = None) -> str:
+    """An indented line of its own."""
+    # With no host, vLLM listens on every interface, and its API key does not guard all of its routes.
+    line = f"\n  {kind.command(launch)} --host 127.0.0.1"
+    if endpoint is None:
+        return line
+    line += f" --port {endpoint.port}" if endpoint.port else ""
+    is_here = endpoint.host in ("127.0.0.1", "localhost")
+    return line if is_here else f"{line}  # For other machines, give --host its address on a private network."

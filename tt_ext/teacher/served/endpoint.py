@@ -1,12 +1,13 @@
 """HTTP requests to one URL, and the kinds of failure that they can end in."""
 
+import asyncio
 import base64
+import functools
 import logging
 import os
 import re
 import ssl
 import threading
-import time
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import httpx
 import pydantic_core
 
-from tt_ext.errors import UserError, first_line
+from tt_ext.config.secrets import REMOVED, any_spelling_of
+from tt_ext.errors import UserError
 
 API_KEY_VARIABLE = "TT_EXT_TEACHER_API_KEY"
 _CONNECT_SECONDS = 10
@@ -22,7 +24,9 @@ _IDLE_SECONDS = 4  # All three servers close an idle connection after 5, which c
 _RETRIED_STATUSES = (408, 425, 429)
 # llama.cpp reports a prompt that exceeds its batch size as a 500, which no retry can mend.
 _TOO_LONG = re.compile(
-    r"too large to process|exceeds? .*(context|allowed length)|maximum (context|model) length", re.IGNORECASE
+    r"too large to process|exceeds? .*(context|allowed length)|maximum (context|model) length"
+    r"|greater than max_model_len|longer than the (maximum|model's context|KV cache)",
+    re.IGNORECASE,
 )
 
 
@@ -62,9 +66,8 @@ class Endpoint:
         # The OpenAI client's base URL ends in /v1, but most of the routes used here are beside it.
         path = parsed.path.rstrip("/").removesuffix("/v1")
         self.url = str(parsed.copy_with(userinfo=b"", path=path)).rstrip("/")
-        self.port = parsed.port  # None if it is the scheme's default
-        self.last_connected = 0.0  # when the newest connection was opened, by `time.monotonic`
-        self._thread = threading.local()
+        self.host, self.port = parsed.host, parsed.port  # The port is None if it is the scheme's default.
+        self._timeout_seconds = timeout_seconds
         key = os.environ.get(API_KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UserError(f"{API_KEY_VARIABLE} holds characters that HTTP cannot send. Set it again.")
@@ -73,33 +76,42 @@ class Endpoint:
                 f"teacher_url has a user and password, and {API_KEY_VARIABLE} is set. "
                 "HTTP can send only one of them: remove the other."
             )
-        self._secrets = [secret for secret in (key, parsed.password) if secret]
-        if parsed.password:
-            self._secrets.append(base64.b64encode(f"{parsed.username}:{parsed.password}".encode()).decode())
-        logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs every request at INFO.
+        # With no password, the user's name is a token.
+        secrets = [key or parsed.password or parsed.username]
+        if parsed.userinfo:
+            secrets.append(f"{parsed.username}:{parsed.password}")
+        secrets += [base64.b64encode(secret.encode()).decode().rstrip("=") for secret in secrets]
+        self._secrets = any_spelling_of(secrets)
+        for library in ("httpx", "httpcore"):  # They log every request, and the headers of its reply.
+            logging.getLogger(library).setLevel(logging.WARNING)
         # No redirect is followed and no proxy is taken from the environment, so the key goes to this URL only.
-        self._client = httpx.Client(
+        self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             auth=(parsed.username, parsed.password) if parsed.userinfo else None,
-            timeout=httpx.Timeout(timeout_seconds, connect=min(timeout_seconds, _CONNECT_SECONDS)),
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
             verify=ssl.create_default_context(),
             follow_redirects=False,
             trust_env=False,
         )
-        weakref.finalize(self, self._client.close).atexit = False
+        self._loop = _event_loop(os.getpid())
+        weakref.finalize(self, _close, self._client, self._loop).atexit = False
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """The JSON reply to a POST of `body`, or to a GET if there is none."""
         method = "GET" if body is None else "POST"
+        request = self._client.build_request(method, self.url + path, json=body)
+        # httpx's own time-outs are for one read, so they never end a reply that comes a byte at a time.
+        sending = asyncio.wait_for(self._client.send(request), self._timeout_seconds)
         try:
-            reply = self._client.request(
-                method, self.url + path, json=body, extensions={"trace": self._trace}
-            )
-        except httpx.TimeoutException as error:
-            raise Unreachable(f"did not answer in time ({type(error).__name__})") from None
-        except httpx.HTTPError as error:
-            raise Unreachable(f"cannot be reached ({self.quote(first_line(error))})") from None
+            reply = asyncio.run_coroutine_threadsafe(sending, self._loop).result()
+        except TimeoutError:
+            raise Unreachable(f"gave no whole reply within {self._timeout_seconds:g} seconds") from None
+        except (httpx.HTTPError, OSError) as error:
+            cause = _first_cause(error)
+            kind = Rejected if isinstance(cause, ssl.SSLCertVerificationError) else Unreachable
+            text = "connection refused" if isinstance(cause, ConnectionRefusedError) else self.quote(cause)
+            raise kind(f"cannot be reached ({text or type(error).__name__})") from None
         if reply.status_code != 200:
             raise self._error_for(reply, path)
         try:
@@ -107,22 +119,16 @@ class Endpoint:
         except ValueError:
             raise BadReply(f"answered {path} with something that is not JSON") from None
 
-    @property
-    def connected_in_this_thread(self) -> float:
-        return getattr(self._thread, "connected", 0.0)
-
     def quote(self, text: object) -> str:
         """A server's own text, as one short line with no secret and no control character."""
-        line = str(text)
-        for secret in self._secrets:
-            line = line.replace(secret, "<removed>")
+        line = self._secrets.sub(REMOVED, str(text))
         return " ".join("".join(c if c.isprintable() else " " for c in line).split())[:300]
 
     def _error_for(self, reply: httpx.Response, path: str) -> ServerError:
         status, detail = reply.status_code, reply.text
         with suppress(ValueError, LookupError, TypeError):
             detail = reply.json()["error"]["message"]
-        message = f"answered {path} with {status} ({self.quote(detail) or reply.reason_phrase})"
+        message = f"answered {path} with {status} ({self.quote(detail or reply.reason_phrase)})"
         if status in (401, 403):
             return Rejected(f"{message}. Put its API key in the variable {API_KEY_VARIABLE}", status)
         if reply.is_redirect:
@@ -134,9 +140,26 @@ class Endpoint:
             return Unreachable(message, status, float(seconds) if seconds.isdecimal() else 0.0)
         return Rejected(message, status)
 
-    def _trace(self, event: str, _info: object) -> None:
-        if event == "connection.connect_tcp.complete":
-            self.last_connected = self._thread.connected = time.monotonic()
+
+@functools.cache
+def _event_loop(_process_id: int) -> asyncio.AbstractEventLoop:
+    """It runs the requests of all threads. A forked process needs its own, since no thread survives a fork."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="teacher requests", daemon=True).start()
+    return loop
+
+
+def _close(client: httpx.AsyncClient, loop: asyncio.AbstractEventLoop) -> None:
+    if loop is _event_loop(os.getpid()):
+        asyncio.run_coroutine_threadsafe(client.aclose(), loop)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The system's error, which httpx wraps in several of its own that may have no text."""
+    cause = error.__cause__ or error.__context__
+    return (
+        _first_cause(cause) if isinstance(cause, Exception) and not isinstance(error, ssl.SSLError) else error
+    )
 
 
 def _parse(url: str) -> httpx.URL:

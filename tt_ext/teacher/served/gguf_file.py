@@ -28,6 +28,9 @@ _CACHE_HINT = "Free some space, or point TT_EXT_CACHE at a folder that you can w
 class GgufCheckpoint:
     """Of a split model, name the first file, as for llama-server."""
 
+    commit: str | None = None
+    is_fp32 = False  # llama.cpp runs the file's weights as they are stored.
+
     def __init__(self, source: str) -> None:
         self.source, self.file = source, Path(source).expanduser()
         readers = [_open(part) for part in gguf_parts(self.file)]

@@ -1,9 +1,15 @@
-"""Spreads requests over the servers, retries them, and notices a server that comes back with another model."""
+"""Spreads requests over the servers, retries them, and hands out only answers that came from the probed model.
+
+A model can change between any two requests with no error to show it: behind a proxy, or by an update in place.
+So each answer is held until a probe that was sent after it has passed, and no caller has anything to take back.
+"""
 
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,20 +22,18 @@ T = TypeVar("T")
 
 FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0  # seconds
 _BAD_REPLIES = 5  # to one request. A server that is up is unlikely to answer it better later.
-# Behind a proxy, or with weights that are updated in place, a model changes with no new connection.
-_RECHECK_SECONDS = 60.0
 
 
 @dataclass(eq=False)
 class _Replica:
     server: Server
-    checked_at: float  # when the last probe that it passed was sent
     in_flight: int = 0
     last_used: float = 0.0
     failures: int = 0  # in a row
     failed_at: float = 0.0
     retry_at: float = 0.0
-    checking: threading.Lock = field(default_factory=threading.Lock)
+    next_probe: Future[None] | None = None  # It has not been sent yet.
+    probing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ServerPool:
@@ -43,9 +47,8 @@ class ServerPool:
         rank: int,
     ) -> None:
         """`check_model` raises `WrongModel` unless the server still gives what it gave in the proof."""
-        # Each rank starts at another server. Rank 0 ran the proof, so the others have yet to check theirs.
-        start, checked_at = rank % len(servers), time.monotonic() if rank == 0 else -_RECHECK_SECONDS
-        self._replicas = [_Replica(server, checked_at) for server in (*servers[start:], *servers[:start])]
+        start = rank % len(servers)  # Each rank starts at another server.
+        self._replicas = [_Replica(server) for server in (*servers[start:], *servers[:start])]
         self._check_model, self._retry_seconds = check_model, retry_seconds
         self._lock = threading.Lock()
         self._down_since: float | None = None  # the first failure since any server last answered well
@@ -57,15 +60,15 @@ class ServerPool:
             replica = self._acquire()
             sent_at = time.monotonic()
             try:
-                answer = request(replica.server)
-                self._confirm(replica)
+                answer = self._confirmed(replica, request)
             except ServerError as error:
                 bad_replies += isinstance(error, BadReply)
                 first_failure = first_failure or time.monotonic()
                 down_since = min(first_failure, self._record_failure(replica, error, sent_at))
                 if advice := self._reason_to_stop(error, bad_replies, down_since):
+                    when = "" if isinstance(error, WrongModel) else f", when asked for {subject}"
                     raise TeacherUnavailable(
-                        f"The teacher's server {replica.server.url} {error}, when asked for {subject}. {advice}"
+                        f"The teacher's server {replica.server.url} {error}{when}. {advice}"
                     ) from None
             else:
                 self._record_success(replica)
@@ -85,22 +88,32 @@ class ServerPool:
             time.sleep(delay)
         return replica
 
-    def _confirm(self, replica: _Replica) -> None:
-        """Probes the server before its answer is used, if it may have restarted since the last probe.
+    def _confirmed(self, replica: _Replica, request: Callable[[Server], T]) -> T:
+        try:
+            answer = request(replica.server)
+        except (BadReply, Rejected):
+            with suppress(Unreachable, BadReply, Rejected):  # If another model is the cause, say that.
+                self._probe(replica)
+            raise
+        self._probe(replica)
+        return answer
 
-        A restart can fall between two requests and fail neither, but it always ends their connection.
-        """
-        suspect_since = max(
-            replica.server.endpoint.last_connected, replica.failed_at, time.monotonic() - _RECHECK_SECONDS
-        )
-        if replica.checked_at >= suspect_since:
-            return
-        with replica.checking:  # One probe serves all the answers that wait for it.
-            if replica.checked_at < suspect_since:
-                sent_at = time.monotonic()
-                self._check_model(replica.server)
-                # The probe may have opened a connection itself, which is no sign of a restart.
-                replica.checked_at = max(sent_at, replica.server.endpoint.connected_in_this_thread)
+    def _probe(self, replica: _Replica) -> None:
+        """One probe runs at a time, and the next serves all the answers that arrive meanwhile."""
+        with self._lock:
+            is_sender = replica.next_probe is None
+            probe = replica.next_probe = replica.next_probe or Future()
+        if is_sender:
+            with replica.probing:
+                with self._lock:
+                    replica.next_probe = None
+                try:
+                    self._check_model(replica.server)
+                except Exception as error:  # It is raised in each thread that waits for this probe.
+                    probe.set_exception(error)
+                else:
+                    probe.set_result(None)
+        probe.result()
 
     def _record_failure(self, replica: _Replica, error: ServerError, sent_at: float) -> float:
         """Returns since when no server has answered."""
@@ -124,7 +137,9 @@ class ServerPool:
 
     def _reason_to_stop(self, error: ServerError, bad_replies: int, down_since: float) -> str | None:
         if isinstance(error, WrongModel):
-            return "Nothing from that model was used. Start the teacher there again."
+            return (
+                "No reply from after the last good probe was used. Start the teacher there as it was before."
+            )
         if not _is_temporary(error):
             return "Check how it was started: `tt-ext check` prints the command."
         if bad_replies >= _BAD_REPLIES:

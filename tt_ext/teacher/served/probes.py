@@ -1,12 +1,17 @@
-"""Short requests whose answers identify a model, to compare a server with the others and with its earlier self."""
+"""A short request whose answer identifies a model, to compare a server with the others and with its earlier self."""
 
+import base64
+import dataclasses
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tt_ext.teacher.served.endpoint import WrongModel
+from tt_ext.teacher.served.endpoint import BadReply, WrongModel
 from tt_ext.teacher.served.protocols import Server, TopTokens
 from tt_ext.teacher.served.replies import checked_states, checked_top_tokens
 
@@ -17,51 +22,167 @@ PROBE_TEXT = (
     "def add(a, b):\n    return a + b\n"
     "Water boils at 100 degrees and freezes at 0, so the difference is 100 degrees."
 )
-# docs/served_teachers.md has the distances that were measured between quantizations and between fine-tunes.
-MAX_STATE_DISTANCE = 0.15
-MAX_LOG_PROB_GAP = 0.2
+_TOP_K = 10
+_PROJECTED_SIZE = 32  # Projected states keep their distances, and are small enough to store.
+
+Form = Literal["hidden states", "top tokens", "next tokens"]
+"""Top tokens are those in the place of each token of a prompt, and next tokens those after each of `prefixes`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limits:
+    """Distances between two answers. docs/served_teachers.md has those that were measured."""
+
+    exact: float  # Up to this they are from the same weights, whatever the server calls them.
+    rounded: float  # Half precision moves them this far, with the batch and the hardware.
+    most: float  # No noise explains more.
+
+
+_STATE_LIMITS, _LOG_PROB_LIMITS = _Limits(0.002, 0.05, 0.15), _Limits(0.001, 0.07, 0.2)
+_NOISE_MARGIN = 3
 _MIN_OVERLAP = 0.6
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What the first server answered to the probe, in the most informative form that it offers."""
-
+@dataclasses.dataclass(frozen=True)
+class Probe:
     tokens: list[int]
-    states: np.ndarray | None = None
-    top_tokens: list[TopTokens] | None = None  # in the place of each token but the first
-    next_tokens: list[TopTokens] | None = None  # after each of `prefixes`
+    form: Form
+    hidden_size: int
 
-    def difference(self, server: Server) -> str | None:
-        """Sends the probe to the server. None if it answers alike."""
-        if self.states is not None:
-            states = checked_states(server, self.tokens, self.states.shape[1])
-            distance = state_distance(states, states.new_tensor(self.states))
-            return f"its hidden states differ by {distance:.0%}" if distance > MAX_STATE_DISTANCE else None
-        if self.top_tokens is not None:
-            expected = self.top_tokens
-            found = checked_top_tokens(server, self.tokens, len(expected[0]))
+    def ask(self, server: Server, length: int | None = None) -> "Answer":
+        """Sends the first `length` tokens."""
+        tokens = self.tokens[:length]
+        if self.form == "hidden states":
+            states = checked_states(server, tokens, self.hidden_size)
+            is_half = fits(states, torch.bfloat16) or fits(states, torch.float16)
+            return Answer(self.form, (states @ _projection(self.hidden_size)).numpy(), is_half)
+        is_next = self.form == "next tokens"
+        tops = next_tokens(server, tokens) if is_next else checked_top_tokens(server, tokens, _TOP_K)
+        values = np.full((len(tops), _TOP_K, 2), -1, np.float32)  # An id of -1 is no token.
+        for row, top in zip(values, tops, strict=True):
+            for rank, entry in enumerate(list(top.items())[:_TOP_K]):
+                row[rank] = entry
+        return Answer(self.form, values, _has_half_logits(tops))
+
+    def signature(self, server: Server) -> "Signature":
+        answer = self.ask(server)
+        # A token's output does not depend on later tokens, but a server picks its kernels by the batch's size.
+        shorter = (self.ask(server, max(4, len(self.tokens) // parts)) for parts in (2, 4))
+        return Signature(answer, max(map(answer.distance, shorter)), server.describe())
+
+    def check(self, server: Server, expected: "Signature") -> None:
+        """Raises `WrongModel` unless the server still runs the model that gave `expected`."""
+        try:
+            answer = self.ask(server)
+        except BadReply:  # So are the states of a model with another hidden size.
+            if (difference := _changed_setting(expected.description, server.describe())) is None:
+                raise
         else:
-            assert self.next_tokens is not None
-            expected, found = self.next_tokens, next_tokens(server, self.tokens)
-        gap, overlap = compare_top_tokens(expected, found)
-        if gap > MAX_LOG_PROB_GAP or overlap < _MIN_OVERLAP:
-            return (
-                f"its log-probabilities differ by {gap:.2f}, and {overlap:.0%} of its top tokens are the same"
-            )
-        return None
+            if expected.answer.is_exactly(answer):
+                return
+            if expected.difference(Signature(answer, 0.0, server.describe())) is None:
+                return
+            # It may only be noisier under load than it was at the start, so that is measured again.
+            difference = expected.difference(self.signature(server))
+        if difference:
+            raise WrongModel(f"now runs another model or quantization than at the start ({difference})")
 
-    def check(self, server: Server) -> None:
-        if difference := self.difference(server):
-            raise WrongModel(f"now runs another model than at the start ({difference})")
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    form: Form
+    values: np.ndarray  # projected states, or [positions, k, 2] of token ids and log-probabilities
+    is_half: bool  # whether its numbers show that they were computed in bf16 or fp16
+
+    @property
+    def limits(self) -> _Limits:
+        return _STATE_LIMITS if self.form == "hidden states" else _LOG_PROB_LIMITS
+
+    def distance(self, other: "Answer") -> float:
+        """Over the positions that both have."""
+        count = min(len(self.values), len(other.values))
+        ours, theirs = self.values[:count], other.values[:count]
+        if self.form == "hidden states":
+            return state_distance(torch.tensor(theirs), torch.tensor(ours))
+        gap, overlap = compare_top_tokens(_as_top_tokens(ours), _as_top_tokens(theirs))
+        return gap if overlap >= _MIN_OVERLAP else math.inf
+
+    def is_exactly(self, other: "Answer") -> bool:
+        return self.is_half == other.is_half and self.distance(other) <= self.limits.exact
+
+    def difference(self, other: "Answer", limit: float) -> str | None:
+        if (distance := self.distance(other)) <= limit:
+            return None
+        if self.form == "hidden states":
+            return f"its hidden states differ by {distance:.1%}"
+        if math.isinf(distance):
+            return "it predicts other tokens"
+        return f"its log-probabilities differ by {distance:.2g}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """What one server runs."""
+
+    answer: Answer
+    noise: float  # the distance between its own answers
+    description: dict[str, str]  # from `Server.describe`
+
+    def difference(self, later: "Signature") -> str | None:
+        """None if nothing shows that `later` is of other weights."""
+        before, after = self.answer, later.answer
+        if before.form != after.form:
+            return f"it gave {before.form}, which cannot be compared with the {after.form} that it gives now"
+        if before.is_exactly(after):
+            return None
+        if before.is_half != after.is_half:
+            now, then = ("half precision" if each.is_half else "fp32" for each in (after, before))
+            return f"it computes in {now}, and no longer in {then}"
+        # llama.cpp, which alone states a size, rounds its activations and yet returns fp32.
+        limits, rounds = before.limits, before.is_half or "size" in self.description
+        limit = max(limits.rounded if rounds else limits.exact, _NOISE_MARGIN * max(self.noise, later.noise))
+        return _changed_setting(self.description, later.description) or before.difference(
+            after, min(limit, limits.most)
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        answer = self.answer
+        return {
+            "form": answer.form,
+            "shape": list(answer.values.shape),
+            "values": base64.b64encode(answer.values.astype("<f4").tobytes()).decode(),
+            "is_half": answer.is_half,
+            "noise": min(self.noise, answer.limits.most),
+            "description": self.description,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Signature":
+        values = np.frombuffer(base64.b64decode(record["values"]), "<f4").reshape(record["shape"])
+        return cls(Answer(record["form"], values, record["is_half"]), record["noise"], record["description"])
+
+
+def servers_difference(
+    recorded: Sequence[dict[str, Any]] | None, current: Sequence[dict[str, Any]] | None
+) -> str | None:
+    """Compares two values of `ServedTeacher.server_signatures`, such as a cache's and that of who finishes it.
+
+    None if each current server runs what one of the recorded servers ran, or if either side has no record.
+    """
+    earlier = [Signature.from_json(record) for record in recorded or ()]
+    for record in current or ():
+        differences = [signature.difference(Signature.from_json(record)) for signature in earlier]
+        if differences and all(differences):
+            return differences[0]
+    return None
 
 
 def prefixes(tokens: list[int]) -> list[list[int]]:
-    return [tokens[: max(1, len(tokens) * part // 8)] for part in (1, 2, 3, 4)]
+    return [tokens[:length] for length in (4, 12, 20, 32) if length <= len(tokens)]
 
 
 def next_tokens(server: Server, tokens: list[int]) -> list[TopTokens]:
-    return [server.next_tokens(prefix, 10) for prefix in prefixes(tokens)]
+    return [server.next_tokens(prefix, _TOP_K) for prefix in prefixes(tokens)]
 
 
 def state_distance(found: Tensor, expected: Tensor) -> float:
@@ -83,3 +204,34 @@ def compare_top_tokens(expected: list[TopTokens], found: list[TopTokens]) -> tup
             gaps.append(np.average(by_token, weights=[math.exp(x) + 1e-30 for x in one.values()]))
             overlaps.append(len(one.keys() & other.keys()) / len(one))
     return (float(np.mean(gaps)), float(np.mean(overlaps))) if gaps else (0.0, 1.0)
+
+
+def fits(states: Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(states.to(dtype).float(), states)
+
+
+def _has_half_logits(tops: list[TopTokens]) -> bool:
+    """Two log-probabilities differ as their logits do, and logits in half precision are multiples of 2^-12.
+
+    That holds for bf16 from 1/32 and for fp16 from 1/4. Of fp32 values, one in ten is as near by chance.
+    """
+    steps = np.array([step for top in tops for step in np.diff(list(top.values()))]) * 2**12
+    return len(steps) > 0 and bool((np.abs(steps - steps.round()) < 0.05).mean() > 0.6)
+
+
+def _changed_setting(before: dict[str, str], after: dict[str, str]) -> str | None:
+    for name, value in before.items():
+        if after.get(name, value) != value:
+            return f"its {name} was {value}, and is {after[name]}"
+    return None
+
+
+def _as_top_tokens(values: np.ndarray) -> list[TopTokens]:
+    return [{int(token): log_prob for token, log_prob in row if token >= 0} for row in values.tolist()]
+
+
+@functools.cache
+def _projection(hidden_size: int) -> Tensor:
+    # Stored signatures depend on these numbers, and numpy promises never to change RandomState's.
+    values = np.random.RandomState(0).standard_normal((hidden_size, _PROJECTED_SIZE))
+    return torch.from_numpy(values.astype(np.float32))

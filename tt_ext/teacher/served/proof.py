@@ -144,7 +144,8 @@ def final_norm_error(states: Tensor, norm: FinalNorm, is_trained: bool) -> float
     fine-tune that changed the norm's weight does.
     """
     rounding = next(
-        (torch.finfo(half).eps / 2 for half in (torch.bfloat16, torch.float16) if _fits(states, half)), 0.0
+        (torch.finfo(half).eps / 2 for half in (torch.bfloat16, torch.float16) if probes.fits(states, half)),
+        0.0,
     )
     # The norm's epsilon lowers the mean square by eps / (its input's), which is tiny once a model is trained.
     shortfall = norm.eps / (0.02 if is_trained else 1e-4)
@@ -166,7 +167,3 @@ def final_norm_error(states: Tensor, norm: FinalNorm, is_trained: bool) -> float
             lowest = -shortfall if is_usable.all() else -1.0  # Nothing is known of a weight of 0's input.
             errors.append(float((excess - excess.clamp(lowest, 0)).abs().mean()) / tolerance)
     return min(errors)
-
-
-def _fits(states: Tensor, dtype: torch.dtype) -> bool:
-    return torch.equal(states.to(dtype).float(), states)

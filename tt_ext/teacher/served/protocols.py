@@ -11,11 +11,13 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from tt_ext.teacher.served.endpoint import BadReply, Endpoint, Rejected, ServerError, Unreachable
+from tt_ext.utils.hub import is_gguf
 
 TopTokens = dict[int, float]
 """Log-probabilities by token id, at one position."""
@@ -24,6 +26,8 @@ TopTokens = dict[int, float]
 # seed would fail again, so the request is repeated with a parser that reads nothing: only the ids are needed.
 _UNPARSED = re.compile("Failed to parse input|does not match the expected")
 _EMPTY_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+_GENERATING_SLOTS = 4
+VLLM_MAX_LOG_PROBS = 20  # unless it is started with --max-logprobs
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,24 @@ class Sampling:
         return {str(token): -100.0 for token in self.banned_ids}
 
 
+@dataclass(frozen=True)
+class Launch:
+    """What a server has to be started for."""
+
+    teacher: str
+    context: int
+    revision: str | None = None
+    is_fp32: bool = False  # vLLM and SGLang cast such weights to half precision unless they are told not to.
+    generates: bool = False  # Otherwise it gives hidden states, or with `top_k` that many log-probabilities.
+    top_k: int | None = None
+
+    @property
+    def model_arguments(self) -> list[str]:
+        """vLLM and SGLang name these alike."""
+        revision = ["--revision", self.revision] if self.revision else []
+        return [self.teacher, *revision, *(["--dtype", "float32"] if self.is_fp32 else [])]
+
+
 class Server(abc.ABC):
     """One URL. A method raises `Rejected` if the server was not started in a way that offers it."""
 
@@ -50,6 +72,7 @@ class Server(abc.ABC):
         self.endpoint, self.url = endpoint, endpoint.url
         self.model_name = endpoint.quote(card["id"] if card.get("parent") else card.get("root") or card["id"])
         self.model_id = endpoint.quote(card["id"])
+        self._card_id, self._is_adapter = card["id"], bool(card.get("parent"))
         self.context: int | None = card.get("max_model_len")
         self.vocab_size: int | None = None
         self.slots: int | None = None  # how many requests it runs at once, if that is fixed
@@ -58,8 +81,21 @@ class Server(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def command(teacher: str, context: int) -> str:
-        """The command that starts it so that it gives hidden states."""
+    def command(launch: Launch) -> str:
+        """The command that starts it, without its address."""
+
+    def describe(self) -> dict[str, str]:
+        """What it now says of its weights. A setting that it does not state is left out."""
+        with self._reply("/v1/models") as reply:
+            cards = reply["data"]
+            card = next((card for card in cards if card["id"] == self._card_id), cards[0])
+            stated = {"model": card.get("root") or card["id"]} | self._settings(card)
+            # The folder may differ between machines, and is nothing that a shared file should hold.
+            stated["model"] = stated["model"] and PurePosixPath(stated["model"]).name
+            return {name: self.endpoint.quote(value) for name, value in stated.items() if value}
+
+    def _settings(self, card: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
     @abc.abstractmethod
     def hidden_states(self, tokens: list[int]) -> np.ndarray:
@@ -109,11 +145,17 @@ class LlamaCpp(Server):
             self.slots = int(props["total_slots"]) or None
 
     @staticmethod
-    def command(teacher: str, context: int) -> str:
-        file = teacher if teacher.lower().endswith(".gguf") else "MODEL.gguf"
+    def command(launch: Launch) -> str:
+        file, context = launch.teacher if is_gguf(launch.teacher) else "MODEL.gguf", launch.context
         # A prompt's embeddings are computed in one physical batch, so -ub limits its length as -c does.
         sizes = f"-np 1 -c {context} -b {context} -ub {context}"
+        if launch.generates:  # The slots share -c. Only the proof asks for states.
+            sizes = f"-np {_GENERATING_SLOTS} -c {_GENERATING_SLOTS * context}"
         return f"llama-server -m {shlex.quote(file)} --embeddings --pooling none {sizes}"
+
+    def _settings(self, card: dict[str, Any]) -> dict[str, Any]:
+        size = (card.get("meta") or {}).get("size")
+        return {"size": size and f"{size:,} bytes"}
 
     def hidden_states(self, tokens: list[int]) -> np.ndarray:
         with self._reply("/embeddings", {"content": tokens, "embd_normalize": -1}) as reply:
@@ -171,9 +213,13 @@ class Vllm(Server):
     kind = "vLLM"
 
     @staticmethod
-    def command(teacher: str, context: int) -> str:
-        pooling = "--runner pooling --convert embed --pooler-config.task token_embed"
-        return f"vllm serve {shlex.quote(teacher)} {pooling} --max-model-len {context}"
+    def command(launch: Launch) -> str:
+        options = f"--max-model-len {launch.context}"
+        if not (launch.generates or launch.top_k):
+            options = f"--runner pooling --convert embed --pooler-config.task token_embed {options}"
+        elif launch.top_k and launch.top_k > VLLM_MAX_LOG_PROBS:
+            options += f" --max-logprobs {launch.top_k}"
+        return f"vllm serve {shlex.join(launch.model_arguments)} {options}"
 
     def hidden_states(self, tokens: list[int]) -> np.ndarray:
         body = {
@@ -227,9 +273,9 @@ class Sglang(Server):
         super().__init__(endpoint, card, model)
         # Its own /generate route takes no model name, but it does take an adapter's.
         self._selection = {"lora_path": model} if model and card.get("parent") else {}
+        if not self._is_adapter:
+            self.model_name = endpoint.quote(self._settings(card)["model"] or self.model_name)
         with suppress(Rejected, BadReply), self._reply("/server_info") as info:
-            if not card.get("parent"):
-                self.model_name = endpoint.quote(info.get("model_path") or self.model_name)
             self.context = info.get("max_req_input_len") or self.context
             if (info.get("chunked_prefill_size") or 0) > 0:
                 self.hidden_states_obstacle = (
@@ -241,9 +287,23 @@ class Sglang(Server):
                 )
 
     @staticmethod
-    def command(teacher: str, context: int) -> str:
-        options = f"--enable-return-hidden-states --chunked-prefill-size -1 --context-length {context}"
-        return f"python -m sglang.launch_server --model-path {shlex.quote(teacher)} {options}"
+    def command(launch: Launch) -> str:
+        options = f"--context-length {launch.context}"
+        if not launch.top_k:
+            options = f"--enable-return-hidden-states --chunked-prefill-size -1 {options}"
+        return f"python -m sglang.launch_server --model-path {shlex.join(launch.model_arguments)} {options}"
+
+    def _settings(self, card: dict[str, Any]) -> dict[str, Any]:
+        info: dict[str, Any] = {}
+        # The first has the settings that it was started with. Only the second follows an update of its weights.
+        for path in ("/server_info", "/model_info"):
+            with suppress(Rejected, BadReply), self._reply(path) as reply:
+                info |= reply
+        return {
+            "model": card["id"] if self._is_adapter else info.get("model_path"),
+            "quantization": info.get("quantization", "") or ("none" if "quantization" in info else None),
+            "weight version": info.get("weight_version"),
+        }
 
     def hidden_states(self, tokens: list[int]) -> np.ndarray:
         with self._reply("/generate", self._prefill(tokens) | {"return_hidden_states": True}) as reply:
@@ -303,7 +363,12 @@ def detect(endpoint: Endpoint, model: str | None) -> Server:
     # One model may have several names, but each LoRA adapter, and each model of a router, has its own root.
     if model is None and len({card.get("root") or card["id"] for card in cards}) > 1:
         raise ServerError(f"has several models: {listed}. Choose one with teacher_server.model=NAME")
-    return server_type(endpoint, cards[0 if model is None else names.index(model)], model)
+    card = cards[0 if model is None else names.index(model)]
+    if card.get("parent") and not card.get(
+        "max_model_len"
+    ):  # An adapter's card leaves that to its base model's.
+        card = card | {"max_model_len": cards[0].get("max_model_len")}
+    return server_type(endpoint, card, model)
 
 
 def _token_ids(values: Sequence[Any]) -> list[int]:

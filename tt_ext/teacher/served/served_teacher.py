@@ -1,7 +1,9 @@
 """A teacher whose layers run on a server. We apply its head to the hidden states, or else use its top k tokens."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from tt_ext.teacher.cache.storage import checksum
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
 from tt_ext.teacher.served.checkpoint import HFCheckpoint, TeacherCheckpoint
-from tt_ext.teacher.served.connection import Connection, start_command
+from tt_ext.teacher.served.connection import Connection, launch_for, start_command
 from tt_ext.teacher.served.endpoint import BadReply
 from tt_ext.teacher.served.pool import ServerPool
 from tt_ext.teacher.served.protocols import LlamaCpp, Server
@@ -35,6 +37,8 @@ from tt_ext.utils.logging import logger
 _DEFAULT_LENGTH = 4096  # for a start command, if the config sets no max_seq_len
 _MASS_DOCUMENTS = 4  # on which the top k's share of the probability is measured
 _LOW_MASS = 0.9
+# A thread holds its reply for up to two probes, and meanwhile others keep the server busy.
+_THREADS_PER_REQUEST = 3
 
 
 class ServedTeacher(PrefetchingTeacher):
@@ -56,34 +60,40 @@ class ServedTeacher(PrefetchingTeacher):
         num_real_tokens: int | None = None,
         needs_outputs: bool = True,
         caching: bool = False,
+        longest_prompt: int | None = None,
     ) -> None:
-        """Proves that the servers run this teacher. Every rank calls it.
+        """Proves that the servers run this teacher, as `pool` then does for each reply. Every rank calls it.
 
         Args:
             num_real_tokens: how many ids a top-k output may use.
             needs_outputs: False if the teacher will only generate.
             caching: whether a top-k output must have the k of `teacher_cache_top_k`.
+            longest_prompt: in tokens, for the command that starts a server that generates.
         """
         config, self.world = self.config, world
-        label, length = self.profile.label, config.tokenizer.get("max_seq_len") or _DEFAULT_LENGTH
+        self._longest_prompt = longest_prompt or config.tokenizer.get("max_seq_len") or _DEFAULT_LENGTH
+        generates = not needs_outputs
+        length = self._longest_prompt + (config.generate.max_new_tokens if generates else 0)
         if not config.teacher_url:
+            command = start_command(LlamaCpp, launch_for(self.checkpoint, length, generates))
             raise UserError(
-                f"{label} is a GGUF file, which only a server can run. Add teacher_url=http://127.0.0.1:8080, "
-                f"and start one like this:{start_command(LlamaCpp, label, length, 8080)}"
+                f"{self.profile.label} is a GGUF file, which only a server can run. "
+                f"Add teacher_url=http://127.0.0.1:8080, and start one like this:{command} --port 8080"
             )
         urls = [config.teacher_url] if isinstance(config.teacher_url, str) else config.teacher_url
         top_k = config.teacher_cache_top_k if caching else None
         with world.watchdog.paused():
-            self._connection = connection = Connection(urls, self.settings, self.checkpoint, length)
-            self._signature = signature = world.on_main(lambda: connection.prove(top_k, needs_outputs))
-        self.servers = connection.servers
-        self._pool = ServerPool(self.servers, signature.check, 60 * self.settings.retry_minutes, world.rank)
+            connection = Connection(urls, self.settings, self.checkpoint, length, generates)
+            self._proof = proof = world.on_main(lambda: connection.prove(top_k))
+        self._connection, self.servers = connection, connection.servers
+        self._pool = ServerPool(self.servers, proof.check, 60 * self.settings.retry_minutes, world.rank)
+        self._in_flight = {server: threading.Semaphore(self.settings.concurrency) for server in self.servers}
         if world.is_main and (config.teacher_alignment or not needs_outputs):
             connection.warn_if_text_splits_differently()
         if config.teacher_model.get("quantize"):
             logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
-        if signature.top_tokens is not None:
-            self.top_k = len(signature.top_tokens[0])
+        if proof.top_k is not None:
+            self.top_k = proof.top_k
             self.top_k_vocab_size = num_real_tokens or self.profile.vocab_size
             self._check_top_k_serves(caching)
         elif needs_outputs:
@@ -96,13 +106,18 @@ class ServedTeacher(PrefetchingTeacher):
         assert self._pool is not None, "Call `connect` first."
         return self._pool
 
-    @property
-    def concurrency(self) -> int:
-        return self.settings.concurrency * len(self.servers)
+    def server_signatures(self) -> list[dict[str, Any]]:
+        """What the servers run, to store beside their outputs. Compare two with `probes.servers_difference`."""
+        return [signature.to_json() for signature in self._proof.signatures.values()]
+
+    def generating_commands(self, longest_prompt: int = 0) -> str:
+        """Indented lines that start the servers so that they generate."""
+        length = max(longest_prompt, self._longest_prompt) + self.config.generate.max_new_tokens
+        return self._connection.start_commands(length)
 
     def can_generate(self) -> bool:
         """False for vLLM's pooling server."""
-        return self._connection.can_generate(self._signature.tokens[:2])
+        return self._connection.can_generate(self._proof.probe.tokens[:2])
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         """Of the files on this disk. They may be only the one with the head."""
@@ -115,7 +130,7 @@ class ServedTeacher(PrefetchingTeacher):
             return  # `tt-ext check` goes on to the data after the server has failed its own check.
         longest = max((self._longest(corpus, tokenizer) for corpus in corpora if len(corpus)), default=2)
         with self.world.watchdog.paused():
-            self.world.on_main(lambda: self._connection.check_context(longest, self._signature))
+            self.world.on_main(lambda: self._connection.check_context(longest, self._proof.probe))
             if self.top_k and corpora:
                 self.world.on_main(lambda: self._report_mass(corpora[0].answered()))
 
@@ -129,7 +144,8 @@ class ServedTeacher(PrefetchingTeacher):
             head = self.checkpoint.head
             self._head = [tensor.to(world.device, self.dtype) for tensor in head.tensors]
             self._scale_and_cap = head.scale, head.soft_cap
-        self.prefetcher = Prefetcher(self.fetch, self.concurrency, world)
+        threads = _THREADS_PER_REQUEST * self.settings.concurrency * len(self.servers)
+        self.prefetcher = Prefetcher(self.fetch, threads, world)
 
     def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
         columns = self.prefetcher.columns(batch.documents)
@@ -146,9 +162,11 @@ class ServedTeacher(PrefetchingTeacher):
 
         def request(server: Server) -> list[Tensor]:
             if self.top_k and self.top_k_vocab_size:
-                positions = checked_top_tokens(server, tokens, self.top_k)
+                with self._in_flight[server]:
+                    positions = checked_top_tokens(server, tokens, self.top_k)
                 return top_k_tensors([positions[target - 1] for target in targets], self.top_k_vocab_size)
-            states = checked_states(server, tokens[:-1], self.checkpoint.hidden_size)
+            with self._in_flight[server]:
+                states = checked_states(server, tokens[:-1], self.checkpoint.hidden_size)
             states = states[torch.from_numpy(targets - 1)].to(self.dtype)
             if not states.isfinite().all():
                 raise BadReply(f"returned hidden states that overflow {self.dtype}")
