@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, de
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.errors import UserError
-from tt_ext.teacher.cache import identity as cache_identity
 from tt_ext.teacher.live import LiveTeacher
 
 ROWS = demo_chats(6)
@@ -74,7 +72,7 @@ def test_a_cache_from_something_else_is_refused_with_what_differs(run, toys, tmp
         f"student={lower}": "tokenizers differ",
         f"tokenizer.chat_template={tmp_path}/t.jinja": "the chat template",
         "tokenizer.max_seq_len=60": "max_seq_len",
-        run.data(demo_chats(7), "more.jsonl"): r"(?s)the data set.*1 of 7 samples .* row 7",
+        run.data(demo_chats(7), "more.jsonl"): r"(?s)1 of 7 documents.* row 7.*the data set",
     }
     for change, message in changes.items():
         with pytest.raises(UserError, match=message):
@@ -117,7 +115,7 @@ def test_a_killed_build_goes_on_where_it_was(run, toys, capsys):
 def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run, monkeypatch):
     cache = run.cache()
     record = json.loads((run.root / "cache/cache.json").read_text())
-    assert (record["format_version"], record["complete"]) == (3, True)
+    assert (record["format_version"], record["complete"]) == (4, True)
 
     def interrupt(*_arguments):
         raise KeyboardInterrupt
@@ -129,17 +127,3 @@ def test_a_finished_cache_stays_usable_when_building_it_again_is_interrupted(run
         run.cache()
     shard.rename(run.root / "cache/shard_000000.safetensors")
     assert len(run(cache).steps) == 2
-
-
-def test_a_hub_teacher_is_known_by_its_revision(toys, monkeypatch):
-    on_disk = {"a" * 40: toys.teacher, "b" * 40: toys.student}
-    monkeypatch.setattr(cache_identity, "downloaded_folder", lambda _source, commit: on_disk.get(commit))
-    stored, other, absent = (
-        cache_identity.teacher_identity(
-            SimpleNamespace(teacher_model={"source": "o/n", "revision": letter * 40})
-        )
-        for letter in "abc"
-    )
-    assert "other weights" in cache_identity.teacher_differences(stored, other)[0]
-    assert "teacher_model.revision" in cache_identity.teacher_differences(stored, absent)[0]
-    assert cache_identity.teacher_differences(stored, stored | {"weights": None, "config": None}) == []

@@ -42,7 +42,7 @@ def test_a_step_matches_transformers_live_and_from_the_cache(run, toys):
     oracle.assert_took_step(run(*settings), toys.student, expected)
     cache = run.cache(*settings)
     oracle.assert_took_step(run(*settings, cache), toys.student, expected, tolerance=1e-4)
-    with pytest.raises(UserError, match="not in it"):
+    with pytest.raises(UserError, match=r"lacks .* documents"):
         run(*settings, cache, "teacher_prompt=Another.")
 
 

@@ -6,9 +6,10 @@ from tt_ext.checkpoint import output_dir
 from tt_ext.config.schema import Config
 from tt_ext.distributed.world import join_world
 from tt_ext.errors import UserError
-from tt_ext.teacher.cache.builder import CacheBuilder
+from tt_ext.teacher.cache.builder import CacheBuilder, check_is_cache_or_empty
 from tt_ext.training.preflight.purposes import CACHING
 from tt_ext.training.setup import build_run
+from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
 _DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
@@ -21,8 +22,10 @@ def cache_teacher(config: Config) -> None:
     if config.teacher_cache is None:
         raise UserError("Name the folder for the cache: teacher_cache=DIR")
     folder = Path(config.teacher_cache).expanduser()
+    check_is_cache_or_empty(folder)
+    scratch = folder / ".tt_ext_scratch"  # Its content is deleted, so no user's folder may have this name.
     with join_world(config.device, config.hang_timeout_minutes) as world, output_dir.claimed(folder, world):
-        run = build_run(config, world, CACHING, scratch=folder)
+        run = build_run(config, world, CACHING, scratch=scratch)
         builder = CacheBuilder(
             run.config,
             run.teacher,
@@ -31,10 +34,9 @@ def cache_teacher(config: Config) -> None:
             world,
         )
         # Under teacher_alignment, the teacher has a tokenizer of its own.
-        missing = builder.plan(getattr(run.teacher, "tokenizer", run.tokenizer))
-        if any(world.gather(builder.needs_teacher(missing))):
+        if builder.plan(getattr(run.teacher, "tokenizer", run.tokenizer)):
             run.teacher.load(run.load_options("teacher"))
-            builder.build(
-                missing, run.mode, config.batch_size * (run.tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS)
-            )
+            builder.build(run.mode, config.batch_size * (run.tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS))
+        builder.finish()
+        world.on_main(lambda: files.remove(scratch))
         logger.info(f"The teacher cache is ready. Train with teacher_cache={folder}")

@@ -3,6 +3,7 @@
 import torch
 
 from tt_ext.config.schema import Config
+from tt_ext.distributed.world import World
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.absent import NoTeacher
@@ -16,6 +17,8 @@ from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.utils.device import GpuInfo
 from tt_ext.utils.hub import is_gguf
 
+_ALONE = World(torch.device("cpu"))
+
 
 def build_teacher(
     config: Config,
@@ -23,19 +26,22 @@ def build_teacher(
     dtype: torch.dtype,
     gpu: GpuInfo | None,
     may_share_weights: bool = False,
+    world: World = _ALONE,
 ) -> Teacher:
     if not config.has_teacher:
         return NoTeacher(student)
     is_local = not (config.teacher_cache or _is_served(config))
     if is_local and may_share_weights and is_students_base_model(config, student):
         return _wrapped(config, BaseModelTeacher(config, student))
-    return standalone_teacher(config, dtype, gpu)
+    return standalone_teacher(config, dtype, gpu, world)
 
 
-def standalone_teacher(config: Config, dtype: torch.dtype, gpu: GpuInfo | None) -> Teacher:
+def standalone_teacher(
+    config: Config, dtype: torch.dtype, gpu: GpuInfo | None, world: World = _ALONE
+) -> Teacher:
     """A cached, served or live teacher, none of which needs a student."""
     if config.teacher_cache:
-        return _wrapped(config, CachedTeacher(config, dtype))
+        return _wrapped(config, CachedTeacher(config, dtype, world))
     if _is_served(config):
         return _wrapped(config, ServedTeacher(config, dtype))
     check_gpu(config.teacher_model.get("quantize"), gpu)

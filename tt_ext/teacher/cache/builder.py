@@ -1,20 +1,25 @@
-"""Runs the teacher once over all of the data.
+"""Runs the teacher once over each document that the cache lacks.
 
-Each shard is written atomically, so a killed build loses at most one shard per rank.
+Each shard is written atomically, so a killed build loses at most one shard per rank. Documents are added in new
+shards, and a finished cache gets its new index last, so it stays usable whenever this process dies.
 """
 
 import filecmp
 import itertools
+import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
+from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
@@ -24,22 +29,24 @@ from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TopK
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, forward
-from tt_ext.teacher.cache import identity as cache_identity
-from tt_ext.teacher.cache.cached_teacher import fields_of, keys_of, refusal
+from tt_ext.teacher.cache.cached_teacher import describe_data, keys_of, refusal
 from tt_ext.teacher.cache.storage import (
     FORMAT_VERSION,
     REBUILD,
     Damaged,
+    Index,
     Shards,
-    checksum,
     load_checked,
+    read_record,
     save_checked,
 )
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.prefetch import prefetching
+from tt_ext.teacher.served.probes import servers_difference
 from tt_ext.teacher.served.served_teacher import served_teacher_in
-from tt_ext.utils import files
+from tt_ext.utils import files, ownership
 from tt_ext.utils.console import progress, size_in_words
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import logger
@@ -47,6 +54,9 @@ from tt_ext.utils.tensors import is_finite
 
 _CONFIG_AND_TOKENIZER_FILES = (
     "config.json",
+    "generation_config.json",
+    "chat_template.json",
+    "tekken.json",
     "tokenizer*",
     "vocab.json",
     "merges.txt",
@@ -58,7 +68,19 @@ _MIN_SHARDS = 64
 _MAX_SHARD_TOKENS = 2**17
 
 
+def check_is_cache_or_empty(folder: Path) -> None:
+    """A cache's record is its first file. So in a folder without one, every visible file is the user's."""
+    is_foreign = folder.is_dir() and read_record(folder) is None
+    if is_foreign and (names := sorted(path.name for path in folder.iterdir() if path.name[0] != ".")):
+        raise UserError(
+            f"teacher_cache is {folder}, which holds other files, such as {names[0]}. "
+            f"Choose a new or empty folder, as in teacher_cache={ownership.unused_name(folder / 'cache')}"
+        )
+
+
 class CacheBuilder:
+    """Every rank calls `plan`, then `build` if the teacher is needed, and then `finish`."""
+
     def __init__(
         self,
         config: Config,
@@ -68,14 +90,15 @@ class CacheBuilder:
         world: World,
     ) -> None:
         """`teacher` runs here or on a server. `corpus` has the documents as the teacher sees them."""
-        self.config, self.corpus, self.world, self.profile = config, corpus, world, teacher.profile
+        self.config, self.corpus, self.world, self.teacher = config, corpus, world, teacher
         self.served, self.model = served_teacher_in(teacher), teacher.model
         source = self.served or self.model
         assert source is not None
         self.dtype = source.dtype
         self.folder = Path(str(config.teacher_cache)).expanduser()
-        self.keys = keys_of(corpus)
-        self._by_key = dict(zip(self.keys.tolist(), itertools.count()))  # Equal samples are stored once.
+        self._by_key = dict(
+            zip(keys_of(corpus).tolist(), itertools.count())
+        )  # Equal samples are stored once.
         self.top_k: dict[str, Any] | None = None
         if config.teacher_cache_top_k:
             k, temperature = (
@@ -84,48 +107,59 @@ class CacheBuilder:
             )
             self.top_k = {"k": k, "temperature": temperature, "width": num_real_tokens}
 
-    def plan(self, tokenizer: Tokenizer) -> list[int]:
-        """Starts the cache or checks the one that is there, and states its size. Returns the shards to make."""
-        self.world.on_main(lambda: self._start(tokenizer))
-        self.record = files.read_versioned(self.folder / "cache.json", FORMAT_VERSION)
-        self.shards = Shards(self.folder, fields_of(self.top_k))
-        local_shards = [
-            n for n in range(self.world.rank, self.shards.count, self.world.size) if not self._is_intact(n)
-        ]
-        missing = sorted(itertools.chain(*self.world.gather(local_shards)))
-        logger.info(
-            f"Teacher cache: {len(self.shards.keys):,} samples and "
-            f"{self.shards.num_tokens.sum():,} supervised tokens take "
-            f"{size_in_words(self.record['bytes'])} in {self.folder}. "
-            f"{self.shards.count - len(missing)} of {self.shards.count} shards are there already."
-        )
-        needed, free = (
-            self.record["bytes"] * len(missing) / self.shards.count,
-            shutil.disk_usage(self.folder).free,
-        )
-        if needed > free:
-            raise UserError(
-                f"The teacher cache needs {size_in_words(needed)} more, but the disk has {size_in_words(free)} free. "
-                "Choose another teacher_cache folder, or the small cache: teacher_cache_top_k=64."
+    def plan(self, tokenizer: Tokenizer) -> bool:
+        """Starts the cache or checks the one that is there, and states its size. True if the teacher is needed."""
+        world = self.world
+        stored = world.on_main(self._read_record)
+        known = ModelIdentity.from_json(stored["teacher"]) if stored else None
+        identity = self.teacher.identity(world, known)
+        assert identity is not None
+        self._now = self._describe(identity, tokenizer)
+        self.record = stored or self._now
+        if known is not None:
+            self._refuse(known.differences(identity, "teacher") + self._other_top_k())
+
+        earlier = self._stored_shards() if stored else None
+        intact = self._intact(earlier, earlier.numbers) if earlier else set()
+        self.shards = Shards(self.folder, self.record, self._index(earlier, intact))
+        self._has_new_index = earlier is None or not all(
+            map(
+                torch.equal,
+                *([each.index[name] for name in self.shards.index] for each in (earlier, self.shards)),
             )
-        return missing
+        )
+        # A start that was killed may have written shards that the stored index does not have yet.
+        intact |= self._intact(self.shards, [n for n in self.shards.numbers if n not in intact])
+        self._missing = [n for n in self.shards.numbers if n not in intact]
+        needs_teacher = bool(self._missing) or not (self.top_k or world.on_main(self._has_head))
+        if needs_teacher:
+            self._refuse(world.on_main(lambda: self._other_source(intact)))
+        self._state_size()
+        world.on_main(self._start)
+        return needs_teacher
 
-    def needs_teacher(self, missing: list[int]) -> bool:
-        if missing or not self.record["complete"]:
-            return True
-        try:
-            if not self.top_k:
-                load_checked(self.folder / "head.safetensors")
-        except Damaged:
-            return True
-        return False
+    def finish(self) -> None:
+        def write() -> None:
+            files.check_claim(self.folder)
+            if self._has_new_index:
+                save_checked(self.shards.index, self.folder / "index.safetensors")
+            latest = {key: self._now[key] for key in ("profile", "data")}
+            self._write_record(latest | {"complete": True, "bytes": self._size()})
 
-    def build(self, missing: list[int], mode: ExecutionMode, batch_tokens: int) -> None:
+        self.world.barrier()
+        self.world.on_main(write)
+
+    def build(self, mode: ExecutionMode, batch_tokens: int) -> None:
         """The teacher must be loaded. Under FSDP2 every rank must run every forward pass, so idle ranks run padding."""
         world = self.world
         if not self.top_k:
             self._save_head(mode)
-        local_shards = missing[world.rank :: world.size]
+        # A cache of an earlier release recorded less of its teacher. From here on it is held to this one.
+        unknown = {key: self._now[key] for key in ("dtype", "servers") if key not in self.record}
+        if self._now["teacher"]["digest"] and not self.record["teacher"].get("digest"):
+            unknown["teacher"] = self._now["teacher"]
+        world.on_main(lambda: self._write_record(unknown | {"format_version": FORMAT_VERSION}))
+        local_shards = self._missing[world.rank :: world.size]
         work: Iterator[tuple[int, list[Document]]] = (
             (shard, batch)
             for shard in local_shards
@@ -145,7 +179,6 @@ class CacheBuilder:
                     self.shards.write(shard, done)
                     done = []
                     bar.update()
-        world.on_main(lambda: files.write_json(self.folder / "cache.json", self.record | {"complete": True}))
 
     def _save_head(self, mode: ExecutionMode) -> None:
         head = self.served.checkpoint.head if self.served else self._model.head(mode)
@@ -156,90 +189,162 @@ class CacheBuilder:
         for name, value in {"scale": head.scale, "soft_cap": head.soft_cap}.items():
             if value is not None:
                 gathered[name] = torch.tensor([value], dtype=torch.float64)
-        if self.world.is_main:
-            save_checked(gathered, self.folder / "head.safetensors")
+        self._refuse(self.world.on_main(lambda: self._store_head(gathered)))
+
+    def _store_head(self, head: dict[str, Tensor]) -> list[str]:
+        """Earlier releases identified a teacher by the start of each tensor. The stored head shows more of it."""
+        file = self.folder / "head.safetensors"
+        with suppress(Damaged):
+            if len(self._missing) < len(self.shards.numbers) and not self.record["teacher"].get("digest"):
+                stored = load_checked(file)["weight"]
+                if not torch.equal(stored, head["weight"].to(stored.dtype)):
+                    return ["the teacher: its head has other weights"]
+        save_checked(head, file)
+        return []
 
     @property
     def _model(self) -> CausalLM:
         assert self.model is not None
         return self.model
 
-    def _start(self, tokenizer: Tokenizer) -> None:
-        if self.model is not None:
-            self.model.weights.shapes  # noqa: B018 (downloads the weights, which the identity covers)
-        teacher = cache_identity.teacher_identity(self.config)
-        data = cache_identity.data_identity(tokenizer, [self.corpus])
-        is_started = (self.folder / "cache.json").is_file()
-        if is_started:
-            self._check_same(files.read_versioned(self.folder / "cache.json", FORMAT_VERSION), teacher, data)
-        elif {path.name for path in self.folder.glob("[!.]*")} - {"teacher", "index.safetensors"}:
-            raise UserError(
-                f"teacher_cache is {self.folder}, which holds other files. Choose an empty folder."
-            )
-        profile = self.profile
-        names = [
-            file.name
-            for pattern in _CONFIG_AND_TOKENIZER_FILES
-            for file in profile.folder.glob(pattern)
-            if file.is_file()
-        ]
-        _, changed, absent = filecmp.cmpfiles(profile.folder, self.folder / "teacher", names, shallow=False)
-        if changed or absent or not is_started:
-            with files.atomic_folder(self.folder / "teacher", REBUILD) as draft:
-                files.copy_matching(profile.folder, _CONFIG_AND_TOKENIZER_FILES, draft)
-        index = self._index()
-        save_checked(index, self.folder / "index.safetensors")
-        if is_started:
-            return  # The record stays as it is, so that a finished cache is usable whenever this process dies.
-        record = {
+    def _read_record(self) -> dict[str, Any] | None:
+        """None too if an earlier start stored no output, so that one that failed early binds no later one."""
+        record = read_record(self.folder)
+        return (
+            record
+            if record and (record["complete"] or any(self.folder.glob("shard_*.safetensors")))
+            else None
+        )
+
+    def _write_record(self, changes: dict[str, Any]) -> None:
+        self.record = self.record | changes
+        with files.writing(self.folder / "cache.json", REBUILD):
+            files.write_json(self.folder / "cache.json", self.record)
+            files.sync(self.folder / "cache.json")
+
+    def _describe(self, identity: ModelIdentity, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The record of a cache that begins with this start."""
+        source = [identity.digest or identity.name, identity.adapter, identity.config, identity.quantize]
+        salt = xxhash.xxh32_intdigest(
+            json.dumps([source, str(self.dtype), self.top_k], sort_keys=True).encode()
+        )
+        return {
             "format_version": FORMAT_VERSION,
             "complete": False,
-            "teacher": teacher,
-            "profile": profile.to_json(),
-            "data": data | {"samples": self._samples_digest()},
+            "teacher": identity.to_json(),
+            "dtype": dtype_name(self.dtype),
+            "servers": self.served.server_signatures() if self.served else None,
+            "salt": salt,
+            "profile": self.teacher.profile.to_json(),
+            "data": describe_data(tokenizer, [self.corpus]),
             "top_k": self.top_k,
-            "bytes": self._bytes(int(index["rows"].sum())),
+            "bytes": 0,
         }
-        files.write_json(self.folder / "cache.json", record)
 
-    def _check_same(self, record: dict[str, Any], teacher: dict[str, Any], data: dict[str, Any]) -> None:
-        differences = cache_identity.teacher_differences(record["teacher"], teacher)
-        if record["data"]["samples"] != self._samples_digest():
-            differences += cache_identity.data_differences(record["data"], data)
-        if record["top_k"] != self.top_k:
-            differences.append(f"teacher_cache_top_k or kd_loss.temperature: it has {record['top_k']}")
+    def _refuse(self, differences: list[str]) -> None:
         if differences:
             raise refusal(self.folder, differences)
 
-    def _samples_digest(self) -> int:
-        return checksum([torch.tensor(sorted(self._by_key))])
+    def _other_top_k(self) -> list[str]:
+        was, now = (
+            f"the top {each['k']} of {each['width']} tokens at temperature {each['temperature']}"
+            if each
+            else "exact"
+            for each in (self.record["top_k"], self.top_k)
+        )
+        is_same = self.record["top_k"] == self.top_k
+        return [] if is_same else [f"teacher_cache_top_k or kd_loss.temperature: it was {was}, and is {now}"]
 
-    def _index(self) -> dict[str, Tensor]:
-        """Sorted by key, so that it is the same for any order of the data and any number of ranks."""
-        keys = sorted(self._by_key)
-        numbers = [self._by_key[key] for key in keys]
-        lengths = self.corpus.lengths[numbers]
-        per_shard = min(_MAX_SHARD_TOKENS, max(4096, math.ceil(lengths.sum() / _MIN_SHARDS)))
-        _, shard_of = np.unique((lengths.cumsum() - lengths) // per_shard, return_inverse=True)
-        num_tokens = [int(self.corpus[number].supervised.sum()) for number in numbers]
-        return {
-            "keys": torch.tensor(keys),
-            "shards": torch.from_numpy(shard_of),
-            "rows": torch.tensor(num_tokens),
-        }
+    def _other_source(self, intact: set[int]) -> list[str]:
+        """What would make the outputs that this start adds unlike those that are there."""
+        record, now, found = self.record, self._now, []
+        dtype = record.get("dtype")
+        if (
+            dtype is None and intact and not self.top_k
+        ):  # Earlier releases show it only in their hidden states.
+            dtype = dtype_name(self.shards.read(self.shards.samples_in(min(intact))[0])[0].dtype)
+        if dtype not in (None, now["dtype"]):
+            found.append(
+                f"dtype: it began in {dtype}, and this is {now['dtype']}. To go on, add dtype={dtype}"
+            )
+        if "servers" in record and bool(record["servers"]) != bool(now["servers"]):
+            began = "on a server, whose quantization may differ" if record["servers"] else "with no server"
+            found.append(f"teacher_url: it began {began}")
+        elif why := servers_difference(record.get("servers"), now["servers"]):
+            found.append(f"the teacher's server runs another model or quantization than at first: {why}")
+        return found
 
-    def _bytes(self, num_tokens: int) -> int:
-        if self.top_k:
-            return num_tokens * (8 * self.top_k["k"] + 4)
-        hidden_size = (self.served.checkpoint if self.served else self._model.spec).hidden_size
-        return (num_tokens + self.profile.vocab_size) * hidden_size * self.dtype.itemsize
-
-    def _is_intact(self, shard: int) -> bool:
+    def _has_head(self) -> bool:
         try:
-            self.shards.verify(shard, every_sample=True)
+            load_checked(self.folder / "head.safetensors")
         except Damaged:
             return False
         return True
+
+    def _stored_shards(self) -> Shards | None:
+        """Without its index, a cache is planned anew. Of the same data, that finds the same shards again."""
+        with suppress(Damaged):
+            return Shards(self.folder, self.record)
+        return None
+
+    def _intact(self, among: Shards, numbers: Sequence[int]) -> set[int]:
+        with self.world.watchdog.paused():
+            own = [n for n in numbers[self.world.rank :: self.world.size] if among.is_intact(n)]
+        return set(itertools.chain(*self.world.gather(own)))
+
+    def _index(self, earlier: Shards | None, intact: set[int]) -> Index:
+        """The stored samples, without any that are lost and no longer in the data, and then the new ones.
+
+        These are sorted by key, so that the index is the same for any order of the data and any number of ranks.
+        """
+        keys = np.array(sorted(self._by_key), dtype=np.int64)
+        new_keys = keys if earlier is None else keys[earlier.find(keys) < 0]
+        numbers = [self._by_key[key] for key in new_keys.tolist()]
+        lengths = self.corpus.lengths[numbers]
+        per_shard = min(_MAX_SHARD_TOKENS, max(4096, math.ceil(lengths.sum() / _MIN_SHARDS)))
+        _, shard_of = np.unique((lengths.cumsum() - lengths) // per_shard, return_inverse=True)
+        num_tokens = np.array([self.corpus[number].supervised.sum() for number in numbers], dtype=np.int64)
+        index = {"keys": new_keys, "shards": shard_of, "rows": num_tokens}
+        if earlier is not None:
+            stays = np.isin(earlier.shard_of, list(intact)) | np.isin(earlier.keys, keys)
+            index["shards"] = shard_of + earlier.numbers[-1] + 1
+            index = {
+                name: np.concatenate([earlier.index[name].numpy()[stays], x]) for name, x in index.items()
+            }
+        return {name: torch.from_numpy(column) for name, column in index.items()}
+
+    def _size(self) -> int:
+        num_tokens = int(self.shards.num_tokens.sum())
+        if self.top_k:
+            return num_tokens * (8 * self.top_k["k"] + 4)
+        hidden_size = (self.served.checkpoint if self.served else self._model.spec).hidden_size
+        return (num_tokens + self.teacher.profile.vocab_size) * hidden_size * self.dtype.itemsize
+
+    def _state_size(self) -> None:
+        shards, size = self.shards, self._size()
+        is_missing = np.isin(shards.shard_of, self._missing)
+        logger.info(
+            f"Teacher cache: {len(shards.keys):,} documents and {shards.num_tokens.sum():,} supervised tokens take "
+            f"{size_in_words(size)} in {self.folder}. {(~is_missing).sum():,} documents are there already."
+        )
+        needed = size * shards.num_tokens[is_missing].sum() / shards.num_tokens.sum()
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise UserError(
+                f"The teacher cache needs {size_in_words(needed)} more, but the disk has {size_in_words(free)} free. "
+                "Choose another teacher_cache folder, or the small cache: teacher_cache_top_k=64."
+            )
+
+    def _start(self) -> None:
+        if not self.record["complete"]:
+            self._write_record({})
+            save_checked(self.shards.index, self.folder / "index.safetensors")
+        source, copies = self.teacher.profile.folder, self.folder / "teacher"
+        patterns = _CONFIG_AND_TOKENIZER_FILES
+        names = {file.name for pattern in patterns for file in source.glob(pattern) if file.is_file()}
+        same, _, _ = filecmp.cmpfiles(source, copies, names, shallow=False)
+        if set(same) != names | ownership.read_manifest(copies).keys():
+            with files.atomic_folder(copies, REBUILD) as draft:
+                files.copy_matching(source, patterns, draft)
 
     def _documents(self, shard: int) -> Iterator[Document]:
         for sample in self.shards.samples_in(shard):
@@ -268,7 +373,8 @@ class CacheBuilder:
         for doc, hidden in zip(batch.documents, output.hidden.split(counts) if counts else (), strict=True):
             if not is_finite(hidden):
                 raise UserError(
-                    f"The teacher gives NaN or infinity on {doc.origin}. Remove that row, or use dtype=fp32."
+                    f"The teacher gives NaN or infinity on {doc.origin}. Remove that row, or build a new cache "
+                    "with dtype=fp32."
                 )
         return output
 

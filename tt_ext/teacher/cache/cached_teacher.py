@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from tt_ext.config.schema import Config
@@ -17,22 +18,19 @@ from tt_ext.data.samples import Document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
-from tt_ext.models.identity import ModelIdentity
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.teacher.cache import identity as cache_identity
-from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked
+from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked, read_record
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
-from tt_ext.utils.files import read_versioned
 from tt_ext.utils.logging import logger
 
 _VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
 _READERS = 4  # threads, so that a network file system's latency overlaps
-
-
-def fields_of(top_k: dict[str, Any] | None) -> tuple[str, ...]:
-    return ("log_probabilities", "ids") if top_k else ("hidden",)
+_ADD = (
+    "Run `tune run tt_ext/cache_teacher` with the same config: it adds what is missing, and keeps the rest."
+)
 
 
 def keys_of(corpus: Corpus) -> np.ndarray:
@@ -47,56 +45,92 @@ def refusal(folder: Path, differences: list[str]) -> UserError:
     )
 
 
+def describe_data(tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> dict[str, Any]:
+    """What a cache records of its data. It only serves to say why some documents are not in the cache."""
+
+    def digest(text: str) -> str:
+        return xxhash.xxh3_64_hexdigest(text.encode())
+
+    template = getattr(tokenizer, "template", None)
+    return {
+        "tokenizer": digest(
+            repr(tokenizer.encode("Is 12 + 345 = 357?  Yes,\nit's so: caf\u00e9 \u4f60\u597d"))
+        ),
+        "template": digest(
+            template.text if template else type(getattr(tokenizer, "prompt_template", None)).__name__
+        ),
+        "max_seq_len": tokenizer.max_seq_len,
+        "sources": sorted({part for corpus in corpora for store in corpus.stores for part in store.parts}),
+    }
+
+
+def _data_differences(record: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    stored, names = record["data"], {"tokenizer": "the tokenizer", "template": "the chat template"}
+    found = [name for key, name in names.items() if stored[key] != now[key]]
+    if stored["max_seq_len"] != now["max_seq_len"]:
+        found.append(
+            f"max_seq_len, which truncates long documents: it was {stored['max_seq_len']}, and is {now['max_seq_len']}"
+        )
+    if stored["sources"] != now["sources"]:
+        found.append(f"the data set: it was {', '.join(stored['sources'][:3])}")
+    found = found or ["the data set's rows or settings, teacher_prompt or teacher_alignment"]
+    if record["format_version"] < FORMAT_VERSION:
+        found.append("perhaps the tokens or labels of some rows, since an earlier release built the cache")
+    return found
+
+
 class CachedTeacher(PrefetchingTeacher):
     model: CausalLM | None = None
     lookahead = 1
 
-    def __init__(self, config: Config, dtype: torch.dtype) -> None:
+    def __init__(self, config: Config, dtype: torch.dtype, world: World) -> None:
         self.folder, self.dtype = Path(str(config.teacher_cache)).expanduser(), dtype
-        if not (self.folder / "cache.json").is_file():
+        if (record := read_record(self.folder)) is None:
             raise UserError(
                 f"teacher_cache is {self.folder}, which holds no cache. Build it first: "
                 "`tune run tt_ext/cache_teacher` with the same config."
             )
-        self.record = record = read_versioned(self.folder / "cache.json", FORMAT_VERSION)
         if not record["complete"]:
             raise UserError(f"The teacher cache {self.folder} is not finished. {REBUILD}")
-        if differences := cache_identity.teacher_differences(
-            record["teacher"], cache_identity.teacher_identity(config)
-        ):
+        self.record = record
+        self._identity = stored = ModelIdentity.from_json(record["teacher"])
+        if differences := stored.differences(identify(config, "teacher", world, known=stored), "teacher"):
             raise refusal(self.folder, differences)
         self.top_k: dict[str, Any] | None = record["top_k"]
         if (
             self.top_k
             and (temperature := config.kd_loss.get("temperature", 1.0)) != self.top_k["temperature"]
         ):
-            stored = self.top_k["temperature"]
+            own = self.top_k["temperature"]
             raise refusal(
                 self.folder,
-                [f"kd_loss.temperature: a top-k cache serves only its own, {stored}, not {temperature}"],
+                [f"kd_loss.temperature: a top-k cache serves only its own, {own}, not {temperature}"],
             )
         self.profile = ModelProfile.from_json(
             record["teacher"]["name"], self.folder / "teacher", record["profile"]
         )
         self.top_k_vocab_size: int | None = self.top_k["width"] if self.top_k else None
-        self.shards = Shards(self.folder, fields_of(self.top_k))
+        self.shards = Shards(self.folder, record)
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return ModelIdentity.from_json(self.record["teacher"])
+        return self._identity
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        for corpus in (each.answered() for each in corpora):
-            missing = np.flatnonzero(self.shards.find(keys_of(corpus)) < 0)
-            if len(missing):
-                now = cache_identity.data_identity(tokenizer, corpora)
-                reasons = cache_identity.data_differences(self.record["data"], now)
-                first = corpus[missing[0]].origin
-                count = f"{len(missing):,} of {len(corpus):,} samples are not in it, such as {first}"
-                raise refusal(self.folder, [*reasons, count])
+        answered = [corpus.answered() for corpus in corpora]
+        missing = [np.flatnonzero(self.shards.find(keys_of(corpus)) < 0) for corpus in answered]
+        if count := sum(map(len, missing)):
+            first = next(corpus[at[0]] for corpus, at in zip(answered, missing, strict=True) if len(at))
+            reasons = _data_differences(self.record, describe_data(tokenizer, corpora))
+            raise UserError(
+                f"The teacher cache {self.folder} lacks {count:,} of {sum(map(len, answered)):,} documents, "
+                f"such as {first.origin}. What differs:\n"
+                + "".join(f"  {reason}\n" for reason in reasons)
+                + _ADD
+            )
 
     def load(self, options: LoadOptions) -> None:
         world = options.world
-        for shard in range(world.rank, self.shards.count, world.size):
+        for shard in self.shards.numbers[world.rank :: world.size]:
             self.shards.verify(shard, every_sample=self.record["bytes"] <= _VERIFY_AT_START)
         self._head: list[Tensor] = []
         self._scale_and_cap: dict[str, float] = {}  # Formats 1 and 2 have neither: their heads are linear.
@@ -121,7 +155,7 @@ class CachedTeacher(PrefetchingTeacher):
     def _read(self, doc: Document) -> list[Tensor]:
         (sample,) = self.shards.find(np.array([key_of(doc)], dtype=np.int64))
         if sample < 0:
-            raise refusal(self.folder, [f"{doc.origin or 'a sample'} is not in it"])
+            raise UserError(f"The teacher cache {self.folder} lacks {doc.origin or 'a document'}. {_ADD}")
         return self.shards.read(sample)
 
 

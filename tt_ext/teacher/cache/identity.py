@@ -1,18 +1,14 @@
 """What a teacher cache was made from, so that a mismatch can be named."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from huggingface_hub import try_to_load_from_cache
 
 from tt_ext.config.adapter_source import is_adapter_folder
 from tt_ext.config.schema import Config
-from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import PeftAdapter
 from tt_ext.models.digests import file_fingerprint
@@ -90,35 +86,3 @@ def teacher_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str
 
 def _is_commit(revision: str | None) -> bool:
     return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
-
-
-def data_identity(tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> dict[str, Any]:
-    def digest(text: str) -> str:
-        return xxhash.xxh3_64_hexdigest(text.encode())
-
-    template = getattr(tokenizer, "template", None)
-    return {
-        "tokenizer": digest(
-            repr(tokenizer.encode("Is 12 + 345 = 357?  Yes,\nit's so: caf\u00e9 \u4f60\u597d"))
-        ),
-        "template": digest(
-            template.text if template else type(getattr(tokenizer, "prompt_template", None)).__name__
-        ),
-        "max_seq_len": tokenizer.max_seq_len,
-        "sources": sorted({part for corpus in corpora for store in corpus.stores for part in store.parts}),
-    }
-
-
-def data_differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """The likely reasons, given that some samples are not in the cache."""
-    names = {"tokenizer": "the tokenizer", "template": "the chat template"}
-    found = [name for key, name in names.items() if stored[key] != now[key]]
-    if stored["max_seq_len"] != now["max_seq_len"]:
-        found.append(
-            f"max_seq_len, which truncates long documents: it was {stored['max_seq_len']}, and is {now['max_seq_len']}"
-        )
-    if stored["sources"] != now["sources"]:
-        found.append(f"the data set: it holds {', '.join(stored['sources'][:3])}")
-    return found or [
-        "the data set: its rows or its settings have changed, or teacher_prompt or teacher_alignment"
-    ]

@@ -127,7 +127,9 @@ class Preflight:
         check_gpu(config.model.get("quantize"), self.gpu, "model")
         self.student = build_model(config, "model", student_dtype)
         may_share = self.purpose.may_share_weights and not cache
-        self.teacher = build_teacher(config, self.student, self.compute_dtype, self.gpu, may_share)
+        self.teacher = build_teacher(
+            config, self.student, self.compute_dtype, self.gpu, may_share, self.world
+        )
         self.vocab = VocabMatch(self.recorded.shared_vocab_size, self.student.spec.vocab_size)
         for role, model in running_models(self.student, self.teacher).items():
             weights = model.weights
