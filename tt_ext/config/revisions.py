@@ -30,7 +30,7 @@ def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tu
         if recorded and earlier:
             name, commit = earlier[0], recorded[earlier[0]]
             if is_loaded:
-                _warn_if_branch_moved(f"{key}.{argument}", source, requested, commit)
+                _note_if_branch_moved(f"{key}.{argument}", source, requested, commit)
         elif is_loaded:
             commit = str(hub.resolved_revision(source, requested))
         else:
@@ -75,10 +75,10 @@ def _tokenizer_follows_student(config: Config) -> bool:
     )
 
 
-def _warn_if_branch_moved(key: str, source: str, requested: str | None, commit: str) -> None:
+def _note_if_branch_moved(key: str, source: str, requested: str | None, commit: str) -> None:
     with suppress(UserError):  # A run can resume when the hub is unreachable or the branch is gone.
         if (current := hub.current_commit(source, requested)) != commit:
-            logger.warning(
+            logger.info(
                 f"{source} has moved to commit {current} on the hub. This run stays on {commit}, with which it "
                 f"began. Set {key} to use another."
             )

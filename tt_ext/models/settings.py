@@ -101,7 +101,7 @@ def student_settings(
             "apply_lora_to_output=True": apply_lora_to_output,
         }
         if unused := [f"model.{setting}" for setting, differs in conflicts.items() if differs]:
-            logger.warning(
+            logger.info(
                 f"{source} is an adapter, so training continues it with its own rank ({adapter.get('r')}), alpha "
                 f"({adapter.get('lora_alpha')}) and target modules. Not used: {', '.join(unused)}. To train new "
                 "adapters or all weights, start from the merged model."
