@@ -79,3 +79,23 @@ def test_it_gives_the_teacher_its_own_view_of_each_document(run):
     assert all(entry["teacher_tokens"] > entry["tokens"] for entry in output.incident(1)["documents"])
     metrics = replay(output.folder / "incidents/step_1").metrics
     assert metrics.kd_loss == pytest.approx(output.steps[0]["kd_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("role", ["student", "teacher"])
+def test_a_model_that_has_changed_since_is_refused(run, toys, tmp_path, role):
+    model = shutil.copytree(getattr(toys, role), tmp_path / role)
+    folder = incident(run, "student_nan", f"{role}={model}")
+    edit_json(model / "config.json", lambda fields: fields.update(rms_norm_eps=0.1))
+    with pytest.raises(UserError, match=rf"(?s)not the {role} that this incident came from.*rms_norm_eps"):
+        replay(folder)
+    assert replay(folder, [f"{role}={getattr(toys, role)}"]).cause == "student_forward"
+
+
+def test_it_replaces_its_own_report_and_keeps_one_that_was_edited(run):
+    folder = incident(run, "student_nan")
+    replay(folder), replay(folder)
+    (report,) = folder.glob("*.md")
+    report.write_text("my notes")
+    replay(folder)
+    assert report.read_text() == "my notes"
+    assert "## Verdict" in (folder / "bug_report_2.md").read_text()

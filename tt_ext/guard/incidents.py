@@ -20,11 +20,12 @@ from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.diagnosis import Diagnosis
-from tt_ext.utils import files
+from tt_ext.models.identity import ModelIdentity
+from tt_ext.utils import files, ownership
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _FIELDS: dict[str, Any] = {
     "step": int,
@@ -33,7 +34,6 @@ _FIELDS: dict[str, Any] = {
     "fault": str,
     "labelled": bool,
     "has_weights": bool,
-    "student_fingerprint": str,
     "vocabulary_cut": int | None,
     "injected_into": list,
     "documents": list,
@@ -47,8 +47,16 @@ _RECORD_BYTES = 2**20  # Kept free for incident.json, once weights would fill th
 
 class IncidentWriter:
     def __init__(
-        self, output_dir: Path, world: World, cap_gb: float, decode: Callable[[list[int]], str]
+        self,
+        output_dir: Path,
+        world: World,
+        cap_gb: float,
+        decode: Callable[[list[int]], str],
+        student: ModelIdentity,
+        teacher: ModelIdentity | None,
     ) -> None:
+        """The identities are those of the run's start, since the models' files may change or go while it runs."""
+        self._models = {"student": student.to_json(), "teacher": teacher and teacher.to_json()}
         self.folder, self.world, self.cap, self.decode = output_dir / "incidents", world, cap_gb * 1e9, decode
         self._last_weights: tuple[Any, Path] | None = None
 
@@ -89,6 +97,7 @@ class IncidentWriter:
         return target
 
     def _free_bytes(self) -> float:
+        files.check_claim(self.folder)
         sizes = {(s := path.stat()).st_ino: s.st_size for path in self.folder.glob("*/*")}
         # Half of the disk stays for checkpoints.
         return min(self.cap - sum(sizes.values()), shutil.disk_usage(self.folder.parent).free / 2)
@@ -124,6 +133,7 @@ class IncidentWriter:
             if views
         }
         extra = {"ranks": len(microbatches_by_rank), "has_weights": with_weights, "documents": documents}
+        extra |= self._models
         try:
             with files.atomic_folder(target, "The run goes on.") as draft:
                 files.write_json(
@@ -133,6 +143,8 @@ class IncidentWriter:
                 _write_weights(draft, tensors)
                 for file in same_weights.glob("weights-*") if same_weights else ():
                     _link(file, draft / file.name)
+        except ownership.FolderLost:
+            raise
         except UserError as error:
             logger.warning(str(error))
             return False
@@ -230,6 +242,13 @@ class Incident:
                 doc
             )
         return {rank: list(batches.values()) for rank, batches in microbatches_by_rank.items()}
+
+    def identities(self) -> tuple[ModelIdentity, ModelIdentity | None]:
+        """Of the student and the teacher. Up to format 3, only the student's fingerprint was stored."""
+        if self.record["format_version"] <= 3:
+            return ModelIdentity.from_json(self.record["student_fingerprint"]), None
+        student, teacher = self.record["student"], self.record["teacher"]
+        return ModelIdentity.from_json(student), ModelIdentity.from_json(teacher) if teacher else None
 
     def execution_mode(self) -> ExecutionMode:
         stored = self.record["route"]

@@ -94,7 +94,6 @@ def record_incident(
             "by_rank": [seed_of(run.seed, step.number, rank) for rank in range(world.size)],
         },
         "history": diagnosis.history,
-        "student_fingerprint": run.student.weights.fingerprint,
         "train_token_ids": run.train_token_ids,
         "vocabulary_cut": run.vocab.shared_vocab_size,
         "injected_into": [origin for origins in world.gather(tampered) for origin in origins],

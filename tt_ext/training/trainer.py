@@ -19,6 +19,7 @@ from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
+from tt_ext.models.identity import identify
 from tt_ext.report.metrics_logger import MetricsLogger
 from tt_ext.report.outcome import best_validation
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
@@ -79,7 +80,12 @@ class Trainer:
             self.guard.forget_losses()
 
         self.incidents = IncidentWriter(
-            self.output_dir, world, config.guard.max_incident_gb, run.tokenizer.decode
+            self.output_dir,
+            world,
+            config.guard.max_incident_gb,
+            run.tokenizer.decode,
+            identify(config, "student", world, run.student.weights),
+            run.teacher.identity(world),
         )
         self.rollouts = build_rollouts(run, self.output_dir, self.state.step)
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)

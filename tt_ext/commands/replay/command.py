@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,12 +16,13 @@ from tt_ext.errors import UserError
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.guard.incidents import Incident
 from tt_ext.guard.policy import Guard
+from tt_ext.models.identity import ModelIdentity, Role, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.training.diagnostics import DiagnosableStep
 from tt_ext.training.preflight.purposes import REPLAY, Recorded
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.step import count_tokens
-from tt_ext.utils import files
+from tt_ext.utils import files, ownership
 from tt_ext.utils.device import versions
 from tt_ext.utils.logging import logger
 
@@ -44,7 +46,8 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
             )
         world = World(pick_device(config.device))
         run = build_run(config, world, REPLAY, recorded)
-        _check_is_same_student(run, incident, by_rank)
+        _check_same_models(run, incident)
+        _check_token_ids(run, incident, by_rank)
         _restore_weights(run.student, incident)
         tokens = sum(map(count_tokens, by_rank.values()))
         step = DiagnosableStep(run, record["step"], by_rank, tokens, record["labelled"])
@@ -64,8 +67,27 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
     return diagnosis
 
 
-def _check_is_same_student(run: Run, incident: Incident, by_rank: dict[int, Microbatches]) -> None:
-    weights = run.student.weights
+def _check_same_models(run: Run, incident: Incident) -> None:
+    def check(role: Role, stored: ModelIdentity | None, now: ModelIdentity | None) -> None:
+        # Settings come from the incident, so one that differs is an override that the user wants to try.
+        if (
+            stored
+            and now
+            and (found := replace(stored, quantize=None, builder=now.builder).differences(now, role))
+        ):
+            raise UserError(
+                f"{now.name} is not the {role} that this incident came from. What differs:\n"
+                + "".join(f"  {difference}\n" for difference in found)
+                + f"Name that one: {role}=DIR"
+            )
+
+    with incident.reading():
+        student, teacher = incident.identities()
+        check("student", student, identify(run.config, "student", run.world, run.student.weights))
+        check("teacher", teacher, teacher and run.teacher.identity(run.world))
+
+
+def _check_token_ids(run: Run, incident: Incident, by_rank: dict[int, Microbatches]) -> None:
     documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
     has_unknown_ids = any(
         view.tokens.min(initial=0) < 0 or view.tokens.max(initial=0) >= vocab_size
@@ -75,9 +97,10 @@ def _check_is_same_student(run: Run, incident: Incident, by_rank: dict[int, Micr
             (doc.for_teacher, run.teacher.profile.vocab_size),
         )
     )
-    if weights.fingerprint != incident.record["student_fingerprint"] or has_unknown_ids:
+    if has_unknown_ids:
         raise UserError(
-            f"{weights.name} is not the student that this incident came from. Name that one: student=DIR"
+            f"{incident.folder} holds tokens that these models do not have. Name the ones that it came from: "
+            "student=DIR teacher=DIR"
         )
 
 
@@ -102,10 +125,17 @@ def _restore_weights(student: CausalLM, incident: Incident) -> None:
 
 
 def _write(folder: Path, text: str) -> Path:
-    target = folder / "bug_report.md"
+    """Replaces an earlier replay's report, unless the user has edited it."""
+    target, manifest = folder / "bug_report.md", ownership.read_manifest(folder)
     try:
+        if not target.is_file() or manifest.get(target.name) != ownership.checksum(target):
+            target = ownership.unused_name(target)
+        for path in (files.draft_of(target), folder / ownership.MANIFEST):
+            if path.is_symlink():  # An incident must not choose where a replay writes.
+                path.unlink()
         files.write_text(target, text)
+        ownership.add_to_manifest(folder, [target.name], manifest)
     except OSError:  # Someone else's folder may be read-only.
-        target = Path(tempfile.mkdtemp(prefix="tt_ext_")) / target.name
+        target = Path(tempfile.mkdtemp(prefix="tt_ext_")) / "bug_report.md"
         files.write_text(target, text)
     return target
