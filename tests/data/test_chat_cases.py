@@ -24,7 +24,7 @@ from support.templates import (
 from torchtune.data import Message
 from torchtune.datasets import chat_dataset
 
-from tt_ext.data import hf_tokenizer, torchtune_datasets
+from tt_ext.data import hf_tokenizer, samples, torchtune_datasets
 from tt_ext.data.chat import chat_tokens, turns
 from tt_ext.data.chat.template import ChatTemplate
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
@@ -294,7 +294,7 @@ def test_work_grows_with_the_length_of_a_chat_and_not_with_its_square(toy, monke
 
 
 def test_a_chat_whose_split_would_fill_the_memory_is_refused(toy, monkeypatch):
-    monkeypatch.setattr(turns, "_LONGEST_SPLIT", 2000)
+    monkeypatch.setattr(samples, "LONGEST_SPLIT", 2000)
     assert len(encode(toy("qwen2_5"), long_chat(12, False)).documents) == 1
     with pytest.raises(BadRow, match="Divide the chat"):
         encode(toy("qwen3"), long_chat(12, False))

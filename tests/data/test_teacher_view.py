@@ -252,14 +252,6 @@ def test_a_prompt_that_cannot_be_given_is_refused(make, prepare, row, override, 
         prepare([row | {"teacher_prompt": "Secret."}], make(), override)
 
 
-def test_an_earlier_run_keeps_its_documents_and_takes_no_prompt(make, prepare):
-    rows = [chat("a", "b") | {"teacher_prompt": "Secret."}]
-    data = prepare(rows, make(), version=2)
-    assert (data.has_teacher_views, data.summary["unread_columns"]) == (False, ["teacher_prompt"])
-    with pytest.raises(UserError, match="teacher_prompt cannot be added"):
-        prepare(rows, make(), "teacher_prompt=Secret.", version=2)
-
-
 def test_packs_bound_the_teachers_tokens_and_count_a_shared_prompt_once(make, prepare):
     student, rng = make(length=256), random.Random(2)
     rows = [chat(f"Q{n}", sentence(rng, 2)) for n in range(120)]
@@ -277,9 +269,3 @@ def test_packs_bound_the_teachers_tokens_and_count_a_shared_prompt_once(make, pr
         for pack in (*(packs[n] for n in range(len(packs))), *regrouped):
             assert len(Batch.of([doc.for_teacher for doc in pack], CPU).unique_index) <= 2 * 256
             assert sum(len(doc.tokens) for doc in pack) <= 256
-
-
-def test_a_prompt_that_is_a_files_name_is_reported(make, prepare, tmp_path, capsys):
-    (file := tmp_path / "prompt.txt").write_text("Be brief.")
-    prepare([chat("Hi", "Hello")], make(), f"teacher_prompt={file}")
-    assert f'teacher_prompt="$(cat {file})"' in capsys.readouterr().out

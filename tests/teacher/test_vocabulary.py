@@ -77,19 +77,10 @@ def test_special_tokens_in_conflict_matter_only_if_the_data_uses_them(run, teach
 def test_odd_pairs_get_a_warning_and_a_plain_one_none(run, toys, teacher, capsys):
     run()
     assert "Warning" not in capsys.readouterr().out
-    (teacher / "chat_template.jinja").write_text("{{ messages }}")
-    edit_json(teacher / "config.json", lambda fields: fields.update(max_position_embeddings=100))
-    run(f"teacher={teacher}")
     run(f"student={toys.teacher}", f"teacher={toys.student}")
     run(f"student={toys.teacher}", f"teacher={teacher}")
     said = capsys.readouterr().out
-    for warning in (
-        "chat templates differ",
-        "context is 100 tokens",
-        "smaller than the student",
-        "is a copy of",
-    ):
-        assert warning in said
+    assert "smaller than the student" in said and "is a copy of" in said
 
 
 def as_vocab_and_merges(source, folder):

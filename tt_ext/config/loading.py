@@ -17,6 +17,7 @@ from tt_ext.config.revisions import with_students_tokenizer_revision
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue
 from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
+from tt_ext.config.teacher_prompt import with_teacher_prompt_read
 from tt_ext.config.validation import config_keys, unknown_key_error, validate
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.text_files import detect_encoding, open_text
@@ -47,12 +48,12 @@ def load_config(
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_as_override(key, value)}" for key, value in _plain(overrides).items()]
     if not isinstance(source, Mapping):
-        return _build_config(_read(find_config(os.fspath(source))), overrides)
+        return with_teacher_prompt_read(_build_config(_read(find_config(os.fspath(source))), overrides))
     try:
         tree = OmegaConf.create(_plain(source))
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot read the config key '{error.full_key}': {first_line(error)}.") from error
-    return _build_config(tree, overrides)
+    return with_teacher_prompt_read(_build_config(tree, overrides))
 
 
 def _plain(value: Any, key: str = "") -> Any:

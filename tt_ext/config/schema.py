@@ -260,7 +260,8 @@ class Config:
     teacher_alignment: Literal["bytes"] | None = None
     """`null` refuses a teacher with another tokenizer. `bytes` [distils across tokenizers](cross_tokenizer.md)."""
     teacher_prompt: str | None = None
-    """System text that [only the teacher sees](teacher_prompt.md). A column of that name overrides it for a row."""
+    """System text that [only the teacher sees](teacher_prompt.md), or a file that holds it. A column of that name
+    overrides it for a row."""
     teacher_cache: str | None = None
     """The folder of a [teacher cache](teacher.md#the-cache)."""
     teacher_cache_top_k: int | None = Field(default=None, ge=1)

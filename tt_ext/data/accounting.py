@@ -37,11 +37,6 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
         logger.info(f"{title}: {note}")
     if unread := ", ".join(map(quote, counts.unread_columns)):
         logger.info(f"{title}: columns that are not read: {unread}. To use one, name it in dataset.columns.")
-    if counts.over_teacher_limit:
-        logger.warning(
-            f"{counts.over_teacher_limit:,} rows are longer than the teacher's context as it reads them, so they "
-            "are truncated or dropped. Shorten any teacher_prompt, or lower tokenizer.max_seq_len."
-        )
     if counts.rows == 0:
         raise UserError(f"{source} holds no rows. Check the path.")
     for sentence, seen in counts.warnings.items():
@@ -64,7 +59,7 @@ def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
         "dropped for having no supervised token"
         + (f" in the first {limit}" if limit else ""): counts.unsupervised,
         "with no answer": counts.prompts,
-        "truncated or dropped for the teacher's context": counts.over_teacher_limit,
+        "truncated, split or dropped for the teacher's context": counts.over_teacher_limit,
         "answers left out, which the teacher's rendering does not hold": counts.unpaired_answers,
         "left out because the label is false, which marks a bad answer": counts.marked_bad,
         f"skipped as bad, first {counts.first_bad}": counts.bad,

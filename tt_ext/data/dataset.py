@@ -15,12 +15,13 @@ from tt_ext.data import stock
 from tt_ext.data.accounting import load_corpus, only_prompts_error
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.encoder import RowEncoder, encoder_for
+from tt_ext.data.chat.pairing import Overlong
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
-from tt_ext.data.tokenising import Job, Overlong
+from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError
 from tt_ext.utils.logging import logger
 

@@ -13,7 +13,8 @@ from tt_ext.config.schema import Component, Config
 from tt_ext.data import mixing, torchtune_datasets, unanswered
 from tt_ext.data.accounting import count_overlap, load_corpus, preview
 from tt_ext.data.chat.teacher_view import TeacherRenderer
-from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.template_pair import TemplatePair
+from tt_ext.data.chat.tokenizer import Call, HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
@@ -60,17 +61,21 @@ def prepare_data(
     *,
     teacher_tokenizer: HFTokenizer | None = None,
     teacher_max_positions: int | None = None,
+    templates: TemplatePair | None = None,
     for_training: bool = True,
     recorded: DataIdentity | None = None,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
     `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only under
-    `teacher_alignment`. No `teacher_view` is longer than `teacher_max_positions`. Unless `for_training`, the
+    `teacher_alignment`, and `templates` if the teacher has the student's vocabulary and another chat template.
+    No document is longer than `teacher_max_positions` as the teacher reads it. Unless `for_training`, the
     training documents are neither filtered nor mixed, so data with only prompts is never refused. `recorded`
     is the data of the run that is resumed or evaluated: the rows that it held out stay held out.
     """
-    teacher = TeacherRenderer(tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions)
+    teacher = TeacherRenderer(
+        tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions, templates
+    )
     if world.is_main:
         files.remove(scratch)
         data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded)
@@ -99,8 +104,9 @@ def _prepare(
     # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
     blocks, weights = zip(*map(_split_weight, blocks), strict=True)
     shares = mixing.shares_of(weights)
-    datasets = [(_instantiate(block, tokenizer), block) for block in blocks]
-    jobs = [_job(dataset, block, tokenizer, teacher) for dataset, block in datasets]
+    built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
+    datasets = [(dataset, block) for dataset, _, block in built]
+    jobs = [_job(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built]
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
     ]
@@ -181,15 +187,9 @@ def _split_weight(block: Component) -> tuple[Component, Any]:
     return {key: value for key, value in block.items() if key != "weight"}, block["weight"]
 
 
-def _instantiate(block: Component, tokenizer: Tokenizer) -> Any:
-    # torchtune would pack the whole data set in memory on every rank. Ask for it unpacked, and pack it here.
-    unpacked = (
-        {"packed": False} if block["_component_"].startswith("torchtune.") and block.get("packed") else {}
-    )
-    return components.instantiate("dataset", block, tokenizer, **unpacked)
-
-
-def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer) -> Job:
+def _job(
+    dataset: Any, calls: list[Call], block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer
+) -> Job:
     if isinstance(dataset, AutoDataset):
         return dataclasses.replace(dataset, teacher=teacher).job()
     has_column = "teacher_prompt" in dataset_columns(dataset)
@@ -198,7 +198,7 @@ def _job(dataset: Any, block: Component, tokenizer: Tokenizer, teacher: TeacherR
             f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
             f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
         )
-    job = torchtune_datasets.dataset_job(dataset, block, tokenizer)
+    job = torchtune_datasets.dataset_job(dataset, block, tokenizer, teacher, calls)
     return dataclasses.replace(job, content=functools.partial(dataset_row, dataset))
 
 

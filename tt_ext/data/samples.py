@@ -1,8 +1,9 @@
 """The forms that a row takes on its way to tokens, and the limits on its size."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,24 @@ IGNORE = -100
 # These limits bound memory, and are far above any real row: LONGEST_ROW is about four million tokens.
 LONGEST_ROW = 2**24  # characters
 LONGEST_CHAT = 2**22  # characters. A chat is tokenised in one call, at about 200 bytes per character.
+# Every document of a split chat repeats the history, so time and memory grow with the square of its length.
+MOST_SPLIT_ANSWERS = 500
+LONGEST_SPLIT = 8 * LONGEST_ROW  # characters
 DEEPEST_NESTING = 64
 TOO_LONG = f"is longer than the limit of {LONGEST_ROW:,} characters"
 
 
 class BadRow(Exception):
     """Says what is wrong with a row. The caller that catches it adds the file and the row number."""
+
+
+def check_split(answers: int = 0, characters: int = 0) -> None:
+    """Refuses a chat whose answers each need a document, if they are too many or together too long."""
+    start, hint = "its answers each need a copy of the history", "Divide the chat into shorter ones"
+    if answers > MOST_SPLIT_ANSWERS:
+        raise BadRow(f"{start}, and such a chat may have at most {MOST_SPLIT_ANSWERS:,} answers. {hint}")
+    if characters > LONGEST_SPLIT:
+        raise BadRow(f"{start}, and together exceed {LONGEST_SPLIT:,} characters. {hint}")
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,11 @@ class Chat:
         end = len(self.messages)
         while end and self.messages[end - 1]["role"] == "assistant":
             end -= 1
-        return replace(self, messages=self.messages[:end], trained=[False] * end)
+        return self.before(end)
+
+    def before(self, message: int) -> "Chat":
+        messages = self.messages[:message]
+        return replace(self, messages=messages, trained=[False] * len(messages))
 
 
 class Document(NamedTuple):
@@ -49,15 +66,48 @@ class Document(NamedTuple):
     tokens: np.ndarray  # int32
     supervised: np.ndarray  # bool: whether the token is a target of the loss. The first never is.
     origin: str = ""  # the file and row number, for messages
-    # The same answers as the teacher sees them, under `teacher_alignment` or `teacher_prompt`. The n-th run of
-    # supervised tokens is the same answer in both. With one tokenizer, those tokens are identical.
+    # The same answers as the teacher reads them, if it has its own tokenizer, template or prompt. The n-th run of
+    # supervised tokens is the same answer in both. With one vocabulary, only its stop token may differ.
     teacher_view: "Document | None" = None
     # A row with no answer: the tokens end with the generation prompt, and none is supervised.
     is_prompt: bool = False
+    # The generation prompts that are not simply the tokens before an answer, by the index of its first token.
+    # They are functions, since only that of the last answer that fits `max_seq_len` is ever needed.
+    prompts: Mapping[int, Callable[[], np.ndarray]] = {}
 
     @property
     def for_teacher(self) -> "Document":
         return self if self.teacher_view is None else self.teacher_view
+
+    @property
+    def prompt(self) -> np.ndarray:
+        """The tokens from which inference would write the last answer. For plain text, only the first token.
+
+        An answer's context may hold more, such as the empty reasoning block of Qwen3's answers with no reasoning.
+        """
+        if not (spans := answer_spans(self)):
+            return self.tokens
+        last = spans[-1]
+        # Under `train_on_input`, one span holds all of the answers.
+        start = max((start for start in self.prompts if last.start <= start < last.stop), default=None)
+        found = self.tokens[:0] if start is None else self.prompts[start]()
+        return found if len(found) else self.tokens[: last.start]
+
+    def window(self, start: int, stop: int, head: Sequence[int] | np.ndarray = ()) -> "Document":
+        """Its tokens from `start` to `stop`, with no teacher's view, after the unsupervised tokens `head`."""
+        front = np.asarray(head, dtype=np.int32)
+
+        def moved(prompt: Callable[[], np.ndarray]) -> np.ndarray:
+            return np.concatenate([front, prompt()[start:]])
+
+        prompts = {
+            at - start + len(front): partial(moved, prompt)
+            for at, prompt in self.prompts.items()
+            if start < at < stop
+        }
+        tokens = np.concatenate([front, self.tokens[start:stop]])
+        supervised = np.concatenate([np.zeros(len(front), dtype=bool), self.supervised[start:stop]])
+        return document(tokens, supervised)._replace(prompts=prompts)
 
 
 class Encoded(NamedTuple):
@@ -91,6 +141,38 @@ def answer_spans(doc: Document) -> list[slice]:
 
 def prompt_document(tokens: Any) -> Document:
     return document(tokens, np.zeros(len(tokens), dtype=bool))._replace(is_prompt=True)
+
+
+def with_rendered_prompts(encoded: Encoded, chat: Chat, encode_prompt: Callable[[Chat], Encoded]) -> Encoded:
+    """For a chat whose answers changed how all of it was rendered, so that its documents hold no prompt."""
+
+    def prompt(message: int) -> np.ndarray:
+        try:
+            return encode_prompt(chat.before(message)).documents[0].tokens
+        except BadRow:  # The template takes these messages only as they were rendered.
+            return np.empty(0, dtype=np.int32)
+
+    documents = []
+    for doc, messages in zip(encoded.documents, encoded.answers, strict=True):
+        # From the end, since two answers with no token between them are one span.
+        answers = zip(reversed(answer_spans(doc)), reversed(messages), strict=False)
+        prompts = {span.start: partial(prompt, at) for span, at in answers if at > -len(chat.messages)}
+        documents.append(doc._replace(prompts=prompts))
+    return encoded._replace(documents=documents)
+
+
+def with_supervised_inputs(documents: Sequence[Document]) -> list[Document]:
+    """Supervises every token. The prefix that a split chat's documents share is trained only in the first."""
+    result, previous = [], np.empty(0, dtype=np.int32)
+    for doc in documents:
+        is_new = np.arange(len(doc.tokens)) >= common_prefix_length(doc.tokens, previous)
+        prompts = {span.start: doc.tokens[: span.start].copy for span in answer_spans(doc)} | dict(
+            doc.prompts
+        )
+        whole = document(doc.tokens, doc.supervised | is_new)._replace(prompts=prompts)
+        result.append(doc if doc.is_prompt else whole)
+        previous = doc.tokens
+    return result
 
 
 def without_prompts(microbatches: Sequence[Sequence[Document]]) -> list[list[Document]]:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tt_ext.data.samples import Document, common_prefix_length, document
+from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document
 from tt_ext.utils.files import read_json, write_json
 
-VERSION = 5  # Part of the cache key: increase it when a code change alters the stored files.
+VERSION = 6  # Part of the cache key: increase it when a code change alters the stored files.
 
 _INDEX = np.dtype(
     [
@@ -29,6 +29,9 @@ _INDEX = np.dtype(
 )
 # Every row of the source, even one that gives no document. Its hash is of what the source holds, not of tokens.
 _ROWS = np.dtype([("part", np.int64), ("row", np.int64), ("content_hash", np.uint64)])
+# A generation prompt that is not just the tokens before the last answer: how many of the document's tokens it
+# begins with, and how many tokens of `prompt_endings` follow. Each document has two entries, the second for its view.
+_PROMPTS = np.dtype([("shared", np.int32), ("ending", np.int32)])
 _FILES: dict[str, Any] = {
     "rows": _ROWS,
     "tokens": np.int32,
@@ -36,6 +39,8 @@ _FILES: dict[str, Any] = {
     "index": _INDEX,
     "teacher_tokens": np.int32,
     "teacher_supervised": np.bool_,
+    "prompts": _PROMPTS,
+    "prompt_endings": np.int32,
 }
 # Rows may differ in the last tokens of a shared prefix. Rounding its length down gives them the same hash.
 _PREFIX_GRANULARITY = 8
@@ -75,7 +80,7 @@ class Counts:
     unsupervised: int = 0  # rows dropped for having no supervised token
     prompts: int = 0  # rows with no answer
     unpaired_answers: int = 0  # left out, because the teacher's rendering does not hold them
-    over_teacher_limit: int = 0  # rows truncated or dropped for the teacher's context
+    over_teacher_limit: int = 0  # rows truncated, split or dropped for the teacher's context
     bad: int = 0  # rows that could not be read, and were skipped
     marked_bad: int = 0  # rows left out because their `label` column is false
     supervised_tokens: int = 0
@@ -131,6 +136,8 @@ class Chunk:
     index: np.ndarray
     teacher_tokens: np.ndarray
     teacher_supervised: np.ndarray
+    prompts: np.ndarray
+    prompt_endings: np.ndarray
     rows: np.ndarray
     counts: Counts
 
@@ -144,7 +151,22 @@ class Chunk:
     ) -> "Chunk":
         views = [doc.teacher_view for doc in documents if doc.teacher_view is not None]
         entries, source_rows = np.array(index, dtype=_INDEX), np.array(list(rows), dtype=_ROWS)
-        return cls(*_joined(documents), entries, *_joined(views), source_rows, counts)
+        return cls(
+            *_joined(documents), entries, *_joined(views), *_joined_prompts(documents), source_rows, counts
+        )
+
+
+def _joined_prompts(documents: list[Document]) -> tuple[np.ndarray, np.ndarray]:
+    entries, endings = [], [np.empty(0, dtype=np.int32)]
+    for doc in (view for each in documents for view in (each, each.teacher_view)):
+        if doc is None or not doc.prompts:
+            entries.append((0, 0))
+            continue
+        prompt = doc.prompt
+        shared = common_prefix_length(prompt, doc.tokens)
+        entries.append((shared, len(prompt) - shared))
+        endings.append(prompt[shared:])
+    return np.array(entries, dtype=_PROMPTS), np.concatenate(endings)
 
 
 def _joined(documents: list[Document]) -> tuple[np.ndarray, np.ndarray]:
@@ -228,6 +250,7 @@ class TokenStore:
         self.lengths = np.array(self.index["length"])
         self._ends = self.lengths.cumsum()
         self._teacher_ends = self.index["teacher_length"].cumsum()
+        self._prompt_ends = arrays["prompts"]["ending"].cumsum(dtype=np.int64)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -236,15 +259,23 @@ class TokenStore:
         entry = self.index[number]
         origin, is_prompt = f"{self.parts[entry['part']]}, row {entry['row']}", not entry["supervised"]
 
-        def read(prefix: str, end: int) -> Document:
+        def read(prefix: str, end: int, prompt_number: int) -> Document:
             span = slice(end - entry[f"{prefix}length"], end)
             tokens, supervised = (
                 np.array(self._arrays[prefix + name][span]) for name in ("tokens", "supervised")
             )
-            return Document(tokens, supervised, origin, is_prompt=is_prompt)
+            doc = Document(tokens, supervised, origin, is_prompt=is_prompt)
+            shared, length = self._arrays["prompts"][prompt_number].tolist()
+            if not shared + length:
+                return doc
+            stop = self._prompt_ends[prompt_number]
+            prompt = np.concatenate([tokens[:shared], self._arrays["prompt_endings"][stop - length : stop]])
+            return doc._replace(prompts={answer_spans(doc)[-1].start: prompt.copy})
 
-        view = read("teacher_", self._teacher_ends[number]) if entry["teacher_length"] else None
-        return read("", self._ends[number])._replace(teacher_view=view)
+        view = (
+            read("teacher_", self._teacher_ends[number], 2 * number + 1) if entry["teacher_length"] else None
+        )
+        return read("", self._ends[number], 2 * number)._replace(teacher_view=view)
 
     @functools.cached_property
     def for_teacher(self) -> "TokenStore":

@@ -13,23 +13,22 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 
 from tt_ext.data import store
-from tt_ext.data.chat.pairing import Pairing
+from tt_ext.data.chat.pairing import Overlong, Pairing
 from tt_ext.data.io.json_rows import JsonText
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import Part
-from tt_ext.data.samples import BadRow, Document, Encoded, document
+from tt_ext.data.samples import BadRow, Document, Encoded
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
 from tt_ext.utils.console import progress
 from tt_ext.utils.files import atomic_folder, cache_root, locked, writing
 from tt_ext.utils.logging import logger
 
-Overlong = Literal["truncate", "split", "drop"]
 Task = tuple[int, list[tuple[int, Any]]]  # the index of a source file, and some of its numbered rows
 
 _ROWS_PER_TASK = 500
@@ -48,7 +47,7 @@ class Job:
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
     left_out: dict[str, str] = field(default_factory=dict)  # skipped files, each with the reason
-    pairing: Pairing | None = None  # cuts the documents that have a `teacher_view`
+    pairing: Pairing = field(default_factory=Pairing)  # cuts the documents to fit both models
     # A row as its source holds it, where `parts` give only an index. It returns None if that cannot be known.
     content: Callable[[Any], Any] = lambda value: value
 
@@ -206,13 +205,11 @@ def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Docu
         if whole.is_prompt:
             # A prompt is never cut, since that would remove its generation prompt. It needs room for an answer.
             if limit is None or len(whole.tokens) < limit:
-                has_room = job.pairing is None or job.pairing.has_room_for_answer(whole)
+                has_room = job.pairing.has_room_for_answer(whole)
                 docs += [whole] if has_room else []
                 over_teacher_limit |= not has_room
-        elif job.pairing is None or whole.teacher_view is None:
-            docs += [document(whole.tokens[s], whole.supervised[s]) for s in _spans(whole, limit, rule)]
         else:
-            pieces, is_cut = job.pairing.cut(whole, _spans(whole, limit, rule), encoded.teacher_prefix)
+            pieces, is_cut = job.pairing.cut(whole, limit, rule, encoded.teacher_prefix)
             docs += pieces
             over_teacher_limit |= is_cut
     docs = [doc for doc in docs if doc.is_prompt or doc.supervised.any()]
@@ -231,10 +228,3 @@ def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Docu
     elif docs and overlong:
         counts.truncated += 1
     return docs
-
-
-def _spans(whole: Document, limit: int | None, rule: Overlong) -> list[slice]:
-    if limit and rule == "split" and whole.supervised[limit:].any():
-        # The spans overlap by one token, since a document's first token is never a target.
-        return [slice(start, start + limit) for start in range(0, len(whole.tokens) - 1, limit - 1)]
-    return [slice(0, limit or len(whole.tokens))]

@@ -1,6 +1,8 @@
 """On-policy steps (Agarwal et al., 2024): the student answers the prompts, and the teacher scores its answers."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +12,7 @@ import numpy as np
 from tt_ext.config.schema import Config
 from tt_ext.data.corpus import in_packs
 from tt_ext.data.loader import Microbatches
-from tt_ext.data.samples import Document, answer_spans, document
+from tt_ext.data.samples import Document, prompt_document
 from tt_ext.distributed.world import World
 from tt_ext.generation.collapse import CollapseMonitor
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams, complete_all
@@ -51,16 +53,19 @@ class Rollouts:
 
     def sample(self, step: int, documents: Sequence[Document], mode: ExecutionMode) -> list[Document]:
         """Each document's prompt with the student's answer, which alone is supervised. Every rank must call it."""
-        return self._sample(step, documents, mode)[0]
+        return self._sample(documents, [self._seed(step, doc) for doc in documents], mode)[0]
 
     def replace_answers(
         self, step: int, microbatches: Microbatches, mode: ExecutionMode
     ) -> tuple[Microbatches, dict[str, Any]]:
         """The same prompts with the student's own answers, and the metrics of all ranks' samples."""
         documents = [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
-        samples, completions = self._sample(step, documents, mode)
-        batches = self._batches(samples)
-        endings = [(len(one.tokens), one.stopped, one.non_finite) for one in completions]
+        samples, completions = self._sample(documents, self._distinct_seeds(step, documents), mode)
+        batches, context = self._batches(samples), self.teacher.profile.max_positions or math.inf
+        endings = [
+            (len(one.tokens), one.stopped, one.non_finite, len(sample.for_teacher.tokens) >= context)
+            for one, sample in zip(completions, samples, strict=True)
+        ]
         by_rank = self.world.gather((len(batches), endings))
         # FSDP needs as many micro-batches on every rank.
         batches += [[] for _ in range(max(count for count, _ in by_rank) - len(batches))]
@@ -73,15 +78,33 @@ class Rollouts:
                 )
         return batches, metrics
 
+    def _seed(self, step: int, doc: Document) -> tuple[int, ...]:
+        return self.seed, step, key_of(doc) % 2**32
+
+    def _distinct_seeds(self, step: int, documents: Sequence[Document]) -> list[tuple[int, ...]]:
+        """Numbers the copies of a document, so that each gets its own sample. This is a collective.
+
+        They are numbered over all ranks, and in an order that does not depend on which rank holds which.
+        """
+        rank = self.world.rank
+        own = [(self._seed(step, doc), key_of(doc.for_teacher), doc.origin) for doc in documents]
+        by_rank = self.world.gather([(*each, rank, index) for index, each in enumerate(own)])
+        copies: Counter[tuple[int, ...]] = Counter()
+        seeds = {}
+        for seed, _, _, holder, index in sorted(itertools.chain(*by_rank)):
+            seeds[holder, index] = (*seed, copies[seed]) if copies[seed] else seed
+            copies[seed] += 1
+        return [seeds[rank, index] for index in range(len(documents))]
+
     def _sample(
-        self, step: int, documents: Sequence[Document], mode: ExecutionMode
+        self, documents: Sequence[Document], seeds: Sequence[tuple[int, ...]], mode: ExecutionMode
     ) -> tuple[list[Document], list[Completion]]:
         if mode not in self._generators:
             self._generators[mode] = local_generator(self.student, self.world, mode, self.settings.batch_size)
         prompts = [self._prompt(doc) for doc in documents]
         requests = [
-            Request(prompt.tokens, self._max_new_tokens(prompt), (self.seed, step, key_of(doc) % 2**32))
-            for doc, prompt in zip(documents, prompts, strict=True)
+            Request(prompt.tokens, self._max_new_tokens(prompt), seed)
+            for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         completions, samples = complete_all(self._generators[mode], requests, self.params), []
         for prompt, completion in zip(prompts, completions, strict=True):
@@ -95,19 +118,20 @@ class Rollouts:
         return samples, completions
 
     def _prompt(self, doc: Document) -> Document:
-        """A whole prompt, all tokens before a chat's last answer, or the first half of plain text. In both views."""
-        view = doc.teacher_view and _before_answer(doc.teacher_view)
-        prompt = _before_answer(doc)._replace(teacher_view=view, origin=doc.origin)
+        """The generation prompt of a chat's last answer, or the first half of plain text. In both views."""
+        view = doc.teacher_view and prompt_document(doc.teacher_view.prompt)
+        prompt = prompt_document(doc.prompt)._replace(teacher_view=view, origin=doc.origin)
         if doc.is_prompt or len(prompt.tokens) > 1:
             return prompt
         # Plain text. Its first half is added as a sample would be, which gives the teacher the same text.
+        prompt = prompt._replace(is_prompt=False)
         first_half = doc.tokens[1 : len(doc.tokens) // 2]
         return self.teacher.with_answer(prompt, first_half.tolist()) if len(first_half) else prompt
 
     def _max_new_tokens(self, prompt: Document) -> int:
         limits = [self.settings.max_new_tokens, self.max_length - len(prompt.tokens)]
-        if prompt.teacher_view is not None and (positions := self.teacher.profile.max_positions):
-            limits.append(positions - len(prompt.teacher_view.tokens))
+        if positions := self.teacher.profile.max_positions:
+            limits.append(positions - len(prompt.for_teacher.tokens))
         return max(1, min(limits))
 
     def _batches(self, samples: list[Document]) -> Microbatches:
@@ -118,14 +142,9 @@ class Rollouts:
         return [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
 
 
-def _before_answer(doc: Document) -> Document:
-    start = len(doc.tokens) if doc.is_prompt else answer_spans(doc)[-1].start
-    return document(doc.tokens[:start], np.zeros(start))
-
-
-def _metrics(endings: list[tuple[int, bool, bool]]) -> dict[str, Any]:
-    """From each completion's length, whether it stopped, and whether its logits were not finite."""
-    lengths, stopped, non_finite = np.array(endings, dtype=np.int64).reshape(-1, 3).T
+def _metrics(endings: list[tuple[int, bool, bool, bool]]) -> dict[str, Any]:
+    """From each completion's length, and whether it stopped, was not finite, or fills the teacher's context."""
+    lengths, stopped, non_finite, is_full = np.array(endings, dtype=np.int64).reshape(-1, 4).T
     metrics: dict[str, Any] = {
         "completions": len(lengths),
         "empty_completions": int(stopped[lengths == 1].sum()),
@@ -136,6 +155,8 @@ def _metrics(endings: list[tuple[int, bool, bool]]) -> dict[str, Any]:
             float(lengths.std()),
         )
         metrics["stop_rate"] = float(stopped.mean())
+    if is_full.any():
+        metrics["over_teacher_limit"] = int(is_full.sum())
     if non_finite.any():
         metrics["non_finite_completions"] = int(non_finite.sum())
     return metrics

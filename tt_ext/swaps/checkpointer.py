@@ -32,7 +32,7 @@ class VocabCheckedCheckpointer:
         **arguments: Any,
     ) -> None:
         student, teacher = _profile("student_dir", student_dir), _profile("checkpoint_dir", checkpoint_dir)
-        fit = check_pair(student, teacher, read_vocabulary(student.folder), max_seq_len=None)
+        fit = check_pair(student, teacher, read_vocabulary(student.folder))
         if fit.shared_vocab_size is not None:
             REAL_TOKENS[student.vocab_size, teacher.vocab_size] = fit.shared_vocab_size
         block = {"_component_": checkpointer, "checkpoint_dir": checkpoint_dir, **arguments}

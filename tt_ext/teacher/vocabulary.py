@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tt_ext.errors import UserError
 from tt_ext.teacher.interface import ModelProfile
-from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
+from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
 from tt_ext.utils.logging import logger
 
 _PROBES = (
@@ -35,9 +35,7 @@ class VocabMatch:
         return [token for token in range(self.num_real_tokens) if token not in self.conflicts]
 
 
-def check_pair(
-    student: ModelProfile, teacher: ModelProfile, student_vocab: Vocabulary | None, max_seq_len: int | None
-) -> VocabMatch:
+def check_pair(student: ModelProfile, teacher: ModelProfile, student_vocab: Vocabulary | None) -> VocabMatch:
     """Reads configs and tokenizer files only. `student_vocab` is the vocabulary that the data is tokenised with."""
     teacher_vocab = read_vocabulary(teacher.folder)
     no_tokenizer = f"{(teacher if student_vocab else student).label} has no tokenizer files"
@@ -66,10 +64,11 @@ def check_pair(
             f"{real:,} real tokens, not the padding."
         )
     if conflicts:
-        logger.warning(
-            f"{len(conflicts)} special or added tokens differ, so the data must not use them: {_summarize(conflicts)}."
+        logger.info(
+            f"Vocabulary: {len(conflicts)} special or added tokens differ, so they are never sampled, and data that "
+            f"uses them is refused: {_summarize(conflicts)}."
         )
-    _warn_of_likely_mistakes(student, teacher, max_seq_len)
+    warn_if_smaller(student, teacher)
     return VocabMatch(None if same_size else real, real, conflicts)
 
 
@@ -140,20 +139,6 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
     yield from (vocabulary.decode(chosen[start : start + 50]) for start in range(0, len(chosen), 50))
     if thorough:
         yield from (vocabulary.decode([number]) for number in ordinary)
-
-
-def _warn_of_likely_mistakes(student: ModelProfile, teacher: ModelProfile, max_seq_len: int | None) -> None:
-    warn_if_smaller(student, teacher)
-    templates = [read_chat_template(model.folder) for model in (student, teacher)]
-    if all(templates) and templates[0] != templates[1]:
-        logger.warning(
-            "the chat templates differ. Both models read chats in the student's, which is new to the teacher."
-        )
-    if max_seq_len and teacher.max_positions and teacher.max_positions < max_seq_len:
-        logger.warning(
-            f"the teacher's context is {teacher.max_positions:,} tokens, less than max_seq_len {max_seq_len:,}. "
-            "It will teach badly past that point: lower tokenizer.max_seq_len."
-        )
 
 
 def warn_if_smaller(student: ModelProfile, teacher: ModelProfile) -> None:

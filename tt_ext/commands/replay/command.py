@@ -18,6 +18,7 @@ from tt_ext.guard.incidents import Incident
 from tt_ext.guard.policy import Guard
 from tt_ext.models.identity import ModelIdentity, Role, identify
 from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.training.diagnostics import DiagnosableStep
 from tt_ext.training.preflight.purposes import REPLAY, Recorded
 from tt_ext.training.setup import Run, build_run
@@ -49,6 +50,8 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
         _check_same_models(run, incident)
         _check_token_ids(run, incident, by_rank)
         _restore_weights(run.student, incident)
+        if isinstance(run.teacher, ViewTeacher):
+            run.teacher.find_stop_ids([doc for each in by_rank.values() for batch in each for doc in batch])
         tokens = sum(map(count_tokens, by_rank.values()))
         step = DiagnosableStep(run, record["step"], by_rank, tokens, record["labelled"])
         diagnosis = investigate(

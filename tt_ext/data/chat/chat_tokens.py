@@ -1,15 +1,50 @@
-"""Turns a chat's rendered documents into tokens, and marks those of its completions as supervised."""
+"""Turns a chat's rendered documents into tokens, and marks those of its completions as supervised.
+
+At inference the prompt is tokenised alone. In the whole text its end may be tokenised differently, as when the
+line break that ends it merges with an answer's indentation. Such an answer is tokenised apart from its prompt.
+It then ends its document, since the next prompt holds it with the tokens of the whole text.
+"""
 
 import bisect
-from collections.abc import Iterator
-from typing import Any
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
 from tt_ext.data.chat.control_text import ControlText, Span
 from tt_ext.data.chat.turns import Completion, RenderedDocument
-from tt_ext.data.samples import BadRow, Document, document
+from tt_ext.data.samples import BadRow, Document, check_split, document
+
+# Only the end of a prompt can depend on what follows. So many of its tokens are compared, and twice as many are
+# encoded again, since the first of those are taken for the start of a text.
+_COMPARED_TOKENS = 8
+
+
+class _Text(NamedTuple):
+    text: str
+    spelled: list[Span]  # the control tokens that are a message's own text
+    ids: list[int]
+    offsets: list[Span]
+
+    def token_at(self, offset: int) -> int:
+        """The first token that ends after `offset`."""
+        return bisect.bisect_right(self.offsets, offset, key=lambda span: span[1])
+
+    def token_from(self, offset: int) -> int:
+        """The first token that starts at `offset` or later."""
+        return bisect.bisect_left(self.offsets, offset, key=lambda span: span[0])
+
+
+class _Answer(NamedTuple):
+    completion: Completion
+    first: int  # its first token
+
+
+_NO_TEXT = _Text("", [], [], [])
 
 
 def encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> Any:
@@ -24,70 +59,119 @@ class ChatTokens:
         self._backend = backend
         self.control_text = ControlText(backend)
         added = backend.get_added_tokens_decoder()
-        self._added_ids = set(added)
         # The tokenizer first splits the raw text at these tokens, so encoding can restart at any of them.
         self._boundary_ids = {n for n, token in added.items() if not (token.normalized or token.single_word)}
 
-    def documents(self, rendered: list[RenderedDocument]) -> Iterator[Document]:
-        previous = ""
-        ids: list[int] = []
-        offsets: list[Span] = []
+    def documents(self, rendered: list[RenderedDocument]) -> Iterator[tuple[Document, list[int]]]:
+        """Each document, with the messages that its answers come from."""
+        whole, count, characters = _NO_TEXT, 0, 0
         for masked_text, completions in rendered:
-            text, spelled = self.control_text.restored(masked_text)
-            ids, offsets = self._encode_reusing(text, previous, ids, offsets)
-            previous = text
-            if spelled:
-                completions = self._in_restored_text(masked_text, completions)
-                yield self._labelled(
-                    text, *self.control_text.spelled_out(ids, offsets, spelled, text), completions
-                )
-            else:
-                yield self._labelled(text, ids, offsets, completions)
+            whole = self._encoded(*self.control_text.restored(masked_text), reused=whole)
+            if whole.spelled:
+                new_offset = self.control_text.restored_offsets(masked_text)
+                completions = [each.moved(new_offset) for each in completions]
+            for tokens, answers in self._divided(whole, completions):
+                count += 1
+                check_split(count, characters)
+                characters += len(tokens.text)
+                yield self._labelled(tokens, answers), [each.completion.message for each in answers]
 
-    def _encode_reusing(
-        self, text: str, previous: str, ids: list[int], offsets: list[Span]
-    ) -> tuple[list[int], list[Span]]:
+    def completed(self, prompt: str, completion: str, trailer: str) -> Document:
+        """For text that is rendered already, whose control tokens are meant as such."""
+        whole = self._encoded(prompt + completion + trailer, [])
+        span = Completion(len(prompt), len(prompt) + len(completion), len(prompt), 0)
+        ((tokens, answers),) = self._divided(whole, [span])
+        return self._labelled(tokens, answers)
+
+    def _encoded(self, text: str, spelled: list[Span], reused: _Text = _NO_TEXT) -> _Text:
         """The documents of a split chat share their history, which is tokenised only once."""
+        previous, _, ids, offsets = reused
         shared = bisect.bisect_left(offsets, True, key=lambda span: not text.startswith(previous[: span[1]]))
         kept = next((index for index in reversed(range(shared)) if ids[index] in self._boundary_ids), 0)
         if not kept:
             encoding = encode(self._backend, text)
-            return encoding.ids, encoding.offsets
+            return _Text(text, spelled, encoding.ids, encoding.offsets)
         at = offsets[kept][0]
         encoding = encode(self._backend, text[at:])
-        return ids[:kept] + encoding.ids, offsets[:kept] + [(a + at, b + at) for a, b in encoding.offsets]
+        return _Text(text, spelled, ids[:kept] + encoding.ids, offsets[:kept] + _moved(encoding.offsets, at))
 
-    def _in_restored_text(self, masked_text: str, completions: list[Completion]) -> list[Completion]:
-        moved, masked_at, at = [], 0, 0
+    def _before(self, whole: _Text, end: int) -> _Text:
+        return self._encoded(whole.text[:end], whole.spelled, reused=whole)
+
+    def _divided(self, whole: _Text, completions: list[Completion]) -> Iterator[tuple[_Text, list[_Answer]]]:
+        """The text's tokens with their answers. An answer that is tokenised apart ends a document."""
+        answers: list[_Answer] = []
         for completion in completions:
-            start = at + len(self.control_text.restored(masked_text[masked_at : completion.start])[0])
-            at = start + len(self.control_text.restored(masked_text[completion.start : completion.end])[0])
-            masked_at = completion.end
-            moved.append(completion._replace(start=start, end=at))
-        return moved
-
-    def _labelled(
-        self, text: str, ids: list[int], offsets: list[Span], completions: list[Completion]
-    ) -> Document:
-        tokens, supervised = np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)
-        # Last completion first, because splitting a token shifts the indices after it.
-        for start, end, starts_in_reasoning, _ in reversed(completions):
-            first = bisect.bisect_right(offsets, start, key=lambda span: span[1])
-            after = bisect.bisect_left(offsets, end, key=lambda span: span[0])
-            supervised[first:after] = True
-            if first == after or offsets[first][0] >= start:
+            first = whole.token_at(completion.start)
+            if self._ends_as_alone(whole, first, completion.start):
+                answers.append(_Answer(completion, first))
                 continue
-            # One token holds the end of the prompt and the start of the completion.
-            token_start, token_end = offsets[first]
-            if ids[first] in self._added_ids and not text[start:token_end].strip():
-                supervised[first] = False  # A prompt token that absorbed the white space after it.
-            elif starts_in_reasoning:
-                # "<think>\n" and "\n</think>" give one token for both line breaks, which inference never sees.
-                head = encode(self._backend, text[token_start:start]).ids
-                tail = encode(self._backend, text[start:token_end]).ids
-                whole, *parts = (self._backend.id_to_token(n) or "" for n in (ids[first], *head, *tail))
-                if "".join(parts) == whole:  # SentencePiece may have added a space to each part.
-                    flags = [False] * len(head) + [True] * len(tail)
-                    tokens = np.concatenate([tokens[:first], head + tail, tokens[first + 1 :]])
-                    supervised = np.concatenate([supervised[:first], flags, supervised[first + 1 :]])
-        return document(tokens, supervised)
+            context = self._before(whole, completion.start)
+            answers.append(_Answer(completion, len(context.ids)))
+            # They are equal if the prompt's last token absorbs the white space after it.
+            if context.ids != whole.ids[: len(context.ids)]:
+                end = len(whole.text) if completion is completions[-1] else completion.end
+                yield self._continued(context, whole, end), answers
+                answers = []
+        if answers or not completions:
+            yield whole, answers
+
+    def _ends_as_alone(self, whole: _Text, count: int, end: int) -> bool:
+        """Whether the first `count` tokens end as the text up to `end` does, when nothing follows it."""
+        start = whole.offsets[count - 2 * _COMPARED_TOKENS][0] if count > 2 * _COMPARED_TOKENS else 0
+        alone = encode(self._backend, whole.text[start:end]).ids
+        return alone[-_COMPARED_TOKENS:] == whole.ids[max(0, count - _COMPARED_TOKENS) : count]
+
+    def _continued(self, context: _Text, whole: _Text, end: int) -> _Text:
+        """The context's tokens, and after them those of the rest of `whole`, up to `end`."""
+        start, stop = len(context.text), whole.token_from(end) if end < len(whole.text) else len(whole.ids)
+        later = range(whole.token_from(start), stop)
+        kept = next((index for index in later if whole.ids[index] in self._boundary_ids), stop)
+        text = whole.text[start : whole.offsets[kept][0] if kept < stop else end]
+        encoding = encode(self._without_prefix_space, text)
+        return _Text(
+            whole.text[:end],
+            whole.spelled,
+            context.ids + encoding.ids + whole.ids[kept:stop],
+            context.offsets + _moved(encoding.offsets, start) + whole.offsets[kept:stop],
+        )
+
+    @functools.cached_property
+    def _without_prefix_space(self) -> tokenizers.Tokenizer:
+        """Many tokenizers put a space before a text. An answer continues its prompt, and must get none."""
+        fields = json.loads(self._backend.to_str())
+        steps = [fields["normalizer"], fields["pre_tokenizer"]]
+        for step in filter(None, steps):  # The list grows by the steps of each `Sequence`.
+            steps += step.get("normalizers") or step.get("pretokenizers") or []
+            unset = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False, "strip_left": False}
+            step.update({name: value for name, value in unset.items() if name in step})
+        return tokenizers.Tokenizer.from_str(json.dumps(fields))
+
+    def _labelled(self, tokens: _Text, answers: list[_Answer]) -> Document:
+        ids, starts = self._spelled_out(tokens)
+        supervised, prompts = np.zeros(len(ids), dtype=bool), {}
+        for (start, end, prompt_end, _), first in answers:
+            supervised[starts[first] : starts[tokens.token_from(end)]] = True
+            if prompt_end is not None and prompt_end != start:
+                prompts[int(starts[first])] = self._prompt(tokens, prompt_end, ids, starts)
+        return document(ids, supervised)._replace(prompts=prompts)
+
+    def _prompt(
+        self, tokens: _Text, end: int, ids: np.ndarray, starts: np.ndarray
+    ) -> Callable[[], np.ndarray]:
+        count = tokens.token_at(end)
+        if self._ends_as_alone(tokens, count, end):
+            return ids[: starts[count]].copy
+        return self._spelled_out(self._before(tokens, end))[0].copy
+
+    def _spelled_out(self, tokens: _Text) -> tuple[np.ndarray, np.ndarray]:
+        """The final ids, and the index in them of each of `tokens` and of the end."""
+        if not tokens.spelled:
+            return np.array(tokens.ids, dtype=np.int32), np.arange(len(tokens.ids) + 1)
+        pieces = self.control_text.spelled_out(tokens.ids, tokens.offsets, tokens.spelled, tokens.text)
+        ids = np.array(list(itertools.chain(*pieces)), dtype=np.int32)
+        return ids, np.cumsum([0, *map(len, pieces)])
+
+
+def _moved(offsets: list[Span], by: int) -> list[Span]:
+    return [(start + by, end + by) for start, end in offsets]

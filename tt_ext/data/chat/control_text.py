@@ -4,10 +4,12 @@ Each literal occurrence becomes a placeholder before the chat is rendered, so th
 in the rendered text is the template's own. The occurrences are then restored, and encoded as ordinary text.
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tokenizers
@@ -73,22 +75,26 @@ class ControlText:
 
     def spelled_out(
         self, ids: list[int], offsets: list[Span], spelled: list[Span], text: str
-    ) -> tuple[list[int], list[Span]]:
-        """The encoding of `text`, with each control token within `spelled` broken into ordinary tokens."""
+    ) -> list[list[int]]:
+        """Each token of `text` in a list, but a control token within `spelled` as its ordinary tokens."""
         starts = {start for start, _ in spelled}
-        new_ids: list[int] = []
-        new_offsets: list[Span] = []
-        for token, span in zip(ids, offsets, strict=True):
+        return [
+            self._plain.encode(text[slice(*span)], add_special_tokens=False).ids
             # A token's span includes any white space that it strips.
-            is_spelled = token in self._by_id and text.find(self._by_id[token], *span) in starts
-            pieces = (
-                self._plain.encode(text[slice(*span)], add_special_tokens=False).ids
-                if is_spelled
-                else [token]
-            )
-            new_ids += pieces
-            new_offsets += [span] * len(pieces)
-        return new_ids, new_offsets
+            if token in self._by_id and text.find(self._by_id[token], *span) in starts
+            else [token]
+            for token, span in zip(ids, offsets, strict=True)
+        ]
+
+    def restored_offsets(self, masked_text: str) -> Callable[[int], int]:
+        """Maps an offset in `masked_text` to the same place in its restored text."""
+        found = list(_PLACEHOLDER.finditer(masked_text))
+        ends = [each.end() for each in found]
+        shifts = [
+            0,
+            *itertools.accumulate(len(self._spellings[int(each[1])]) - len(each[0]) for each in found),
+        ]
+        return lambda offset: offset + shifts[bisect.bisect_right(ends, offset)]
 
     @functools.cached_property
     def _plain(self) -> Any:

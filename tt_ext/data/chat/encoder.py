@@ -3,11 +3,9 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
-
-import numpy as np
 
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.messages import EMPTY_ANSWER
@@ -23,14 +21,14 @@ from tt_ext.data.samples import (
     Chat,
     Document,
     Encoded,
-    common_prefix_length,
-    document,
+    with_supervised_inputs,
 )
 
 LAST_TURN_REFUSED = (
     "end with turns that have no answer and that the chat template refuses, so only their earlier answers are "
     "used. Remove those turns."
 )
+TRAINS_ON_INPUT = "trains on its input", "Set dataset.train_on_input=False"
 _IS_RENDERED = "holds text that the student's chat template has rendered already"
 _GIVE_MESSAGES = "Give its messages or its plain text instead"
 
@@ -78,23 +76,22 @@ class RowEncoder:
         sample, findings = parsed.sample, parsed.findings
         if sample is None:
             return Encoded([], is_marked_bad=True)
+        without_view = functools.partial(self.teacher.without_view, parsed.teacher_prompt)
         if isinstance(sample, Document):
-            self.teacher.refuse(parsed.teacher_prompt, "holds token ids", _GIVE_MESSAGES)
+            findings.warnings += without_view("holds token ids", _GIVE_MESSAGES)
             encoded = Encoded([sample])
         elif isinstance(sample, str):
             encoded = self._encoder.encode_text(sample)
             if encoded.is_chat:
-                self.teacher.refuse(parsed.teacher_prompt, _IS_RENDERED, _GIVE_MESSAGES)
+                findings.warnings += without_view(_IS_RENDERED, _GIVE_MESSAGES)
             encoded = self.teacher.add_to_text(encoded, sample, parsed.teacher_prompt)
         else:
             _check_length(sample)
             is_text = parsed.is_text_pair or parsed.is_text_prompt
             encoded = self._encode_strings(sample, parsed) if is_text else self._encode_chat(sample, parsed)
             if self.train_on_input:
-                self.teacher.refuse(
-                    parsed.teacher_prompt, "trains on its input", "Set dataset.train_on_input=False"
-                )
-                encoded = encoded._replace(documents=_supervise_inputs(encoded.documents))
+                findings.warnings += without_view(*TRAINS_ON_INPUT)
+                encoded = encoded._replace(documents=with_supervised_inputs(encoded.documents))
         return encoded._replace(
             warnings=(*findings.warnings, *encoded.warnings), unread_columns=tuple(findings.unread_columns)
         )
@@ -109,7 +106,9 @@ class RowEncoder:
         else:
             rendered = self._encoder.encode_rendered_pair(prompt, completion)
         if rendered is not None:
-            self.teacher.refuse(parsed.teacher_prompt, _IS_RENDERED, _GIVE_MESSAGES)
+            findings.warnings += self.teacher.without_view(
+                parsed.teacher_prompt, _IS_RENDERED, _GIVE_MESSAGES
+            )
             # The template is not applied again, so these columns have no effect, and the user must be told.
             extras = {"system": system, "tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
             findings.unread_columns += [name for name, value in extras.items() if value]
@@ -125,15 +124,18 @@ class RowEncoder:
 
     def _encode_chat(self, chat: Chat, parsed: layouts.Parsed) -> Encoded:
         """The documents of its answers, and then one for the prompt if its last turn has no answer."""
+        teacher, row_prompt = self.teacher, parsed.teacher_prompt
         if self.train_on_input:
             chat = dataclasses.replace(chat, trained=[m["role"] == "assistant" for m in chat.messages])
+            # Both models are scored on every token, so they must read the same ones.
+            teacher, row_prompt = TeacherRenderer(self.tokenizer), None
         answered = Encoded([], is_chat=True)
         if any(chat.trained):
-            answered = self.teacher.add_to_chat(self._encoder.encode_chat(chat), chat, parsed.teacher_prompt)
+            answered = teacher.add_to_chat(self._encoder.encode_chat(chat), chat, row_prompt)
         if not chat.is_prompt:
             return answered
         try:
-            asked = self.teacher.add_to_prompt(self._encoder.encode_prompt(chat), chat, parsed.teacher_prompt)
+            asked = teacher.add_to_prompt(self._encoder.encode_prompt(chat), chat, row_prompt)
         except BadRow:
             if not any(chat.trained):
                 raise
@@ -153,13 +155,3 @@ def _check_length(chat: Chat) -> None:
         length += len(json.dumps([calls, chat.tools], ensure_ascii=False, default=str))
     if length > LONGEST_CHAT:
         raise BadRow(f"it is longer than the limit of {LONGEST_CHAT:,} characters for a chat")
-
-
-def _supervise_inputs(documents: Sequence[Document]) -> list[Document]:
-    """Supervises every token. The prefix that a split chat's documents share is trained only in the first."""
-    result, previous = [], np.empty(0, dtype=np.int32)
-    for doc in documents:
-        is_new = np.arange(len(doc.tokens)) >= common_prefix_length(doc.tokens, previous)
-        result.append(doc if doc.is_prompt else document(doc.tokens, doc.supervised | is_new))
-        previous = doc.tokens
-    return result

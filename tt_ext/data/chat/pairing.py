@@ -1,4 +1,4 @@
-"""Pairs the student's documents with the teacher's, answer by answer, and cuts both at the same place in the text.
+"""Pairs the student's documents with the teacher's, answer by answer, and cuts both to fit their models.
 
 A "run" is the consecutive supervised tokens of one answer. A "boundary" is a pair of token indices, one for each
 model, before which both have read the same part of their answers.
@@ -7,13 +7,16 @@ model, before which both have read the same part of their answers.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from tt_ext.data.samples import Document, Encoded, answer_spans, common_prefix_length, document
+from tt_ext.data.chat.template_pair import TemplatePair
+from tt_ext.data.samples import Document, Encoded, answer_spans, check_split, common_prefix_length, document
+
+Overlong = Literal["truncate", "split", "drop"]
 
 _TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
 _SNIPPET = 24  # characters that must be equal for two texts to match again after a difference
@@ -24,29 +27,71 @@ class _Run(NamedTuple):
     span: slice
 
 
+class _Pair(NamedTuple):
+    own: _Run  # the student's
+    other: _Run
+    is_alike: bool
+
+
 @dataclass(frozen=True)
 class Pairing:
-    # The student's and the teacher's, or None if both models have the same tokenizer.
-    backends: tuple[tokenizers.Tokenizer, tokenizers.Tokenizer] | None
-    max_positions: int | None  # the teacher's
+    # The student's and the teacher's, or None if both models have the same vocabulary.
+    backends: tuple[tokenizers.Tokenizer, tokenizers.Tokenizer] | None = None
+    max_positions: int | None = None  # the teacher's
+    templates: TemplatePair | None = None  # if the vocabulary is the same, and the template is not
 
     def pair_chat(self, student: Encoded, teacher: Encoded) -> tuple[list[Document], int]:
         """The student's documents with their views, and the number of answers that have no counterpart.
 
         Answers share a document only if they do in both renderings, so either template can split the chat.
         """
-        student_runs, teacher_runs = _runs_by_message(student), _runs_by_message(teacher)
+        teacher_runs = _runs_by_message(teacher)
         pairs = [
-            (run, other)
-            for message, run in student_runs.items()
+            _Pair(run, other, self._is_written_alike(_tokens(student, run), _tokens(teacher, other)))
+            for message, run in _runs_by_message(student).items()
             if (other := teacher_runs.get(message)) is not None
-            and (self.backends is not None or np.array_equal(_tokens(student, run), _tokens(teacher, other)))
         ]
+        pairs = [pair for pair in pairs if pair.is_alike or self.templates]
+        # An answer that the teacher's template writes differently needs a document of its own.
+        groups = [
+            list(group)
+            for _, group in itertools.groupby(
+                pairs, lambda pair: (pair.own.document, pair.other.document) if pair.is_alike else pair.own
+            )
+        ]
+        check_split(len(groups), sum(group[-1].own.span.stop for group in groups[:-1]))
         documents = []
-        for _, group in itertools.groupby(pairs, lambda pair: (pair[0].document, pair[1].document)):
-            runs, others = zip(*group, strict=True)
-            documents.append(_with_only(student, runs)._replace(teacher_view=_with_only(teacher, others)))
+        for group in groups:
+            doc = _with_only(student, [pair.own for pair in group])
+            view = _with_only(teacher, [pair.other for pair in group])
+            documents.append(
+                self.with_view(doc, view if group[0].is_alike else self._with_answer_of(doc, view))
+            )
         return documents, sum(len(answer_spans(doc)) for doc in student.documents) - len(pairs)
+
+    def with_view(self, doc: Document, view: Document) -> Document:
+        """Two templates often render a chat alike, and then one batch serves both models."""
+        if self.templates and all(
+            np.array_equal(getattr(doc, name), getattr(view, name))
+            for name in ("tokens", "supervised", "prompt")
+        ):
+            return doc
+        return doc._replace(teacher_view=view)
+
+    def _is_written_alike(self, answer: np.ndarray, teachers_answer: np.ndarray) -> bool:
+        """Whether the loss can compare the two. Across tokenizers, it aligns them itself."""
+        expected = self.templates.teachers_answer(answer) if self.templates else answer
+        return self.backends is not None or np.array_equal(expected, teachers_answer)
+
+    def _with_answer_of(self, doc: Document, view: Document) -> Document:
+        """The view, with the student's tokens in place of its own one answer."""
+        assert self.templates is not None
+        (own,), (other,) = answer_spans(doc), answer_spans(view)
+        answer = doc.tokens[own]
+        context = self.templates.teachers_context(doc.tokens[: own.start], view.tokens[: other.start], answer)
+        tokens = np.concatenate([context, self.templates.teachers_answer(answer)])
+        prompts = {len(context): lambda: view.prompt}
+        return document(tokens, np.arange(len(tokens)) >= len(context))._replace(prompts=prompts)
 
     def pair_text(self, doc: Document, view: Document, text_starts: tuple[int, int]) -> Document | None:
         """Supervises both from their first common boundary. `text_starts` are the tokens before the text in each.
@@ -69,23 +114,29 @@ class Pairing:
         return _window(doc, 0, first, len(doc.tokens))._replace(teacher_view=view)
 
     def has_room_for_answer(self, prompt: Document) -> bool:
-        view = prompt.teacher_view
-        return view is None or self.max_positions is None or len(view.tokens) < self.max_positions
+        return self.max_positions is None or len(prompt.for_teacher.tokens) < self.max_positions
 
     def cut(
-        self, whole: Document, spans: Sequence[slice], prefix: Sequence[int]
+        self, whole: Document, max_seq_len: int | None, rule: Overlong, prefix: Sequence[int]
     ) -> tuple[list[Document], bool]:
-        """A document for each span of the student's tokens, and whether the teacher's context shortened any.
+        """Truncates or splits it to fit both models. Also returns whether the teacher's context shortened it.
 
-        The views of later spans begin with `prefix` again, so that the teacher never loses its prompt.
+        The views of later pieces begin with `prefix` again, so that the teacher never loses its prompt.
         """
+        spans = _spans(whole, max_seq_len, rule)
         view, limit = whole.for_teacher, self.max_positions or len(whole.for_teacher.tokens)
         if len(whole.tokens) <= spans[0].stop and len(view.tokens) <= limit:
             return [whole], False
+        if whole.teacher_view is None:
+            is_shortened = any(whole.supervised[span][limit:].any() for span in spans)
+            spans = _spans(whole, min(limit, max_seq_len or limit), rule)
+            return [whole.window(span.start, span.stop) for span in spans], is_shortened
+
         indices, teacher_indices = np.array(list(self._boundaries(whole))).T
         head = view.tokens[: common_prefix_length(view.tokens, prefix)]
-        pieces, is_shortened = [], False
-        for span in spans:
+        pieces, is_shortened, waiting = [], False, spans[::-1]
+        while waiting:
+            span = waiting.pop()
             first, last = np.searchsorted(indices, [span.start, span.stop], side="right") - [0, 1]
             if first >= last:
                 continue
@@ -95,10 +146,11 @@ class Pairing:
             if fitting < last:
                 is_shortened |= bool(whole.supervised[indices[max(first, fitting)] : indices[last]].any())
                 last = fitting
+                if rule == "split" and first < last:
+                    waiting.append(slice(indices[last] - 1, span.stop))
             if first >= last:
                 continue
-            seen = _window(view, start, teacher_indices[first], teacher_indices[last])
-            seen = document(np.r_[repeated, seen.tokens], np.r_[np.zeros(len(repeated)), seen.supervised])
+            seen = _window(view, start, teacher_indices[first], teacher_indices[last], repeated)
             pieces.append(
                 _window(whole, span.start, indices[first], indices[last])._replace(teacher_view=seen)
             )
@@ -139,17 +191,23 @@ def _with_only(encoded: Encoded, runs: Sequence[_Run]) -> Document:
     supervised = np.zeros_like(doc.supervised)
     for run in runs:
         supervised[run.span] = True
-    return (
-        document(doc.tokens[:end], supervised[:end])
-        if doc.supervised[end:].any()
-        else document(doc.tokens, supervised)
-    )
+    stop = end if doc.supervised[end:].any() else len(doc.tokens)
+    return doc._replace(tokens=doc.tokens[:stop], supervised=supervised[:stop])
 
 
-def _window(doc: Document, start: int, first_supervised: int, stop: int) -> Document:
-    return document(
-        doc.tokens[start:stop], doc.supervised[start:stop] & (np.arange(start, stop) >= first_supervised)
-    )
+def _spans(whole: Document, limit: int | None, rule: Overlong) -> list[slice]:
+    if limit and rule == "split" and whole.supervised[limit:].any():
+        # The spans overlap by one token, since a document's first token is never a target.
+        return [slice(start, start + limit) for start in range(0, len(whole.tokens) - 1, limit - 1)]
+    return [slice(0, limit or len(whole.tokens))]
+
+
+def _window(
+    doc: Document, start: int, first_supervised: int, stop: int, head: Sequence[int] | np.ndarray = ()
+) -> Document:
+    piece = doc.window(start, stop, head)
+    piece.supervised[: max(0, first_supervised - start) + len(head)] = False
+    return piece
 
 
 def _decode(backend: tokenizers.Tokenizer, tokens: np.ndarray) -> tuple[str, dict[int, int]]:

@@ -1,9 +1,7 @@
-"""Renders a row as the teacher reads it: with its own tokenizer and template, or with a prompt of its own."""
+"""Renders a row as the teacher reads it: with its own tokenizer, template or prompt."""
 
 import dataclasses
 import functools
-import os
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,12 +11,12 @@ from tt_ext.data.chat import control_text, omissions
 from tt_ext.data.chat.pairing import Pairing
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.template import PROBE_QUESTION, Message, without_nulls
+from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.chat.text_rows import HFEncoder
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
 from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document
-from tt_ext.utils.logging import logger
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, with_rendered_prompts
 
 UNPAIRED = (
     "hold an answer that the teacher's rendering does not hold, so it is not trained. To keep it, give the chat "
@@ -28,6 +26,11 @@ REFUSED = "are left out, because as the teacher reads them, {cause}. Change them
 LEFT_OUT_FOR_TEACHER = (
     "hold a message, a tool or a part of an answer that the teacher's chat template leaves out or rewrites, so "
     "the teacher does not read it as the student does. To avoid that, write it as plain message text."
+)
+READ_AS_THE_STUDENT_DOES = (
+    "hold token ids or rendered text, or train on their input, so the teacher reads them in the student's chat "
+    "template and not in its own. Give messages and train on the answers, or set one template for both with "
+    "tokenizer.chat_template=FILE."
 )
 _SYSTEM_LEFT_OUT = omissions.MESSAGE.format(kind="system message")
 _USER_LEFT_OUT = omissions.MESSAGE.format(kind="user message")
@@ -53,24 +56,25 @@ class TeacherRenderer:
         teacher: HFTokenizer | None = None,
         prompt: str | None = None,
         max_positions: int | None = None,
+        templates: TemplatePair | None = None,
     ) -> None:
-        """`teacher` is None if the teacher has the student's tokenizer. `max_positions` is its context."""
-        self._student, self._teacher = student, teacher
-        self.tokenizer = teacher or student  # of the views
+        """`teacher` is given for another vocabulary, and `templates` for the same one with another template.
+
+        `max_positions` is the teacher's context.
+        """
+        self._student, self._teacher, self._templates = student, teacher, templates
+        self._own_tokenizer = templates.teacher if templates else teacher
+        self.tokenizer = self._own_tokenizer or student  # of the views
         self._prompt = prompt if prompt and prompt.strip() else None
-        if prompt and os.path.isfile(prompt):  # noqa: PTH113 (`Path.is_file` raises for a long text)
-            logger.warning(
-                f"teacher_prompt is text, so the teacher reads the name {prompt}, and not that file. "
-                f'Pass teacher_prompt="$(cat {shlex.quote(prompt)})".'
-            )
         self._template_kwargs, backends = {}, None
-        if teacher is not None:
+        if self._own_tokenizer is not None:
             assert isinstance(student, HFTokenizer), "Preflight refuses torchtune's tokenizers."
-            student.use_plain_template()
-            teacher.use_plain_template()
             self._template_kwargs = student.chat_template_kwargs
-            backends = student.hf.backend_tokenizer, teacher.hf.backend_tokenizer
-        self.pairing = Pairing(backends, max_positions)
+            if teacher is not None:
+                student.use_plain_template()
+                teacher.use_plain_template()
+                backends = student.hf.backend_tokenizer, teacher.hf.backend_tokenizer
+        self.pairing = Pairing(backends, max_positions, templates)
         self._chat_prefix = functools.lru_cache(maxsize=64)(self._find_chat_prefix)
 
     @functools.cached_property
@@ -81,40 +85,43 @@ class TeacherRenderer:
     @property
     def fingerprint(self) -> str:
         """Part of the token cache's key."""
-        return repr((self._teacher and self._teacher.fingerprint, self._prompt, self.pairing.max_positions))
+        own = self._own_tokenizer and self._own_tokenizer.fingerprint
+        return repr((own, self._teacher is None, self._prompt, self.pairing.max_positions))
 
     def setting_in_use(self, row_prompt: str | None = None) -> str | None:
-        """The setting that makes the teacher read other tokens than the student, if one does."""
+        """The setting under which every row must have a view, if there is one."""
         if self._teacher is not None:
             return "teacher_alignment"
         return "teacher_prompt" if row_prompt or self._prompt else None
 
-    def refuse(self, row_prompt: str | None, cause: str, hint: str) -> None:
-        """Raises if the row needs a view, for a row that cannot have one."""
+    def without_view(self, row_prompt: str | None, cause: str, hint: str) -> tuple[str, ...]:
+        """For a row that can have no view. Raises if it needs one, and otherwise returns its warnings."""
         if setting := self.setting_in_use(row_prompt):
             raise BadRow(
                 f"it {cause}, so it cannot be rendered again for the teacher, as {setting} needs. {hint}"
             )
+        is_foreign = self._templates is not None and not self._templates.agree_on_plain_chats
+        return (READ_AS_THE_STUDENT_DOES,) if is_foreign else ()
 
     def encode_prompt(self, chat: Chat, row_prompt: str | None = None) -> Encoded:
         """What the teacher reads before it answers `chat`."""
         return self._render(self._encoder.encode_prompt, chat, row_prompt or self._prompt)
 
     def add_to_prompt(self, student: Encoded, chat: Chat, row_prompt: str | None) -> Encoded:
-        if not self.setting_in_use(row_prompt):
+        if not (self._templates or self.setting_in_use(row_prompt)):
             return student
         try:
             teacher = self.encode_prompt(chat, row_prompt)
         except BadRow as error:
             return Encoded([], True, (_refused(error),), unpaired_answers=1)
         return student._replace(
-            documents=[student.documents[0]._replace(teacher_view=teacher.documents[0])],
+            documents=[self.pairing.with_view(student.documents[0], teacher.documents[0])],
             warnings=self._warnings(student, teacher),
             teacher_prefix=self._chat_prefix(row_prompt or self._prompt),
         )
 
     def add_to_chat(self, student: Encoded, chat: Chat, row_prompt: str | None) -> Encoded:
-        if not self.setting_in_use(row_prompt):
+        if not (self._templates or self.setting_in_use(row_prompt)):
             return student
         prompt = row_prompt or self._prompt
         try:
@@ -124,6 +131,7 @@ class TeacherRenderer:
                 teacher = self._render(
                     self._encoder.encode_chat, _with_trained_reasoning_inline(chat), prompt
                 )
+                teacher = with_rendered_prompts(teacher, chat, lambda each: self.encode_prompt(each, prompt))
         except BadRow as error:
             return Encoded([], True, (_refused(error),), unpaired_answers=sum(chat.trained))
         documents, unpaired = self.pairing.pair_chat(student, teacher)
@@ -142,8 +150,9 @@ class TeacherRenderer:
             return student
         (doc,), prompt = student.documents, row_prompt or self._prompt
         view = doc if self._teacher is None else self._encoder.encode_text(text).documents[0]
-        inserted = self.tokenizer.encode(f"{prompt}\n\n", add_bos=False, add_eos=False) if prompt else []
-        at = _bos_length(view, self.tokenizer)
+        tokenizer = self._teacher or self._student
+        inserted = tokenizer.encode(f"{prompt}\n\n", add_bos=False, add_eos=False) if prompt else []
+        at = _bos_length(view, tokenizer)
         view = document(
             np.insert(view.tokens, at, inserted), np.insert(view.supervised, at, [False] * len(inserted))
         )

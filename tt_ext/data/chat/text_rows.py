@@ -89,15 +89,12 @@ class HFEncoder:
         """Supervises the completion through its stop token, which is added if it has none."""
         if not self.is_rendered(prompt + completion):
             return None
-        prompt = self._with_bos(prompt)
         has_stop = completion.rstrip().endswith(self._stops)
-        end = len(prompt) + len(completion.rstrip() if has_stop else completion)
-        # Encoded as one text, since SentencePiece would put a space before a completion that stood alone.
-        encoding = self._encode(prompt + completion)
-        ids, supervised = encoding.ids, [b > len(prompt) and a < end for a, b in encoding.offsets]
-        if not has_stop and self._tokenizer.end_of_turn_id is not None:
-            ids, supervised = [*ids, self._tokenizer.end_of_turn_id], [*supervised, True]
-        return document(ids, supervised)
+        answer = completion.rstrip() if has_stop else completion
+        doc = self._tokenizer.chat_tokens.completed(self._with_bos(prompt), answer, completion[len(answer) :])
+        if has_stop or (stop := self._tokenizer.end_of_turn_id) is None:
+            return doc
+        return document([*doc.tokens, stop], [*doc.supervised, True])
 
     def encode_rendered_prompt(self, prompt: str) -> Document | None:
         return prompt_document(self._ids(self._with_bos(prompt))) if self.is_rendered(prompt) else None

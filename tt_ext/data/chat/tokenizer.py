@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,13 +16,14 @@ from tt_ext.data.chat.template import RESERVED_KWARGS, ChatTemplate, answer_end,
 from tt_ext.data.chat.tokenizer_loading import has_tokenizer, load_tokenizer
 from tt_ext.data.chat.tool_calls import call_end
 from tt_ext.data.chat.turns import RenderedDocument, render_chat, render_prompt
-from tt_ext.data.samples import BadRow, Chat, Encoded, prompt_document
+from tt_ext.data.samples import BadRow, Chat, Encoded, prompt_document, with_rendered_prompts
 from tt_ext.errors import UserError, first_line
 from tt_ext.utils.files import read_json
 from tt_ext.utils.hub import model_folder
 from tt_ext.utils.logging import logger
 
 DEFAULT_MAX_SEQ_LEN = 2048
+_PREFILL_TOKENS = 24
 
 # For a model with no chat template, under `teacher_alignment`: the other model's has tokens that this one lacks.
 PLAIN_TEMPLATE = (
@@ -32,14 +33,21 @@ PLAIN_TEMPLATE = (
 )
 
 ONLY_LAST_DOCUMENT = (
-    "hold answers that the chat template rewrites once the chat goes on. A torchtune data set takes one sample "
-    "from a row, so those answers are not trained as the model writes them. To train every answer, use "
-    "tt_ext.data.auto_dataset."
+    "hold answers that each need a document of their own. This data set can give only one sample for a row, so "
+    "only the last document is trained. To train every answer, use tt_ext.data.auto_dataset."
 )
 _MEDIA = (
     "hold images, which this tokenizer leaves out. To keep them, use the model's own torchtune transform."
 )
 _CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them whole, raise it."
+
+
+class Call(NamedTuple):
+    """What a torchtune data set had the tokenizer encode."""
+
+    chat: Chat
+    encoded: Encoded
+    trains_on_input: bool
 
 
 class HFTokenizer:
@@ -56,13 +64,13 @@ class HFTokenizer:
         folder = model_folder(source, revision=revision)
         self.hf = load_tokenizer(folder, source)
         self._backend = self.hf.backend_tokenizer
-        self._chat_tokens = ChatTokens(self._backend)
+        self.chat_tokens = ChatTokens(self._backend)
         self.bos_id: int | None = self.hf.bos_token_id
         self.eos_id: int | None = self.hf.eos_token_id
         self.pad_id: int = next((i for i in (self.hf.pad_token_id, self.eos_id) if i is not None), 0)
         self._configured_stops = self._eos_ids_of(folder, self.hf)
         self._warned: set[str] = set()
-        self._recorded: list[Encoded] | None = None
+        self._recorded: list[Call] | None = None
         self.template: ChatTemplate | None = None
         self.template_owner: Any = None  # the transformers tokenizer whose special tokens the template reads
         if chat_template or self.hf.chat_template:
@@ -142,13 +150,24 @@ class HFTokenizer:
                 raise BadRow(f"its chat_template_kwargs set '{reserved[0]}', which tt_ext sets. Remove it")
             template = template.with_kwargs(without_nulls(chat.template_kwargs))
         tags = (*reasoning.THINK, *(reasoning.tags_of(template) or ()))
-        masked, spelled = self._chat_tokens.control_text.masked(chat, tags)
+        masked, spelled = self.chat_tokens.control_text.masked(chat, tags)
         rendered, warnings = render(template, masked)
         if spelled:
             warnings.append(control_text.WARNING)
-        answers = [[each.message - len(chat.messages) for each in doc.completions] for doc in rendered]
-        documents = list(self._chat_tokens.documents(rendered))
-        return Encoded(documents, True, tuple(dict.fromkeys(warnings)), answers=answers)
+        documents, messages = zip(*self.chat_tokens.documents(rendered), strict=True)
+        answers = [[message - len(chat.messages) for message in of_doc] for of_doc in messages]
+        encoded = Encoded(list(documents), True, tuple(dict.fromkeys(warnings)), answers=answers)
+        if any(each.prompt_end is None for each in rendered[-1].completions):
+            return with_rendered_prompts(encoded, chat, self.encode_prompt)
+        return encoded
+
+    def prefill_in(self, prompt: np.ndarray) -> tuple[reasoning.Prefill, int]:
+        """The part of a reasoning block that the prompt's tokens end with, and the index at which it starts."""
+        assert self.template is not None
+        end = prompt[-_PREFILL_TOKENS:].tolist()
+        prefill = reasoning.prefill_of(self.template, self.decode(end))
+        counts = (n for n in range(len(end)) if prefill.text in self.decode(end[len(end) - n :]))
+        return prefill, len(prompt) - next(counts, len(end))
 
     def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
         ids: list[int] = encode(self._backend, text, add_special_tokens=add_bos).ids
@@ -176,12 +195,16 @@ class HFTokenizer:
         """For torchtune's data sets: its messages become tokens, and a mask that is True where not trained."""
         messages = sample["messages"]
         turns = [{"role": m.role.replace("ipython", "tool"), "content": m.text_content} for m in messages]
-        encoded = self.encode_chat(Chat(turns, [not m.masked for m in messages]))
+        chat, trains_on_input = (
+            Chat(turns, [not m.masked for m in messages]),
+            not any(m.masked for m in messages),
+        )
+        encoded = self.encode_chat(chat)
         if any(m.contains_media for m in messages):
             encoded = encoded._replace(warnings=(*encoded.warnings, _MEDIA))
         last = encoded.documents[-1]  # It holds the whole chat.
         if self._recorded is not None:
-            self._recorded.append(encoded)
+            self._recorded.append(Call(chat, encoded, trains_on_input))
         else:
             self._warn_once(*encoded.warnings)
             if len(encoded.documents) > 1:
@@ -189,7 +212,6 @@ class HFTokenizer:
             if len(last.tokens) > (self.max_seq_len or len(last.tokens)):
                 self._warn_once(_CUT)
 
-        trains_on_input = not any(m.masked for m in messages)
         mask = np.zeros_like(last.supervised) if trains_on_input else ~last.supervised
         rest = {key: value for key, value in sample.items() if key != "messages"}
         return rest | {
@@ -198,7 +220,7 @@ class HFTokenizer:
         }
 
     @contextmanager
-    def recording(self) -> Iterator[list[Encoded]]:
+    def recording(self) -> Iterator[list[Call]]:
         """Records what `__call__` encodes, so that a caller gets all documents and warnings, not only the last."""
         self._recorded = []
         try:

@@ -7,7 +7,9 @@ long as each one's context and completion are a prefix of the next one's context
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tt_ext.data.chat import omissions, reasoning, tool_calls
@@ -22,11 +24,9 @@ from tt_ext.data.chat.template import (
     cached_probe,
     text_after,
 )
-from tt_ext.data.samples import LONGEST_ROW, BadRow, Chat
+from tt_ext.data.samples import BadRow, Chat, check_split
 
 _WINDOW = 8  # answers; see `_Renderer.in_windows`
-# Every document of a split chat repeats the history, so their total grows with the square of its length.
-_LONGEST_SPLIT = 8 * LONGEST_ROW  # characters
 
 
 class Completion(NamedTuple):
@@ -34,8 +34,14 @@ class Completion(NamedTuple):
 
     start: int
     end: int
-    starts_in_reasoning: bool  # the prompt opened a reasoning block
+    # Where its generation prompt ends, which is before `start` if an empty reasoning block lies between them.
+    # None if the text does not hold that prompt, because the chat's reasoning has turned thinking on.
+    prompt_end: int | None
     message: int  # the answer's index in the chat
+
+    def moved(self, new_offset: Callable[[int], int]) -> "Completion":
+        prompt_end = None if self.prompt_end is None else new_offset(self.prompt_end)
+        return Completion(new_offset(self.start), new_offset(self.end), prompt_end, self.message)
 
 
 class RenderedDocument(NamedTuple):
@@ -47,7 +53,7 @@ class _Turn(NamedTuple):
     context: str
     completion: str
     trailer: str  # what the template writes after the stop token
-    starts_in_reasoning: bool
+    prompt_end: int | None
     message: int
 
 
@@ -80,7 +86,8 @@ class _Renderer:
             if message["role"] == "assistant"
         }
         has_reasoning = any(self.answers[index][1].text for index in self.trained)
-        if has_reasoning and (switch := reasoning.thinking_switch(template)):
+        self.switch = switch = reasoning.thinking_switch(template) if has_reasoning else None
+        if switch:
             template = template.with_kwargs({switch: True})
             self.warnings.append(omissions.THINKING_TURNED_ON.format(switch=switch))
         self.template = template
@@ -102,9 +109,11 @@ class _Renderer:
         *earlier, last = self.trained
         before_last = self.history[:last]
         last_turn = self.turn(before_last, last)
+        whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
+        if whole is None:
+            check_split(answers=len(self.trained))
         self.warnings += omissions.context_warnings(self.template, before_last, self.tools, last_turn.context)
 
-        whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
         documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
         if last + 1 < len(self.history):
             # Messages after the last answer count only where every token is supervised.
@@ -145,7 +154,7 @@ class _Renderer:
             known = found.pop(0).end if at else 0
             shift = len(text) - known
             text += window_text[known : found[-1].end]
-            completions += [c._replace(start=c.start + shift, end=c.end + shift) for c in found]
+            completions += [each.moved(partial(operator.add, shift)) for each in found]
         if text != last_turn.context + last_turn.completion:
             return None
         return RenderedDocument(text + last_turn.trailer, completions)
@@ -172,7 +181,7 @@ class _Renderer:
         masked, completion = reasoning.continue_prompt(template, prefill, turn, thought, is_rendered)
         completion, trailer = _through_stop_token(template, completion, has_calls)
         self.warnings += omissions.answer_warnings(template, given, completion, rendered)
-        return _Turn(prompt + masked, completion, trailer, prefill.is_open, index)
+        return _Turn(prompt + masked, completion, trailer, None if self.switch else len(prompt), index)
 
     def prompt(self, before: list[Message]) -> str:
         if before:
@@ -199,13 +208,9 @@ def _merge(turns: Iterable[_Turn]) -> list[RenderedDocument]:
         continues = written is not None and turn.context.startswith(written)
         completions: Sequence[Completion] = documents.pop().completions if continues else []
         total += 0 if continues else len(written or "")
-        if total > _LONGEST_SPLIT:
-            raise BadRow(
-                f"its answers each need a copy of the history, and together exceed {_LONGEST_SPLIT:,} "
-                "characters. Divide the chat into shorter ones"
-            )
+        check_split(characters=total)
         written = turn.context + turn.completion
-        completion = Completion(len(turn.context), len(written), turn.starts_in_reasoning, turn.message)
+        completion = Completion(len(turn.context), len(written), turn.prompt_end, turn.message)
         documents.append(RenderedDocument(written + turn.trailer, [*completions, completion]))
     return documents
 

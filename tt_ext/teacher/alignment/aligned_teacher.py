@@ -56,6 +56,9 @@ class AlignedTeacher(ViewTeacher):
         tokenizer.source = self.profile.label
         return tokenizer
 
+    def own_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
     def pair_with(self, student_tokenizer: HFTokenizer, student_vocab_size: int) -> None:
         for tokenizer in (student_tokenizer, self.tokenizer):
             tokenizer.use_plain_template()  # if it has no template, which its stop tokens depend on

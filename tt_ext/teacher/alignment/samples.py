@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from tt_ext.data.chat.reasoning import THINK, prefill_of
+from tt_ext.data.chat.reasoning import THINK
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import BadRow, Chat, Document, common_prefix_length
 from tt_ext.teacher.alignment.token_bytes import STOP_SYMBOL, to_symbols
 from tt_ext.teacher.alignment.vocabularies import ByteVocabulary, VocabularyPair
 
 _PROBE_REASONING, _PROBE_ANSWER = "Ponder", "Quiz"
-_HEADER_TOKENS, _PREFILL_TOKENS = 3, 24
+_HEADER_TOKENS = 3
 _SPACE = " \n"  # `strip` alone would also take some bytes of a UTF-8 character.
 _BYTES_OR_SPECIAL = re.compile(r"[\x00-\xff]+|.", re.DOTALL)
 _INVALID_BYTE = re.compile("([\udc80-\udcff])")  # as surrogateescape writes it
@@ -56,11 +56,7 @@ class _Turns:
 
     def _prefill_start(self, prompt: np.ndarray) -> int:
         """A generation prompt may open a reasoning block, or hold an empty one."""
-        assert self._tokenizer.template is not None
-        end = prompt[-_PREFILL_TOKENS:].tolist()
-        prefill = prefill_of(self._tokenizer.template, self._tokenizer.decode(end)).text
-        counts = (n for n in range(len(end)) if prefill in self._tokenizer.decode(end[len(end) - n :]))
-        return len(prompt) - next(counts, len(end))
+        return self._tokenizer.prefill_in(prompt)[1]
 
     def _find_format(self) -> None:
         context, turn = self._probe("Hello", _PROBE_ANSWER)

@@ -25,6 +25,7 @@ from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
+from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.build import build_teacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.served.served_teacher import served_teacher_in
@@ -195,7 +196,8 @@ class Preflight:
             self.scratch,
             self.world,
             teacher_tokenizer=aligned.tokenizer if aligned else None,
-            teacher_max_positions=self.teacher.profile.max_positions,
+            teacher_max_positions=self.teacher.profile.max_positions if self.config.has_teacher else None,
+            templates=self.teacher.templates if isinstance(self.teacher, ViewTeacher) else None,
             for_training=self.purpose.uses_training_data,
         )
         student, teacher = ModelProfile.of(self.student), self.teacher.profile

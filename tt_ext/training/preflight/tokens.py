@@ -7,16 +7,20 @@ import numpy as np
 
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
+from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.tokenizer_loading import has_tokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
+from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
-from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
+from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
 from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare, warn_if_smaller
+from tt_ext.utils.logging import logger
 
 _BLOCK_TOKENS = 2**24
 
@@ -35,10 +39,33 @@ def checked_tokenizer(config: Config, student: CausalLM, teacher: Teacher) -> tu
     if isinstance(teacher, AlignedTeacher) or not config.has_teacher:
         vocab_size = student.spec.vocab_size
         return tokenizer, VocabMatch(None, min(vocab_size, vocabulary.size) if vocabulary else vocab_size)
-    match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary, tokenizer.max_seq_len)
-    if isinstance(tokenizer, HFTokenizer):
-        tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
+    match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary)
+    if isinstance(tokenizer, HFTokenizer) and not config.tokenizer.get("chat_template"):
+        if tokenizer.template is None:
+            tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
+        elif isinstance(teacher, ViewTeacher) and (own := _with_other_template(teacher.profile, tokenizer)):
+            logger.info(
+                "Data: the teacher has another chat template than the student, and reads chats in its own."
+            )
+            teacher.use_own_template(TemplatePair(tokenizer, own))
     return tokenizer, match
+
+
+def _with_other_template(teacher: ModelProfile, student: HFTokenizer) -> HFTokenizer | None:
+    """The teacher's tokenizer, if it has a chat template that is not the student's."""
+    text, own = read_chat_template(teacher.folder), student.template
+    assert own is not None
+    # One text renders differently where it reads `bos_token` or `eos_token`. Loading a tokenizer is slow.
+    if not text or (text == own.text and "_token" not in text) or not has_tokenizer(teacher.folder):
+        return None
+    tokenizer = HFTokenizer(str(teacher.folder), None)
+    tokenizer.source, other = teacher.label, tokenizer.template
+    if other is None:
+        return None
+    own_tokens, other_tokens = (
+        [t for t in each.special_tokens if t[0] in each.text] for each in (own, other)
+    )
+    return None if (own.text, own_tokens) == (other.text, other_tokens) else tokenizer
 
 
 def describe_vocabulary(config: Config, teacher: Teacher, match: VocabMatch) -> str:
@@ -98,11 +125,13 @@ def check_tokens(corpora: Sequence[Corpus], match: VocabMatch, student: CausalLM
     if isinstance(teacher, AlignedTeacher):
         _check_own_ids("student", corpora, sizes[0])
         _check_own_ids("teacher", views, sizes[1])
+    elif isinstance(teacher, ViewTeacher) and teacher.templates:
+        # The teacher's template may use tokens that the student lacks. Answers are in the student's.
+        check_ids(corpora, match, min(sizes))
+        _check_own_ids("teacher", views, sizes[1])
     else:
         check_ids([*corpora, *views], match, min(sizes))
     check_lengths(corpora, {"student": student})
-    if teacher.model is not None:
-        check_lengths(views, {"teacher": teacher.model})
 
 
 def _check_own_ids(role: str, corpora: Sequence[Corpus], vocab_size: int) -> None:
@@ -129,7 +158,8 @@ def check_ids(corpora: Sequence[Corpus], match: VocabMatch, vocab_size: int) -> 
                 )
                 raise UserError(
                     f"{origin} uses a token that the two models do not share: {reason}.\n"
-                    "Use models with the same special tokens (both base, or both instruct), or data without it."
+                    "Use models with the same special tokens (both base, or both instruct), data without it, or "
+                    "teacher_alignment=bytes."
                 )
 
 
