@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import peft
@@ -69,25 +68,6 @@ def test_the_source_files_change_only_where_they_must(run, toys, tmp_path):
 def test_a_students_own_template_is_also_in_tokenizer_config(run):
     config = json.loads((run().folder / "final/tokenizer_config.json").read_text())
     assert config["chat_template"] == CHAT_TEMPLATE
-
-
-def test_what_a_bf16_merge_rounds_away_is_reported_with_a_hint_that_works(run, toys, capsys):
-    settings = ("dtype=bf16", "optimizer.lr=1e-4")
-    rounded = run(*settings, into="out").weights
-    share = int(re.search(r"rounds away (\d+)% .*export_dtype=fp32", capsys.readouterr().out)[1])
-    exact = run(*settings, "resume_from_checkpoint=True", "export_dtype=fp32", into="out")
-    assert "rounds away" not in capsys.readouterr().out
-    assert oracle.load(exact.folder / "final", "auto").dtype == torch.float32
-
-    base = oracle.load(toys.student, torch.bfloat16).double()
-    start = {name: x.clone() for name, x in base.state_dict().items()}
-    merged = peft.PeftModel.from_pretrained(base, exact.folder / "adapter").merge_and_unload().state_dict()
-
-    def distance(weights):
-        return torch.cat([(merged[name] - weights[name]).flatten() for name in rounded]).norm().item()
-
-    assert share == pytest.approx(100 * distance(rounded) / distance(start), abs=1)
-    assert distance(exact.weights) < 1e-3 * distance(start)
 
 
 def test_a_large_model_is_written_in_shards_and_can_be_a_student_again(run, monkeypatch):

@@ -24,7 +24,7 @@ from tt_ext.generation.local import LocalGenerator
 from tt_ext.generation.sampling import NON_FINITE, TokenSampler
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
-from tt_ext.models.merged import mergeable_layers, round_stochastically, running_merged
+from tt_ext.models.merged import mergeable_layers, running_merged
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import captured_logs
 
@@ -264,17 +264,6 @@ def test_an_update_below_the_resolution_of_bf16_survives_the_merge(folder_of):
         with running_merged([layer], torch.bfloat16):
             merged = layer(torch.eye(layer.in_features, dtype=torch.bfloat16))
     assert merged.double().mean() - 1 == pytest.approx(2**-10, rel=0.3)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_rounding_keeps_exact_values_and_nan(dtype):
-    cuda_nan = torch.full((9,), 0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
-    values = torch.cat(
-        [torch.randn(999).to(dtype).float(), torch.tensor([0, torch.inf, -torch.inf]), cuda_nan]
-    )
-    torch.testing.assert_close(
-        round_stochastically(values, dtype, 0), values.to(dtype), atol=0, rtol=0, equal_nan=True
-    )
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

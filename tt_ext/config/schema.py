@@ -278,8 +278,8 @@ class Config:
     save_adapter_weights_only: bool = False
     """Write `adapter/` but no `final/`."""
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """The dtype of `final/`. `null` is bf16 for a bf16 run, and fp32 otherwise. See
-    [exports](student.md#exports)."""
+    """The dtype of `final/`. `null` is bf16 for a bf16 run, and otherwise that of the student's checkpoint. See
+    [exports](export.md#precision)."""
     hang_timeout_minutes: Number | None = Field(default=30, gt=0, allow_inf_nan=False)
     """End a job that [hangs](clusters.md) for this long. `null` waits."""
 

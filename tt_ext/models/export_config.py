@@ -5,7 +5,7 @@ through transformers would rewrite them in a form that its older versions cannot
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from tt_ext.attention.tiles import DTYPES
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.interface import Tokenizer
+from tt_ext.models.rounding import HALF_DTYPES
 from tt_ext.utils.files import copy_matching, read_json, write_json
 
 _TOKENIZER_FILES = (
@@ -29,8 +30,17 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 _PAD_TOKENS = ("<|finetune_right_pad_id|>", "<pad>", "<|pad|>", "[PAD]")
 
 
-def export_dtype(config: Config, student_dtype: torch.dtype) -> torch.dtype:
-    return student_dtype if config.export_dtype is None else DTYPES[config.export_dtype]
+def export_dtype(
+    config: Config, student_dtype: torch.dtype, source_dtype: torch.dtype = torch.float32
+) -> torch.dtype:
+    """By default the narrower of the two. Without `source_dtype`, the result is an upper bound on the size.
+
+    Servers cast fp32 weights to half precision, and round a small update away when they do. So a model that came
+    in half precision goes back to it here, where the update is kept and the frozen weights lose nothing.
+    """
+    if config.export_dtype is not None:
+        return DTYPES[config.export_dtype]
+    return source_dtype if source_dtype in HALF_DTYPES and student_dtype == torch.float32 else student_dtype
 
 
 class TokenIds(NamedTuple):
@@ -107,13 +117,9 @@ def write_model_config(folder: Path, source: Path, dtype: torch.dtype, tied: boo
             key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config
         }
     generation.pop("_from_model_config", None)
-    # transformers 4.56 renamed the key. A config keeps the names that it has, or else gets both.
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    tying = {"tie_word_embeddings": tied}
-    config |= ({key: name for key, name in dtypes.items() if key in config} or dtypes) | tying
-    # AutoModelForCausalLM builds some multimodal checkpoints from their text_config alone.
-    if text_config := config.get("text_config"):
-        text_config |= {key: value for key, value in (dtypes | tying).items() if key in text_config}
+    config = with_dtype(config, dtype) | {"tie_word_embeddings": tied}
+    if "tie_word_embeddings" in (config.get("text_config") or {}):
+        config["text_config"]["tie_word_embeddings"] = tied
     if ids.ends and ids.ends[0] not in _as_list(config.get("eos_token_id")):
         config["eos_token_id"] = ids.ends[0]
     stops = _as_list(generation.get("eos_token_id"))
@@ -124,6 +130,19 @@ def write_model_config(folder: Path, source: Path, dtype: torch.dtype, tied: boo
         generation["pad_token_id"] = ids.pad
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", generation)
+
+
+def with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A copy of a config.json. transformers and vLLM load the weights in the dtype that it names."""
+    # transformers 4.56 renamed the key. A config keeps the names that it has, or else gets both.
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    config = config | ({key: name for key, name in dtypes.items() if key in config} or dtypes)
+    # AutoModelForCausalLM builds some multimodal checkpoints from their text_config alone.
+    if text_config := config.get("text_config"):
+        config["text_config"] = text_config | {
+            key: name for key, name in dtypes.items() if key in text_config
+        }
+    return config
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

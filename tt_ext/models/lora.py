@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchtune.modules import peft
 
 from tt_ext.distributed import shards
 from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed
+from tt_ext.models.rounding import BLOCK_VALUES
 
 
 @dataclass(frozen=True)
@@ -141,48 +143,48 @@ def init_dora_magnitudes(root: nn.Module) -> None:
             shards.local(magnitude).copy_(norms[shards.local_rows(magnitude)])
 
 
-def merge(weight: Tensor, a: Tensor, b: Tensor, scaling: float, magnitude: Tensor | None = None) -> Tensor:
+def merge(
+    weight: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scaling: float,
+    magnitude: Tensor | None = None,
+    compute_dtype: torch.dtype = torch.float32,
+) -> Tensor:
     """The weight [out_features, in_features] of one plain layer that computes the same, in fp32."""
-    merged = weight.float().addmm(b.float(), a.float(), alpha=scaling)
-    return merged if magnitude is None else merged * _gain(magnitude, merged.norm(dim=1))[:, None]
+    merged = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+    a, b, count = a.to(compute_dtype), b.to(compute_dtype), max(1, BLOCK_VALUES // weight.shape[1])
+    for start in range(0, len(weight), count):
+        rows = slice(start, start + count)
+        block = weight[rows].to(compute_dtype).addmm(b[rows], a, alpha=scaling)
+        merged[rows] = (
+            block if magnitude is None else block * _gain(magnitude[rows], block.norm(dim=1))[:, None]
+        )
+    return merged
 
 
 @torch.no_grad()
-def merged_parameter(module: nn.Module, kind: str, base: Tensor) -> Tensor:
+def merged_parameter(
+    module: nn.Module, kind: str, base: Tensor, compute_dtype: torch.dtype = torch.float32
+) -> Tensor:
     """A LoRA layer's "weight" or "bias" with the adapter merged in, in fp32 and in the checkpoint's layout.
 
     `base` is that parameter's `full_parameter`. This is a collective: every rank must call it.
     """
     a, b = (shards.whole(module.get_parameter(f"lora_{half}.weight")) for half in "ab")
     magnitude = shards.whole(module.get_parameter("magnitude")) if hasattr(module, "magnitude") else None
-    scaling = lora_scaling(module)
+    merge_into = partial(merge, a=a, b=b, scaling=lora_scaling(module), compute_dtype=compute_dtype)
     if kind == "weight":
         if is_transposed(module):
-            return merge(base.T, a, b, scaling, magnitude).T
-        return merge(base, a, b, scaling, magnitude)
+            return merge_into(base.T, magnitude=magnitude).T
+        return merge_into(base, magnitude=magnitude)
     if magnitude is None or isinstance(module, LoRALinear):
         return base.float()
     # torchtune's own DoRA layer, unlike PEFT's and ours, rescales the bias along with the weight.
-    return base * _gain(magnitude, merge(full_parameter(module, "weight"), a, b, scaling).norm(dim=1))
+    norm = merge_into(full_parameter(module, "weight")).norm(dim=1, dtype=compute_dtype)
+    return (base * _gain(magnitude, norm)).float()
 
 
 def _gain(magnitude: Tensor, norm: Tensor) -> Tensor:
     """An output whose weights are all zero, as in a pruned or padded layer, would otherwise give 0 / 0."""
     return magnitude.float() / norm.masked_fill(norm == 0, 1.0)
-
-
-@dataclass
-class MergeRounding:
-    """Sums of squares over all merged weights: of the adapters' update, and of the error in storing it."""
-
-    update: float = 0.0
-    error: float = 0.0
-
-    @property
-    def lost_share(self) -> float:
-        """0 if the stored weights are exact, and 1 if they are still the pretrained ones."""
-        return math.sqrt(self.error / self.update) if self.update else 0.0
-
-    def add(self, base: Tensor, merged: Tensor, stored: Tensor) -> None:
-        self.update += float(torch.dist(merged, base.float())) ** 2
-        self.error += float(torch.dist(merged, stored.float())) ** 2

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tt_ext.models.lora import merged_parameter
 from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed, quantizer_of
+from tt_ext.models.rounding import round_stochastically
 
 
 def mergeable_layers(root: nn.Module) -> list[nn.Module]:
@@ -38,7 +39,7 @@ def running_merged(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[
     """The layers must be gathered, and in evaluation mode."""
     try:
         for number, layer in enumerate(layers):
-            layer.forward = partial(_linear, *_merged_copy(layer, dtype, seed=number))
+            layer.forward = partial(_linear, *_merged_copy(layer, dtype, str(number)))
         yield
     finally:
         for layer in layers:
@@ -49,26 +50,10 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _merged_copy(layer: nn.Module, dtype: torch.dtype, seed: int) -> tuple[Tensor, Tensor | None]:
+def _merged_copy(layer: nn.Module, dtype: torch.dtype, name: str) -> tuple[Tensor, Tensor | None]:
     weight, bias = full_parameter(layer, "weight"), getattr(layer, "bias", None)
     if hasattr(layer, "lora_a"):
-        weight = round_stochastically(merged_parameter(layer, "weight", weight), dtype, seed)
+        weight = round_stochastically(merged_parameter(layer, "weight", weight), dtype, name)
         bias = None if bias is None else merged_parameter(layer, "bias", bias)
     weight = weight.T if is_transposed(layer) else weight
     return weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype)
-
-
-def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Rounds fp32 values up or down so that they are right on average. Values that `dtype` holds stay as they are.
-
-    An adapter often changes each weight by less than half a bf16 step. Rounding to the nearest would remove that
-    change from all of them, and the samples would be the base model's.
-    """
-    if dtype == torch.float32:
-        return values
-    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of fp32's last bit
-    generator = torch.Generator(values.device).manual_seed(seed)
-    bits = torch.randint(step, values.shape, generator=generator, dtype=torch.int32, device=values.device)
-    rounded = bits.add_(values.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
-    # The addition can carry the bits of a NaN over into a zero.
-    return torch.where(values.isnan(), values, rounded).to(dtype)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tt_ext.distributed import shards
 from tt_ext.models.weights import Weights
 from tt_ext.utils.files import read_json
 
@@ -47,6 +48,10 @@ class TokenRows(nn.Module):
             return logits
         extra = F.linear(hidden, self.delta.T.to(hidden.dtype))
         return logits.index_add_(-1, self.ids, extra.to(logits.dtype))
+
+    def trained_rows(self, matrix: Tensor) -> Tensor:
+        """The new values of those rows of the whole `matrix`, in fp32. This is a collective."""
+        return matrix[self.ids].float() + shards.whole(self.delta).T
 
 
 def unlearned_tokens(weights: Weights, candidates: Sequence[int]) -> list[int]:

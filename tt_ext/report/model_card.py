@@ -14,6 +14,7 @@ from tt_ext.utils import files
 from tt_ext.utils.console import printable
 from tt_ext.utils.hub import is_hub_model
 from tt_ext.utils.logging import logger
+from tt_ext.utils.ownership import FolderLost
 
 _USAGE = """\
 ```python
@@ -24,6 +25,10 @@ print(generator({prompt}, max_new_tokens=128)[0]["generated_text"])
 ```"""
 _CHAT_PROMPT = '[{"role": "user", "content": "Why is the sky blue?"}]'
 _TEXT_PROMPT = '"The sky is blue because"'
+_ADAPTER_ADVICE = (
+    "Load it unmerged, or merge it in fp32. Merging into bf16 weights rounds a small update away, which the "
+    "merged model that tt_ext exports does not."
+)
 
 
 def write_model_card(model_folder: Path, output_dir: Path, step: int) -> None:
@@ -31,13 +36,15 @@ def write_model_card(model_folder: Path, output_dir: Path, step: int) -> None:
     try:
         record = files.read_versioned(output_dir / "run.json", RUN_FORMAT_VERSION)
         validations = [line for line in MetricsFile(output_dir).read() if "val_loss" in line]
-        is_adapter = (model_folder / "adapter_config.json").is_file()
-        files.write_text(model_folder / "README.md", _card(record, validations, step, is_adapter))
+        files.add_file(model_folder, "README.md", _card(record, validations, step, model_folder))
+    except FolderLost:
+        raise
     except (UserError, OSError) as error:  # The model is whole without it.
         logger.warning(f"no model card in {model_folder}: {error}")
 
 
-def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, is_adapter: bool) -> str:
+def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, folder: Path) -> str:
+    is_adapter = (folder / "adapter_config.json").is_file()
     config, student, teacher = safe_settings(record["config"]), record["student"], record["teacher"]
     has_teacher = config["teacher_model"].get("source", "") is not None
     sources = record["data"].get("sources", [])
@@ -63,12 +70,20 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         f"# {_name(student)}, {origin}",
         f"{'A PEFT adapter' if is_adapter else 'A model'} trained with tt_ext.",
         _USAGE.format(prompt=_CHAT_PROMPT if record["data"]["chats"] else _TEXT_PROMPT),
+        _ADAPTER_ADVICE if is_adapter else _serving(folder),
         "## Training",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
         "## License",
         f"The terms of the base model{', the teacher' if has_teacher else ''} and the data may apply to this model.",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _serving(folder: Path) -> str:
+    config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    # Otherwise vLLM casts fp32 weights to half precision, and rounds a small update away.
+    flag = " --dtype float32" if config.get("dtype", config.get("torch_dtype")) == "float32" else ""
+    return f"```sh\nvllm serve PATH_OR_HUB_ID --host 127.0.0.1{flag}\n```"
 
 
 def _objective(config: dict[str, Any]) -> str:

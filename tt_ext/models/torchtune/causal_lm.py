@@ -25,6 +25,7 @@ from tt_ext.models import flops, parallelize
 from tt_ext.models.interface import Head, LoadOptions, ModelSpec
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import quantize_blocks
+from tt_ext.models.rounding import dither_master_weights
 from tt_ext.models.settings import ModelSettings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.torchtune import loading
@@ -101,6 +102,7 @@ class TorchtuneCausalLM:
         device = torch.device("cpu") if is_offloaded else world.device
         loading.load_weights(self.decoder, self.weights, device, options.seed)
         self.weights.release()
+        dither_master_weights(self)
 
     def prepare(self, options: LoadOptions) -> None:
         self.attention = options.attention
@@ -135,6 +137,7 @@ class TorchtuneCausalLM:
             shard = shards.local(parameter)
             shard.copy_(loading.initial_shard(self.decoder, name, self.weights, shard.device, seed))
         loading.init_dora(self.decoder)
+        dither_master_weights(self)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
         parallelize.set_gradient_sync(

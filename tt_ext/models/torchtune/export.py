@@ -1,23 +1,30 @@
 """final/, a Hugging Face model folder, and adapter/, a PEFT adapter."""
 
+import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchtune.modules import TiedLinear
 
+from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.distributed.world import World
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
-from tt_ext.models.export import ExportFolder, report_rounding, write_folders, write_shards
-from tt_ext.models.export_config import export_dtype, write_model_config, write_tokenizer
+from tt_ext.models.export import ExportFolder, write_folders, write_shards
+from tt_ext.models.export_config import export_dtype, with_dtype, write_model_config, write_tokenizer
 from tt_ext.models.interface import CausalLM
-from tt_ext.models.lora import MergeRounding, lora_modules
+from tt_ext.models.lora import lora_modules
 from tt_ext.models.torchtune import merging
 from tt_ext.models.torchtune.architecture import FAMILIES
 from tt_ext.models.torchtune.names import hf_module_name, hf_name
 from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
-from tt_ext.utils.files import read_json
+from tt_ext.utils.files import read_json, write_json
+from tt_ext.utils.ownership import MANIFEST
+
+_EPOCH = "epoch_0"  # the folder that torchtune's checkpointers write
 
 
 def export(
@@ -31,12 +38,11 @@ def export(
     """Every rank calls it, and rank 0 writes. Returns the folders."""
     decoder: Any = student.module
     weights = student.weights
-    dtype, rounding = export_dtype(config, student.dtype), MergeRounding()
+    dtype = export_dtype(config, student.dtype, weights.stored_dtype)
     if isinstance(weights, CheckpointerWeights) and not _is_hf_family(weights):
-        merged = merging.merged_tensors(decoder, False, dtype, rounding)
-        folder = _export_through_checkpointer(merged, weights, world)
-        report_rounding(rounding, dtype, has_adapter_folder=False)
-        return [folder]
+        write = partial(_write_through_checkpointer, weights, dtype)
+        folder = ExportFolder(_EPOCH, write, merging.merged_tensors(student, False, dtype))
+        return write_folders(Path(weights.block["output_dir"]), [folder], world)
     permuted = isinstance(weights, CheckpointerWeights) and weights.block["model_type"] != "QWEN2"
 
     def write_final(folder: Path, named: merging.NamedTensors) -> None:
@@ -53,14 +59,12 @@ def export(
     folders = []
     if not (student.spec.has_adapters and config.save_adapter_weights_only):
         source_has_head = weights.stored_name("output.weight") in weights.shapes
-        merged = merging.merged_tensors(decoder, source_has_head, dtype, rounding)
+        merged = merging.merged_tensors(student, source_has_head, dtype)
         folders.append(ExportFolder("final", write_final, merging.in_hf_row_order(merged, decoder, permuted)))
     if student.spec.has_adapters:
         trained = merging.in_hf_row_order(merging.adapter_tensors(decoder), decoder, permuted)
         folders.append(ExportFolder("adapter", write_adapter, trained))
-    written = write_folders(output_dir, folders, world)
-    report_rounding(rounding, dtype, has_adapter_folder=True)
-    return written
+    return write_folders(output_dir, folders, world)
 
 
 def _is_hf_family(weights: CheckpointerWeights) -> bool:
@@ -69,13 +73,25 @@ def _is_hf_family(weights: CheckpointerWeights) -> bool:
     return reads_hf and file.is_file() and read_json(file).get("model_type") in FAMILIES
 
 
-def _export_through_checkpointer(
-    named: merging.NamedTensors, weights: CheckpointerWeights, world: World
-) -> Path:
-    """Only the checkpointer knows this format, so it writes the merged weights as a stock recipe would."""
-    merged = {name: x.cpu() for name, x in named if world.is_main}
-    world.on_main(lambda: weights.checkpointer.save_checkpoint({"model": merged}, epoch=0))
-    return Path(weights.block["output_dir"]) / "epoch_0"
+def _write_through_checkpointer(
+    weights: CheckpointerWeights, dtype: torch.dtype, folder: Path, named: merging.NamedTensors
+) -> None:
+    """Only the checkpointer knows this format, so it writes the merged weights as a stock recipe would.
+
+    It overwrites whatever is in its `output_dir`, so it gets an empty one.
+    """
+    merged = {name: x.cpu() for name, x in named}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        checkpointer = instantiate(weights.key, weights.block | {"output_dir": scratch})
+        checkpointer.load_checkpoint()  # This is how it learns which file each tensor belongs in.
+        checkpointer.save_checkpoint({"model": merged}, epoch=0)
+        for path in list((Path(scratch) / _EPOCH).iterdir()):
+            path.rename(folder / path.name)
+    # It copies the source's files, of which the card describes another model, and the config another dtype.
+    for name in ("README.md", MANIFEST):
+        (folder / name).unlink(missing_ok=True)
+    if (config_file := folder / "config.json").is_file():
+        write_json(config_file, with_dtype(read_json(config_file), dtype))
 
 
 def _token_indices(decoder: Any) -> TokenIndices:

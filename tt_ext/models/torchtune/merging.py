@@ -7,33 +7,22 @@ from torch import Tensor
 from torchtune.modules import TiedLinear, TransformerDecoder
 
 from tt_ext.distributed import shards
-from tt_ext.models.lora import MergeRounding, is_adapter, lora_modules, merged_parameter
-from tt_ext.models.quantize import full_parameter
+from tt_ext.models.export import exported_parameter
+from tt_ext.models.interface import CausalLM
+from tt_ext.models.lora import is_adapter
 from tt_ext.models.token_rows import TokenRows
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 
-@torch.no_grad()
-def merged_tensors(
-    decoder: TransformerDecoder, with_tied_head: bool, dtype: torch.dtype, rounding: MergeRounding
-) -> NamedTensors:
-    """Under torchtune's names, merged in fp32 and then cast. The live weights are never changed."""
-    adapted, token_rows = lora_modules(decoder), _token_rows(decoder)
+def merged_tensors(student: CausalLM, with_tied_head: bool, dtype: torch.dtype) -> NamedTensors:
+    """Under torchtune's names."""
+    decoder: TransformerDecoder = student.module
+    token_rows = _token_rows(decoder)
     for name, _ in decoder.named_parameters():
         if is_adapter(name):
             continue
-        owner, _, kind = name.rpartition(".")
-        tensor = full_parameter(decoder, name)
-        if owner in adapted:
-            merged = merged_parameter(adapted[owner], kind, tensor)
-            stored = merged.to(dtype)
-            rounding.add(tensor, merged, stored)
-        elif owner in token_rows:
-            stored = tensor.to(dtype, copy=True)
-            stored[token_rows[owner].ids] = _trained_rows(token_rows[owner], tensor).to(dtype)
-        else:
-            stored = tensor.to(dtype)
+        stored = exported_parameter(student, name, dtype, token_rows.get(name.removesuffix(".weight")))
         yield name, stored
         if name == "tok_embeddings.weight" and with_tied_head and isinstance(decoder.output, TiedLinear):
             yield "output.weight", stored.clone()
@@ -46,17 +35,13 @@ def adapter_tensors(decoder: TransformerDecoder) -> NamedTensors:
             yield name, shards.whole(parameter)
     for owner, rows in _token_rows(decoder).items():
         matrix = shards.whole(decoder.get_parameter(f"{owner}.weight"))
-        yield f"{owner}.token_rows", _trained_rows(rows, matrix)
+        yield f"{owner}.token_rows", rows.trained_rows(matrix)
 
 
 def _token_rows(decoder: TransformerDecoder) -> dict[str, TokenRows]:
     """By the name of the module whose rows they change."""
     names = {"tok_embeddings": "embedding_rows", "output": "head_rows"}
     return {owner: getattr(decoder, name) for owner, name in names.items() if hasattr(decoder, name)}
-
-
-def _trained_rows(rows: TokenRows, matrix: Tensor) -> Tensor:
-    return matrix[rows.ids].float() + shards.whole(rows.delta).T
 
 
 def in_hf_row_order(tensors: NamedTensors, decoder: TransformerDecoder, permuted: bool) -> NamedTensors:

@@ -1,0 +1,92 @@
+"""Stochastic rounding of trained fp32 weights to half precision: in exports, in the sampler and in training.
+
+Training often moves each weight by less than half a bf16 step. Pretrained weights lie exactly on bf16 values, so
+rounding to the nearest would remove that update from all of them. A random offset of up to half a step (a dither)
+before the cast makes each weight right on average.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import xxhash
+from torch import Tensor
+
+from tt_ext.distributed import shards
+from tt_ext.models.interface import CausalLM
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+BLOCK_VALUES = 2**22  # Work on a large tensor is done in blocks, so that its temporaries stay small.
+
+
+def round_stochastically(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """From fp32. Values that `dtype` holds stay as they are, and the result is the same on any device."""
+    if dtype == torch.float32:
+        return values
+    result = torch.empty(values.shape, dtype=dtype, device=values.device)
+    for place, block in _dithered_blocks(values, dtype, name):
+        result.view(-1)[place] = block
+    return result
+
+
+def dither_master_weights(student: CausalLM) -> None:
+    """For weights that have just been read from the source. Their cast to bf16 still gives the source's values.
+
+    A bf16 run computes with that cast. Without the dither, its forward pass would miss most of a small update, and
+    the optimizer would push the master weights well past the model that the run trains and validates.
+    """
+    if (dtype := _dither_dtype(student)) is None:
+        return
+    for name, parameter in student.trainable().items():
+        shard = shards.local(parameter)
+        first = (shards.local_rows(parameter).start or 0) * math.prod(parameter.shape[1:])
+        for place, block in _dithered_blocks(shard, dtype, name, first):
+            shard.view(-1)[place] = block
+
+
+def without_dither(student: CausalLM, name: str, values: Tensor) -> Tensor:
+    """A whole master weight as the source's value plus the update."""
+    if (dtype := _dither_dtype(student)) is None:
+        return values
+    result = torch.empty(values.shape, dtype=values.dtype, device=values.device)
+    for place, block in _dithered_blocks(values, dtype, name, sign=-1):
+        result.view(-1)[place] = block
+    return result
+
+
+def _dither_dtype(student: CausalLM) -> torch.dtype | None:
+    """A source in fp32 needs none, since its weights already lie anywhere between two bf16 values."""
+    if student.dtype == torch.float32 or student.spec.has_adapters or not student.trainable():
+        return None
+    return student.weights.stored_dtype if student.weights.stored_dtype in HALF_DTYPES else None
+
+
+def _dithered_blocks(
+    values: Tensor, dtype: torch.dtype, name: str, first: int = 0, sign: int = 1
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each offset depends only on `name` and on the position in the whole tensor, where `values` start at `first`."""
+    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of fp32's last bit
+    flat, seed = values.flatten(), xxhash.xxh32_intdigest(name.encode())
+    for start in range(0, len(flat), BLOCK_VALUES):
+        place = slice(start, start + BLOCK_VALUES)
+        block = flat[place]
+        bits = _random_bits(seed + first + start, len(block), block.device)
+        # Exactly half a step would be a tie, and could change a value that `dtype` holds.
+        offsets = bits.bitwise_and_(step - 1).clamp_(min=1).sub_(step // 2)
+        moved = block.view(torch.int32).add(offsets, alpha=sign).view(torch.float32)
+        # Next to the bits of zero and of infinity lie those of NaNs.
+        size = block.abs()
+        yield place, torch.where((size >= torch.finfo(torch.float32).tiny) & (size < torch.inf), moved, block)
+
+
+def _random_bits(first: int, count: int, device: torch.device) -> Tensor:
+    """MurmurHash3's finalizer of `count` consecutive integers. torch's generators differ between devices."""
+    bits = torch.arange(count, dtype=torch.int32, device=device).add_(_as_int32(first))
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        # The mask clears the copies of the sign bit that a signed shift brings in.
+        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(_as_int32(factor))
+    return bits.bitwise_xor_(bits >> 16)
+
+
+def _as_int32(number: int) -> int:
+    return (number + 2**31) % 2**32 - 2**31
