@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.common import HERE, machine
 
-PARTS = ("steps", "loss", "data", "quantized", "guard", "implementations", "gpt2")
+PARTS = ("steps", "loss", "data", "quantized", "guard", "implementations", "gpt2", "export")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or any JSONL of question and answer")

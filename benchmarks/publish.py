@@ -95,6 +95,18 @@ def _gpt2(figures):
     return f"{table(columns, rows)}\n\nThe student saw {figures['tokens']:,} tokens."
 
 
+def _export(figures):
+    def share(values):
+        return "{:.1%} ({:.1%} to {:.1%})".format(*values)
+
+    rows = [
+        (name, f"{x['gain']:.4f}", share(x["export"]), share(x["nearest"]))
+        for name, x in figures["runs"].items()
+    ]
+    columns = ("trained", "gain, nats a token", "kept by `final/`", "kept by rounding to the nearest")
+    return f"{table(columns, rows)}\n\nScored on {figures['chats']} chats with {figures['tokens']:,} supervised tokens."
+
+
 def _proof(figures):
     return (
         f"{table(SCORE_COLUMNS, score_rows(figures['scores']))}\n\nEach run saw {figures['rows'][0]} rows with "
@@ -111,6 +123,7 @@ TABLES = {
     "guard": _guard,
     "implementations": _implementations,
     "gpt2": _gpt2,
+    "export": _export,
     "proof": _proof,
 }
 

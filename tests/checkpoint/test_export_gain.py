@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+import shutil
 import stat
 
 import peft
@@ -15,6 +16,7 @@ from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, Output, Toys, demo_chats, edit_json, edit_weights, weights_in
 from support.stock import stock_config
 
+from benchmarks import validation_loss
 from tt_ext.cli import main
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.errors import UserError
@@ -175,6 +177,21 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(run, tmp_path):
         train(run, student, "export_dtype=fp16", into="out")
     assert not (run.root / "out/final").exists()
     assert train(run, student, "export_dtype=bf16", "resume_from_checkpoint=True", into="out").weights
+
+
+def test_transformers_finds_the_reported_validation_loss_in_the_export_only(run, source, capsys):
+    rows = [
+        {"instruction": f"Add {n}", "input": "to 3" * (n % 2), "output": f"It is {n + 3}. " * n + "Done."}
+        for n in range(12)
+    ]
+    student = source("llama")
+    output = run(f"student={student}", run.data(rows), "val_data=0.4", "tokenizer.max_seq_len=64")
+    validation_loss.main([str(output.folder)])
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("val_loss "))
+    assert float(line.split()[-1]) == pytest.approx(output.validations[-1]["val_loss"], abs=2e-3)
+    shutil.copy(student / "model.safetensors", output.folder / "final")
+    with pytest.raises(SystemExit, match="not the model that the run validated"):
+        validation_loss.main([str(output.folder)])
 
 
 @pytest.fixture
