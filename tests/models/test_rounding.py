@@ -36,6 +36,6 @@ def test_the_size_of_a_block_changes_nothing(monkeypatch):
     expected = (merged / merged.norm(dim=1, keepdim=True) * magnitude[:, None]).float()
     whole = round_stochastically(expected.T, torch.bfloat16, "weight")
     for module in (lora, rounding):
-        monkeypatch.setattr(module, "BLOCK_VALUES", 7 * 30)
+        monkeypatch.setattr(module, "_BLOCK_VALUES", 7 * 30)
     assert lora.merge(weight, a, b, 0.5, magnitude, torch.float64).equal(expected)
     assert round_stochastically(expected.T, torch.bfloat16, "weight").equal(whole)

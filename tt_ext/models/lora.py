@@ -15,7 +15,8 @@ from torchtune.modules import peft
 
 from tt_ext.distributed import shards
 from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed
-from tt_ext.models.rounding import BLOCK_VALUES
+
+_BLOCK_VALUES = 2**22  # A weight is merged in blocks, so that its float64 copies stay small.
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def merge(
 ) -> Tensor:
     """The weight [out_features, in_features] of one plain layer that computes the same, in fp32."""
     merged = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
-    a, b, count = a.to(compute_dtype), b.to(compute_dtype), max(1, BLOCK_VALUES // weight.shape[1])
+    a, b, count = a.to(compute_dtype), b.to(compute_dtype), max(1, _BLOCK_VALUES // weight.shape[1])
     for start in range(0, len(weight), count):
         rows = slice(start, start + count)
         block = weight[rows].to(compute_dtype).addmm(b[rows], a, alpha=scaling)

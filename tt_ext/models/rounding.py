@@ -16,7 +16,7 @@ from tt_ext.distributed import shards
 from tt_ext.models.interface import CausalLM
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-BLOCK_VALUES = 2**22  # Work on a large tensor is done in blocks, so that its temporaries stay small.
+_BLOCK_VALUES = 2**22  # Work on a large tensor is done in blocks, so that its temporaries stay small.
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -67,8 +67,8 @@ def _dithered_blocks(
     """Each offset depends only on `name` and on the position in the whole tensor, where `values` start at `first`."""
     step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of fp32's last bit
     flat, seed = values.flatten(), xxhash.xxh32_intdigest(name.encode())
-    for start in range(0, len(flat), BLOCK_VALUES):
-        place = slice(start, start + BLOCK_VALUES)
+    for start in range(0, len(flat), _BLOCK_VALUES):
+        place = slice(start, start + _BLOCK_VALUES)
         block = flat[place]
         bits = _random_bits(seed + first + start, len(block), block.device)
         # Exactly half a step would be a tie, and could change a value that `dtype` holds.
