@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -62,8 +63,21 @@ def test_the_model_card_keeps_names_as_text_and_links_a_hub_base(run):
     assert ModelCard.load(output.folder / "adapter/README.md").data.library_name == "peft"
     assert "`` a `b` <img src=x>.jsonl ``" in (output.folder / "final/README.md").read_text()
     edit_json(output.folder / "run.json", lambda record: record.update(student="org/base"))
+    (output.folder / "final/README.md").unlink()
     write_model_card(output.folder / "final", output.folder, 2)
     assert ModelCard.load(output.folder / "final/README.md").data.base_model == "org/base"
+
+
+def test_the_model_card_names_the_exported_step_and_never_replaces_an_edited_one(run):
+    folder = run(into="out").folder
+    card = folder / "final/README.md"
+    assert (
+        f"- Step: {json.loads((folder / 'run.json').read_text())['exported_step']} of 2" in card.read_text()
+    )
+    card.write_text("Mine.")
+    run("resume_from_checkpoint=True", "max_steps=3", into="out")
+    assert card.read_text() == "Mine."
+    assert "- Step: 3 of 3" in (folder / "final/README.new.md").read_text()
 
 
 def test_the_model_card_gives_the_objective_that_ran_but_not_the_teachers_prompt(run):
