@@ -1,6 +1,9 @@
+import itertools
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pandas
 import pytest
@@ -10,8 +13,11 @@ from support.templates import TOOLS, answer, system, template_text, user
 
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.generate.command import generate
+from tt_ext.commands.generate.responses import ResponseParser
 from tt_ext.config.loading import load_config
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.errors import UserError
+from tt_ext.utils.ownership import FolderLost
 
 PROMPTS = [{"messages": row["messages"][:1]} for row in demo_chats(8)]
 GREEDY, KEEP = "generate.temperature=0", "generate.keep_unfinished=True"
@@ -79,6 +85,84 @@ def test_a_killed_run_resumes_to_the_same_file(run, answered, capsys):
     assert "Resuming" not in capsys.readouterr().out
 
 
+@contextmanager
+def meddling(action):
+    """Calls `action` with the number of answers so far, before `generate` stores each."""
+    parse, counter = ResponseParser.parse, itertools.count()
+
+    def parse_and_act(*arguments):
+        action(next(counter))
+        return parse(*arguments)
+
+    with mock.patch.object(ResponseParser, "parse", parse_and_act):
+        yield
+
+
+def test_answers_that_are_lost_meanwhile_are_generated_again(run, answered):
+    whole = answered(PROMPTS, KEEP, into="whole.jsonl")
+
+    def lose(count):
+        for file in run.root.glob(".answers.jsonl.progress/answers_*"):
+            if count == 3:
+                file.unlink()
+            elif count == 5:
+                file.write_text(file.read_text().replace('"answer": {', '"answer": {"x": {', 1))
+
+    with meddling(lose):
+        assert answered(PROMPTS, KEEP) == whole
+
+
+def test_a_folder_that_keeps_losing_answers_gives_no_output(run, answered):
+    with (
+        meddling(lambda _: [file.unlink() for file in run.root.glob(".answers*/answers_*")]),
+        pytest.raises(UserError, match="keep disappearing"),
+    ):
+        answered(PROMPTS[:2], KEEP)
+    assert not (run.root / "answers.jsonl").exists()
+
+
+def test_rows_are_encoded_as_they_are_needed_and_not_again_on_resume(run, answered, monkeypatch):
+    monkeypatch.setattr("tt_ext.commands.generate.prompts._READ_FIRST", 2)
+    rows, settings = [chat(f"Q{n}?") for n in range(100)], (KEEP, "generate.batch_size=1")
+    monkeypatch.setattr("tt_ext.generation.local._READ_AHEAD", 4)
+
+    def stop_after_10(count):
+        if count == 10:
+            raise KeyboardInterrupt
+
+    encode = TeacherRenderer.encode_prompt
+    for first in (0, 10):
+        with (
+            mock.patch.object(TeacherRenderer, "encode_prompt", autospec=True, side_effect=encode) as spy,
+            meddling(stop_after_10),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            answered(rows, *settings)
+        encoded = [call.args[1].messages[0]["content"] for call in spy.call_args_list]
+        assert encoded == [f"Q{n}?" for n in range(first, first + 12)]
+
+
+def test_a_late_bad_row_loses_no_answer(run, answered, monkeypatch, capsys):
+    monkeypatch.setattr("tt_ext.commands.generate.prompts._READ_FIRST", 2)
+    rows = [*PROMPTS[:3], {"text": "Prose."}, PROMPTS[4]]
+    with pytest.raises(UserError, match=r"(?s)row 4: it holds plain text.*The 4 answers so far are kept"):
+        answered(rows, KEEP)
+    assert not (run.root / "answers.jsonl").exists()
+    # The rows that have answers may be written in another way, as long as they give the same prompts.
+    corrected = [{"prompt": row["messages"][0]["content"]} for row in PROMPTS[:5]]
+    assert answered(corrected, KEEP) == answered(PROMPTS[:5], KEEP, into="straight.jsonl")
+    assert "Resuming: 4 of 5" in capsys.readouterr().out
+
+
+def test_the_configs_chat_template_is_the_teachers_too(run, answered):
+    folder = shutil.copytree(run.toys.teacher, run.root / "with_template")
+    template = folder / "chat_template.jinja"
+    template.write_text("Be terse. " + template.read_text())
+    expected = greedy(folder, [row["messages"] for row in PROMPTS[:3]])
+    written = answered(PROMPTS[:3], GREEDY, KEEP, f"tokenizer.chat_template={template}")
+    assert [row["messages"][-1]["content"] for row in written] == [each.content for each in expected]
+
+
 def test_other_settings_are_refused_by_name(run, answered):
     answered(PROMPTS[:2], KEEP)
     other_teacher = write_toy(run.root / "other", seed=5)
@@ -87,7 +171,9 @@ def test_other_settings_are_refused_by_name(run, answered):
         (PROMPTS[:2], "seed=1", "seed: it was 0"),
         (PROMPTS[:2], "teacher_prompt=Hm", "teacher_prompt"),
         (PROMPTS[:2], f"teacher={other_teacher}", "has other weights"),
-        (PROMPTS[1:3], KEEP, "the prompts"),
+        (PROMPTS[:2], with_template(run, "teacher", "qwen2_5"), "the prompts.*row 1"),
+        ([PROMPTS[0], PROMPTS[2]], KEEP, "the prompts.*row 2"),
+        (PROMPTS[:1], KEEP, "at least 2 rows, and has 1"),
     ]:
         with pytest.raises(UserError, match=named):
             answered(rows, KEEP, override)
@@ -106,6 +192,31 @@ def test_no_file_is_overwritten(run, answered):
         with pytest.raises(UserError, match="never overwritten"):
             answered(PROMPTS[:2], KEEP, into=name)
         assert (run.root / name).read_text() == text
+
+
+def test_a_users_file_in_the_progress_folder_is_kept(run, answered):
+    file = run.root / ".answers.jsonl.progress/generate.json"
+    file.parent.mkdir()
+    file.write_text('{"mine": 1}')
+    with pytest.raises(UserError, match="not one of tt_ext's files"):
+        answered(PROMPTS[:2], KEEP)
+    assert file.read_text() == '{"mine": 1}'
+
+
+def test_one_process_owns_an_output(run, answered):
+    def start_another(_count):
+        with pytest.raises(UserError, match="Another run is using"):
+            answered(PROMPTS[:2], KEEP)
+        (run.root / "answers.jsonl").write_text("mine")
+
+    with meddling(start_another), pytest.raises(UserError, match="never overwritten"):
+        answered(PROMPTS[:2], KEEP)
+    assert (run.root / "answers.jsonl").read_text() == "mine"
+
+    folder = run.root / ".lost.jsonl.progress"
+    with meddling(lambda _: (shutil.rmtree(folder), folder.mkdir())), pytest.raises(FolderLost):
+        answered(PROMPTS[:1], KEEP, into="lost.jsonl")
+    assert not list(folder.iterdir())
 
 
 def test_only_right_answers_are_kept_and_the_filter_can_change(run, answered, capsys):
@@ -195,6 +306,9 @@ def test_a_stored_run_resumes(tmp_path, monkeypatch, capsys):
     formats = Path(__file__).parents[1] / "formats"
     monkeypatch.chdir(shutil.copytree(formats / "generate_v1", tmp_path / "stored"))
     shutil.copytree(formats / "v1/teacher", "teacher")
-    generate(load_config("config.yaml"))
+    with pytest.raises(UserError, match="the prompts"):
+        generate(load_config("config.yaml", [f"data={write_lines(Path('other.jsonl'), PROMPTS[:3])}"]))
+    for _ in range(2):  # The second start reads the record that the first one wrote.
+        generate(load_config("config.yaml"))
     assert "Resuming: 3 of 6" in capsys.readouterr().out
     assert read_lines("answers.jsonl") == read_lines("expected.jsonl")

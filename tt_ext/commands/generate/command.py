@@ -1,6 +1,7 @@
 """Builds the teacher alone, has it answer what is still unanswered, and writes the output."""
 
 import dataclasses
+import itertools
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ from typing import Any
 import xxhash
 
 from tt_ext.checkpoint import output_dir
-from tt_ext.commands.generate.journal import Entry, Journal
+from tt_ext.commands.generate.journal import Entry, Index, Journal
 from tt_ext.commands.generate.matching import AnswerPattern
 from tt_ext.commands.generate.output import exists_error, write_output
-from tt_ext.commands.generate.prompts import Prompt, read_prompts
+from tt_ext.commands.generate.prompts import Prompt, PromptReader
 from tt_ext.commands.generate.responses import ResponseParser
+from tt_ext.config import components
 from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer, hf_tokenizer
@@ -22,16 +24,19 @@ from tt_ext.distributed.world import World, join_world
 from tt_ext.errors import UserError, first_line
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
 from tt_ext.generation.served import teacher_generator
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import LoadOptions
 from tt_ext.teacher.build import standalone_teacher
-from tt_ext.teacher.cache.identity import teacher_identity
 from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.served.probes import servers_difference
 from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.training.preflight.memory import choose_sharding
 from tt_ext.utils.console import progress
 from tt_ext.utils.device import choose_dtypes, gpu_info
 from tt_ext.utils.execution_mode import ExecutionMode
 from tt_ext.utils.logging import logger
+
+_ROUNDS = 3  # Each after the first answers what was lost from the journal meanwhile.
 
 
 def generate(config: Config) -> None:
@@ -44,10 +49,9 @@ def generate(config: Config) -> None:
         join_world(config.device, config.hang_timeout_minutes) as world,
         output_dir.claimed(journal.folder, world),
     ):
-        _answer_the_rest(config, journal, output, world)
-        world.barrier()
+        stored = _answer_the_rest(config, journal, output, world)
         with world.watchdog.paused():
-            world.on_main(lambda: write_output(config, journal, output))
+            world.on_main(lambda: write_output(config, journal, stored, output))
 
 
 def _checked_output(config: Config) -> Path:
@@ -70,41 +74,83 @@ def _checked_output(config: Config) -> Path:
     return Path(settings.output).expanduser()
 
 
-def _answer_the_rest(config: Config, journal: Journal, output: Path, world: World) -> None:
+def _answer_the_rest(config: Config, journal: Journal, output: Path, world: World) -> Index:
+    """Returns only once a reading of the journal has found every answer in it."""
     earlier = world.on_main(journal.read_record)
-    # These keys say how the student learns from the teacher. The student is not looked up at all.
-    config = dataclasses.replace(config, teacher_cache=None, teacher_alignment=None)
-    config, revisions = world.on_main(lambda: _with_pinned_teacher(config, earlier.get("revisions")))
-    gpu = gpu_info(world.device)
-    _, dtype, precision = choose_dtypes(config.dtype, gpu)
-    teacher = standalone_teacher(config, dtype, gpu)
-    tokenizer = teachers_tokenizer(config, teacher)
-    prompts, digest = read_prompts(config, tokenizer, teacher.profile.max_positions, world)
-
     seed = earlier.get("settings", {}).get("seed") if config.seed is None else config.seed
     seed = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
-    record = {"settings": _settings(config, seed, digest), "revisions": revisions}
-    world.on_main(lambda: journal.start(record | {"teacher": teacher_identity(config)}))
-    with world.watchdog.paused():
-        done = world.on_main(lambda: set(journal.index()))
-    wanted = [(prompt, sample) for prompt in prompts for sample in range(config.generate.samples)]
-    missing = [(prompt, sample) for prompt, sample in wanted if (prompt.number, sample) not in done]
-    total, total_missing = world.sum_counts([len(wanted), len(missing)])
-    if not total_missing:
-        return
-    if os.path.lexists(output):
-        raise exists_error(output)
-    if total_missing < total:
-        logger.info(f"Resuming: {total - total_missing:,} of {total:,} answers are in {journal.folder}.")
-    logger.info(
-        f"{teacher.profile.label} gives {total_missing:,} answers, on {world.size} x {world.device.type}."
-    )
+    # These keys say how the student learns from the teacher. The student is not looked up at all.
+    alone = dataclasses.replace(config, seed=seed, teacher_cache=None, teacher_alignment=None)
+    alone, revisions = world.on_main(lambda: _with_pinned_teacher(alone, earlier.get("revisions")))
+    gpu = gpu_info(world.device)
+    _, dtype, precision = choose_dtypes(config.dtype, gpu)
+    teacher = standalone_teacher(alone, dtype, gpu)
+    tokenizer = teachers_tokenizer(config, teacher)
+    reader = PromptReader(config, tokenizer, teacher.profile.max_positions, world)
+    record = _checked_record(alone, teacher, journal, earlier, world) | {"revisions": revisions}
+    if digest := record["settings"].get("prompts"):
+        with world.watchdog.paused():
+            journal.refuse(reader.differences_from_version_1(digest))
 
-    generator = _loaded_generator(
-        config, teacher, world, ExecutionMode(compile=config.compile, precision=precision)
-    )
-    answers = _answers(dataclasses.replace(config, seed=seed), generator, teacher, tokenizer, missing)
-    _store(answers, journal, world, total=len(wanted), done=len(wanted) - len(missing))
+    generator = None
+    for round_number in itertools.count():
+        with world.watchdog.paused():
+            stored = world.on_main(lambda: journal.index(config.generate.samples))
+            journal.refuse(reader.differences(stored))
+            missing = reader.unanswered(stored)
+        if missing is None:
+            break
+        if os.path.lexists(output):
+            raise exists_error(output)
+        if round_number == _ROUNDS:
+            raise UserError(
+                f"Answers keep disappearing from {journal.folder}, so {output} is not written. Check that nothing "
+                "deletes files there, and run the same command again."
+            )
+        wanted = [count * config.generate.samples for count in reader.prompts_by_rank()]
+        if round_number:
+            logger.warning(f"some answers are missing from {journal.folder}, so they are generated again.")
+        elif len(stored):
+            logger.info(f"Resuming: {len(stored):,} of {sum(wanted):,} answers are in {journal.folder}.")
+        logger.info(
+            f"{teacher.profile.label} gives {sum(wanted) - len(stored):,} answers, "
+            f"on {world.size} x {world.device.type}."
+        )
+        if generator is None:
+            mode = ExecutionMode(compile=config.compile, precision=precision)
+            generator = _loaded_generator(alone, teacher, world, mode)
+            if served := served_teacher_in(teacher):
+                signatures = served.server_signatures()
+                if why := servers_difference(record.get("servers"), signatures):
+                    journal.refuse([f"the teacher's server runs another model or quantization: {why}"])
+                record.setdefault("servers", signatures)
+        world.on_main(lambda: journal.write_record(record))
+        answers = _answers(alone, generator, teacher, tokenizer, missing)
+        _store(answers, journal, world, wanted[world.rank], stored.count_of_rank(world.rank, world.size))
+        reader.log_findings()
+    return stored
+
+
+def _checked_record(
+    config: Config, teacher: Teacher, journal: Journal, earlier: dict[str, Any], world: World
+) -> dict[str, Any]:
+    """What the answers depend on. The filters are not among it: they apply when the output is written."""
+    sampling = ("temperature", "top_p", "max_new_tokens", "samples")
+    settings = {f"generate.{name}": getattr(config.generate, name) for name in sampling} | {
+        "seed": config.seed,
+        "teacher_prompt": xxhash.xxh3_64_hexdigest(repr(config.teacher_prompt).encode()),
+    }
+    known = ModelIdentity.from_json(earlier["teacher"]) if earlier else None
+    identity = identify(config, "teacher", world, teacher.model.weights if teacher.model else None, known)
+    if known is None:
+        return {"settings": settings, "teacher": identity.to_json()}
+    differences = known.differences(identity, "teacher")
+    for key, now in settings.items():
+        if (was := earlier["settings"][key]) != now:
+            differences.append(key if key == "teacher_prompt" else f"{key}: it was {was}, and is {now}")
+    journal.refuse(differences)
+    # With the teacher's files at hand, today's identity says at least as much as the stored one.
+    return earlier | ({"teacher": identity.to_json()} if identity.digest else {})
 
 
 def _loaded_generator(config: Config, teacher: Teacher, world: World, mode: ExecutionMode) -> Generator:
@@ -117,10 +163,7 @@ def _loaded_generator(config: Config, teacher: Teacher, world: World, mode: Exec
         sharding = choose_sharding(config, world, gpu_info(world.device), [teacher.model], None)
         teacher.load(LoadOptions(world, sharding=sharding))
     generator = teacher_generator(teacher, world, mode, config.generate.batch_size)
-    if generator is None:
-        raise UserError(
-            "The teacher's server does not generate. If it is vLLM, start it without --runner pooling."
-        )
+    assert generator is not None
     return generator
 
 
@@ -131,19 +174,28 @@ def _with_pinned_teacher(config: Config, recorded: dict[str, str] | None) -> tup
 
 
 def teachers_tokenizer(config: Config, teacher: Teacher) -> HFTokenizer:
-    """With its own chat template, and the config's variables for it."""
-    profile = teacher.profile
+    """With the chat template that it reads in training, and the config's variables for it."""
+    profile, kwargs = teacher.profile, config.tokenizer.get("chat_template_kwargs")
     try:
-        tokenizer = hf_tokenizer(
-            str(profile.folder), None, chat_template_kwargs=config.tokenizer.get("chat_template_kwargs")
-        )
+        tokenizer = hf_tokenizer(str(profile.folder), None, chat_template_kwargs=kwargs)
     except UserError as error:
         raise UserError(
             f"The teacher {profile.label} answers with its own tokenizer. {first_line(error)}. "
             "Use a checkpoint that has a tokenizer.json."
         ) from error
+    template = None if config.teacher_alignment else config.tokenizer.get("chat_template")
+    if template and _has_tokens_of_students_template(tokenizer, config):
+        return hf_tokenizer(str(profile.folder), None, template, chat_template_kwargs=kwargs)
     tokenizer.use_plain_template()
     return tokenizer
+
+
+def _has_tokens_of_students_template(teacher: HFTokenizer, config: Config) -> bool:
+    """A teacher of another family may answer with no `teacher_alignment`, and would read them as plain text."""
+    template = components.instantiate("tokenizer", config.tokenizer).template
+    return {
+        found[0] for found in template.find_control_tokens(template.text)
+    } <= teacher.hf.get_vocab().keys()
 
 
 def real_token_ids(tokenizer: HFTokenizer, teacher: Teacher) -> list[int]:
@@ -151,38 +203,30 @@ def real_token_ids(tokenizer: HFTokenizer, teacher: Teacher) -> list[int]:
     return sorted(n for n in tokenizer.hf.get_vocab().values() if n < teacher.profile.vocab_size)
 
 
-def _settings(config: Config, seed: int, prompts_digest: str) -> dict[str, Any]:
-    """What the answers depend on. The filters are not among them: they apply when the output is written."""
-    sampling = ("temperature", "top_p", "max_new_tokens", "samples")
-    return {f"generate.{name}": getattr(config.generate, name) for name in sampling} | {
-        "seed": seed,
-        "teacher_prompt": xxhash.xxh3_64_hexdigest(repr(config.teacher_prompt).encode()),
-        "prompts": prompts_digest,
-    }
-
-
 def _answers(
     config: Config,
     generator: Generator,
     teacher: Teacher,
     tokenizer: HFTokenizer,
-    missing: list[tuple[Prompt, int]],
+    missing: Iterator[tuple[Prompt, int]],
 ) -> Iterator[Entry]:
     """Yields each answer as it ends. `missing` holds this rank's prompts, each with a sample's number."""
     assert config.seed is not None
-    settings, parser = config.generate, ResponseParser(tokenizer)
+    settings, seed, parser = config.generate, config.seed, ResponseParser(tokenizer)
     ids = real_token_ids(tokenizer, teacher)
     params = SamplingParams(settings.temperature, settings.top_p, stop_ids_of(tokenizer), ids)
-    requests = (
-        Request(
-            prompt.tokens,
-            new_tokens_limit(settings.max_new_tokens, len(prompt.tokens), teacher.profile.max_positions),
-            (config.seed, prompt.number, sample),
-        )
-        for prompt, sample in missing
-    )
-    for index, completion in generator.generate(requests, params):
-        prompt, sample = missing[index]
+    running: dict[int, tuple[Prompt, int]] = {}
+
+    def requests() -> Iterator[Request]:
+        for index, (prompt, sample) in enumerate(missing):
+            running[index] = prompt, sample
+            limit = new_tokens_limit(
+                settings.max_new_tokens, len(prompt.tokens), teacher.profile.max_positions
+            )
+            yield Request(prompt.tokens, limit, (seed, prompt.number, sample))
+
+    for index, completion in generator.generate(requests(), params):
+        prompt, sample = running.pop(index)
         tools, template_kwargs = prompt.row.get("tools"), prompt.row.get("chat_template_kwargs")
         response = parser.parse(prompt.tokens.tolist(), completion, tools, template_kwargs)
         yield Entry(
@@ -195,6 +239,8 @@ def _answers(
             stopped=completion.stopped,
             has_unreadable_call=response.has_unreadable_call,
             had_control_tokens=response.had_control_tokens,
+            source_hash=prompt.source_hash,
+            prompt_hash=prompt.hash,
         )
 
 

@@ -5,21 +5,26 @@ each start. No file is appended to by a later start, so a line that a kill has t
 """
 
 import json
+import os
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tt_ext.errors import UserError
-from tt_ext.teacher.cache.identity import teacher_differences
 from tt_ext.utils import files
 
-FORMAT_VERSION = 1
+# Version 1 has one digest of all prompts, `settings.prompts`, in place of the two hashes in each entry.
+FORMAT_VERSION = 2
 DISK_HINT = "Free some space, and run the same command again: it goes on where it stopped."
-_DIGESTS = {"prompts": "the prompts, as the teacher reads them", "teacher_prompt": "teacher_prompt"}
 
-Key = tuple[int, int]  # the number of a row, and of one of its samples
+_PLACE = np.dtype(
+    [(name, np.int64) for name in ("number", "sample", "file", "offset")]
+    + [(name, np.uint64) for name in ("source_hash", "prompt_hash")]
+)
 
 
 class Entry(NamedTuple):
@@ -34,6 +39,51 @@ class Entry(NamedTuple):
     stopped: bool
     has_unreadable_call: bool
     had_control_tokens: bool
+    source_hash: int = 0  # These two are those of its `Prompt`.
+    prompt_hash: int = 0
+
+
+class Index:
+    """Which answers are stored, and where. It is all arrays, since there may be many millions."""
+
+    def __init__(self, paths: Sequence[Path], places: np.ndarray, samples: int) -> None:
+        places = places[places["sample"] < samples]
+        _, firsts = np.unique(places["number"] * samples + places["sample"], return_index=True)
+        self._paths, self._places = paths, places[firsts]
+        # The rest is by a row's number, up to the last row that has an answer.
+        self.rows = int(places["number"].max(initial=-1)) + 1
+        self._has = np.zeros((self.rows, samples), dtype=bool)
+        self._has[places["number"], places["sample"]] = True
+        self._is_done = self._has.all(axis=1)
+        self.source_hashes, self.prompt_hashes = np.zeros((2, self.rows), dtype=np.uint64)
+        self.source_hashes[places["number"]] = places["source_hash"]
+        self.prompt_hashes[places["number"]] = places["prompt_hash"]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def missing_samples(self, number: int) -> Sequence[int]:
+        if number >= self.rows:
+            return range(self._has.shape[1])
+        return () if self._is_done[number] else np.flatnonzero(~self._has[number]).tolist()
+
+    def count_of_rank(self, rank: int, ranks: int) -> int:
+        return int(self._has[rank::ranks].sum())
+
+    def entries(self) -> Iterator[Entry]:
+        """In the order of the rows, whichever rank answered them."""
+        for place in self._places:
+            number, sample, file_number, offset, *_ = place.item()
+            path, entry = self._paths[file_number], None
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(offset)
+                entry = _parse(file.readline())
+            if entry is None or (entry.number, entry.sample) != (number, sample):
+                raise UserError(
+                    f"{path} changed while it was read, so no output is written. Run the same command again: "
+                    "it generates the answers that are missing."
+                )
+            yield entry
 
 
 class Journal:
@@ -44,24 +94,27 @@ class Journal:
 
     def read_record(self) -> dict[str, Any]:
         """Empty if no answer has been stored, so that a start that failed early binds no later one."""
+        record = files.read_json(self._record) if os.path.lexists(self._record) else None
+        if record is not None and not (isinstance(record, dict) and {"settings", "teacher"} <= record.keys()):
+            raise UserError(
+                f"{self._record} is not one of tt_ext's files, so it is not replaced. Move it, or choose another "
+                "generate.output."
+            )
         if not any(file.stat().st_size for file in self._files()):
             return {}
-        if not self._record.is_file():
-            raise UserError(f"{self._record} is missing, so the run cannot resume. Delete {self.folder}.")
+        if record is None:
+            raise UserError(
+                f"{self._record} is missing, so the run cannot resume. Restore it, or choose another generate.output."
+            )
         return files.read_versioned(self._record, FORMAT_VERSION)
 
-    def start(self, record: dict[str, Any]) -> None:
-        """Stores the settings of a new run, or refuses those that differ from the run being resumed."""
-        earlier = self.read_record()
-        if not earlier:
-            with files.writing(self._record, DISK_HINT):
-                files.write_json(self._record, {"format_version": FORMAT_VERSION, **record})
-                files.sync(self._record)
-            return
-        differences = teacher_differences(earlier["teacher"], record["teacher"])
-        for key, now in record["settings"].items():
-            if (was := earlier["settings"][key]) != now:
-                differences.append(_DIGESTS.get(key) or f"{key}: it was {was}, and is {now}")
+    def write_record(self, record: dict[str, Any]) -> None:
+        with files.writing(self._record, DISK_HINT):
+            files.write_json(self._record, record | {"format_version": FORMAT_VERSION})
+            files.sync(self._record)
+
+    def refuse(self, differences: Sequence[str]) -> None:
+        """Raises if anything differs from the run that is resumed."""
         if differences:
             raise UserError(
                 f"{self.folder} holds answers that were generated with other settings. What differs:\n"
@@ -72,42 +125,39 @@ class Journal:
     @contextmanager
     def appending(self) -> Iterator[Callable[[Entry], None]]:
         path = self.folder / f"answers_{uuid.uuid4().hex}.jsonl"
-        with files.writing(path, DISK_HINT):
-            path.touch()
 
         def append(entry: Entry) -> None:
+            files.check_claim(path)
             with files.writing(path, DISK_HINT), path.open("a", encoding="ascii") as file:
                 file.write(json.dumps(entry._asdict(), default=str) + "\n")
 
         yield append
-        with files.writing(path, DISK_HINT):
+        with files.writing(path, DISK_HINT), suppress(FileNotFoundError):  # A rank may have had no prompt.
             files.sync(path)
 
-    def index(self) -> dict[Key, tuple[Path, int]]:
-        """The file and the offset of each whole entry."""
-        places = {}
-        for path in self._files():
-            with path.open("rb") as file:
-                offset = 0
-                for line in file:
-                    if (entry := _parse(line)) is not None:
-                        places[entry.number, entry.sample] = path, offset
-                    offset += len(line)
-        return places
+    def index(self, samples: int) -> Index:
+        """Of the whole entries. A damaged one counts as missing."""
+        files.check_claim(self._record)
+        paths = self._files()
 
-    def entries(self) -> Iterator[Entry]:
-        """In the order of the rows, whichever rank answered them."""
-        for _, (path, offset) in sorted(self.index().items()):
-            with path.open("rb") as file:
-                file.seek(offset)
-                yield Entry(**json.loads(file.readline()))
+        def places() -> Iterator[tuple[int, ...]]:
+            for file_number, path in enumerate(paths):
+                with path.open("rb") as file:
+                    offset = 0
+                    for line in file:
+                        if (x := _parse(line)) is not None:
+                            yield x.number, x.sample, file_number, offset, x.source_hash, x.prompt_hash
+                        offset += len(line)
+
+        return Index(paths, np.fromiter(places(), _PLACE), samples)
 
     def _files(self) -> list[Path]:
-        return sorted(self.folder.glob("answers_*.jsonl"))
+        return sorted(path for path in self.folder.glob("answers_*.jsonl") if path.is_file())
 
 
 def _parse(line: bytes) -> Entry | None:
-    try:
-        return Entry(**json.loads(line))
-    except (ValueError, TypeError):
-        return None
+    with suppress(ValueError, TypeError, LookupError):
+        entry = Entry(**json.loads(line))
+        if isinstance(entry.answer["content"], str) and entry.row["messages"] and min(entry[:2]) >= 0:
+            return entry
+    return None

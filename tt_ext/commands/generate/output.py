@@ -6,17 +6,18 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from tt_ext.commands.generate.journal import DISK_HINT, Entry, Journal
+from tt_ext.commands.generate.journal import DISK_HINT, Entry, Index, Journal
 from tt_ext.commands.generate.matching import AnswerPattern
 from tt_ext.commands.generate.responses import trains_reasoning_field, without_inline_reasoning
 from tt_ext.config import components
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.errors import UserError, first_line
+from tt_ext.errors import UserError
 from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
+_WRONG = "wrong by answer_pattern"
 _UNFINISHED = "unfinished (raise generate.max_new_tokens, or set generate.keep_unfinished=True)"
 
 
@@ -26,16 +27,18 @@ def exists_error(output: Path) -> UserError:
     )
 
 
-def write_output(config: Config, journal: Journal, output: Path) -> None:
+def write_output(config: Config, journal: Journal, stored: Index, output: Path) -> None:
     """The file appears whole or not at all."""
     pattern = AnswerPattern(config.answer_pattern) if config.answer_pattern else None
     counts: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
-    is_inline, draft = None, journal.folder / "output.partial"
+    is_inline, draft = None, files.draft_of(journal.folder / "output")
     max_seq_len = config.tokenizer.get("max_seq_len")
+    files.check_claim(draft)
     with files.writing(output, DISK_HINT):
+        draft.unlink(missing_ok=True)  # After a kill, it may be a second name of the output.
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for entry in journal.entries():
+            for entry in stored.entries():
                 counts.update(answers=1, tokens=entry.length)
                 is_right = pattern is not None and pattern.matches(entry.answer["content"], entry.reference)
                 if pattern is not None and pattern.extract(entry.reference) is not None:
@@ -54,22 +57,30 @@ def write_output(config: Config, journal: Journal, output: Path) -> None:
                     had_control_tokens=int(entry.had_control_tokens),
                     too_long=int(max_seq_len is not None and entry.length > max_seq_len),
                 )
+        files.check_claim(draft)
         try:
             _log_counts(counts, left_out, pattern)
             if not counts["written"]:
                 reasons = "; ".join(f"{count:,} are {reason}" for reason, count in left_out.items())
                 raise UserError(f"No answer is left, so {output} is not written: {reasons}.")
-            if not os.path.lexists(output):
-                files.sync(draft)
-                draft.rename(output)
-            elif not (output.is_file() and filecmp.cmp(draft, output, shallow=False)):
-                raise exists_error(output)
+            _publish(draft, output)
         finally:
             draft.unlink(missing_ok=True)
     logger.info(
         f"{counts['written']:,} answers are in {output}. Train with data={output}\n"
         f"{journal.folder} holds all answers, to filter them again. You may delete it."
     )
+
+
+def _publish(draft: Path, output: Path) -> None:
+    files.sync(draft)
+    try:
+        output.hardlink_to(draft)  # Unlike a rename, it fails if the name is taken.
+    except OSError:
+        if not os.path.lexists(output):  # Some file systems have no hard links.
+            draft.rename(output)
+        elif not (output.is_file() and filecmp.cmp(draft, output, shallow=False)):
+            raise exists_error(output) from None
 
 
 def _reason_to_leave_out(config: Config, entry: Entry, is_right: bool) -> str | None:
@@ -82,7 +93,7 @@ def _reason_to_leave_out(config: Config, entry: Entry, is_right: bool) -> str | 
         has_reasoning = content.strip() or "reasoning_content" in entry.answer
         return "reasoning with no answer after it" if has_reasoning else "empty"
     if config.generate.only_correct and not is_right:
-        return "wrong by answer_pattern"
+        return _WRONG
     return None
 
 
@@ -90,12 +101,8 @@ def _needs_inline_reasoning(config: Config) -> bool:
     """Whether training the student would leave `reasoning_content` out. This reads only its tokenizer."""
     try:
         tokenizer = components.instantiate("tokenizer", config.tokenizer)
-    except UserError as error:
-        logger.warning(
-            f"the student's tokenizer does not load ({first_line(error)}), so reasoning is written as "
-            "reasoning_content, which only a reasoning model's chat template trains."
-        )
-        return False
+    except UserError:
+        return True  # Any template trains inline reasoning.
     if not isinstance(tokenizer, HFTokenizer):
         return True
     # A student with no template takes the teacher's.
@@ -115,7 +122,8 @@ def _log_counts(counts: Counter[str], left_out: Counter[str], pattern: AnswerPat
     elif pattern is not None:
         logger.warning("answer_pattern finds an answer in no reference, so the answers are not scored.")
     for reason, count in left_out.items():
-        logger.warning(f"{count:,} of {total:,} answers are left out as {reason}.")
+        log = logger.info if reason == _WRONG else logger.warning  # The user asked for that filter.
+        log(f"{count:,} of {total:,} answers are left out as {reason}.")
     warnings = {
         "unfinished": "are unfinished and kept. Training on them teaches the student to stop midway.",
         "had_control_tokens": "held special tokens inside their text, which are removed.",
