@@ -46,6 +46,8 @@ def stored(*overrides):
         ["mine=${oc.env:KEY}", "seed=${oc.decode:${mine}}"],
         ["student=/models/${oc.env:KEY}"],
         ["data=https://me:73914@host/rows.jsonl"],
+        ["teacher_url=http://me:a73914 #b@127.0.0.1"],
+        ["teacher_url=[http://me:a73914,b@127.0.0.1]"],
         [*DATASET, "dataset.token=a73914", "dataset.storage_options={path: a73914}"],
         [*OWN_LOSS, "kd_loss.password=73914", "kd_loss.judge=a73914"],
     ],

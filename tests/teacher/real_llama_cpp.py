@@ -1,6 +1,7 @@
 """Against a real llama-server on loopback, with real models. `make test-llama-cpp` runs it; CI does not collect it."""
 
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -29,7 +30,7 @@ from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served import probes, proof
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
-from tt_ext.teacher.served.protocols import detect
+from tt_ext.teacher.served.protocols import Launch, LlamaCpp, detect
 from tt_ext.teacher.served.replies import checked_states
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.teacher.tokenizer_files import read_vocabulary
@@ -222,21 +223,37 @@ def test_a_short_context_is_refused(gguf, tmp_path):
             distill(CONFIG, settings(tmp_path / "run", rows, f"teacher={SMALL}", f"teacher_url={url}"))
 
 
-def test_four_bits_pass_and_the_base_model_after_a_restart_does_not(gguf):
+def test_a_restart_passes_with_the_same_file_and_with_no_other(gguf):
     port, doc = free_port(), document(range(100, 110), [True] * 10)
-    with llama_server(gguf(SMALL, "Q4_0")) as url:
-        connected(SMALL, url)
-    with llama_server(gguf(SMALL, "Q8_0"), port=port) as url:
+    # Under one name, so that the name tells nothing.
+    options = (*STATES, "--alias", "SmolLM2-135M-Instruct")
+    with llama_server(gguf(SMALL, "Q8_0"), options, port) as url:
         teacher = connected(SMALL, url)
         # The second request shares its whole prefix with the first, and must still get every state.
         torch.testing.assert_close(teacher.fetch(doc), teacher.fetch(doc))
-    with llama_server(gguf(SMALL, "F32"), port=port):
+    for model, kind in ((SMALL, "F32"), (SMALL, "Q4_0"), (SMALL_BASE, "Q8_0")):
+        with llama_server(gguf(model, kind), options, port):
+            with pytest.raises(TeacherUnavailable, match="another model or quantization") as refusal:
+                teacher.fetch(doc)
+            print(f"\n{model} {kind}: {refusal.value}")
+            if model == SMALL:  # At the start of a command, any quantization will do.
+                later = connected(SMALL, url).server_signatures()
+                assert probes.servers_difference(teacher.server_signatures(), later)
+    with llama_server(gguf(SMALL, "Q8_0"), (*options, "-t", "2"), port):
         teacher.fetch(doc)
-    with (
-        llama_server(gguf(SMALL_BASE, "Q8_0"), port=port),
-        pytest.raises(TeacherUnavailable, match="another model"),
-    ):
-        teacher.fetch(doc)
+
+
+def test_the_printed_command_generates_in_several_slots_and_stays_the_same_model(gguf):
+    port, file = free_port(), gguf(SMALL, "Q4_0")
+    launch = Launch(str(file), context=128, generates=True)
+    options = shlex.split(LlamaCpp.command(launch))[3:]
+    with llama_server(file, options, port) as url:
+        teacher = connected(SMALL, url, "teacher_server.retry_minutes=0")
+        generator = teacher_generator(teacher, teacher.world, ExecutionMode(), 64)
+        assert (generator.batch_size, teacher.servers[0].context >= 128) == (4, True)
+        requests = [Request(np.arange(100, 110 + n), 4 + 3 * n, n) for n in range(12)]
+        answers = complete_all(generator, requests, SamplingParams())
+    assert [len(answer.tokens) for answer in answers] == [request.max_new_tokens for request in requests]
 
 
 def test_the_final_norm_tells_a_quantized_copy_from_the_base_model(gguf):

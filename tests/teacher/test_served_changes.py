@@ -118,7 +118,10 @@ def test_stored_signatures_tell_another_model_and_not_another_url_name_or_length
 
     stored = signatures(toys.teacher)
     assert (
-        servers_difference(stored, signatures(toys.teacher, "tokenizer.max_seq_len=30", name="moved")) is None
+        servers_difference(
+            stored, signatures(toys.teacher, "tokenizer.max_seq_len=30", name="/moved/teacher-F32")
+        )
+        is None
     )
     assert servers_difference(stored, signatures(others.quantized, size=1000))
     assert servers_difference(None, stored) is None

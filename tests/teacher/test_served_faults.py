@@ -14,6 +14,7 @@ import transformers
 from support.runs import chat
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
+from tools.write_gguf import write_gguf
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.data.samples import document
 from tt_ext.distributed.world import World
@@ -24,7 +25,7 @@ from tt_ext.losses.objective import TopK
 from tt_ext.models.weights import shapes_in
 from tt_ext.teacher import prefetch
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.teacher.served import connection, proof
+from tt_ext.teacher.served import proof
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
 from tt_ext.teacher.served.replies import top_k_tensors
@@ -87,26 +88,23 @@ def test_the_context_must_hold_the_teachers_prompt_and_a_whole_sample(run, serve
 
 
 @pytest.mark.parametrize("options", [{}, GENERATING])
-def test_a_quantized_copy_passes_and_one_wrong_url_among_several_does_not(
-    connect, serve, others, capsys, options
-):
+def test_a_quantized_copy_passes_and_one_wrong_url_among_several_does_not(connect, serve, others, options):
     good, quantized, wrong = (
         serve(Vllm, **options),
         *(serve(Vllm, x, **options) for x in (others.quantized, others.lora)),
     )
     connect(good, quantized)
-    assert "calls its model" not in "".join(capsys.readouterr())
     with pytest.raises(UserError, match=f"{good.url} and {wrong.url} do not run the same model"):
         connect(good, quantized, wrong)
 
 
-def test_a_model_that_differs_only_in_its_layers_is_told_by_its_name(
-    connect, serve, others, capsys, monkeypatch
+def test_a_model_that_differs_only_in_its_layers_is_told_by_its_files_or_its_name(
+    connect, serve, toys, others, tmp_path
 ):
+    connect(serve(Vllm, shutil.copytree(toys.teacher, tmp_path / "copy")))
+    with pytest.raises(UserError, match="has other weights"):
+        connect(serve(Vllm, shutil.copytree(others.lora, tmp_path / toys.teacher.name)))
     server = serve(Vllm, others.lora, name="someone/tuned")
-    connect(server)
-    assert "calls its model someone/tuned" in "".join(capsys.readouterr())
-    monkeypatch.setattr(connection, "is_hub_model", lambda _: True)
     with pytest.raises(UserError, match=r"calls its model someone/tuned.*teacher_server\.model=alias"):
         connect(server)
     connect(server, settings=["teacher_server.model=alias"])
@@ -301,13 +299,34 @@ def test_no_more_completions_are_sent_than_llama_cpp_has_slots(connect, serve):
     assert len(list(answers)) == 3
 
 
-def test_an_answer_that_the_servers_context_cuts_short_is_reported(connect, serve, capsys):
+def test_an_answer_that_the_servers_context_cuts_short_is_an_error(connect, serve):
     teacher = connect(serve(LlamaCpp, context=16), needs_outputs=False)
     generator = teacher_generator(teacher, WORLD, ExecutionMode(), 1)
-    for max_new_tokens, warnings in ((5, 0), (6, 1)):
-        answers = complete_all(generator, [Request(np.arange(10, 20), max_new_tokens)] * 2, SamplingParams())
-        assert [len(answer.tokens) for answer in answers] == [5, 5]
-        assert "".join(capsys.readouterr()).count("cut an answer short") == warnings
+
+    def answer(max_new_tokens, **params):
+        request = Request(np.arange(10, 20), max_new_tokens)
+        return complete_all(generator, [request], SamplingParams(0, **params))[0].tokens
+
+    assert len(tokens := answer(5)) == 5
+    assert answer(6, stop_ids=tokens[:1]) == tokens[:1]
+    with pytest.raises(UserError, match=r"context is too short(?s:.*)llama-server"):
+        answer(6)
+
+
+def test_a_key_that_only_generating_needs_is_asked_for(connect, serve):
+    server = serve(LlamaCpp)
+    server.fault = lambda path, *_: _refusing(401)(None) if path == "/completion" else None
+    with pytest.raises(UserError, match="Put its API key"):
+        connect(server, needs_outputs=False)
+
+
+def test_a_gguf_tokenizer_that_splits_text_differently_from_the_server_is_refused(
+    connect, serve, toys, tmp_path
+):
+    server, file = serve(LlamaCpp), write_gguf(toys.teacher, tmp_path / "teacher.gguf", "gpt-2")
+    server.fault = lambda path, _, reply: {"tokens": reply["tokens"][1:]} if path == "/tokenize" else None
+    with pytest.raises(UserError, match="splits text differently"):
+        connect(server, settings=[f"teacher={file}"], needs_outputs=False)
 
 
 def test_llama_cpp_gives_an_answer_that_is_not_valid_utf8(connect, serve):

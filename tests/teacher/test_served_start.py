@@ -82,9 +82,8 @@ def test_an_adapter_has_its_base_models_context(connect, serve):
 
 
 def test_sglang_is_known_by_the_weights_that_it_has_and_not_those_that_it_started_with(
-    connect, serve, toys, others, monkeypatch
+    connect, serve, toys, others
 ):
-    monkeypatch.setattr(connection, "is_hub_model", lambda _: True)
     updated = serve(Sglang, others.lora, name="someone/tuned", started_with=str(toys.teacher))
     assert "calls its model someone/tuned" in refusal(connect, updated)
     connect(serve(Sglang, started_with="someone/tuned"))

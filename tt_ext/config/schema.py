@@ -128,11 +128,11 @@ class TeacherServerConfig:
     lookahead: int = Field(default=2, ge=1)
     """How many later steps are requested while one trains."""
     concurrency: int = Field(default=8, ge=1)
-    """How many requests each rank has in flight, for each URL."""
+    """How many requests each rank has in flight for each URL, besides one probe."""
     timeout_seconds: Number = Field(default=300, gt=0, allow_inf_nan=False)
-    """How long to wait for one reply."""
+    """How long to wait for the whole of one reply."""
     retry_minutes: Number = Field(default=10, ge=0, allow_inf_nan=False)
-    """How long to retry a failed request, before the run saves a checkpoint and stops."""
+    """How long to wait for a server that is loading, and to retry a failed request before the run saves and stops."""
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

@@ -91,6 +91,8 @@ def _filter_allowed(key: str, value: Any) -> Any:
     if key == "teacher_url" and isinstance(value, str):
         # Also covers a URL with no scheme, or with a password that is not percent-encoded.
         value = re.sub(r"^(\w+://)?.*@", rf"\1{REMOVED}@", value, flags=re.DOTALL)
+        # YAML ends a value at ` #`, and an item at a comma, so what stands for the port may be half a password.
+        value = re.sub(r"^(\w+://)[^/@\[]*:(?!\d+(/|$))[^@]*$", rf"\1{REMOVED}", value)
     if not isinstance(value, dict):
         return without_credentials(value) if isinstance(value, str) else value
     # `device_aware` passes its arguments on to its builder.

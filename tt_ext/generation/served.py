@@ -1,6 +1,7 @@
 """The `Generator` for a teacher on a server, and the choice between that and the local one."""
 
 import itertools
+import math
 import queue
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,11 +13,11 @@ from tt_ext.errors import UserError
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
 from tt_ext.generation.local import local_generator
 from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.served.connection import SPARE_CONTEXT
 from tt_ext.teacher.served.endpoint import BadReply
 from tt_ext.teacher.served.protocols import Sampling, Server
 from tt_ext.teacher.served.served_teacher import ServedTeacher, served_teacher_in
 from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 
 def teacher_generator(
@@ -42,7 +43,6 @@ class ServedGenerator:
         self.max_length = min(
             (server.context - 1 for server in teacher.servers if server.context), default=None
         )
-        self._has_warned = False
 
     def generate(
         self, requests: Iterable[Request], params: SamplingParams
@@ -76,10 +76,7 @@ class ServedGenerator:
         prompt, limit = request.tokens.tolist(), request.max_new_tokens
         if self.max_length is not None:
             if len(prompt) >= self.max_length:
-                raise UserError(
-                    f"The server's context is too short: it holds {self.max_length + 1:,} tokens, and a prompt "
-                    f"has {len(prompt):,}. Start it with a longer context."
-                )
+                raise self._short_context(len(prompt))
             limit = min(limit, self.max_length - len(prompt))
         seeds = np.random.RandomState(request.seed)
         answer: list[int] = []
@@ -106,11 +103,16 @@ class ServedGenerator:
                 answer.append(token)
                 if token in params.stop_ids:
                     return Completion(answer, stopped=True)
-        if limit < request.max_new_tokens and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                f"the server's context cut an answer short at {limit:,} tokens, so it counts as unfinished. "
-                f"Start the server with a context of {len(prompt) + request.max_new_tokens + 1:,} or more: "
-                "the longest prompt, and generate.max_new_tokens."
-            )
+        longest = self.teacher.profile.max_positions or math.inf
+        # To count it as unfinished would leave out the teacher's longer answers, or score them as wrong.
+        if limit < request.max_new_tokens and len(prompt) + limit < longest - SPARE_CONTEXT:
+            raise self._short_context(len(prompt))
         return Completion(answer, stopped=False)
+
+    def _short_context(self, prompt_length: int) -> UserError:
+        assert self.max_length is not None
+        return UserError(
+            f"The server's context is too short: it holds {self.max_length + 1:,} tokens, and a prompt of "
+            f"{prompt_length:,} needs more for its answer. Lower generate.max_new_tokens, or start it like this:"
+            f"{self.teacher.generating_commands(prompt_length)}"
+        )

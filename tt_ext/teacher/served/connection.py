@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 from typing import TypeVar
 
 import numpy as np
@@ -38,13 +39,13 @@ from tt_ext.teacher.served.protocols import (
 from tt_ext.teacher.served.replies import checked_states, checked_top_tokens
 from tt_ext.teacher.tokenizer_files import FROM_GGUF, read_vocabulary
 from tt_ext.utils.console import rank_name
-from tt_ext.utils.hub import is_gguf, is_hub_model
+from tt_ext.utils.hub import is_gguf
 from tt_ext.utils.logging import logger
 
 T = TypeVar("T")
 
 _PROBE_TOKENS = 64
-_SPARE_CONTEXT = 8  # SGLang keeps a few positions of its context for itself.
+SPARE_CONTEXT = 8  # SGLang keeps a few positions of its context for itself.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +143,9 @@ class Connection:
             with self._refusing(server.endpoint, [type(server)]):
                 try:
                     self._asking(server, lambda each: each.complete(tokens, Sampling(1, 0.0, 1.0, seed=0)))
-                except Rejected:
+                except Rejected as error:
+                    if error.status in (401, 403):
+                        raise
                     return False
         return True
 
@@ -211,7 +214,7 @@ class Connection:
         is_compared = proof.check_vocabulary(server, self._vocabulary, self.checkpoint.profile.vocab_size)
         return ["vocabulary"] if is_compared else []
 
-    def warn_if_text_splits_differently(self) -> None:
+    def check_text_splits_alike(self) -> None:
         """A GGUF file only names its pre-tokenizer. llama.cpp knows them all, and transformers a few."""
         folder = self.checkpoint.profile.folder
         if not (folder / FROM_GGUF).is_file() or self._vocabulary is None or self._vocabulary.encode is None:
@@ -219,9 +222,10 @@ class Connection:
         text = probes.PROBE_TEXT + " It's  12345 o'clock.\n\n  OK!"
         with suppress(ServerError):
             if self.servers[0].tokenize(text) not in (None, self._vocabulary.encode(text)):
-                logger.warning(
-                    f"transformers splits some text differently from llama.cpp for {self.label}, which may cost the "
-                    "teacher a little quality. Name the original checkpoint as the teacher, to use its tokenizer."
+                raise UserError(
+                    f"transformers splits text differently from llama.cpp for {self.label}, so the teacher would read "
+                    "tokens that it never gets at inference. Name the original checkpoint as the teacher, to use "
+                    "its tokenizer; the server can still run this file."
                 )
 
     def _check_states(self, server: Server, tokens: list[int]) -> list[str]:
@@ -247,20 +251,22 @@ class Connection:
         return self.checkpoint.final_norm()
 
     def _check_name(self, server: Server, compared: list[str]) -> None:
-        """The name is all that tells apart two models that differ only in their layers, as after LoRA."""
+        """Two models that differ only in their layers, as after LoRA, pass every other check."""
         name, confirm = server.model_name, shlex.quote(f"teacher_server.model={server.model_id}")
-        is_named = self.settings.model is not None or proof.is_same_name(name, self.label)
-        if not is_named and proof.is_another_hub_model(name, self.label, is_hub_model(self.label)):
-            raise WrongModel(f"calls its model {name}. If that is a copy of the teacher, set {confirm}")
-        matches = f"Its {', '.join(compared)} and name" if compared else "Its name"
-        if is_named:
-            logger.info(f"{server.url} is {server.kind}, with {name}. {matches} match the teacher's.")
-            return
-        evidence = f"Only its {' and '.join(compared)}" if compared else "Nothing else"
-        logger.warning(
-            f"{server.url} is {server.kind}, and calls its model {name}, not {self.label}. {evidence} could be "
-            f"matched to the teacher's, and another fine-tune may share that. If it is the teacher, set {confirm}."
-        )
+        if self.settings.model is None:
+            folder = self.checkpoint.profile.folder
+            is_copy = proof.has_same_weights(name, folder) if server.endpoint.is_local else None
+            # Every run's export is called `final`, whereas a quantized copy has that in its name.
+            if is_copy is False and PurePosixPath(name).name == PurePosixPath(self.label).name:
+                raise WrongModel(f"has other weights, from {name}. If they are a copy, set {confirm}")
+            if not (is_copy or proof.is_same_name(name, self.label)):
+                raise ServerError(
+                    f"calls its model {name}, not {self.label}, and another fine-tune may share all that can be "
+                    f"checked. If it is the teacher, set {confirm}"
+                )
+            compared = [*compared, "files" if is_copy else "name"]
+        matches = f" It matches the teacher in: {', '.join(compared)}." if compared else ""
+        logger.info(f"{server.url} is {server.kind}, with {name}.{matches}")
 
     def _asking(self, server: Server, request: Callable[..., T], *arguments: object) -> T:
         return self._retrying(server.endpoint, lambda: request(server, *arguments), [type(server)])
@@ -306,7 +312,7 @@ def launch_for(
     checkpoint: TeacherCheckpoint, length: int, generates: bool, top_k: int | None = None
 ) -> Launch:
     """For up to `length` tokens."""
-    profile, context = checkpoint.profile, length + _SPARE_CONTEXT
+    profile, context = checkpoint.profile, length + SPARE_CONTEXT
     # vLLM and SGLang do not start with a longer context than the model's.
     context = min(context, profile.max_positions or context)
     return Launch(profile.label, context, checkpoint.commit, checkpoint.is_fp32, generates, top_k)
@@ -319,5 +325,8 @@ def start_command(kind: type[Server], launch: Launch, endpoint: Endpoint | None 
     if endpoint is None:
         return line
     line += f" --port {endpoint.port}" if endpoint.port else ""
-    is_here = endpoint.host in ("127.0.0.1", "localhost")
-    return line if is_here else f"{line}  # For other machines, give --host its address on a private network."
+    return (
+        line
+        if endpoint.is_local
+        else f"{line}  # For other machines, give --host its address on a private network."
+    )

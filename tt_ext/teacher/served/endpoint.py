@@ -66,7 +66,8 @@ class Endpoint:
         # The OpenAI client's base URL ends in /v1, but most of the routes used here are beside it.
         path = parsed.path.rstrip("/").removesuffix("/v1")
         self.url = str(parsed.copy_with(userinfo=b"", path=path)).rstrip("/")
-        self.host, self.port = parsed.host, parsed.port  # The port is None if it is the scheme's default.
+        self.port = parsed.port  # None if it is the scheme's default
+        self.is_local = parsed.host in ("127.0.0.1", "localhost", "::1")
         self._timeout_seconds = timeout_seconds
         key = os.environ.get(API_KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):

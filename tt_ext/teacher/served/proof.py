@@ -3,21 +3,24 @@
 import math
 import random
 import re
-from pathlib import PurePosixPath
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tt_ext.errors import UserError
+from tt_ext.models.digests import digest_of_files
 from tt_ext.models.interface import scale_and_cap
+from tt_ext.models.weights import HFWeights
 from tt_ext.teacher.served import probes
 from tt_ext.teacher.served.checkpoint import FinalNorm, StoredHead
 from tt_ext.teacher.served.endpoint import BadReply, Rejected, WrongModel
 from tt_ext.teacher.served.protocols import Server
 from tt_ext.teacher.served.replies import as_states
 from tt_ext.teacher.tokenizer_files import Vocabulary
-from tt_ext.utils.hub import looks_like_hub_id
 
 # A head that the server has quantized to 4 bits must pass. `check_final_norm` is what tells fine-tunes apart.
 _MAX_HEAD_GAP = 0.5
@@ -75,9 +78,16 @@ def _is_format(part: str) -> bool:
     return len(part) > 1 and not part.isdigit() and _PACKAGING.fullmatch(part) is not None
 
 
-def is_another_hub_model(served: str, teacher: str, teacher_is_on_hub: bool) -> bool:
-    is_hub_id = looks_like_hub_id(served) and not served.lower().endswith(".gguf")
-    return teacher_is_on_hub and is_hub_id and not is_same_name(served, teacher)
+def has_same_weights(served: str, folder: Path) -> bool | None:
+    """`served` is the path that a server on this machine names. None unless both models' weights are here."""
+    with suppress(UserError, OSError):
+        if (path := Path(served)).is_absolute() and path.is_dir():
+            if path.samefile(folder):
+                return True
+            models = [HFWeights(str(each)) for each in (folder, path)]
+            if all(model.files for model in models):
+                return len({digest_of_files(model.files, model.name) for model in models}) == 1
+    return None
 
 
 def probe_states(values: np.ndarray, num_tokens: int, hidden_size: int) -> Tensor:

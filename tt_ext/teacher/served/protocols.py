@@ -148,9 +148,8 @@ class LlamaCpp(Server):
     def command(launch: Launch) -> str:
         file, context = launch.teacher if is_gguf(launch.teacher) else "MODEL.gguf", launch.context
         # A prompt's embeddings are computed in one physical batch, so -ub limits its length as -c does.
-        sizes = f"-np 1 -c {context} -b {context} -ub {context}"
-        if launch.generates:  # The slots share -c. Only the proof asks for states.
-            sizes = f"-np {_GENERATING_SLOTS} -c {_GENERATING_SLOTS * context}"
+        slots = _GENERATING_SLOTS if launch.generates else 1  # They share -c.
+        sizes = f"-np {slots} -c {slots * context} -b {context} -ub {context}"
         return f"llama-server -m {shlex.quote(file)} --embeddings --pooling none {sizes}"
 
     def _settings(self, card: dict[str, Any]) -> dict[str, Any]:

@@ -88,8 +88,9 @@ class ServedTeacher(PrefetchingTeacher):
         self._connection, self.servers = connection, connection.servers
         self._pool = ServerPool(self.servers, proof.check, 60 * self.settings.retry_minutes, world.rank)
         self._in_flight = {server: threading.Semaphore(self.settings.concurrency) for server in self.servers}
-        if world.is_main and (config.teacher_alignment or not needs_outputs):
-            connection.warn_if_text_splits_differently()
+        if config.teacher_alignment or generates:  # Otherwise the student's tokenizer makes the tokens.
+            with world.watchdog.paused():
+                world.on_main(connection.check_text_splits_alike)
         if config.teacher_model.get("quantize"):
             logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
         if proof.top_k is not None:
@@ -195,8 +196,7 @@ class ServedTeacher(PrefetchingTeacher):
             raise UserError(f"{subject}, which teacher_alignment needs. To get them, {exact}")
         if caching and not config.teacher_cache_top_k:
             raise UserError(f"{subject}, which an exact cache needs. Set teacher_cache_top_k=20, or {exact}")
-        log = logger.warning if self.settings.top_k is None else logger.info
-        log(f"{subject}, so the other tokens count as one. For the whole distribution, {exact}")
+        logger.info(f"{subject}, so the other tokens count as one. For the whole distribution, {exact}")
 
     def _report_mass(self, corpus: Corpus) -> None:
         numbers = np.unique(np.linspace(0, len(corpus) - 1, min(_MASS_DOCUMENTS, len(corpus)), dtype=int))
