@@ -24,6 +24,7 @@ def outcome(tmp_path_factory):
         ("stuck", "rank 1 hangs: no progress in step 7", "stuck_in_a_step"),
         ("stuck_while_others_pause", "rank 0 hangs: no progress in step 7", "stuck_in_a_step"),
         ("stuck_alone", "rank 0 hangs: no progress in step 7", "stuck_in_a_step"),
+        ("stalled_download", "rank 1 hangs: its download of owner/teacher has got no data", "http_get"),
         ("gil_alone", "rank 0 hangs: its process is stuck in native code", "holding_the_gil"),
         ("only_rank_stopped", "rank 0 hangs: its process is stopped", "stop_this_process"),
     ],
@@ -36,7 +37,7 @@ def test_a_hang_ends_every_rank_and_is_reported_with_its_stack(outcome, job, ver
     assert frame in said
 
 
-@pytest.mark.parametrize("job", ["slow", "suspended", "suspended_alone", "closed_output"])
+@pytest.mark.parametrize("job", ["slow", "slow_download", "suspended", "suspended_alone", "closed_output"])
 def test_what_is_no_hang_ends_well(outcome, job):
     statuses, said = outcome(job)
     assert not any(statuses), said

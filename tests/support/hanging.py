@@ -5,15 +5,18 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from huggingface_hub import constants, hf_hub_download
 
 from tt_ext.distributed.exits import Stopped, StopRequest, plain_errors
 from tt_ext.distributed.world import join_world
-from tt_ext.utils import console
+from tt_ext.utils import console, hub
 from tt_ext.utils.logging import logger
 
 TIMEOUT = 3  # seconds
@@ -64,6 +67,44 @@ def slow_work(world):
         if inner.is_main:
             with inner.watchdog.paused():
                 time.sleep(1.5 * TIMEOUT)
+
+
+def downloads(seconds_per_chunk):
+    """The hub's own client fetches a file of six chunks from a server in this process."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {
+                "Content-Length": "60000",
+                "ETag": "b" * 64,
+                "X-Repo-Commit": "a" * 40,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            for _ in range(6):
+                self.wfile.write(b"x" * 10_000)
+                time.sleep(seconds_per_chunk)
+
+    def job(world):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        constants.HF_HUB_CACHE = f"{sys.argv[1]}/hub_{server.server_port}"
+        constants.HF_HUB_OFFLINE, constants.DOWNLOAD_CHUNK_SIZE = False, 10_000
+        constants.HF_HUB_DOWNLOAD_TIMEOUT = 600
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        hub.snapshot_download = lambda repo, **_: hf_hub_download(
+            repo, "model.safetensors", endpoint=endpoint
+        )
+        if world.rank == world.size - 1:
+            assert hub.download_files("owner/teacher", None, ()).stat().st_size == 60_000
+        if world.size > 1:
+            dist.all_reduce(torch.ones(1))  # As FSDP does: not through `world`.
+
+    return job
 
 
 def suspended(world):
@@ -126,6 +167,8 @@ JOBS = {
     "stuck_alone": (None, on_rank(0, stuck_in_a_step)),
     "gil_alone": (None, on_rank(0, holding_the_gil)),
     "only_rank_stopped": (1, on_rank(0, stop_this_process)),
+    "stalled_download": (2, downloads(600)),
+    "slow_download": (None, downloads(TIMEOUT / 3)),
     "slow": (2, slow_work),
     "suspended": (2, suspended),
     "suspended_alone": (None, suspended),

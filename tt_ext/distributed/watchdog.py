@@ -2,6 +2,7 @@
 
 A job hangs when a rank sends no heartbeat for the timeout, or when no rank makes progress for that long.
 Progress is judged over all ranks, because one rank may compile or export while the others wait for it.
+A download hangs when no data arrives for that long, whatever the other ranks do.
 """
 
 import itertools
@@ -21,6 +22,7 @@ from tt_ext.distributed.exits import print_once
 from tt_ext.distributed.heartbeats import Heartbeat, HeartbeatExchange, describe_ranks, stack_of
 from tt_ext.distributed.monitor import Monitor, dump_stacks_and_kill
 from tt_ext.utils.console import flush_output
+from tt_ext.utils.hub import running_download
 from tt_ext.utils.launcher import name_ranks, store_is_in_rank_zero, under_launcher
 from tt_ext.utils.logging import flush_warnings
 
@@ -28,7 +30,7 @@ _watch_numbers = itertools.count()  # Gives each watch a prefix in the store, th
 
 
 class Watchdog:
-    """Detects hangs inside `watching`. `progress`, `paused` and `waiting` only record state, so are always safe."""
+    """Detects hangs inside `watching`. The other methods only record state, so are always safe."""
 
     def __init__(self) -> None:
         self.groups: list[dist.ProcessGroup] = []  # Their collective counts show which rank is behind.
@@ -44,6 +46,16 @@ class Watchdog:
         self._progress += 1
         if self._is_watching:
             self._register_compile_callbacks()
+
+    @contextmanager
+    def phase(self, label: str) -> Iterator[None]:
+        """For work that reports its progress in the midst of set-up. What follows it is paused as it was before."""
+        before = self._label
+        self.progress(label)
+        try:
+            yield
+        finally:
+            self._label = before
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -152,6 +164,12 @@ class _Watch:
                 silent,
                 f"no heartbeat for {duration}, so it is stopped or frozen",
                 are_silent=True,
+            )
+
+        download = running_download()
+        if self._seconds_unchanged("download", download) >= self.timeout and download:
+            self._end(
+                heartbeats, [self.rank], f"its download of {download[0]} has got no data for {duration}"
             )
 
         progress = sum(heartbeat.progress for heartbeat in heartbeats.values())

@@ -93,7 +93,7 @@ def measure(run: Run, model: CausalLM, microbatches: list[list[Document]]) -> di
     """KL(plain || fp8) for each supervised token, over all ranks. The fp8 side runs as it will in training."""
     world, plain_mode = run.world, ExecutionMode(fast_attention=False, precision=run.mode.precision)
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-    with model.evaluating():
+    with model.evaluating(), world.watchdog.phase("measuring fp8"):
         for documents in microbatches:
             world.watchdog.progress("measuring fp8")
             batch = Batch.of(documents, world.device)

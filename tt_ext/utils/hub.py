@@ -1,12 +1,15 @@
 """From a hub id or a path to a model folder on this disk."""
 
 import functools
+import os
 import re
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
 from tt_ext.errors import UserError, first_line
@@ -15,6 +18,8 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
 # The commit that each (hub id, revision) first resolved to, kept because a branch may move during the run.
 _commits: dict[tuple[str, str | None], str] = {}
+# The downloads that are running: each one's hub id, and the folders that it writes to.
+_downloads: list[tuple[str, list[Path]]] = []
 
 
 def looks_like_hub_id(source: str) -> bool:
@@ -79,11 +84,38 @@ def downloaded_folder(source: str, revision: str | None = None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+@contextmanager
+def downloading(repo: str, repo_type: str = "model", *other_folders: Path) -> Iterator[None]:
+    """Marks work that writes to the repository's folder in the hub cache, or to `other_folders`, until it ends."""
+    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type=repo_type)
+    _downloads.append(download := (repo, [folder / "blobs", *other_folders]))
+    try:
+        yield
+    finally:
+        _downloads.remove(download)
+
+
+def running_download() -> tuple[str, set[tuple[Path, int, int]]] | None:
+    """For the watchdog's thread: the hub id, and a value that changes whenever more data reaches the disk.
+
+    It looks at the files, since the client may be waiting for another process that downloads the same ones.
+    """
+    for repo, folders in _downloads[-1:]:
+        files = set()
+        for file in (
+            Path(root, name) for top in folders for root, _, names in os.walk(top) for name in names
+        ):
+            with suppress(OSError):  # The client renames a file when it is complete.
+                files.add((file, file.stat().st_size, file.stat().st_mtime_ns))
+        return repo, files
+    return None
+
+
 @functools.cache
 def download_files(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     try:
         # Show a progress bar only for the weights.
-        with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
+        with downloading(repo), disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
             return Path(
                 snapshot_download(
                     repo,
