@@ -1,7 +1,7 @@
 """Which optimizations a forward and backward pass uses, and in what precision it computes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,6 +45,27 @@ def computing_on(mode: ExecutionMode, device: torch.device) -> AbstractContextMa
     if device.type == "cpu" and not mode.compile and onednn.is_usable():
         return onednn.OneDnnLinears()
     return nullcontext()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Full fp32 for a reference. NVIDIA's containers turn TF32 on, and torch does so for cuDNN everywhere."""
+    # torch has an older, global setting and a newer one for each library, and raises if they disagree.
+    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    by_library, cudnn_was_enabled = [each.fp32_precision for each in libraries], torch.backends.cudnn.enabled
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The program has used only the newer one.
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = cudnn_was_enabled
+        torch.set_float32_matmul_precision(overall)
+        for library, precision in zip(libraries, by_library, strict=True):
+            library.fp32_precision = precision
 
 
 class _Fp32Linears(TorchFunctionMode):

@@ -35,7 +35,7 @@ from tt_ext.models.quantize import quantize_blocks
 from tt_ext.models.settings import ModelSettings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.weights import Weights
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.utils.execution_mode import ExecutionMode, without_tf32
 from tt_ext.utils.hub import model_folder
 from tt_ext.utils.logging import logger
 
@@ -274,8 +274,7 @@ class HFCausalLM:
     def _probe(self, world: World) -> None:
         label = self.weights.name
         mode = ExecutionMode(precision="fp16" if self.dtype == torch.float16 else "stored")
-        # cuDNN's fp32 convolutions round to TF32, which is coarser than the probe's tolerance.
-        with self.evaluating(), torch.backends.cudnn.flags(enabled=False):
+        with self.evaluating(), without_tf32(), world.watchdog.phase("checking a model"):
             obstacle, self._can_pad, has_own_cache = Probe(self.backbone, self.spec, label, mode, world).run()
         self.spec = replace(self.spec, can_pack=obstacle is None, has_own_cache=has_own_cache)
         if obstacle is not None:

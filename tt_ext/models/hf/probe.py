@@ -1,7 +1,8 @@
 """Compares our ways of running a loaded model with its own eager forward pass on each document alone.
 
-It computes in fp32 whatever the weights' dtype, so that rounding cannot hide a difference. Every rank runs the
-same passes, because FSDP gathers weights in them, and all ranks take the same decisions.
+It computes in fp32 whatever the weights' dtype, so that rounding cannot hide a difference. Where it cannot, as
+for a pre-quantized teacher, it measures how far rounding moves this model's output, and allows for that.
+Every rank runs the same passes, because FSDP gathers weights in them, and all ranks take the same decisions.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tt_ext.attention.packed import PackedAttention
@@ -32,7 +34,11 @@ from tt_ext.models.interface import ModelSpec, scale_and_cap
 from tt_ext.utils.execution_mode import ExecutionMode
 
 _LENGTHS = (14, 23, 17)
-_FP32_TOLERANCE, _HALF_TOLERANCE = 1e-4, 0.06  # of each token's hidden state
+_FP32_TOLERANCE = 1e-4  # of each token's hidden state
+_FP32_ROUNDING = 1e-5  # A matmul in fp32 is off by less than this, and one in TF32 by 3e-4.
+# Coarser rounding throws a few tokens far off, whereas a fault moves many. So the upper quartiles are compared.
+_QUANTILE, _NOISE_FACTOR = 0.75, 3
+_MAX_TOLERANCE = 0.5  # Beyond it nothing could be told, so the model runs as the reference does.
 # Rounding can flip a router's choice between two nearly tied experts. A real fault shows on every draw.
 _DRAWS = 3
 
@@ -52,11 +58,14 @@ class Probe:
         self.run_mode = replace(mode, compile=False)
         self.mode = ExecutionMode(precision="fp32") if backbone.can_upcast else self.run_mode
         self._references: dict[int, Tensor] = {}
+        self._noise: dict[int, float] = {}
+        self._rounding: float | None = None  # the relative error of an operation, unless it is that of fp32
 
     def run(self) -> ProbeResult:
         """Also sets the backbone's own attention, and the scale and soft cap of its head."""
         backbone = self.backbone
         self._check_that_it_runs()
+        self._rounding = self._measure_rounding()
         self._measure_head()
         if not self._passes(self._future_is_hidden):
             raise self._refusal(
@@ -79,7 +88,7 @@ class Probe:
 
     def _check_that_it_runs(self) -> None:
         for mode in dict.fromkeys([self.mode, self.run_mode]):  # Some fused kernels take no fp32.
-            self.mode, failure = mode, None
+            self.mode, self._references, failure = mode, {}, None
             try:
                 if not self._reference(0).isfinite().all():
                     failure = "its hidden states are not finite"
@@ -93,6 +102,21 @@ class Probe:
             f"its forward pass fails on plain token ids ({failure})",
             hint if is_quantized else "Use another model",
         )
+
+    def _measure_rounding(self) -> float | None:
+        if self.mode.precision != "fp32" and self.backbone.dtype != torch.float32:
+            return torch.finfo(self.backbone.dtype).eps / 2
+        # A library's own environment variable can force TF32, whatever torch asks for.
+        x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), device="cpu")
+        on_device = x.to(self.world.device)
+        errors = _errors(
+            F.linear(on_device, on_device.flip(1)).cpu(), F.linear(x.double(), x.double().flip(1))
+        )
+        error = max(self.world.gather(float(errors.mean())))
+        if error < _FP32_ROUNDING:
+            # A quantizer's layers may round their inputs, and so make a large difference of a small one.
+            return None if self.backbone.can_upcast else _FP32_ROUNDING
+        return error
 
     def _measure_head(self) -> None:
         """Gives the model known values as its head's output, and sees what logits it makes of them."""
@@ -123,7 +147,9 @@ class Probe:
         tokens, others = self._documents(draw)[0].tokens, self._documents(draw + _DRAWS)[0].tokens
         kept = len(tokens) // 2
         changed = _all_supervised(np.concatenate([tokens[:kept], others[kept:]]))
-        return self._is_close(self._run([self._alone(changed)]).hidden[:kept], self._reference(draw)[:kept])
+        return self._is_close(
+            self._run([self._alone(changed)]).hidden[:kept], self._reference(draw)[:kept], draw
+        )
 
     def _packing_obstacle(self) -> str | None:
         obstacle = None
@@ -152,13 +178,13 @@ class Probe:
             return bool(self._run_packed(documents)[length - 1 :].isfinite().all())
 
     def _packing_matches(self, draw: int) -> bool:
-        return self._is_close(self._run_packed(self._documents(draw)), self._reference(draw))
+        return self._is_close(self._run_packed(self._documents(draw)), self._reference(draw), draw)
 
     def _own_attention_matches(self, draw: int, implementation: str, padded: bool) -> bool:
         documents, expected = self._documents(draw), self._reference(draw)
         groups = [[0, 1, 2]] if padded else [[0], [1], [2]]
         passes = [padded_pass(documents, group, self.world.device) for group in groups]
-        return self._is_close(self._run(passes, implementation).hidden, expected)
+        return self._is_close(self._run(passes, implementation).hidden, expected, draw)
 
     def _own_cache_matches(self, draw: int) -> bool:
         """Starts three tokens before each document's end, and goes on without the first document."""
@@ -172,7 +198,7 @@ class Probe:
                 decoder.append(torch.tensor([int(row[index]) for row in rows[1:]], device=self.world.device))
             )
         return self._is_close(
-            torch.stack(found, dim=1), torch.stack([hidden[-3:] for hidden in expected[1:]])
+            torch.stack(found, dim=1), torch.stack([hidden[-3:] for hidden in expected[1:]]), draw
         )
 
     def _passes(self, test: Callable[[int], bool]) -> bool:
@@ -203,6 +229,19 @@ class Probe:
             self._references[draw] = self._run([self._alone(doc) for doc in self._documents(draw)]).hidden
         return self._references[draw]
 
+    def _rounding_noise(self, draw: int, rounding: float) -> float:
+        """How far the output moves if the embeddings are off by one rounding, which changes all later ones."""
+
+        def nudge(_module: torch.nn.Module, _args: object, output: Tensor) -> Tensor:
+            signs = np.random.RandomState(draw).choice([-1.0, 1.0], output.shape)
+            return (output * torch.from_numpy(1 + rounding * signs).to(output.device)).to(output.dtype)
+
+        if draw not in self._noise:
+            with self.backbone.model.get_input_embeddings().register_forward_hook(nudge):
+                nudged = self._run([self._alone(doc) for doc in self._documents(draw)]).hidden
+            self._noise[draw] = float(_errors(nudged, self._reference(draw)).quantile(_QUANTILE))
+        return self._noise[draw]
+
     def _alone(self, doc: Document) -> Pass:
         return padded_pass([doc], [0], self.world.device)
 
@@ -219,15 +258,23 @@ class Probe:
         finally:
             backbone.own_attention = chosen
 
-    def _is_close(self, found: Tensor, expected: Tensor) -> bool:
-        is_fp32 = self.mode.precision == "fp32" or self.backbone.dtype == torch.float32
-        tolerance = _FP32_TOLERANCE if is_fp32 else _HALF_TOLERANCE
-        found, expected = found.float(), expected.float()
-        return bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
+    def _is_close(self, found: Tensor, expected: Tensor, draw: int) -> bool:
+        errors = _errors(found, expected)
+        if self._rounding is None:
+            return bool((errors <= _FP32_TOLERANCE).all())
+        noise = self._rounding_noise(draw, self._rounding)
+        tolerance = np.clip(_NOISE_FACTOR * noise, _FP32_TOLERANCE, _MAX_TOLERANCE)
+        return bool(errors.isfinite().all() and errors.quantile(_QUANTILE) <= tolerance)
 
     def _refusal(self, reason: str, hint: str = "Use another model") -> UserError:
         name = type(self.backbone.model).__name__
         return UserError(f"{self.label} ({name}) cannot be used, because {reason}. {hint}.")
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """Of each token's hidden state, relative to its norm."""
+    found, expected = found.float(), expected.float()
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
 
 
 def _all_supervised(tokens: np.ndarray) -> Document:
