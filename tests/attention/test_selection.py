@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from tt_ext.attention import flex, kernel_options, probe, selection, varlen
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.sdpa import sdpa
+from tt_ext.attention.scores import explicit_attention
 from tt_ext.attention.selection import choose
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
@@ -42,10 +43,11 @@ class FakeGpu:
         self.milliseconds = {"FlexAttention": 1.0, "VarlenAttention": 1.0, "PackedAttention": 2.0}
 
     def flex(self, autotune):
-        def kernel(q, k, v, tables, options, _scores):
+        def kernel(q, k, v, tables, options, scores):
             positions = torch.arange(q.shape[2])
             visible = flex.block_mask(tables, q.shape[2]).mask_mod(0, 0, positions[:, None], positions)
-            return self._finish(sdpa(q, k, v, 0.0, visible), options | {"autotune": autotune})
+            out = explicit_attention(q, k, v, visible, 0.0, scores)
+            return self._finish(out, options | {"autotune": autotune})
 
         return kernel
 
@@ -120,20 +122,65 @@ def test_the_last_candidate_is_sdpa(gpu):
     )
 
 
+def test_running_out_of_memory_is_not_blamed_on_a_back_end(gpu):
+    gpu.error, gpu.fails = torch.OutOfMemoryError("CUDA out of memory."), lambda _: "forward"
+    with pytest.raises(torch.OutOfMemoryError):
+        chosen()
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_an_unknown_compile_error_leads_to_the_next_candidate_for_this_run_only(gpu, direction):
+    gpu.error = InductorError(KeyError("a new bug"), None)
+    gpu.fails = lambda options: is_large(options) and direction
+    choice = chosen()
+    assert choice.candidate.name == "flex with tiles of 16"
+    assert "a new bug" in choice.reason
+    gpu.fails = lambda _: direction
+    assert chosen().candidate.kind == "sdpa"
+    with pytest.raises(UserError, match=r"a new bug.*Set it to auto"):
+        chosen(backend="flex")
+    gpu.fails = lambda _: None
+    assert chosen().candidate.options == kernel_options((8, 6), 192, torch.bfloat16)
+
+
+def test_a_back_end_that_fails_only_on_the_long_documents_of_the_timing_is_passed_over(gpu, monkeypatch):
+    def seconds(backend, *_):
+        return 1.0 if backend is PackedAttention else {}["a new bug"]
+
+    monkeypatch.setattr(selection, "seconds_per_pass", seconds)
+    assert chosen().candidate.kind == "sdpa"
+
+
+def test_an_error_that_ruins_the_device_names_a_way_out(gpu, monkeypatch):
+    gpu.error, gpu.fails = RuntimeError("an illegal memory access"), lambda _: "forward"
+    monkeypatch.setattr(torch.cpu, "synchronize", mock.Mock(side_effect=RuntimeError("CUDA error")))
+    with pytest.raises(RuntimeError, match=r"(?s)illegal memory.*attention\.backend=sdpa"):
+        chosen()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA out of memory."), InductorError(KeyError("x"), None)]
+    "mistake",
+    [
+        lambda window, scores: (None, scores),
+        lambda window, scores: (window and window + 1, scores),
+        lambda window, scores: (window or 200, scores),
+        lambda window, scores: (window, scores._replace(soft_cap=None)),
+    ],
+    ids=["no window", "a window too long by one", "a window in every layer", "no soft cap"],
 )
-def test_an_unrelated_error_goes_through(gpu, error):
-    gpu.error, gpu.fails = error, lambda _: "forward"
-    with pytest.raises(type(error)):
-        chosen()
+def test_the_probe_reaches_the_window_and_soft_cap_of_gemma2(mistake, dtype):
+    class Mistaken(PackedAttention):
+        def attend(self, q, k, v, dropout, window, scores):
+            return super().attend(q, k, v, dropout, *mistake(window, scores))
+
+    spec = AttentionSpec(8, 4, 32, dtype, backward=True, window=4096, soft_cap=50.0)
+    assert probe.probe(PackedAttention, spec, torch.device("cpu")) is None
+    assert "a wrong result" in probe.probe(Mistaken, spec, torch.device("cpu"))
 
 
-def test_an_unknown_compile_error_names_a_way_out_that_works(gpu):
-    gpu.error, gpu.fails = InductorError(KeyError("x"), None), lambda _: "forward"
-    with pytest.raises(InductorError, match=r"attention\.backend=sdpa"):
-        chosen()
-    assert chosen(backend="sdpa").candidate.kind == "sdpa"
+def test_flex_passes_with_a_window_and_a_soft_cap(gpu):
+    assert chosen(dataclasses.replace(SPEC, window=4096, soft_cap=50.0)).candidate.kind == "flex"
 
 
 def test_the_choice_is_cached_by_device_and_shape(gpu):

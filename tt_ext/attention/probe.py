@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,9 +16,12 @@ from tt_ext.attention.scores import ScoreOptions
 from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.compat.pytorch import allow_recompiles, kernel_limit_errors
 from tt_ext.errors import first_line
+from tt_ext.utils.execution_mode import without_tf32
 
 # These span several 128-token blocks, end inside them, and include a document of one token.
 _LENGTHS = (129, 1, 300, 37)
+# A model's own window and soft cap, such as 4,096 and 50, change nothing in short documents with random scores.
+_MAX_WINDOW, _MAX_SOFT_CAP = 21, 1.5
 # A micro-batch of chats: many short documents, and a few long ones.
 _TIMED_LENGTHS = (2900, 1700, *[900] * 4, *[450] * 12, *[170] * 16)
 _TIMED_PASSES = 5
@@ -33,9 +37,21 @@ _KERNEL_LIMIT_MESSAGE = re.compile(
 def probe(
     backend: AttentionFactory, spec: AttentionSpec, device: torch.device, compiled: bool = False
 ) -> str | None:
-    """Returns why the back end cannot be used, or None if it can. Unrelated errors, such as OOM, propagate."""
+    """Returns why the back end cannot be used, or None if it can. Unrecognised errors propagate."""
+    soft_cap = spec.soft_cap and min(spec.soft_cap, _MAX_SOFT_CAP)
+    # Most models with a sliding window also have layers without it.
+    for window in (None,) if spec.window is None else (min(spec.window, _MAX_WINDOW), None):
+        if failure := _compare(backend, replace(spec, window=window, soft_cap=soft_cap), device, compiled):
+            return failure
+    return None
+
+
+def _compare(
+    backend: AttentionFactory, spec: AttentionSpec, device: torch.device, compiled: bool
+) -> str | None:
     tensors = _random_tensors(sum(_LENGTHS), spec, device)
-    expected = list(_forward_then_backward(PackedAttention(_LENGTHS), [x.float() for x in tensors], spec))
+    with without_tf32():
+        expected = list(_forward_then_backward(PackedAttention(_LENGTHS), [x.float() for x in tensors], spec))
     found = _forward_then_backward(backend(_LENGTHS), tensors, spec, compiled)
     for direction, references in zip(("forward", "backward"), expected, strict=False):
         try:

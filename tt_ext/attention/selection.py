@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,7 +15,7 @@ from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files
 from tt_ext.utils.device import gpu_info, versions
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _MIN_GAIN = 0.05  # A later candidate must be this much faster, so that noise does not decide.
 
 
@@ -30,7 +30,9 @@ class Choice:
 
 class NoUsableBackend(UserError):
     def __init__(self, backend: str, failures: str) -> None:
-        super().__init__(f"attention.backend is {backend}, but {failures}. Set it to auto.")
+        # Without a compile, SDPA is the probe's reference, so `auto` cannot fail.
+        hint = "Set compile=False" if backend == "auto" else "Set it to auto"
+        super().__init__(f"attention.backend is {backend}, but {failures}. {hint}.")
         self.backend, self.failures = backend, failures
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
@@ -78,6 +80,7 @@ class _Search:
     settings: AttentionConfig
     compiled: bool
     by_timing: bool
+    unrecognised: list[str] = field(default_factory=list)  # the errors that were no known limit of a kernel
 
     def best_of(self, backends: list[BackendCandidate]) -> Choice:
         machine = gpu_info(self.device), versions(self.device)
@@ -86,16 +89,21 @@ class _Search:
         if cached := _load_choice(file, backends):
             return cached
         passed, failures = self._probe_all(backends)
+        times = self._time_all(passed, failures) if len(passed) > 1 else []
+        passed = [one for one, _ in times] if len(passed) > 1 else passed
         if not passed:
             raise NoUsableBackend(self.settings.backend, "; ".join(failures))
         gpu = machine[0]
         where = f"on {gpu.name if gpu else 'the CPU'} at head dim {self.spec.head_dim}"
         best, reason = passed[0], f"it passed the probe {where}"
         if len(passed) > 1:
-            best, times = self._fastest(passed)
-            reason = f"no back end was clearly faster {where} ({times})"
+            least = min(seconds for _, seconds in times)
+            best = next(one for one, seconds in times if seconds * (1 - _MIN_GAIN) <= least)
+            listed = ", ".join(f"{one.kind} {1000 * seconds:.2f} ms" for one, seconds in times)
+            reason = f"no back end was clearly faster {where} ({listed})"
         choice = Choice(best, "; ".join([*failures, reason]))
-        _save_choice(file, choice)
+        if not self.unrecognised:  # Their cause may pass, as a full disk does, so the next run tries again.
+            _save_choice(file, choice)
         return choice
 
     def _probe_all(self, backends: list[BackendCandidate]) -> tuple[list[BackendCandidate], list[str]]:
@@ -106,7 +114,7 @@ class _Search:
             # The flex candidates differ only in their tiles, and each takes a compile: one that works is enough.
             if passed and candidate.kind.startswith("flex"):
                 continue
-            if failure := self._failure(candidate, is_optional=bool(passed)):
+            if failure := self._failure(candidate):
                 failures.append(f"{candidate.name} failed ({failure})")
                 continue
             passed.append(candidate)
@@ -114,7 +122,7 @@ class _Search:
                 break
         return passed, failures
 
-    def _failure(self, candidate: BackendCandidate, is_optional: bool) -> str | None:
+    def _failure(self, candidate: BackendCandidate) -> str | None:
         if reason := candidate.unsupported_reason(self.spec, gpu_info(self.device)):
             return reason
         if candidate == SDPA and not self.compiled:  # It is the probe's reference.
@@ -122,25 +130,36 @@ class _Search:
         try:
             return probe(candidate.backend(self.spec.dtype), self.spec, self.device, self.compiled)
         except Exception as error:
-            # Another back end works already, so one that was only tried for its speed must not stop the run.
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            if is_optional:
-                return first_line(error)
+            return self._survived(error, candidate)
+
+    def _time_all(
+        self, passed: list[BackendCandidate], failures: list[str]
+    ) -> list[tuple[BackendCandidate, float]]:
+        """Longer documents may need another kernel. A candidate that fails on them joins `failures`."""
+        spec, times = self.spec, []
+        for one in passed:
+            try:
+                times.append(
+                    (one, seconds_per_pass(one.backend(spec.dtype), spec, self.device, self.compiled))
+                )
+            except Exception as error:
+                failures.append(f"{one.name} failed ({self._survived(error, one)})")
+        return times
+
+    def _survived(self, error: Exception, candidate: BackendCandidate) -> str:
+        """The error in one line. It is raised again if it leaves the device unfit for the next candidate."""
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
+        try:
+            torch.get_device_module(self.device).synchronize(self.device)
+        except RuntimeError:  # After an illegal memory access, every CUDA call of this process fails.
             if candidate != SDPA:
                 error.add_note(
                     f"This came from the probe of {candidate.name}. attention.backend=sdpa avoids it."
                 )
-            raise
-
-    def _fastest(self, passed: list[BackendCandidate]) -> tuple[BackendCandidate, str]:
-        spec = self.spec
-        times = [
-            seconds_per_pass(one.backend(spec.dtype), spec, self.device, self.compiled) for one in passed
-        ]
-        timed = list(zip(passed, times, strict=True))
-        best = next(one for one, seconds in timed if seconds * (1 - _MIN_GAIN) <= min(times))
-        return best, ", ".join(f"{one.kind} {1000 * seconds:.2f} ms" for one, seconds in timed)
+            raise error from None
+        self.unrecognised.append(first_line(error))
+        return self.unrecognised[-1]
 
 
 def _load_choice(file: Path, backends: list[BackendCandidate]) -> Choice | None:
