@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 
 from tools.tiny_checkpoints import tiny_config, write_tiny
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
+from tt_ext.models.hf.architecture import auto_class
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.step import TrainingStep, count_tokens
 
@@ -81,12 +81,14 @@ def _documents() -> list[Document]:
 
 def _load(folder: Path) -> Any:
     # Only the eager back end implements every family's soft cap and attention sinks.
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    model, info = auto_class(model_type).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     if info["missing_keys"]:
         raise MismatchError(f"transformers finds no {min(info['missing_keys'])} in {folder.name}/.")
-    return model
+    # Neither Qwen's Omni models nor BLIP-2 can be called on text alone, but one part of each can.
+    return getattr(model, "thinker", model.language_model if "blip" in model_type else model)
 
 
 def _logits(model: Any, tokens: np.ndarray) -> torch.Tensor:

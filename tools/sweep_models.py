@@ -1,4 +1,4 @@
-"""Checks every causal LM type that transformers has, and writes the table in docs/models.md.
+"""Checks every causal or multimodal LM type that transformers has, and writes the table in docs/models.md.
 
 It fails if any type gives wrong numbers or crashes. With types named, it leaves the table as it is.
 """
@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 import transformers
 import xxhash
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tools.model_check import Result, check_model_type
+from tt_ext.models.hf.architecture import auto_class
 
 _ROOT = Path(__file__).parent.parent
 _PAGE = _ROOT / "docs" / "models.md"
@@ -47,10 +47,10 @@ def main() -> None:
         "--folder", type=Path, default=_ROOT / "outputs" / "sweep", help="for checkpoints, logs and results"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.types) - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
-        parser.error(f"transformers has no causal LM of type {', '.join(sorted(unknown))}")
+    if unknown := [name for name in arguments.types if auto_class(name) is None]:
+        parser.error(f"transformers has no causal or multimodal LM of type {', '.join(unknown)}")
     folder = arguments.folder.resolve()
-    types = arguments.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    types = arguments.types or sorted(filter(_is_decoder_only, transformers.CONFIG_MAPPING.keys()))
 
     torch.set_num_threads(1)
     # Lazy imports would otherwise be repeated in each child. gc.freeze keeps the children from copying memory.
@@ -71,6 +71,15 @@ def main() -> None:
         _PAGE.write_text(re.sub(markers, lambda _: f"\n{_tables(results)}\n", _PAGE.read_text()))
     if failed := [name for name, result in results.items() if result.outcome in _FAILURES]:
         sys.exit(f"Wrong or crashed: {' '.join(failed)}. Their logs and results are in {folder}.")
+
+
+def _is_decoder_only(model_type: str) -> bool:
+    if (auto := auto_class(model_type)) is None or auto is transformers.AutoModelForCausalLM:
+        return auto is not None
+    # The types with this ending join any encoder to any decoder, and so have no default config.
+    if model_type.endswith("encoder-decoder"):
+        return False
+    return not transformers.CONFIG_MAPPING[model_type]().is_encoder_decoder
 
 
 def _check_in_child(model_type: str, folder: Path) -> Result:

@@ -11,6 +11,7 @@ import transformers
 
 from tools.tiny_exceptions import EXCEPTIONS
 from tt_ext.commands.drill.toys import TOKENS, toy_tokenizer
+from tt_ext.models.hf.architecture import auto_class
 
 LAYERS = 4
 MAX_PARAMETERS = 20_000_000  # A type that stays larger has a size that the rule below does not know.
@@ -21,10 +22,11 @@ _NAMES_BY_VALUE = (
     (32, "hidden_size d_model n_embd emb_dim embedding_size"),
     (
         32,
-        "embedding_dim word_embed_proj_dim out_hidden_size",
+        "embedding_dim word_embed_proj_dim out_hidden_size text_hidden_size audio_hidden_size codebook_dim",
     ),
     (48, "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff dim_ff d_inner"),
     (48, "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size"),
+    (32, "projection_dim projector_hidden_size image_token_embed_dim"),
     (32, "input_embedding_size output_embedding_size lru_width"),
     (48, "mlp_only_intermediate_size feed_forward_size"),
     (LAYERS, "num_hidden_layers num_layers n_layer n_layers decoder_layers num_decoder_layers"),
@@ -73,6 +75,7 @@ _NON_TRIVIAL = {
     "query_pre_attn_scalar": 5,
     "is_decoder": True,  # BERT and its like attend in both directions without it.
 }
+_TEXT_PARTS = {"text_config", "thinker_config"}
 _TOY_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
@@ -106,7 +109,7 @@ def _new_model(config: Any) -> Any:
     is_multimodal = getattr(config, "vision_config", None) is not None
     if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText.from_config(config)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return auto_class(config.model_type).from_config(config)
 
 
 def _shrunk_fields(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -118,7 +121,7 @@ def _shrunk_fields(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and isinstance(
             part := getattr(default, name), transformers.PreTrainedConfig
         ):
-            fields[name] = type(part)(**_shrunk_fields(part, overrides if name == "text_config" else {}))
+            fields[name] = type(part)(**_shrunk_fields(part, overrides if name in _TEXT_PARTS else {}))
         elif name in _NON_TRIVIAL:
             fields[name] = _NON_TRIVIAL[name]
         elif name in _SIZES and type(value) is int and value > 0:
@@ -136,7 +139,7 @@ def _shrunk_fields(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     fields |= _per_layer_lists(values, default)
     for name, value in EXCEPTIONS.get(default.model_type, {}).items():
         fields[name] = copy.deepcopy(value)  # Configs change their arguments in place.
-    return fields if "text_config" in fields else fields | overrides
+    return fields if fields.keys() & _TEXT_PARTS else fields | overrides
 
 
 def _per_layer_lists(values: dict[str, Any], default: Any) -> dict[str, list[Any]]:

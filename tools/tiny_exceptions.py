@@ -22,6 +22,19 @@ _QWEN4_INDEXER = {
     "indexer_compress_ratio": 4,
 }
 
+
+def _mrope(*sections: int, **others: Any) -> dict[str, Any]:
+    """The default sections are for a head of 128."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    return {"rope_parameters": rope | others}
+
+
+_MROPE_TYPES = (
+    "cosmos3_edge_text glm4v_text glm_ocr_text hy_v4_vl_text paddleocr_vl_text qwen2_5_omni_text "
+    "qwen2_5_vl_text qwen2_vl_text qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text"
+)
+_SPARSE_AFTER_FIRST = ["dense", "sparse", "sparse", "sparse"]
+
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     # The default config lacks a value that the model needs.
     "cohere_compass_text": {
@@ -40,6 +53,12 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _QWEN4_INDEXER,
+    "chameleon": {"vocabulary_map": {"<image>": 399}},
+    "deepseek_ocr2_text": {"num_experts_per_tok": 2, "mlp_layer_types": _SPARSE_AFTER_FIRST},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "hunyuan_vl_text": {"head_dim": 8, **_mrope(1, 1, 1, 1)},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 16},
+    "step3p5": {"sliding_window": 12},
     "xmod": {"default_language": "en_XX"},
     # The default config lacks a part that published checkpoints have.
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -50,6 +69,11 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     # Sizes that must agree with each other.
+    **{name: _mrope(1, 1, 2) for name in _MROPE_TYPES.split()},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 16], **_mrope(1, 1, 2)},
+    "glm4v_moe_text": _mrope(1, 1, 2, partial_rotary_factor=1.0),
+    "molmo2_adapter": {"vision_feature_layer": [3, 1]},
+    "molmo3_adapter": {"vision_feature_layer": [3, 1]},
     "dots3_note_audio_encoder": {
         "adapter_input_size": 32,
         "adapter_out_dim": 32,
@@ -83,5 +107,11 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": _BLT_PART,
     "blt_local_encoder": _BLT_PART,
+    "granite_speech_encoder": {"hidden_dim": 32, "dim_head": 8},
+    "granite_speech_plus_encoder": {"hidden_dim": 32, "dim_head": 8},
+    "janus_vqgan": {"num_embeddings": 16, "base_channels": 32, "latent_channels": 32},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen2_vl_vision": {"embed_dim": 32},
+    "qwen3_omni_moe": {"enable_audio_output": False},
     "roc_bert": {"shape_vocab_size": 16, "pronunciation_vocab_size": 16},
 }

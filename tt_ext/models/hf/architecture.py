@@ -1,18 +1,31 @@
 """From config.json to transformers' model on the meta device, and what can be read off that model."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedModel,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.errors import UserError
 from tt_ext.utils.files import read_json
 
+# The first that knows a model type builds it. transformers lists some audio models as sequence-to-sequence only.
+_AUTO_CLASSES = (
+    (AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    (AutoModelForMultimodalLM, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES),
+    (AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+)
 # Past the length in one of these fields, a model attends in another way, which a short probe cannot see.
 _LENGTH_LIMITS = ("attention_chunk_size", "index_topk", "keep_window_size")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -38,7 +51,7 @@ def read_config(folder: Path, label: str) -> Any:
     """Only classes that transformers itself ships are used, so code in the checkpoint never runs."""
     fields = read_json(folder / "config.json")
     model_type = fields.get("model_type") if isinstance(fields, dict) else None
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not isinstance(model_type, str) or auto_class(model_type) is None:
         needs_code = isinstance(fields, dict) and "auto_map" in fields
         code = " It needs the code in its own folder, which tt_ext never runs." if needs_code else ""
         raise UserError(
@@ -51,18 +64,30 @@ def read_config(folder: Path, label: str) -> Any:
             "Use a causal language model's checkpoint."
         )
     try:
-        return CONFIG_MAPPING[model_type].from_json_file(folder / "config.json")
+        config = CONFIG_MAPPING[model_type].from_json_file(folder / "config.json")
     except Exception as error:  # Its validators raise types of their own.
         raise UserError(
             f"{label}: transformers refuses its config.json: {in_one_line(error)}. Restore the file."
         ) from error
+    if config.is_encoder_decoder and auto_class(model_type) is not AutoModelForCausalLM:
+        raise UserError(
+            f"{label}: config.json has model_type = {model_type!r}, an encoder-decoder model, for which "
+            "transformers has no causal language model. Use a decoder-only model's checkpoint."
+        )
+    # In Qwen's Omni models the thinker writes the text, and the other parts turn that into speech.
+    return getattr(config, "thinker_config", None) or config
+
+
+def auto_class(model_type: str) -> Any:
+    """The class that builds or loads this type, or None. A multimodal one runs as a causal LM on text alone."""
+    return next((auto for auto, names in _AUTO_CLASSES if model_type in names), None)
 
 
 def build_on_meta(config: Any, dtype: torch.dtype, label: str) -> Any:
     """Buffers that checkpoints do not store, such as RoPE frequencies, get their values on the CPU."""
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_class(config.model_type).from_config(
                 config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
             )
         # from_pretrained does the same. The parameters are on the meta device, so initialising them is free.
@@ -72,7 +97,8 @@ def build_on_meta(config: Any, dtype: torch.dtype, label: str) -> Any:
             model.initialize_weights()
     except Exception as error:
         raise UserError(
-            f"{label}: transformers cannot build this model: {in_one_line(error)}. Check its config.json."
+            f"{label}: transformers cannot build this model: {in_one_line(error)}. "
+            + ("Install that library." if isinstance(error, ImportError) else "Check its config.json.")
         ) from error
     if not isinstance(model.get_output_embeddings(), nn.Linear):
         raise UserError(
@@ -117,6 +143,10 @@ def drop_other_modalities(model: Any) -> None:
     text_config, embeddings = text_config_of(model), model.get_input_embeddings()
     if text_config is model.config:
         return
+    # BLIP-2 and its like cannot be called without an image, but hold a whole causal LM.
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    if pixels is not None and pixels.default is pixels.empty and hasattr(model, "language_model"):
+        model.forward = model.language_model.forward
     for name, module in list(model.named_modules()):
         is_tower = isinstance(module, PreTrainedModel) and module.config is not text_config
         if is_tower and embeddings not in module.modules() and module in model.modules():
