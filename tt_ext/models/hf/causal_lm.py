@@ -32,6 +32,7 @@ from tt_ext.models.hf.probe import Probe
 from tt_ext.models.interface import Decoder, Head, LoadOptions, ModelSpec
 from tt_ext.models.lora import add_lora, is_adapter, lora_modules
 from tt_ext.models.quantize import quantize_blocks
+from tt_ext.models.rounding import dither_master_weights
 from tt_ext.models.settings import ModelSettings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.weights import Weights
@@ -138,6 +139,7 @@ class HFCausalLM:
             )
             self._sharded_over = world if self._sharding is not None else None
         self._probe(world)
+        dither_master_weights(self)
 
     def prepare(self, options: LoadOptions) -> None:
         if self._quantization:
@@ -167,6 +169,7 @@ class HFCausalLM:
 
     def reset(self, seed: int) -> None:
         self._loader.reset(self.trainable(), seed)
+        dither_master_weights(self)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
         parallelize.set_gradient_sync(
