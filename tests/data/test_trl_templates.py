@@ -169,6 +169,11 @@ def check(name, tokenizer, stops, messages):
     turns = list(trained_turns(tokenizer, encoded))
     assert len(turns) == len(indices)
 
+    # On-policy steps and evaluation start from these, whatever the answer was.
+    for doc, answers in zip(encoded.documents, encoded.answers, strict=True):
+        prompts = renderings(name, messages[: answers[-1]], tools, add_generation_prompt=True)
+        assert without_date(tokenizer.decode(doc.prompt.tolist())) in map(without_date, prompts)
+
     missing = set()
     for index, (context, completion) in zip(indices, turns, strict=True):
         message = messages[index]

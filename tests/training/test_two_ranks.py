@@ -36,6 +36,7 @@ ROWS = demo_chats(7)
 SGD = (*PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "dataset.packed=False")
 SAMPLING = "on_policy={fraction: 0.5, max_new_tokens: 40, batch_size: 2}"
+COPYING = (*SGD, "on_policy={fraction: 1, max_new_tokens: 6}", "dataset.packed=False", "max_steps=1")
 ANSWERING = ("generate.samples=2", "generate.keep_unfinished=True", "frozen_weights=shard")
 LIKE_ONE_RANK = {
     "lora": (*SGD, "gradient_accumulation_steps=2", "val_data=0.2", "clip_grad_norm=0.05"),
@@ -111,12 +112,14 @@ class Launch:
 def ran(toys, tmp_path_factory):
     root = tmp_path_factory.mktemp("two_ranks")
     seven, one = (f"data={write_lines(root / f'{n}.jsonl', ROWS[:n])}" for n in (7, 1))
+    copies = [ROWS[0] | {"teacher_prompt": f"Give {n % 3} reasons."} for n in range(8)]
     untied = write_toy(root / "untied", "qwen3", vocab_size=401)
     Runner(toys, root)(*SGD, "batch_size=2", into="from_one_rank")
     cache = f"teacher_cache={root / 'cache'}"
     runs = {name: ("distill", *settings) for name, settings in LIKE_ONE_RANK.items()} | {
         "oracle": ("distill", *ONE_STEP, seven, "batch_size=2", "gradient_accumulation_steps=2"),
         "idle_rank": ("distill", *ONE_STEP, one),
+        "copies": ("distill", *COPYING, f"data={write_lines(root / 'copies.jsonl', copies)}", "batch_size=4"),
         "idle_sampler": ("distill", one, SAMPLING, "on_policy.fraction=1"),
         "untied": ("distill", *ONE_STEP, seven, "batch_size=4", f"student={untied}"),
         "fp16": ("distill", *ONE_STEP, seven, "batch_size=4", "dtype=fp16"),
@@ -266,6 +269,10 @@ def test_a_quantized_stock_student_with_dora_shards_in_bf16(ran, toys, tmp_path)
 
 def test_a_rank_with_no_prompt_does_not_hang_the_sampler(ran):
     assert ran.idle_sampler.column("completions") == [1, 1]
+
+
+def test_copies_of_a_prompt_get_the_samples_of_one_rank(ran, run):
+    assert_same_weights(ran.copies, run(*COPYING, f"data={ran.root / 'copies.jsonl'}", "batch_size=8"), 1e-6)
 
 
 def test_ranks_may_choose_unlike_attention(ran):
