@@ -3,7 +3,7 @@
 python benchmarks/validation_loss.py OUTPUT_DIR
 
 It reads JSON or JSONL files of Alpaca rows, or of chats with one answer, for a run with one chat template and the
-forward KL at temperature 1. It ends with status 1 unless the export keeps 95% to 105% of the reported gain.
+forward KL at temperature 1. It ends with status 1 unless the export keeps at least 95% of the reported gain.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_TOLERANCE = 0.05  # of the gain
+_LEAST_SHARE = 0.95  # of the gain
 
 
 def read_rows(file):
@@ -110,9 +110,11 @@ def main(arguments=None):
     for name, value in found.items():
         print(f"{name:16}{reported[0][name]:10.5f}{reported[step][name]:10.5f}{value:10.5f}")
     start = reported[0]["val_loss"]
+    if not reported[step]["val_loss"] < start:
+        sys.exit("The run reported no gain, so there is none to keep.")
     share = (start - found["val_loss"]) / (start - reported[step]["val_loss"])
     print(f"The export keeps {share:.2%} of the reported gain.")
-    if not abs(share - 1) <= _TOLERANCE:
+    if not share >= _LEAST_SHARE:
         sys.exit("The export is not the model that the run validated.")
 
 

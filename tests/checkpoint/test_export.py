@@ -42,6 +42,22 @@ def test_a_base_student_gets_the_template_and_the_end_token_that_it_learned(run,
         assert (tokenizer.chat_template, tokenizer.eos_token) == (CHAT_TEMPLATE, "<|im_end|>")
     assert oracle.load(folder / "final").generation_config.eos_token_id == [2, 0]
 
+    # The model cards' examples stop at that token.
+    def say_the_end_token(_head, _inputs, logits):
+        passes.append(logits)
+        logits[..., 2] = 99
+
+    def pipeline(*args, **kwargs):
+        generator = transformers.pipeline(*args, **kwargs)
+        generator.model.get_output_embeddings().register_forward_hook(say_the_end_token)
+        return generator
+
+    for name in ("final", "adapter"):
+        passes, card = [], (folder / name / "README.md").read_text()
+        example = card.partition("import pipeline\n")[2].partition("```")[0]
+        exec(example.replace("PATH_OR_HUB_ID", str(folder / name)), {"pipeline": pipeline})
+        assert len(passes) == 1
+
 
 def test_the_source_files_change_only_where_they_must(run, toys, tmp_path):
     """The source is as transformers 4 wrote it, which must still be able to read the export."""

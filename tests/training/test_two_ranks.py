@@ -19,12 +19,14 @@ from support.runs import (
     Toys,
     assert_same_weights,
     demo_chats,
+    edit_weights,
     inject,
     weights_in,
     write_lines,
 )
 from support.stock import stock_config
 
+from tt_ext.cli import main
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.commands.generate.command import generate
@@ -62,6 +64,10 @@ MASTER_WEIGHTS = {
     "bf16_lora": (*IN_BF16, "model.train_tokens=[2]"),
     "bf16_qlora": (*IN_BF16, "model.quantize=int8", "model.train_tokens=[2]"),
     "bf16_all": (*IN_BF16, ALL_WEIGHTS, "enable_activation_checkpointing=True", "fsdp_cpu_offload=True"),
+}
+FROM_BF16 = {
+    "rounded_dora": ("model.use_dora=True", "model.train_tokens=[2]"),
+    "rounded_all": (*IN_BF16, ALL_WEIGHTS),
 }
 QUANTIZED_IN_HALF = {
     f"{scheme}_{dtype}": (f"teacher_model.quantize={scheme}", f"dtype={dtype}", "max_steps=1")
@@ -133,6 +139,10 @@ def ran(toys, tmp_path_factory):
     runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
     for name, settings in MASTER_WEIGHTS.items():
         runs[name] = ("cudas_copy", *settings, f"student={untied}", "gradient_accumulation_steps=2")
+    half = shutil.copytree(untied, root / "half")
+    edit_weights(half, lambda weights: weights.update({name: x.bfloat16() for name, x in weights.items()}))
+    for name, settings in FROM_BF16.items():
+        runs[name] = ("distill", *settings, f"student={half}")
     three = f"data={write_lines(root / '3.jsonl', hf_oracle.ROWS)}"
     for family in HF_FAMILIES:
         models = [
@@ -203,6 +213,14 @@ def test_transformers_modules_train_as_on_one_rank(ran, run, family):
     together = getattr(ran, f"more_{family}")
     assert together.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
     assert_same_weights(alone, together, 1e-4)
+
+
+def test_rounding_does_not_depend_on_the_number_of_ranks(ran, run):
+    main(["export", str(ran.rounded_dora.folder), "--to", str(run.root / "model")])
+    together = ran.rounded_dora.folder / "final/model.safetensors"
+    assert (run.root / "model/model.safetensors").read_bytes() == together.read_bytes()
+    alone = run(*FROM_BF16["rounded_all"], f"student={ran.root / 'half'}", "gradient_accumulation_steps=2")
+    assert_same_weights(alone, ran.rounded_all, 1e-5)  # Other offsets would differ by about 1e-3.
 
 
 def test_fp16_keeps_master_weights(ran, toys):

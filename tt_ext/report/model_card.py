@@ -20,14 +20,14 @@ _USAGE = """\
 ```python
 from transformers import pipeline
 
-generator = pipeline("text-generation", model="PATH_OR_HUB_ID")
-print(generator({prompt}, max_new_tokens=128)[0]["generated_text"])
+generator = pipeline("text-generation", model="PATH_OR_HUB_ID", tokenizer="PATH_OR_HUB_ID")
+print(generator({prompt}, max_new_tokens=128{options})[0]["generated_text"])
 ```"""
 _CHAT_PROMPT = '[{"role": "user", "content": "Why is the sky blue?"}]'
 _TEXT_PROMPT = '"The sky is blue because"'
 _ADAPTER_ADVICE = (
-    "Load it unmerged, or merge it in fp32. Merging into bf16 weights rounds a small update away, which the "
-    "merged model that tt_ext exports does not."
+    "Load it unmerged, or merge it in fp32: merging into bf16 weights rounds a small update away. "
+    "For a server, use the merged model that `tt-ext export` writes."
 )
 
 
@@ -65,11 +65,13 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         "Seed": str(record["seed"]),
         "Validation loss": _validation(validations, step),
     }
+    # An adapter gets its base model's tokenizer and generation config, unless the example names its own.
+    options = ", eos_token_id=generator.tokenizer.eos_token_id" if is_adapter else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_name(student)}, {origin}",
         f"{'A PEFT adapter' if is_adapter else 'A model'} trained with tt_ext.",
-        _USAGE.format(prompt=_CHAT_PROMPT if record["data"]["chats"] else _TEXT_PROMPT),
+        _USAGE.format(prompt=_CHAT_PROMPT if record["data"]["chats"] else _TEXT_PROMPT, options=options),
         _ADAPTER_ADVICE if is_adapter else _serving(folder),
         "## Training",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
