@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 
 from tools.tiny_checkpoints import tiny_config, write_tiny
 from tt_ext.config.loading import load_config
@@ -79,16 +80,16 @@ def _documents() -> list[Document]:
     return [document(ids, np.arange(len(ids)) > 0) for ids in tokens]
 
 
-def _load(folder: Path) -> Any:
+def load_for_text(folder: Path) -> Any:
     # Only the eager back end implements every family's soft cap and attention sinks.
-    model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    model, info = auto_class(model_type).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config = getattr(config, "thinker_config", config)  # Qwen's Omni models have no forward pass as a whole.
+    model, info = auto_class(config.model_type).from_pretrained(
+        folder, config=config, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     if info["missing_keys"]:
         raise MismatchError(f"transformers finds no {min(info['missing_keys'])} in {folder.name}/.")
-    # Neither Qwen's Omni models nor BLIP-2 can be called on text alone, but one part of each can.
-    return getattr(model, "thinker", model.language_model if "blip" in model_type else model)
+    return model.language_model if "blip" in config.model_type else model  # BLIP-2 as a whole needs an image.
 
 
 def _logits(model: Any, tokens: np.ndarray) -> torch.Tensor:
@@ -99,9 +100,9 @@ class _Reference:
     """The losses and the student's gradients, with none of our code."""
 
     def __init__(self, student: Path, teacher: Path) -> None:
-        self.student = _load(student)
+        self.student = load_for_text(student)
         with torch.no_grad():
-            self._teacher_log_probs = self._log_probs(_load(teacher))
+            self._teacher_log_probs = self._log_probs(load_for_text(teacher))
         class_loss, kd_loss = self.losses = self.losses_of(self.student)
         (0.5 * class_loss + 0.5 * kd_loss).backward()
 
@@ -147,7 +148,7 @@ def _export_after_update(run: Run) -> Any:
     torch.optim.SGD(run.student.trainable().values(), lr=1.0).step()
     folder = Path(run.config.output_dir)
     run.student.export(folder, run.tokenizer, False, _WORLD)
-    return _load(folder / "final")
+    return load_for_text(folder / "final")
 
 
 def _check_all_weights(run: Run, reference: _Reference) -> float:

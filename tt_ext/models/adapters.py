@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,15 @@ class PeftAdapter:
             for module in modules
         }
 
+    def merged(self, module: str, weight: Tensor, rows: slice = slice(None)) -> Tensor:
+        """These rows of the module's weight with its LoRA added, in fp32. The module may be a convolution."""
+        settings = self.layers[module]
+        a, b = self.read(f"{module}.lora_a.weight"), self.read(f"{module}.lora_b.weight", rows)
+        magnitude = self.read(f"{module}.magnitude").flatten()[rows] if settings.use_dora else None
+        return merge(weight.flatten(1), a.flatten(1), b.flatten(1), settings.scaling, magnitude).view_as(
+            weight
+        )
+
     @functools.cached_property
     def token_ids(self) -> dict[str, list[int]]:
         """By the name of an embedding or a head: the tokens whose rows the adapter replaces."""
@@ -225,6 +234,7 @@ class AttachedAdapter:
         head: the name of the output projection in the transformers model.
         frozen: for a teacher. LoRA on its head is merged, so that the head is one matrix for the cache.
         dropout: replaces the adapter's own.
+        ignored: the adapter's tensors for parts that `root` does not run, such as a vision tower.
     """
 
     def __init__(
@@ -235,13 +245,16 @@ class AttachedAdapter:
         head: str = "lm_head",
         frozen: bool = False,
         dropout: float | None = None,
+        ignored: Collection[str] = (),
     ) -> None:
-        self.adapter, self._frozen = adapter, frozen
+        self.adapter, self._frozen, self._ignored = adapter, frozen, ignored
         self._merged = head if frozen and head in adapter.layers else None
         self.names = {name: transformers_name(name) for name, _ in root.named_parameters()}
         owners = {other: name.rpartition(".")[0] for name, other in self.names.items()}
         layers = {}
         for module, settings in adapter.layers.items():
+            if f"{module}.lora_a.weight" in ignored:
+                continue
             if (owner := owners.get(f"{module}.weight")) is None:
                 raise self._mismatch(f"adapts {module}, which its base model does not have")
             if not is_linear(root.get_submodule(owner)):
@@ -254,7 +267,8 @@ class AttachedAdapter:
         if plain_head is not None:
             root.set_submodule(owners[f"{head}.weight"], plain_head)
         for name, parameter in root.named_parameters():
-            is_trained = parameter.requires_grad or adapter.trains_in_full(self.names[name])
+            is_saved = self.has(name) and adapter.trains_in_full(self.names[name])
+            is_trained = parameter.requires_grad or is_saved
             parameter.requires_grad_(is_trained and not frozen)
 
     @property
@@ -263,7 +277,7 @@ class AttachedAdapter:
         return [] if self._frozen else sorted(set().union(*self.adapter.token_ids.values()))
 
     def has(self, name: str) -> bool:
-        return self.names.get(name) in self.adapter.keys
+        return self.names.get(name) in self.adapter.keys and self.names[name] not in self._ignored
 
     def value(self, name: str, rows: slice, read_base: Callable[[slice], Tensor]) -> Tensor:
         """A slice of dim 0 of one of `root`'s parameters, on the CPU. `read_base` gives it without the adapter."""
@@ -274,12 +288,7 @@ class AttachedAdapter:
             is_local = (positions >= 0) & (positions < len(value))
             value = value.to(torch.float32, copy=True)
             value[positions[is_local]] = adapter.read(f"{module}.token_rows")[is_local].float()
-        if module == self._merged:
-            settings = adapter.layers[module]
-            a, b = adapter.read(f"{module}.lora_a.weight"), adapter.read(f"{module}.lora_b.weight", rows)
-            magnitude = adapter.read(f"{module}.magnitude", rows) if settings.use_dora else None
-            value = merge(value, a, b, settings.scaling, magnitude)
-        return value
+        return adapter.merged(module, value, rows) if module == self._merged else value
 
     def _check_shapes(self, in_model: Mapping[str, Shape], head: str) -> None:
         adapter = self.adapter
@@ -288,6 +297,8 @@ class AttachedAdapter:
                 raise self._mismatch(f"has no tensor for {name}")
         for name, shape in adapter.shapes.items():
             module, _, kind = name.rpartition(".")
+            if name in self._ignored:
+                continue
             if module == head and f"{head}.weight" not in in_model:
                 continue  # PEFT also saves a tied head, as a copy of the embeddings.
             expected = in_model.get(name)
@@ -306,6 +317,6 @@ class AttachedAdapter:
     def _mismatch(self, what: str) -> UserError:
         return UserError(
             f"The adapter {self.adapter.label} {what}. Check its adapter_config.json, which names "
-            f"{self.adapter.base[0]} as the base. An adapter that resizes the vocabulary, or adapts experts or a "
-            f"vision tower, cannot be loaded unmerged. {_MERGE_HINT}"
+            f"{self.adapter.base[0]} as the base. An adapter that resizes the vocabulary, or adapts experts or "
+            f"no text layer, cannot be loaded unmerged. {_MERGE_HINT}"
         )

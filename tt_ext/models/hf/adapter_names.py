@@ -9,6 +9,8 @@ _HEADS_BY_PREFIX = {
     "model.": "lm_head",
     "model.language_model.": "lm_head",
     "language_model.model.": "language_model.lm_head",
+    "model.text_model.": "lm_head",  # Idefics and SmolVLM
+    "thinker.model.": "thinker.lm_head",  # Qwen's Omni models
 }
 
 
@@ -25,6 +27,13 @@ def adapter_renaming(adapter: PeftAdapter, block_names: Collection[str]) -> Call
         return _HEADS_BY_PREFIX[in_adapter] + name.removeprefix(head) if name.startswith(head) else name
 
     return rename
+
+
+def names_outside_text_model(adapter: PeftAdapter) -> set[str]:
+    """For a multimodal base: the adapter's tensors in the vision and audio towers, and in their projectors."""
+    if (prefix := _text_prefix(adapter.layers)) is None:
+        return set()
+    return {name for name in adapter.keys if not name.startswith((prefix, f"{_HEADS_BY_PREFIX[prefix]}."))}
 
 
 def _text_prefix(names: Collection[str]) -> str | None:

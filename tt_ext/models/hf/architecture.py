@@ -150,12 +150,20 @@ def drop_other_modalities(model: Any) -> None:
     for name, module in list(model.named_modules()):
         is_tower = isinstance(module, PreTrainedModel) and module.config is not text_config
         if is_tower and embeddings not in module.modules() and module in model.modules():
-            model.set_submodule(name, nn.Module())
+            model.set_submodule(name, _DroppedTower())
     text_models = [m for m in model.modules() if isinstance(m, PreTrainedModel) and m.config is text_config]
     if text_models:
         used = {p for part in (text_models[0], model.get_output_embeddings()) for p in part.parameters()}
         for parameter in set(model.parameters()) - used:
             parameter.requires_grad_(False)
+        # In training mode, some ask which tokens are images. The text model keeps its own mode, and so its dropout.
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel) and module.config is model.config:
+                module.register_forward_pre_hook(lambda wrapper, _: setattr(wrapper, "training", False))
+
+
+class _DroppedTower(nn.Module):
+    device = None  # Qwen2-Audio reads it even if there is no audio.
 
 
 def text_config_of(model: Any) -> Any:

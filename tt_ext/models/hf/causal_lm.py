@@ -21,7 +21,7 @@ from tt_ext.errors import UserError
 from tt_ext.models import flops, parallelize
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf import architecture, loading, passes
-from tt_ext.models.hf.adapter_names import adapter_renaming
+from tt_ext.models.hf.adapter_names import adapter_renaming, names_outside_text_model
 from tt_ext.models.hf.backbone import Backbone
 from tt_ext.models.hf.checkpoint import Checkpoint
 from tt_ext.models.hf.decoding import OwnCacheDecoder
@@ -63,6 +63,11 @@ class HFCausalLM:
         architecture.drop_other_modalities(model)
         self._blocks = architecture.find_blocks(model)
         self._base_names = list(model.state_dict())
+        is_multimodal = model_config.get_text_config() is not model_config
+        # Text never reaches these tensors of the adapter.
+        self._unused_in_adapter = (
+            names_outside_text_model(settings.adapter) if settings.adapter and is_multimodal else set()
+        )
         self._loader = loading.Loader(self._checkpoint, self._add_adapters())
         if settings.frozen:
             model.requires_grad_(False)
@@ -127,6 +132,8 @@ class HFCausalLM:
             self._load_prequantized(options)
         else:
             self._checkpoint.check(self._base_names, self._blocks)
+            if self.settings.adapter is not None and not self.settings.frozen:
+                self._checkpoint.keep_for_export(self.settings.adapter, self._unused_in_adapter)
             embedding, head = architecture.embedding_and_head_names(self.model)
             if architecture.is_tied(self.model) and self._checkpoint.differ(
                 f"{embedding}.weight", f"{head}.weight"
@@ -224,12 +231,20 @@ class HFCausalLM:
         model, settings = self.model, self.settings
         embedding, head = architecture.embedding_and_head_names(model)
         if (adapter := settings.adapter) is not None:
-            rename = adapter_renaming(adapter, self._blocks)
+            rename = self._checkpoint.adapter_name = adapter_renaming(adapter, self._blocks)
             embedding, head = rename(embedding), rename(head)
             if architecture.is_tied(model) and adapter.unties(embedding, head):
                 architecture.untie_head(model)
                 self.settings = settings.with_untied_head()
-            return AttachedAdapter(adapter, model, rename, head, settings.frozen, settings.adapter_dropout)
+            return AttachedAdapter(
+                adapter,
+                model,
+                rename,
+                head,
+                settings.frozen,
+                settings.adapter_dropout,
+                self._unused_in_adapter,
+            )
         if settings.lora is not None:
             names = lora_targets(self._blocks, settings.lora_targets)
             if "output" in settings.lora_targets:

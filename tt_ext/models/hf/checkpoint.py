@@ -20,7 +20,10 @@ from transformers.core_model_loading import (
 )
 
 from tt_ext.errors import UserError
+from tt_ext.models.adapters import PeftAdapter
 from tt_ext.models.hf.architecture import in_one_line, text_config_of
+from tt_ext.models.lora import is_adapter
+from tt_ext.models.rounding import round_stochastically
 from tt_ext.models.weights import Shape, Weights
 
 _HINT = "The model's settings and its weights do not belong together: check both, or download again."
@@ -52,6 +55,9 @@ class Checkpoint:
             by_tensor.setdefault(id(tensor), []).append(name)
         self._tied_names = {name: by_tensor[id(tensor)] for name, tensor in state.items()}
         self._last_converted: tuple[Source, dict[str, Tensor]] | None = None
+        # For a student that starts from a PEFT adapter: the adapter's name for one of the model's tensors.
+        self.adapter_name: Callable[[str], str] = lambda name: name
+        self._adapted: dict[str, tuple[PeftAdapter, str]] = {}  # by stored name
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
@@ -103,12 +109,42 @@ class Checkpoint:
         used = {stored for name in names if name in self.sources for stored, _ in self.sources[name].stored}
         return sorted(self.weights.shapes.keys() - used)
 
+    def keep_for_export(self, adapter: PeftAdapter, names: Iterable[str]) -> None:
+        """From now on these tensors of the adapter, which text never reaches, are merged into what is read."""
+        renamings = [each for each in self._transforms if isinstance(each, WeightRenaming)]
+        for name in names:
+            if is_adapter(name) and not name.endswith(".lora_a.weight"):
+                continue
+            target = name.replace(".lora_a.weight", ".weight")
+            renamed, _ = rename_source_key(target, renamings, [], self.model.base_model_prefix, self._shapes)
+            sources = [self.sources[each] for each in (target, renamed) if each in self.sources]
+            options = [source.stored[0][0] for source in sources if source.converter is None]
+            options += [target, target.removeprefix("model.")]
+            if (stored := next((each for each in options if each in self.weights.shapes), None)) is None:
+                raise adapter.refusal(
+                    f"changes {target}, a tensor that its base model stores in another form"
+                )
+            self._adapted[stored] = adapter, name
+
+    def read_stored(self, stored: str) -> Tensor:
+        """A tensor that training does not change, by its name in the files, with the starting adapter merged in."""
+        value = self.weights.read(stored)
+        if stored not in self._adapted:
+            return value.clone()
+        adapter, name = self._adapted[stored]
+        module = name.removesuffix(".lora_a.weight")
+        new = adapter.merged(module, value) if module in adapter.layers else adapter.read(name).float()
+        return round_stochastically(new.clone(), value.dtype, stored)
+
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """A slice of dim 0. A tensor that needs a conversion is read whole, so one layer's experts at most."""
         name = self.stored_as(name) or name
         source = self.sources[name]
         if source.converter is None:
-            return self.weights.read(source.stored[0][0], rows)
+            stored = source.stored[0][0]
+            return (
+                self.read_stored(stored)[rows] if stored in self._adapted else self.weights.read(stored, rows)
+            )
         if self._last_converted is None or self._last_converted[0] is not source:
             self._last_converted = None  # Frees the last one first.
             self._last_converted = source, self._convert(source, self.weights.read)
