@@ -47,6 +47,7 @@ class Runs:
         if not is_old:
             return DataIdentity.from_run({}, record["data"]["identity"])
         del record["data"]["identity"]
+        record["data"]["unsupervised"] += record["data"]["prompts"]  # as an off-policy run counted them
         return DataIdentity.from_run(record, data.train.digest)
 
 

@@ -63,11 +63,7 @@ def test_a_title_that_names_a_prompt_column_is_no_header(answers, tmp_path):
 
 def test_a_prompts_reference_answer_is_read_and_not_trained():
     parsed = layouts.parse({"prompt": "2+2?", "answer": 4}, None)
-    assert (parsed.reference, parsed.sample.is_prompt, parsed.findings.unread_columns) == (
-        "4",
-        True,
-        ["answer"],
-    )
+    assert (parsed.reference, parsed.sample.is_prompt, parsed.findings.unread_columns) == ("4", True, [])
 
 
 def test_a_chat_that_ends_with_a_user_turn_is_answered_there(prepare, tokenizer):

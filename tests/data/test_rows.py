@@ -344,7 +344,13 @@ def test_what_is_not_trained_is_counted_or_named_once(summary, tmp_path, capsys)
         {"prompt": "<|start_header_id|>user<|end_header_id|>a", "completion": "b"},
     ]
     found = summary(f"data={write_lines(tmp_path / 'a.jsonl', rows)}")
-    assert [found[key] for key in ("rows", "documents", "marked_bad", "unsupervised")] == [6, 3, 1, 2]
+    assert [found[key] for key in ("rows", "documents", "marked_bad", "prompts", "unsupervised")] == [
+        6,
+        3,
+        1,
+        2,
+        0,
+    ]
     assert found["unread_columns"] == ["rationale"]
     assert [(seen["rows"], seen["first"][-5:]) for seen in found["warnings"].values()] == [
         (2, "row 4"),
@@ -376,13 +382,50 @@ def test_a_folder_is_read_by_a_tight_rule_and_its_files_are_listed(summary, tmp_
     assert all(name in said for name in trained + left_out)
 
 
-def test_validation_rows_that_are_trained_on_are_counted(summary, tmp_path, capsys):
+def test_a_folder_of_held_out_files_is_trained_on_only_when_asked(summary, tmp_path):
     (folder := tmp_path / "set").mkdir()
-    write_lines(folder / "a.jsonl", [chat("a", "b"), chat("c", "d")])
-    (tmp_path / "v.csv").write_text("question,answer\nx,y\nc,d\n")
-    assert summary(f"data={folder}", f"val_data={folder}")["validation_overlap"] == 2
-    assert summary(f"data={folder}", f"val_data={tmp_path}/v.csv")["validation_overlap"] == 1
-    assert "1 of 2 validation rows are also training rows" in capsys.readouterr().out
+    write_lines(folder / "test.jsonl", [chat("a", "b")])
+    with pytest.raises(UserError, match=r"named as held out.*dataset.split=test"):
+        summary(f"data={folder}")
+    assert summary(f"data={folder}", "dataset.split=test")["documents"] == 1
+
+
+def test_validation_rows_that_are_trained_on_are_not_scored(prepare, tokenizer, tmp_path, capsys):
+    rows = [chat(f"Question {n % 30}", "yes") for n in range(40)]
+    (tmp_path / "v.csv").write_text("question,answer\nQuestion 3,yes\nx,y\n")
+    for val_data, drawn in ((0.25, 10), (tmp_path / "v.csv", 2)):
+        data = prepare(rows, tokenizer, f"val_data={val_data}")
+        trained, scored = ({doc.tokens.tobytes() for doc in corpus} for corpus in data.corpora)
+        assert scored and not trained & scored
+        assert 0 < data.summary["validation_overlap"] == drawn - len(data.validation.corpus)
+    said = capsys.readouterr().out
+    assert "1 of 2 validation rows are also training rows" in said and "Warning" not in said
+    assert len(prepare(rows, tokenizer, f"val_data={tmp_path}/rows.jsonl").held_out) == 40
+    assert "Warning: all 40 validation rows are also training rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("short_rows", "overrides", "warns"),
+    [(400, (), False), (4, (), True), (4, ("dataset.overlong=truncate",), False)],
+)
+def test_what_long_rows_lose_is_told(prepare, toys, capsys, short_rows, overrides, warns):
+    rows = [chat("a", "yes " * 40), *[chat("a", "yes no")] * short_rows]
+    whole, cut = (
+        prepare(rows, hf_tokenizer(str(toys.student), n), *overrides).train.corpus for n in (512, 32)
+    )
+    lost = int(whole[0].supervised.sum() - cut[0].supervised.sum())
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "too long lose" in line)
+    assert f"lose {lost} supervised tokens" in line and f"longest has {len(whole[0].tokens)} tokens" in line
+    assert line.startswith("Warning") == warns
+
+
+def test_a_notes_words_do_not_make_it_a_warning(prepare, tokenizer, tmp_path, capsys):
+    file = write_lines(tmp_path / "left out.jsonl", [chat("a", "b")])
+    prepare([], tokenizer, f"data={file}", "dataset.weight=1")
+    said = capsys.readouterr().out
+    assert "left out.jsonl gives 100.0%" in said and "Warning" not in said
+    prepare([chat("a", "b"), chat("c")], tokenizer)
+    assert "Warning: 1 prompts have no answer" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "supervised.bin", "index.bin", "store.json"])

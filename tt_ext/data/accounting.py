@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,21 @@ from tt_ext.utils.logging import logger
 
 _MAX_SPAN_CHARACTERS = 300
 _MAX_SPANS = 6
+# Of the supervised tokens. A few long answers that lose their ends are normal. With many, the student seldom sees one.
+_HARMLESS_LOSS = 0.05
+
+
+class Notice(NamedTuple):
+    """A sentence of the data summary. A warning asks the user to act."""
+
+    text: str
+    level: Literal["info", "warning"] = "info"
+
+    def log(self) -> None:
+        if self.level == "warning":
+            logger.warning(self.text)
+        else:
+            logger.info(f"Data: {self.text}")
 
 
 def load_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
@@ -48,6 +64,18 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
         )
     totals = f"{counts.rows:,} rows of {source} give {counts.supervised_tokens:,} supervised tokens"
     logger.info(f"{title}: {'; '.join([totals, *changes])}.")
+    if counts.lost_tokens:
+        share = counts.lost_tokens / (counts.lost_tokens + counts.supervised_tokens)
+        lost = (
+            f"rows that are too long lose {counts.lost_tokens:,} supervised tokens, {share:.1%} of all. "
+            f"The longest has {counts.longest:,} tokens."
+        )
+        if share > _HARMLESS_LOSS and any(job.overlong is None for job in jobs):
+            logger.warning(
+                f"{lost} Raise tokenizer.max_seq_len, or accept it with dataset.overlong=truncate."
+            )
+        else:
+            logger.info(f"{title}: {lost}")
 
 
 def _describe_changes(counts: Counts, limit: int | None) -> list[str]:
@@ -75,25 +103,28 @@ def only_prompts_error(source: str, corpus: Corpus) -> UserError:
         "  train on the student's own answers, with on_policy.fraction=1; or\n"
         "  have the teacher answer first, with `tune run tt_ext/generate --config NAME data=PROMPTS "
         "generate.output=answers.jsonl`, and train on that file."
-        + (f"\nIf the answers are in a column that is not read ({unread}), name it: {hint}" if unread else "")
+        f"\nIf a column holds answers to train on, name it: {hint}"
+        + (f"\nThese columns are not read: {unread}." if unread else "")
     )
 
 
-def count_overlap(train: Corpus, validation: Corpus, has_own_source: bool) -> int:
-    """Counts the validation rows that have the same tokens as a training row, and warns of them."""
-    is_trained = np.isin(validation.row_hashes(), train.row_hashes())
-    if overlap := int(is_trained.sum()):
-        first = validation[np.flatnonzero(validation.row_starts())[is_trained.argmax()]].origin
-        hint = (
-            "Give val_data rows of its own, or hold some out, as with val_data=0.05"
-            if has_own_source
-            else "Remove the duplicate rows from the data"
+def without_training_rows(validation: Corpus, train: Corpus) -> tuple[Corpus, int, list[Notice]]:
+    """Removes and counts the validation rows with the tokens of a training row, since they flatter the scores."""
+    is_trained = np.isin(validation.column("row_hash"), train.column("row_hash"))
+    starts = validation.row_starts()
+    if not (overlap := int(is_trained[starts].sum())):
+        return validation, 0, []
+    if is_trained.all():
+        text = (
+            f"all {overlap:,} validation rows are also training rows, so validation scores will look better than "
+            "they are. Give val_data rows of its own."
         )
-        logger.warning(
-            f"{overlap:,} of {len(is_trained):,} validation rows are also training rows, so validation scores "
-            f"will look better than they are. The first is {first}. {hint}."
-        )
-    return overlap
+        return validation, overlap, [Notice(text, "warning")]
+    text = (
+        f"{overlap:,} of {int(starts.sum()):,} validation rows are also training rows, so they are not scored. "
+        f"The first is {validation[int(is_trained.argmax())].origin}."
+    )
+    return validation.select(~is_trained), overlap, [Notice(text)]
 
 
 def preview(doc: Document, tokenizer: Tokenizer) -> str:

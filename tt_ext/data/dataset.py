@@ -50,7 +50,7 @@ class AutoDataset:
         options = ReadOptions(
             functools.partial(layouts.is_header, columns=self.columns), self.encoding, splits
         )
-        if not self.columns:
+        if layouts.is_detected(self.columns):
             options = dataclasses.replace(options, is_prompt_header=layouts.is_prompt_header)
         parts, left_out = find_parts(self.source, self.name, options)
         fingerprint = encoder_for(self.tokenizer).fingerprint
@@ -123,7 +123,7 @@ def auto_dataset(
         tokenizer: Passed by the recipe.
         source: A file, a folder of files, a `save_to_disk` folder or a hub id.
         packed: Fill packs of `tokenizer.max_seq_len` tokens with whole documents.
-        columns: Maps a role, such as `prompt`, to the column that holds it. Unless set, the layout is detected.
+        columns: Maps a role, such as `prompt`, to its column or to a dotted path. By default the layout is detected.
         split: The split to read, if the source has several. The default is `train`.
         name: The subset of a hub data set.
         train_on_input: Supervise every token of a chat, not only the answers.

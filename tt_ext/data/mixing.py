@@ -31,6 +31,11 @@ def shares_of(weights: Sequence[Any]) -> list[float] | None:
     return [weight / sum(weights) for weight in weights]
 
 
+def with_a_share(corpus: Corpus, shares: Sequence[float]) -> Corpus:
+    """The documents of the data sets whose weight is not 0."""
+    return corpus.select(np.asarray(shares)[corpus.store_numbers] > 0)
+
+
 class MixedDataset(PackedDataset):
     """The packs of a mix's first epoch. Each later epoch takes the next rows, and is packed when it is needed."""
 
@@ -40,7 +45,7 @@ class MixedDataset(PackedDataset):
         """`corpus` has one store for each share."""
         first, self.summary = mix(corpus, shares, 0)
         super().__init__(first, capacity, shuffle, answer_length)
-        self.all_epochs = corpus.select(np.asarray(shares)[corpus.store_numbers] > 0)
+        self.all_epochs = with_a_share(corpus, shares)
 
         # The guard scores earlier steps again, so more than the current epoch is in use.
         @functools.lru_cache(maxsize=_EPOCHS_KEPT)

@@ -11,7 +11,7 @@ from tt_ext.compat.tune import dataset_columns, dataset_row
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
 from tt_ext.data import mixing, torchtune_datasets, unanswered
-from tt_ext.data.accounting import count_overlap, load_corpus, preview
+from tt_ext.data.accounting import Notice, load_corpus, preview, without_training_rows
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.chat.tokenizer import Call, HFTokenizer
@@ -126,9 +126,14 @@ def _prepare(
     if not config.has_teacher and train.has_teacher_views:
         raise UserError("teacher is null, so nothing would read teacher_prompt. Remove that key or column.")
 
-    notes: list[str] = []
+    notes: list[Notice] = []
+    overlap, drawn = 0, held_out
+    if held_out is not None:
+        trained = mixing.with_a_share(train, shares) if shares else train
+        held_out, overlap, notes = without_training_rows(held_out, trained)
     if for_training:
-        train, notes = unanswered.training_documents(train, config)
+        train, prompt_notes = unanswered.training_documents(train, config)
+        notes += prompt_notes
 
     # Packs. Mixing comes after holding out, so that no repeated row is also a validation row.
     capacity, answer_length = tokenizer.max_seq_len if packed else None, config.on_policy.max_new_tokens
@@ -140,19 +145,18 @@ def _prepare(
     if shares and for_training:
         train_packs = mixing.MixedDataset(train, shares, capacity, config.shuffle, answer_length)
         train, mix = train_packs.all_epochs, train_packs.summary
-        notes += mixing.describe(mix)
+        notes += map(Notice, mixing.describe(mix))
     else:
         train_packs, mix = packs_of(train, config.shuffle), None
-    validation_packs, validation_prompts, overlap = None, None, 0
+    validation_packs, validation_prompts = None, None
     if held_out is not None:
         prompts, validation_notes = unanswered.validation_prompts(held_out, config)
         notes += validation_notes if for_training else []
         validation_packs = packs_of(answered) if len(answered := held_out.answered()) else None
         validation_prompts = None if prompts is None else packs_of(prompts)
-        overlap = count_overlap(train, held_out, has_own_source=isinstance(config.val_data, str))
 
     if packed and for_training and train.is_prompt.any():
-        notes.append(f"Packs leave each prompt room for {config.on_policy.max_new_tokens:,} sampled tokens.")
+        notes.append(Notice(f"Packs leave each prompt room for {answer_length:,} sampled tokens."))
 
     counts, epoch = train.counts, train_packs.corpus
     summary: dict[str, Any] = counts.to_json() | {
@@ -160,10 +164,8 @@ def _prepare(
         "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
         "documents": len(epoch),
         "tokens": int(epoch.lengths.sum()),
-        # An off-policy run drops the rows with no answer.
-        "unsupervised": counts.unsupervised + (0 if config.on_policy.fraction else counts.prompts),
         "mix": mix,
-        "notes": counts.notes + notes,
+        "notes": counts.notes + [note.text for note in notes],
         "validation_documents": len(held_out or ()),
         "validation_overlap": overlap,
         "sample": preview(epoch[0], tokenizer),
@@ -172,7 +174,7 @@ def _prepare(
         "fill": float(epoch.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
     }
     _log_summary(summary, notes, capacity, epoch[0].origin)
-    identity = DataIdentity.of(train_packs, held_out, holdout, settings, summary, recorded)
+    identity = DataIdentity.of(train_packs, drawn, holdout, settings, summary, recorded)
     summary = summary | {"identity": identity.to_json()}
     return Data(train_packs, validation_packs, summary, identity, held_out, validation_prompts)
 
@@ -209,12 +211,9 @@ def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, teach
     return dataset.job(VALIDATION_SPLITS)
 
 
-def _log_summary(summary: dict[str, Any], notes: list[str], capacity: int | None, origin: str) -> None:
+def _log_summary(summary: dict[str, Any], notes: list[Notice], capacity: int | None, origin: str) -> None:
     for note in notes:
-        if "left out" in note:
-            logger.warning(note)
-        else:
-            logger.info(f"Data: {note}")
+        note.log()
     packing = (
         f" in {summary['packs']:,} packs of {capacity:,}, {summary['fill']:.1%} full" if capacity else ""
     )

@@ -61,6 +61,8 @@ _STORED_COUNTS = {
     "bad": "bad",
     "marked_bad": "marked_bad",
     "supervised_tokens": "supervised_tokens",
+    "lost_tokens": "lost_tokens",
+    "longest": "longest",
     "first_bad": "first_bad",
     "warnings": "warnings",
     "unread_columns": "unread_columns",
@@ -84,6 +86,8 @@ class Counts:
     bad: int = 0  # rows that could not be read, and were skipped
     marked_bad: int = 0  # rows left out because their `label` column is false
     supervised_tokens: int = 0
+    lost_tokens: int = 0  # supervised ones, of the rows that are truncated or dropped for their length
+    longest: int = 0  # the tokens of the longest document that lost any
     first_bad: str = ""
     warnings: dict[str, dict[str, Any]] = field(default_factory=dict)  # warning -> row count and first row
     unread_columns: list[str] = field(default_factory=list)
@@ -109,6 +113,7 @@ class Counts:
         for name, value in vars(self).items():
             if isinstance(value, int):
                 setattr(total, name, value + getattr(other, name))
+        total.longest = max(self.longest, other.longest)
         for sentence, seen in (*self.warnings.items(), *other.warnings.items()):
             total.add_warning(sentence, **seen)
         return total

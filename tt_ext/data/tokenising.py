@@ -175,11 +175,18 @@ def _encode(job: Job, task: Task) -> Chunk:
         counts.chats += encoded.is_chat
         counts.unpaired_answers += encoded.unpaired_answers
         docs = _apply_length_limit(job, encoded, counts)
+        if lost := _supervised_tokens(encoded.documents) - _supervised_tokens(docs):
+            counts.lost_tokens += lost
+            counts.longest = max(counts.longest, *(len(doc.tokens) for doc in encoded.documents))
         row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1  # fits int64
         kept += docs
         index += [index_entry(doc, part, number, row_hash, encoded.teacher_prefix) for doc in docs]
-    counts.supervised_tokens = sum(int(doc.supervised.sum()) for doc in kept)
+    counts.supervised_tokens = _supervised_tokens(kept)
     return Chunk.of(kept, index, counts, source_rows)
+
+
+def _supervised_tokens(documents: Sequence[Document]) -> int:
+    return sum(int(doc.supervised.sum()) for doc in documents)
 
 
 def _content_hash(job: Job, value: Any, documents: Sequence[Document]) -> int:

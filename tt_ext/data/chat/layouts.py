@@ -46,6 +46,7 @@ _LAYOUTS = [*_ANSWERED, *_PREFERENCES, *_UNLABELLED, {"completion": "chosen"}]
 # Rows with no answer. These are tried only where no other layout has any content.
 _PROMPTS = [{"prompt": name} for name in ("prompt", "instruction", "question", "input")]
 
+# The default names of the other roles' columns. Of several that a row has, the last is read.
 _OPTIONAL = {
     "system": ("system", "system_prompt"),
     "input": ("input", "context"),
@@ -55,7 +56,7 @@ _OPTIONAL = {
     "label": ("kto_tag", "label"),
     "labels": ("labels",),
     "teacher_prompt": ("teacher_prompt",),
-    "reference": ("ground_truth", "reference", "solution", "answer"),
+    "reference": ("reward_model.ground_truth", "ground_truth", "reference", "solution", "answer"),
 }
 COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
 # These columns are read under their default names even when `dataset.columns` is set.
@@ -69,10 +70,12 @@ _SYNONYMS = {
     "response": "completion",
     "chosen": "completion",
 }
+_TRUTH = {"0": False, "0.0": False, "1": True, "1.0": True}
 _STARTS_NESTED = re.compile(r"""\s*\[?\s*\{\s*["']""")
 
 LABEL_ZERO = (
-    "have the label 0, and are trained on. If 0 marks a bad answer, write false, which leaves the row out."
+    "have the label 0, which may be a class, so they are trained on. If 0 marks a bad answer, set "
+    "dataset.columns.label=label, which leaves them out."
 )
 EMPTY_PROMPT = "have an empty prompt, and are trained as answers to nothing. Fill it in, or remove the row."
 TWO_PROMPTS = (
@@ -100,14 +103,22 @@ def explicit_columns(columns: Mapping[str, str]) -> dict[str, str]:
     for role in by_role:
         if role not in COLUMNS:
             raise UserError(f"Unknown config key 'dataset.columns.{role}'. {suggest(role, COLUMNS)}")
-    if not by_role.keys() & {"messages", "text", "input_ids", "prompt"}:
-        raise UserError("dataset.columns must name messages, or text, or a prompt and any completion.")
+    if "completion" in by_role and not by_role.keys() & {"messages", "text", "input_ids", "prompt"}:
+        raise UserError("dataset.columns names a completion, so it must name the prompt too.")
     return by_role
+
+
+def is_detected(columns: Mapping[str, str] | None) -> bool:
+    """Whether each row's layout is detected. It is if `columns` names only roles such as `reference`."""
+    return not columns or columns.keys() <= _OPTIONAL.keys()
 
 
 def is_header(cells: list[str], columns: Mapping[str, str] | None) -> bool:
     names = {cell.strip().lower() for cell in cells}
-    return any(names >= set(layout.values()) for layout in ([columns] if columns else _LAYOUTS))
+    return any(
+        all(not names.isdisjoint((column, *_parents(column))) for column in layout.values())
+        for layout in ([columns] if columns and not is_detected(columns) else _LAYOUTS)
+    )
 
 
 def is_prompt_header(cells: list[str]) -> bool:
@@ -115,7 +126,7 @@ def is_prompt_header(cells: list[str]) -> bool:
 
 
 def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
-    """With no `columns`, the layout is detected for each row, so one data set may mix layouts."""
+    """Unless `columns` gives the layout, it is detected for each row, so one data set may mix layouts."""
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, JsonText):
@@ -123,14 +134,20 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     if not isinstance(value, Mapping):
         raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
     row = normalise_keys(value)
-    if columns and "prompt" in columns and row.get(columns.get("completion", ""), "") is None:
-        columns = {role: column for role, column in columns.items() if role != "completion"}
-    for role, column in (columns or {}).items():
+    columns = dict(columns or {})
+    opened = {
+        parent for path in (*columns.values(), _OPTIONAL["reference"][0]) for parent in _open(row, path)
+    }
+    if "prompt" in columns and row.get(columns.get("completion", ""), "") is None:
+        del columns["completion"]
+    for role, column in columns.items():
         if row.get(column) is None and role not in _OPTIONAL:
             raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
-    layout = dict(columns or _detect(row))
+    layout = columns
+    if is_detected(columns):
+        layout = _detect({name: cell for name, cell in row.items() if name not in columns.values()}) | columns
     other_columns = {name for name in row.keys() - layout.values() if not is_blank(row[name])}
-    optional = _ALWAYS_DETECTED if columns else _OPTIONAL
+    optional = _OPTIONAL if is_detected(columns) else _ALWAYS_DETECTED
     layout = {role: name for role in optional for name in _OPTIONAL[role] if name in other_columns} | layout
     # Each step below removes the cells that it reads, so those that remain are the unread ones.
     cells = {
@@ -138,6 +155,9 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
         for role, name in layout.items()
         if role not in _OPTIONAL or not is_blank(row.get(name))
     }
+    if "label" in columns or layout.get("label") == "kto_tag":
+        # Here a number can be no class.
+        cells |= {"label": _TRUTH[text]} if (text := str(cells.get("label")).strip()) in _TRUTH else {}
     findings, read = Findings(), set(layout.values())
     if "messages" in cells or "completion" in cells or not cells.keys() & {"text", "input_ids"}:
         parsed = _chat(cells, layout, findings)
@@ -149,6 +169,8 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
         read.add("attention_mask")
     parsed = _with_teacher_prompt_and_reference(parsed, cells)
     read -= {layout[role] for role in cells}
+    # Of a column that a path leads into, the keys that are not read are named, unless all of it is read.
+    read |= {name for name in row if not read.isdisjoint(_parents(name))} | opened if opened else set()
     # pandas writes its index as a column with no name.
     findings.unread_columns += [
         name or "(no name)" for name in row if name not in read and not is_blank(row[name])
@@ -156,15 +178,38 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     return parsed
 
 
+def _parents(path: str) -> list[str]:
+    """`a` and `a.b`, for `a.b.c`."""
+    return [path[: dot.start()] for dot in re.finditer(r"\.", path)]
+
+
+def _open(row: dict[str, Any], path: str) -> list[str]:
+    """Makes a column of each key or item of the values that a dotted path leads through. Returns their names.
+
+    A column whose own name is the path, as pandas' `json_normalize` writes it, is taken as it is.
+    """
+    opened = []
+    for parent in () if path in row else _parents(path):
+        value = row.get(parent)
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            with suppress(BadRow):
+                value = nested(value, "a cell")
+        if isinstance(value, Mapping | list):
+            inner = normalise_keys(dict(enumerate(value)) if isinstance(value, list) else value)
+            row |= {name: x for key, x in inner.items() if (name := f"{parent}.{key}") not in row}
+            opened.append(parent)
+    return opened
+
+
 def _with_teacher_prompt_and_reference(parsed: Parsed, cells: dict[str, Any]) -> Parsed:
     if "teacher_prompt" in cells:
         text = text_of(cells.pop("teacher_prompt"), "its teacher_prompt")
         parsed = parsed._replace(teacher_prompt=text if text.strip() else None)
-    # The column stays among the unread ones: the user may have expected it to be trained on.
     is_prompt = isinstance(parsed.sample, Chat) and parsed.sample.is_prompt
     if is_prompt and "reference" in cells:
         with suppress(BadRow):  # A list or an object is no reference.
             parsed = parsed._replace(reference=text_of(cells["reference"], "its reference"))
+            del cells["reference"]
     return parsed
 
 

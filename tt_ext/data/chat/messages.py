@@ -17,6 +17,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"),
     "tool": ("tool", "function", "ipython", "observation", "function_response", "tool_response"),
 }
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -30,6 +31,7 @@ _FIELDS = {
     "tool_calls",
     "function_call",
     "weight",
+    "loss",
     *_REASONING,
 }
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -66,7 +68,25 @@ def turns_of(messages: Any, findings: Findings) -> list[Turn]:
         messages = [messages]
     if not isinstance(messages, list):
         raise BadRow(f"its messages are {quote(messages)}, but they must be a list")
-    return [turn_of(message, f"message {number}", findings) for number, message in enumerate(messages, 1)]
+    turns: list[Turn] = []
+    for number, given in enumerate(messages, 1):
+        turn, is_call = _read(given, f"message {number}", findings)
+        # ms-swift and ShareGPT give each call a message of its own. A model writes them, and its text, in one turn.
+        if is_call and turns and turns[-1].message["role"] == "assistant":
+            turn = _one_turn(turns.pop(), turn)
+        turns.append(turn)
+    return [_unless_empty(turn, findings) for turn in turns]
+
+
+def _one_turn(first: Turn, second: Turn) -> Turn:
+    """A turn is trained whole or not at all, and a part that is marked as bad must not be."""
+    message = second.message | first.message
+    for key in message.keys() & {"content", "reasoning_content"}:
+        message[key] = "\n".join(
+            text for turn in (first, second) if (text := turn.message.get(key, "")).strip()
+        )
+    message["tool_calls"] = [*first.message.get("tool_calls", ()), *second.message["tool_calls"]]
+    return Turn(message, first.trained and second.trained)
 
 
 def is_message(value: Any) -> bool:
@@ -74,6 +94,11 @@ def is_message(value: Any) -> bool:
 
 
 def turn_of(given: Any, what: str, findings: Findings) -> Turn:
+    return _unless_empty(_read(given, what, findings)[0], findings)
+
+
+def _read(given: Any, what: str, findings: Findings) -> tuple[Turn, bool]:
+    """The message, and whether its role says that it is a tool call."""
     if isinstance(given, str) and given.startswith("{"):
         given = nested(given, what)
     if not isinstance(given, Mapping):
@@ -91,7 +116,7 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
     findings.unread_columns += [
         f"{key} (in a message)" for key in _REASONING if fields.get(key) and fields[key] not in reasoning
     ]
-    if name in ("function_call", "tool_call") and content and not calls:
+    if name in _CALL_ROLES and content and not calls:
         content, calls = _calls_in(content, what, findings)
     elif role == "tool" and isinstance(content, Mapping | list) and not is_text_parts(content):
         content = json.dumps(content, ensure_ascii=False)
@@ -109,11 +134,16 @@ def turn_of(given: Any, what: str, findings: Findings) -> Turn:
         )
     if calls:
         message["tool_calls"] = calls
-    trained = role == "assistant" and fields.get("weight") not in (0, "0")
-    if trained and is_empty(message):
+    # OpenAI marks an answer that is only context with `weight`, and ms-swift with `loss`.
+    is_context = fields.get("weight") in (0, "0") or fields.get("loss") in (False, "false")
+    return Turn(message, role == "assistant" and not is_context), name in _CALL_ROLES and bool(calls)
+
+
+def _unless_empty(turn: Turn, findings: Findings) -> Turn:
+    if turn.trained and is_empty(turn.message):
         findings.warnings.append(EMPTY_ANSWER)
-        trained = False
-    return Turn(message, trained)
+        return turn._replace(trained=False)
+    return turn
 
 
 def is_empty(message: Mapping[str, Any]) -> bool:

@@ -50,10 +50,11 @@ def choose_files(folder: Path, splits: Sequence[str]) -> tuple[list[Path], dict[
     if not taken and "train" not in splits:
         raise UserError(f"No file in {folder} has '{splits[0]}' in its name. Check dataset.split.")
     if not taken:
-        logger.warning(
-            f"every data file in {folder} is named as held out, so all of them are used for training."
+        held_out = sorted(set(split_of.values()))
+        raise UserError(
+            f"Every data file in {folder} is named as held out ({', '.join(held_out)}). To read such files all the "
+            f"same, set dataset.split={held_out[0]}, or name one file."
         )
-        taken = list(stems)
     reasons |= {path: f"of the {split_of[path]} split" for path in stems.keys() - taken}
     return taken, {str(path): reasons[path] for path in visible if path in reasons}
 

@@ -1,5 +1,6 @@
 """Rows from a data file, one at a time, so that memory does not grow with the file."""
 
+import codecs
 import csv
 import itertools
 import json
@@ -42,7 +43,7 @@ _HOLDS_ROWS = re.compile(r'"\s*:\s*(\[\s*[\[{"]|\{\s*")')
 
 
 class Note(str):
-    """Tells the user of content that is not read. It is cached with the tokens, so every run logs it."""
+    """Tells the user how a file is read, or what of it is not. It is cached with the tokens, so every run logs it."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ def read_rows(path: Path, options: ReadOptions) -> Rows:
             yield from _BINARY_READERS[kind](path, options)
             return
         encoding = options.encoding or detect_encoding(path, hint)
+        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+            yield 0, Note(f"{path} is read as {encoding}.")
         keeps_line_ends = _TEXT_READERS[kind] is _table
         with open_text(path, encoding, "" if keeps_line_ends else None) as file:
             yield from _TEXT_READERS[kind](path, file, options)
