@@ -1,5 +1,6 @@
 """A recorded run is told from today's data: the same tokens, the same rows under changed rules, or other data."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -131,6 +132,15 @@ def test_an_old_run_must_have_the_same_sources(runs):
     assert "rows.jsonl, and is " in compare(recorded, now.identity, START).message
 
 
+def test_an_old_run_that_was_told_a_files_name_goes_on_with_its_text(runs, tmp_path):
+    before = runs.data(ROWS, "teacher_prompt=Any text")
+    (file := tmp_path / "prompt.txt").write_text("Be brief.")
+    runs.config = dataclasses.replace(runs.config, teacher_prompt=str(file))
+    recorded = runs.recorded(before, is_old=True)
+    now = runs.data(ROWS, f"teacher_prompt={file}", recorded=recorded)
+    assert compare(recorded, now.identity, START).verdict == "changed_rules"
+
+
 def test_an_edited_template_is_no_change_of_rules(runs, toys, tmp_path):
     folder = shutil.copytree(toys.student, tmp_path / "student")
     recorded = runs.recorded(runs.data(ROWS, f"student={folder}"))
@@ -154,11 +164,13 @@ def test_no_trained_row_is_held_out_when_rules_drop_other_rows(runs):
     assert rows_of(runs.data(rule=dropping('Question 7"')).held_out) & rows_of(before.train.corpus)
 
 
-@pytest.mark.parametrize("old_rule", [dropping("nothing"), dropping("Unanswered")])
-def test_the_rows_that_an_old_run_held_out_are_found_from_its_counts(runs, old_rule):
-    rows = [chat("Unanswered"), *ROWS]
-    before = runs.data(rows, rule=old_rule)
+@pytest.mark.parametrize("is_first_release", [False, True])
+def test_the_rows_that_an_old_run_held_out_are_found_from_its_counts(runs, is_first_release):
+    rows = [chat("Unanswered"), chat("Too long " * 200, "yes"), *ROWS]
+    before = runs.data(rows, rule=dropping("Unanswered" if is_first_release else "nothing"))
     recorded = runs.recorded(before, is_old=True)
+    if is_first_release:
+        del recorded.summary["prompts"]
     now = runs.data(rows, recorded=recorded, rule=doubled)
     assert rows_of(now.held_out) == rows_of(before.held_out)
 

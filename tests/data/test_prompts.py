@@ -79,8 +79,8 @@ def test_a_chat_that_ends_with_a_user_turn_is_answered_there(prepare, tokenizer)
 
 @pytest.mark.parametrize("fraction", [0, 0.5])
 def test_off_policy_steps_on_prompts_alone_are_refused_with_both_ways_forward(prepare, tokenizer, fraction):
-    with pytest.raises(UserError, match=r"(?s)on_policy.fraction=1.*tune run tt_ext/generate.*'solution'"):
-        prepare([{"question": "a", "solution": "b"}], tokenizer, f"on_policy.fraction={fraction}")
+    with pytest.raises(UserError, match=r"(?s)on_policy.fraction=1.*tune run tt_ext/generate.*'notes'"):
+        prepare([{"question": "a", "notes": "b"}], tokenizer, f"on_policy.fraction={fraction}")
 
 
 def test_torchtunes_recipes_get_only_the_answered_rows(tokenizer, answers, tmp_path, capsys):

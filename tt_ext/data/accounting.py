@@ -70,7 +70,8 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
             f"rows that are too long lose {counts.lost_tokens:,} supervised tokens, {share:.1%} of all. "
             f"The longest has {counts.longest:,} tokens."
         )
-        if share > _HARMLESS_LOSS and any(job.overlong is None for job in jobs):
+        is_over_max_seq_len = counts.truncated or counts.too_long or counts.unsupervised
+        if share > _HARMLESS_LOSS and is_over_max_seq_len and any(job.overlong is None for job in jobs):
             logger.warning(
                 f"{lost} Raise tokenizer.max_seq_len, or accept it with dataset.overlong=truncate."
             )

@@ -6,6 +6,7 @@ the first two beside a digest of its tokens. If only the digest differs, the rul
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -89,6 +90,10 @@ class DataIdentity:
         else:
             config = safe_settings(record["config"]) if summary else None
             settings = _config_settings(config, bool(summary.get("prompts"))) if config else {}
+            if os.path.isfile(os.path.expanduser(settings.get("teacher_prompt") or "")):  # noqa: PTH111, PTH113
+                del settings[
+                    "teacher_prompt"
+                ]  # The same setting gave the file's name then, and gives its text now.
             packs = summary.get("packs") or summary.get("documents")
             found = cls(
                 None, packs, summary.get("rows"), summary.get("sources", []), settings, summary=summary
@@ -185,8 +190,11 @@ def _candidates_of_old_run(corpus: Corpus, recorded: DataIdentity) -> np.ndarray
             summary[k] == today[k] for k in partial
         )
         return kept if is_same else kept[:0]
-    # The first release dropped the rows that have no answer.
-    choices = (kept, np.unique(corpus.answered().source_rows), np.arange(summary["rows"]))
+    # The first release had no prompts: it dropped such rows.
+    choices = (
+        kept if "prompts" in summary else np.unique(corpus.answered().source_rows),
+        np.arange(summary["rows"]),
+    )
     return next((rows for rows in choices if len(rows) == summary["rows"] - dropped), kept[:0])
 
 
@@ -199,6 +207,8 @@ def settings_of(
     settings["the teacher's tokenizer or its chat template"] = (
         own if teacher.tokenizer is tokenizer else _tokenizer_hash(teacher.tokenizer)
     )
+    if context := teacher.pairing.max_positions:
+        settings["the teacher's context"] = min(context, tokenizer.max_seq_len or context)
     stored: dict[str, Any] = json.loads(json.dumps(settings, default=str))
     return stored
 
