@@ -28,7 +28,7 @@ from tt_ext.data.loader import Cursor
 # These say where something lies. What it holds is compared instead.
 _PLACES = ("source", "revision", "data_files", "data_dir", "path", "merges_file")
 _LONGEST_VALUE = 60
-_ANSWER_START = 50  # characters
+_SHORTEST_START = 40  # characters that are compared of a plain text, which has no prompt
 
 
 @dataclass(frozen=True)
@@ -265,8 +265,8 @@ def _other_rows(recorded: DataIdentity, now: DataIdentity) -> str | None:
 
 
 def _begin_alike(sample: str, other: str) -> bool:
-    """Compares two previews up to the start of the answer, whichever of their tokens are supervised."""
-    starts = (text[: text.find("[[") + _ANSWER_START] for text in (sample, other))
+    """Compares the prompts of two previews, wherever white space or supervision begins."""
+    starts = (text[: max(text.find("[["), _SHORTEST_START)] for text in (sample, other))
     shorter, longer = sorted((re.sub(r"[\s\[\]]", "", start) for start in starts), key=len)
     return longer.startswith(shorter)
 

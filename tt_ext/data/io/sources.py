@@ -14,7 +14,7 @@ from tt_ext.data.io.arrow_rows import arrow_rows
 from tt_ext.data.io.folders import choose_files
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.errors import UserError, first_line, suggest
-from tt_ext.utils.hub import looks_like_hub_id
+from tt_ext.utils.hub import downloading, looks_like_hub_id
 
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
@@ -41,7 +41,8 @@ def find_parts(source: str, subset: str | None, options: ReadOptions) -> tuple[l
         return [_file_part(path, options)], {}
     if kind_of(path) or not looks_like_hub_id(source):
         raise UserError(f"The data '{source}' is not a file, folder or hub id (owner/name). Check the path.")
-    return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
+    with downloading(source, "dataset", Path(datasets.config.HF_DATASETS_CACHE)):
+        return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
 
 
 def _file_part(path: Path, options: ReadOptions) -> Part:
