@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from tt_ext.data.chat import omissions, reasoning, tool_calls
@@ -107,12 +107,13 @@ class _Renderer:
         if not self.trained:
             return [RenderedDocument(self.template.render(self.history, self.tools), [])]
         *earlier, last = self.trained
-        before_last = self.history[:last]
-        last_turn = self.turn(before_last, last)
-        whole = self.in_windows(last_turn) if len(earlier) > 2 * _WINDOW else None
+        whole = self.in_windows() if len(earlier) > 2 * _WINDOW else None
         if whole is None:
             check_split(answers=len(self.trained))
-        self.warnings += omissions.context_warnings(self.template, before_last, self.tools, last_turn.context)
+        last_turn = self.last_turn
+        self.warnings += omissions.context_warnings(
+            self.template, self.history[:last], self.tools, last_turn.context
+        )
 
         documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
         if last + 1 < len(self.history):
@@ -123,6 +124,10 @@ class _Renderer:
                 documents[-1] = RenderedDocument(whole_chat, completions)
         return documents
 
+    @cached_property
+    def last_turn(self) -> _Turn:
+        return self.turn(self.history[: self.trained[-1]], self.trained[-1])
+
     def earlier_turns(self, indices: list[int]) -> Iterable[_Turn]:
         for index in indices:
             try:
@@ -131,7 +136,7 @@ class _Renderer:
                 # The template takes the whole chat, but not this prefix, such as a greeting before any question.
                 self.warnings.append(omissions.NO_PROMPT)
 
-    def in_windows(self, last_turn: _Turn) -> RenderedDocument | None:
+    def in_windows(self) -> RenderedDocument | None:
         """A long chat as one document, in linear time; None if it must be rendered answer by answer.
 
         Rendering each answer after all messages before it takes quadratic time. Here a few answers at a time
@@ -155,6 +160,7 @@ class _Renderer:
             shift = len(text) - known
             text += window_text[known : found[-1].end]
             completions += [each.moved(partial(operator.add, shift)) for each in found]
+        last_turn = self.last_turn
         if text != last_turn.context + last_turn.completion:
             return None
         return RenderedDocument(text + last_turn.trailer, completions)
