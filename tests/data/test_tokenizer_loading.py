@@ -3,8 +3,9 @@ import shutil
 import pytest
 from support.runs import edit_json
 from tokenizers import Tokenizer, pre_tokenizers
+from transformers import AutoTokenizer
 
-from tt_ext.data.chat.tokenizer_loading import load_tokenizer
+from tt_ext.data.chat.tokenizer_loading import config_corrections, load_tokenizer
 
 TEXT = "The answer is  the number 42, isn't it?"
 
@@ -25,6 +26,8 @@ def test_the_file_decides_how_text_is_split_whatever_class_is_declared(toys, tmp
     assert loaded.decode(ids) == TEXT
     assert loaded.eos_token == "<|im_end|>"
     assert loaded.chat_template
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(config_corrections(loaded)))
+    assert AutoTokenizer.from_pretrained(folder).encode(TEXT, add_special_tokens=False) == ids
 
 
 def test_a_tokenizer_that_agrees_with_its_file_loads_with_no_warning(toys, capsys):

@@ -55,10 +55,10 @@ def _following_file(loaded: Any, folder: Path, source: str) -> Any:
     differing = [text for text in _PROBES if _ids(loaded.backend_tokenizer, text) != _ids(in_file, text)]
     if not differing:
         return loaded
-    logger.warning(
-        f"transformers {installed_version('transformers')} loads the tokenizer of {source} as "
+    logger.info(
+        f"Data: transformers {installed_version('transformers')} loads the tokenizer of {source} as "
         f"{type(loaded).__name__}, which splits {differing[0]!r} differently from its tokenizer.json. This run "
-        "follows the file. To do so at inference too, load it with PreTrainedTokenizerFast."
+        "follows the file."
     )
     # The class may have supplied special tokens that no file names.
     special_tokens = {
@@ -68,7 +68,13 @@ def _following_file(loaded: Any, folder: Path, source: str) -> Any:
     }
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **special_tokens)
     _without_limits(tokenizer.backend_tokenizer)
+    tokenizer.config_corrections = {"tokenizer_class": "PreTrainedTokenizerFast", **special_tokens}
     return tokenizer
+
+
+def config_corrections(tokenizer: Any) -> dict[str, str]:
+    """The entries of tokenizer_config.json under which `AutoTokenizer` splits text as this loaded tokenizer does."""
+    return vars(tokenizer).get("config_corrections", {})
 
 
 def _without_limits(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
