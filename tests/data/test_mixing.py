@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from support.runs import chat, write_lines
+from support.runs import assert_same_weights, chat, write_lines
 
 from tt_ext.data import hf_tokenizer
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
@@ -70,6 +70,20 @@ def test_each_epoch_takes_the_next_rows_from_any_step_and_on_any_number_of_ranks
     assert list(steps(whole[middle][0], 3)) == whole[middle + 1 :]
     # Checks of the tokens, and of a teacher cache, cover the later epochs too.
     assert len(data.corpora[0]) == len(data.everything) == 100
+
+
+def test_a_mix_resumes_exactly_in_a_later_epoch_from_a_teacher_cache(run, tmp_path):
+    big = write_lines(tmp_path / "big.jsonl", [chat(f"Big {n}", "yes " * (1 + n)) for n in range(6)])
+    small = write_lines(tmp_path / "small.jsonl", [chat(f"Small {n}", "no") for n in range(2)])
+    blocks = [{"source": str(big), "weight": 1}, {"source": str(small), "weight": 3}]
+    settings = ["~dataset", f"dataset={json.dumps(blocks)}", "data=null", "batch_size=4", "lr_scheduler=null"]
+    settings.append(run.cache(*settings))
+    straight = run(*settings, "epochs=3", "max_steps=null")
+    run(*settings, "max_steps=3", into="broken")
+    resumed = run(*settings, "epochs=3", "max_steps=null", "resume_from_checkpoint=True", into="broken")
+    assert_same_weights(resumed, straight)
+    tokens = straight.column("tokens")
+    assert len(tokens) == 6 and len({sum(tokens[step : step + 2]) for step in (0, 2, 4)}) > 1
 
 
 def test_without_weights_a_list_is_concatenated(mixed):

@@ -67,7 +67,7 @@ class DataIdentity:
             settings,
             _hash(np.concatenate([sizes, corpus.content_hashes()])),
             holdout,
-            holdout and _held_out_rows(holdout, corpus),
+            _held_out_rows(holdout, corpus) if holdout else None,
             _hash(held_out.row_hashes()) if holdout and held_out else None,
             summary,
         )
