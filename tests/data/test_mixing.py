@@ -76,6 +76,7 @@ def test_a_mix_resumes_exactly_in_a_later_epoch_from_a_teacher_cache(run, tmp_pa
     big = write_lines(tmp_path / "big.jsonl", [chat(f"Big {n}", "yes " * (1 + n)) for n in range(6)])
     small = write_lines(tmp_path / "small.jsonl", [chat(f"Small {n}", "no") for n in range(2)])
     blocks = [{"source": str(big), "weight": 1}, {"source": str(small), "weight": 3}]
+    blocks = [block | {"packed": False} for block in blocks]
     settings = ["~dataset", f"dataset={json.dumps(blocks)}", "data=null", "batch_size=4", "lr_scheduler=null"]
     settings.append(run.cache(*settings))
     straight = run(*settings, "epochs=3", "max_steps=null")

@@ -127,7 +127,8 @@ def auto_dataset(
         split: The split to read, if the source has several. The default is `train`.
         name: The subset of a hub data set.
         train_on_input: Supervise every token of a chat, not only the answers.
-        overlong: What to do with a row longer than `max_seq_len`. By default chats are truncated and text is split.
+        overlong: What to do with a row over `max_seq_len` or the teacher's context. By default chats are truncated
+            and text is split.
         encoding: The encoding of a text file. Unicode and Windows-1252 are detected.
         skip_bad_rows: Count and skip the rows that cannot be read. Otherwise the first one stops the run.
         weight: In a list of data sets, this one's share of an epoch's rows, relative to the other weights.
