@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.errors import UserError
+from tt_ext.models.torchtune.architecture import context_length
 from tt_ext.utils.files import read_json
 
 # The first that knows a model type builds it. transformers lists some audio models as sequence-to-sequence only.
@@ -213,8 +214,10 @@ def max_positions(model: Any) -> tuple[int, bool]:
     """The context length, and whether the model has a table of positions that ends there."""
     config = text_config_of(model)
     limit = _number(config, "max_position_embeddings", "max_seq_len", "max_target_positions")
-    has_rope = bool(_rope_settings(config))
-    return limit or 2**20, limit is not None and not has_rope
+    if limit is None:
+        return 2**20, False
+    ropes = _rope_settings(config)
+    return max((context_length(limit, rope) for rope in ropes), default=limit), not ropes
 
 
 def max_packed_length(model: Any) -> int | None:

@@ -75,7 +75,7 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
         num_key_value_heads=config.num_key_value_heads,
         head_dim=head_dim,
         sliding_windows=_sliding_windows(config),
-        max_positions=config.max_position_embeddings,
+        max_positions=context_length(config.max_position_embeddings, config.rope_parameters),
         rms_norm_eps=config.rms_norm_eps,
         tie_word_embeddings=config.tie_word_embeddings,
         qkv_bias=bias or family == "qwen2",
@@ -92,6 +92,14 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
         rope_frequencies=frequencies,
         rope_attention_factor=attention_factor,
     )
+
+
+def context_length(max_position_embeddings: int, rope: dict[str, Any]) -> int:
+    """Model cards extend the context by adding YaRN or dynamic RoPE, and leave `max_position_embeddings` as it is."""
+    if rope.get("rope_type") not in ("yarn", "dynamic"):
+        return max_position_embeddings
+    original = rope.get("original_max_position_embeddings") or max_position_embeddings
+    return max(max_position_embeddings, int(original * (rope.get("factor") or 1)))
 
 
 def _parse(fields: dict[str, Any], label: str) -> Any:
