@@ -2,8 +2,13 @@
 
 import logging
 
-# On import, every torchao that torchtune can use says that its C++ extensions were built for an older torch.
-# tt_ext calls none of them. `tune` imports torchao before any recipe, so tt_ext.pth imports this file first.
-logging.getLogger("torchao").addFilter(
-    lambda record: not record.getMessage().startswith("Skipping import of cpp extensions due to incompatible")
-)
+
+def _hide(logger: str, text: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: text not in record.getMessage())
+
+
+# `tune` logs these two in every healthy run, before it imports a recipe. So tt_ext.pth imports this file first.
+# Every torchao that torchtune can use has C++ extensions for an older torch. tt_ext calls none of them.
+_hide("torchao", "Skipping import of cpp extensions due to incompatible torch version")
+# torchrun announces its default of one thread for each rank.
+_hide("torch.distributed.run", "Setting OMP_NUM_THREADS environment variable for each process")

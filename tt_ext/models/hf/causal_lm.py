@@ -1,5 +1,6 @@
 """`CausalLM` for any causal language model that transformers has."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -272,6 +273,8 @@ class HFCausalLM:
             model.head_rows = TokenRows(ids, self.spec.hidden_size)
 
     def _wrap(self, options: LoadOptions) -> None:
+        if options.world.device.type == "cpu":
+            logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_not_advice_for_gpus)
         self.attention = options.attention
         self.backbone = Backbone(
             self.model, self.blocks(), self.dtype, self.spec.attention.head_dim, self.config
@@ -315,3 +318,8 @@ class HFCausalLM:
         own_name = {"tok_embeddings.weight": f"{embedding}.weight", "output.weight": f"{head}.weight"}[name]
         source = self._checkpoint.sources.get(own_name)
         return own_name if source is None else source.stored[0][0]
+
+
+def _is_not_advice_for_gpus(record: logging.LogRecord) -> bool:
+    """transformers asks for kernel libraries for recurrent layers even on the CPU, where those cannot run."""
+    return "is falling back to its reference PyTorch implementation" not in record.getMessage()
