@@ -55,6 +55,15 @@ def test_identical_models_do_not_diverge(name):
     assert DistillLoss(name)(student, student, labels).item() == pytest.approx(0, abs=1e-6)
 
 
+def test_a_heads_padding_is_left_out_and_another_vocabulary_is_refused():
+    student, teacher, labels = batch()
+    kept = labels != -100
+    padded = DistillLoss()(student, F.pad(teacher, (0, 128)), labels)
+    assert padded.item() == pytest.approx(oracle.divergence(student[kept], teacher[kept]).mean().item())
+    with pytest.raises(UserError, match="VocabCheckedCheckpointer"):
+        DistillLoss()(student, F.pad(teacher, (0, 768)), labels)  # as from Mistral 0.2 to 0.3
+
+
 @pytest.mark.parametrize("wrong", [{"divergence": "kl"}, {"temperature": 0}, {"beta": 2}, {"chunk_size": 0}])
 def test_a_wrong_setting_is_named(wrong):
     with pytest.raises(UserError, match=f"kd_loss.{next(iter(wrong))} is"):

@@ -146,7 +146,6 @@ def test_a_teacher_with_other_padding_trains(toys, tmp_path, capsys):
     assert len(logged(tmp_path, "kd_loss")) == 4
     said = capsys.readouterr().out
     assert "over the 400 real tokens" in said
-    assert "without a check" not in said
 
 
 def test_the_checkpointer_warns_of_special_tokens_and_refuses_another_tokenizer(toys, tmp_path, capsys):

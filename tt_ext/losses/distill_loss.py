@@ -12,9 +12,11 @@ from tt_ext.errors import UserError, suggest
 from tt_ext.losses.fused import FusedObjective
 from tt_ext.losses.objective import HiddenStates, LossWeights
 from tt_ext.losses.reference import Divergence, DivergenceName
-from tt_ext.utils.logging import logger
 
 Logits = Tensor | list[Tensor]
+
+# Heads for one tokenizer differ by their padding, as Qwen's do by 128 outputs and Gemma's by 64.
+_MAX_PADDING = 256
 
 REAL_TOKENS: dict[tuple[int, int], int] = {}
 """From the student's and the teacher's vocab_size to the number of tokens that they share.
@@ -99,11 +101,12 @@ def in_chunks(labels: Tensor, *logits: Logits) -> Iterator[tuple[Tensor, ...]]:
 def _real_tokens(student_vocab_size: int, teacher_vocab_size: int) -> int | None:
     if student_vocab_size == teacher_vocab_size:
         return None
-    if (student_vocab_size, teacher_vocab_size) not in REAL_TOKENS:
-        REAL_TOKENS[student_vocab_size, teacher_vocab_size] = min(student_vocab_size, teacher_vocab_size)
-        logger.warning(
-            f"the heads have {student_vocab_size:,} and {teacher_vocab_size:,} outputs, "
-            "so the larger is truncated to the smaller, without a check. "
-            "Use tt_ext.teacher.VocabCheckedCheckpointer to check that the rest is padding."
+    if checked := REAL_TOKENS.get((student_vocab_size, teacher_vocab_size)):
+        return checked
+    if abs(student_vocab_size - teacher_vocab_size) > _MAX_PADDING:
+        raise UserError(
+            f"The heads have {student_vocab_size:,} and {teacher_vocab_size:,} outputs, so the models probably have "
+            "different tokenizers. To compare them, use tt_ext.teacher.VocabCheckedCheckpointer as the "
+            "teacher_checkpointer. If you know that the rest is padding, cut the larger logits before the loss."
         )
-    return REAL_TOKENS[student_vocab_size, teacher_vocab_size]
+    return min(student_vocab_size, teacher_vocab_size)
