@@ -7,4 +7,4 @@ from tt_ext.utils.recipe_arguments import parse_recipe_arguments
 
 if __name__ == "__main__":
     with plain_errors():
-        evaluate(load_config(*parse_recipe_arguments("evaluate", __doc__)))
+        evaluate(load_config(*parse_recipe_arguments("evaluate", __doc__), of_run=True))

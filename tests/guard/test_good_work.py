@@ -139,7 +139,9 @@ def test_a_slow_divergence_is_rolled_back_to_weights_that_are_shown_to_be_good(r
     fault = inject("slow_divergence", step=5, steps=36)
     # The student starts as the teacher, so the first drift is a gradient spike. That must soon count as normal.
     settings = (f"save_every_n_steps={save_every}", "optimizer.lr=1e-5", "guard.rollback_after=2")
-    output = run(run.data(prose(40)), *IN_ORDER, fault, *settings)
+    with pytest.raises(UserError, match="training made the student worse"):  # The drift lasts to the end.
+        run(run.data(prose(40)), *IN_ORDER, fault, *settings, into="run")
+    output = Output(run.root / "run")
     first = next(line for line in output.steps if "rolled_back_to" in line)
     assert output.incident(first["step"])["fault"] == "rising loss"
     assert output.incident(first["step"])["cause"] == "weights"
@@ -184,16 +186,6 @@ def test_a_rate_that_warms_up_too_far_is_caught_and_the_best_checkpoint_survives
     assert outcome(output)["best_step"] in checkpoints(output)
     assert output.validations[outcome(output)["best_step"] // 2]["val_loss"] == best["val_loss"]
     assert "lost in 4 rollback(s)" in capsys.readouterr().out
-
-
-def test_a_run_that_ends_worse_says_so_in_the_log_and_the_report(run, capsys):
-    held_out = f"val_{run.data(PROSE, 'held.jsonl')}"
-    settings = ("kd_ratio=0", "run_val_every_n_steps=2", "keep_last_n_checkpoints=1", "optimizer.lr=0.003")
-    output = run(run.data(demo_chats(18)[8:]), held_out, *IN_ORDER, *settings)
-    for text in (capsys.readouterr().out, (output.folder / "report.html").read_text()):
-        assert "The run ended worse than it began" in text
-        assert f"The best checkpoint is kept, in {output.folder}/checkpoints/step_2" in text
-    assert checkpoints(output)[0] == 2
 
 
 def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):

@@ -38,7 +38,7 @@ def test_a_step_is_that_of_peft_on_the_dequantized_base(run, family, quantize, u
     )
     settings = (f"student={student}", f"model.quantize={quantize}", f"model.use_dora={use_dora}")
     settings += (run.data(ROWS), *PLAIN_SGD, "model.train_tokens=null", "teacher=null", "kd_ratio=0")
-    untrained = run(*settings, "max_steps=1", "optimizer.lr=0.0")
+    untrained = run(*settings, "max_steps=1", "optimizer.lr=1e-30")
     name = next(name for name in untrained.weights if name.endswith(("up_proj.weight", "c_fc.weight")))
     error = torch.dist(untrained.weights[name], weights_in(student)[name]) / untrained.weights[name].norm()
     assert error < 1e-6 if quantize == "null" else 1e-3 < error < 0.12

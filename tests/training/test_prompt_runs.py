@@ -99,7 +99,7 @@ def test_a_run_on_prompts_validates_under_fixed_seeds_and_resumes(run):
         "run_val_every_n_steps=1",
         *SAMPLING,
     )
-    frozen = run(*settings, "optimizer.lr=0")
+    frozen = run(*settings, "optimizer.lr=1e-30")
     first, *later = ({name: x for name, x in line.items() if name != "step"} for line in frozen.validations)
     assert later == [first] * 2
     assert first == {"val_kd_loss": first["val_kd_loss"], "val_loss": first["val_kd_loss"] / 2}

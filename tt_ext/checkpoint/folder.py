@@ -19,7 +19,7 @@ from tt_ext.errors import UserError, first_line
 from tt_ext.utils import files, ownership
 from tt_ext.utils.logging import logger
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OWN_FILES = re.compile(r"state\.json|checksums\.json|\.metadata|__\d+_\d+\.distcp")
 
 

@@ -1,14 +1,16 @@
-"""Locks `output_dir`, so that no run overwrites another."""
+"""Claims `output_dir`, so that no run overwrites another, and keeps old exports from passing for new ones."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.utils import files, ownership
+from tt_ext.utils.logging import logger
 
+EXPORTS = ("final", "adapter")
 _OWNER = ".tt_ext_owner_"  # and a random id
 
 
@@ -50,4 +52,27 @@ def _release(owner_file: Path) -> None:
 
 
 def has_model(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("final", "adapter"))
+    return any(holds_something(folder / name) for name in EXPORTS)
+
+
+def holds_something(path: Path) -> bool:
+    """A job script may have made an empty file or folder there."""
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.is_symlink() or (path.exists() and path.stat().st_size > 0)
+
+
+def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | None) -> None:
+    """Renames each export of `step` that was not just replaced by one of `exported`."""
+    for path in (folder / name for name in EXPORTS):
+        if path not in exported and holds_something(path):
+            rename_as_of(path, step)
+
+
+def rename_as_of(path: Path, step: int | None) -> None:
+    suffix = "earlier" if step is None else f"step_{step}"
+    target = ownership.unused_name(path.with_stem(f"{path.stem}_{suffix}"))
+    with files.writing(target, "Check the folder's permissions."):
+        files.check_claim(path)
+        path.rename(target)
+    logger.info(f"{path} is of earlier weights, so it is renamed {target.name}.")

@@ -1,64 +1,88 @@
 """Which checkpoint a run resumes from, and which of its settings must not have changed."""
 
 import json
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints
-from tt_ext.checkpoint.output_dir import has_model
+from tt_ext.checkpoint.output_dir import has_model, holds_something
 from tt_ext.config.schema import Component, Config
+from tt_ext.data.identity import Comparison, DataIdentity, compare
 from tt_ext.data.loader import Cursor
 from tt_ext.data.prepare import Data
+from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.utils import files
 from tt_ext.utils.logging import logger
 
-_MUST_MATCH = {
-    "data": "the data, its teacher_prompt, or how it is tokenised, packed or held out,",
-    "shuffle": "shuffle",
-    "seed": "seed",
-    "optimizer": "optimizer._component_",
-    "trained": "the set of trained tensors (model.lora_rank, or LoRA's target modules)",
-    "student": "the student's pretrained weights",
-}
+_MUST_MATCH = {"shuffle": "shuffle", "seed": "seed", "optimizer": "optimizer._component_"}
 
 
 @dataclass(frozen=True)
 class ResumePoint:
     path: Path
     state: dict[str, Any]  # its state.json
-    model_block: Component | None = None  # from run.json, for format version 1
+    record: dict[str, Any] = field(default_factory=dict)  # the run's run.json, unless that is lost
 
     @property
     def step(self) -> int:
         return self.state["step"]
 
     @property
-    def cursor(self) -> Cursor:
-        return Cursor.from_json(self.state["cursor"])
+    def data(self) -> DataIdentity:
+        return DataIdentity.from_run(self.record, self.state["run"]["data"])
 
-    def check_same_run(self, now: dict[str, Any]) -> None:
-        """Compares the keys that both have, since some are known only once the student is loaded."""
-        recorded = self.state["run"]
+    @property
+    def student(self) -> ModelIdentity:
+        return ModelIdentity.from_json(self.state["run"].get("student") or {})
+
+    def check_settings(self, config: Config, student: CausalLM, seed: int) -> None:
+        """What can be checked without the student's weights."""
+        recorded, now = self.state["run"], settings_to_keep(config, student, seed)
         for key, description in _MUST_MATCH.items():
-            if key in recorded and key in now and recorded[key] != now[key]:
+            if recorded[key] != now[key]:
                 raise self._refusal(f"{description} has changed")
-        model = json.loads(files.to_json(now["model"]))
-        for key, value in recorded.get("model", {}).items():
-            if key in model and model[key] != value:
-                values = f": it was {value}, and is {model[key]}" if len(str(value)) < 80 else ""
-                raise self._refusal(f"{key} has changed{values}")
+        self._check_model_settings(config, student)
 
-    def check_lora_scale(self, now: Component) -> None:
+    def check_student(self, config: Config, student: CausalLM, world: World) -> None:
+        """Refuses a loaded student on which the checkpoint's tensors would mean something else."""
+        self._check_model_settings(config, student)
+        if self.state["run"]["trained"] != trained_shapes(student):
+            raise self._refusal(
+                "the set of trained tensors (model.lora_rank, or LoRA's target modules) has changed"
+            )
+        now = identify(config, "student", world, student.weights, known=self.student)
+        if differences := self.student.differences(now, "student"):
+            raise self._refusal(f"the student's pretrained model has changed ({'; '.join(differences)})")
+
+    def compare_data(self, data: Data) -> Comparison:
+        """Refuses other data. The same rows pass, even if today's rules give them other tokens."""
+        comparison = compare(self.data, data.identity, Cursor.from_json(self.state["cursor"]))
+        if comparison.verdict == "other":
+            raise self._refusal(comparison.message, self._how_to_keep_the_training())
+        return comparison
+
+    def _check_model_settings(self, config: Config, student: CausalLM) -> None:
+        recorded, now = self.state["run"].get("model", {}), json.loads(files.to_json(student.identity()))
+        for key, value in recorded.items():
+            # The identity compares config.json better: it accepts a model that transformers has saved again.
+            is_covered = key.startswith("config.json: ") and self.student.config is not None
+            if key in now and now[key] != value and not is_covered:
+                values = f": it was {value}, and is {now[key]}" if len(str(value)) < 80 else ""
+                raise self._refusal(f"{key} has changed{values}")
+        # A checkpoint that does not record the setting is older than QLoRA.
+        if config.model.get("quantize") and "model.quantize" not in recorded:
+            raise self._refusal("it was trained without model.quantize")
+        if self.state["format_version"] == 1 and self.record:
+            self._check_lora_scale(self.record["config"]["model"], config.model)
+
+    def _check_lora_scale(self, earlier: Component, now: Component) -> None:
         """A checkpoint of format version 1 does not describe its model, so run.json has to."""
-        earlier = self.model_block
-        if (
-            self.state["format_version"] > 1
-            or earlier is None
-            or earlier.get("lora_rank") != now.get("lora_rank")
-        ):
+        if earlier.get("lora_rank") != now.get("lora_rank"):
             return
         before, after = (
             block.get("lora_alpha") or 2 * (block.get("lora_rank") or 0) for block in (earlier, now)
@@ -67,22 +91,39 @@ class ResumePoint:
         if not isinstance(before, str) and before != after:
             raise self._refusal(f"model.lora_alpha has changed: it was {before}, and is {after}")
 
-    def _refusal(self, cause: str) -> UserError:
+    def _how_to_keep_the_training(self) -> str:
+        folder = self.path.parent.parent
+        has_adapters = any("lora" in name for name in self.state["run"]["trained"])
+        # Format version 1 exported only a run's last step, and does not record it.
+        exported_step = self.record.get("exported_step", self.record.get("total_steps"))
+        went_on = exported_step is None or self.record.get("total_steps") != self.step
+        for export in (folder / "adapter", folder / "final"):
+            if holds_something(export) and not went_on:
+                return f" With student={shlex.quote(str(export))} the new run keeps this one's training."
+        return (
+            f" To keep this one's training, run `tt-ext export {shlex.quote(str(folder))} --to OLD`, and give the "
+            f"new run student=OLD{'/adapter' if has_adapters else ''}."
+        )
+
+    def _refusal(self, cause: str, advice: str = "") -> UserError:
         return UserError(
             f"Cannot use the checkpoint {self.path}: {cause}. "
-            "Put it back as it was (run.json has that config), or start anew in another output_dir."
+            f"Put it back as it was (run.json has that config), or start anew in another output_dir.{advice}"
         )
 
 
-def settings_to_keep(config: Config, data: Data, student: CausalLM, seed: int) -> dict[str, Any]:
+def settings_to_keep(config: Config, student: CausalLM, seed: int) -> dict[str, Any]:
     """The part of a checkpoint's `run` entry that is known before the weights load."""
     return {
-        "data": data.train.digest,
         "shuffle": config.shuffle,
         "seed": seed,
         "optimizer": config.optimizer["_component_"].rpartition(".")[2],
         "model": student.identity(),
     }
+
+
+def trained_shapes(student: CausalLM) -> dict[str, list[int]]:
+    return {name: list(parameter.shape) for name, parameter in student.trainable().items()}
 
 
 def find_resume_point(checkpoints: Checkpoints) -> ResumePoint | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tt_ext.checkpoint.folder import Checkpoints, remove_checkpoint
-from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.checkpoint.resume_point import ResumePoint, trained_shapes
 from tt_ext.checkpoint.writer import CheckpointWriter, SaveFailed
 from tt_ext.data.loader import Cursor
 from tt_ext.distributed import shards
@@ -38,21 +38,16 @@ class TrainState:
         self.student, self.optimizer, self.guard = student, optimizer, guard
         # Taken now: during a forward pass, FSDP puts the gathered parameters in their place.
         self.trainable = student.trainable()
-        shapes = {name: list(parameter.shape) for name, parameter in self.trainable.items()}
-        self._settings: dict[str, Any] = settings | {
-            "trained": shapes,
-            "student": student.weights.fingerprint,
-        }
+        self._settings: dict[str, Any] = settings | {"trained": trained_shapes(student)}
         self.step, self.cursor = 0, Cursor()
         self._writer = CheckpointWriter(checkpoints, keep_last)
         self._saved_step = 0
         self._pending: tuple[int, Future[None]] | None = None
         self._failed_saves = 0
 
-    def resume(self, point: ResumePoint) -> None:
-        point.check_same_run(self._settings)
+    def resume(self, point: ResumePoint, cursor: Cursor) -> None:
         self.step = self._saved_step = point.step
-        self.cursor = point.cursor
+        self.cursor = cursor
         self.checkpoints.load(point.step, self.trainable, self.optimizer)
         self.guard.load_state_dict(point.state["guard"])
         logger.info(f"Resuming from {point.path}.")

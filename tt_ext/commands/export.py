@@ -56,7 +56,7 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         raise UserError(
             f"The checkpoint {checkpoints.path(number)} is damaged ({cause}). Choose another --step."
         )
-    point = ResumePoint(checkpoints.path(number), checkpoints.state(number))
+    point = ResumePoint(checkpoints.path(number), checkpoints.state(number), record)
 
     with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
@@ -64,15 +64,8 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         run = build_run(alone, world, _EXPORT, Recorded.of(point), report=_log_unless_loss)
         tokenizer = _tokenizer_of(run, config, has_chats)
         run.student.load(run.load_options("student"))
-        trainable = run.student.trainable()
-        shapes = {name: list(parameter.shape) for name, parameter in trainable.items()}
-        student = {
-            "model": run.student.identity(),
-            "trained": shapes,
-            "student": run.student.weights.fingerprint,
-        }
-        point.check_same_run(student)
-        checkpoints.load(number, trainable, optimizer=None)
+        point.check_student(run.config, run.student, world)
+        checkpoints.load(number, run.student.trainable(), optimizer=None)
         exported = run.student.export(draft, tokenizer, has_chats, world)
         for written in exported:
             write_model_card(written, folder, number)

@@ -1,10 +1,13 @@
 """Reads a YAML file and `key=value` overrides, in torchtune's syntax."""
 
 import dataclasses
+import functools
 import json
+import math
+import operator
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,9 +15,10 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tt_ext.config import components
+from tt_ext.config import components, resumed
+from tt_ext.config.numbers import with_numbers
 from tt_ext.config.revisions import with_students_tokenizer_revision
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue, Origin
 from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.config.teacher_prompt import with_teacher_prompt_read
@@ -40,20 +44,32 @@ _EXTERNAL_RESOLVER = re.compile(
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    of_run: bool = False,
 ) -> Config:
-    """Reads and validates a config. It downloads nothing and loads no weights."""
+    """Reads and validates a config. It downloads nothing and loads no weights.
+
+    With `of_run` or `resume_from_checkpoint`, the run in `output_dir` gives each setting that the user does not.
+    """
+
+    def keeps_settings(config: Config) -> bool:
+        return of_run or config.resume_from_checkpoint
+
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list or a dict. Write [{overrides!r}].")
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_as_override(key, value)}" for key, value in _plain(overrides).items()]
-    if not isinstance(source, Mapping):
-        return with_teacher_prompt_read(_build_config(_read(find_config(os.fspath(source))), overrides))
-    try:
-        tree = OmegaConf.create(_plain(source))
-    except OmegaConfBaseException as error:
-        raise UserError(f"Cannot read the config key '{error.full_key}': {first_line(error)}.") from error
-    return with_teacher_prompt_read(_build_config(tree, overrides))
+    shipped = None
+    if isinstance(source, Mapping):
+        try:
+            tree = OmegaConf.create(_plain(source))
+        except OmegaConfBaseException as error:
+            raise UserError(f"Cannot read the config key '{error.full_key}': {first_line(error)}.") from error
+    else:
+        tree = _read(find_config(name := os.fspath(source)))
+        shipped = None if Path(name).expanduser().is_file() else name.removesuffix(".yaml")
+    return with_teacher_prompt_read(_build_config(tree, overrides, shipped, keeps_settings))
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -80,7 +96,7 @@ def _as_override(key: str, value: Any) -> str:
 
 
 def config_from_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    return _build_config(OmegaConf.create(escaped(values)), overrides)
+    return _build_config(OmegaConf.create(escaped(values)), overrides, None, lambda _: False)
 
 
 def values_of(config: Config) -> dict[str, Any]:
@@ -104,25 +120,39 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _build_config(tree: DictConfig, overrides: Sequence[str]) -> Config:
+def _build_config(
+    tree: DictConfig, overrides: Sequence[str], shipped: str | None, keeps_settings: Callable[[Config], bool]
+) -> Config:
+    file_keys = frozenset(() if shipped else resumed.dotted_keys(_unresolved(tree)))
     # Unknown keys are allowed if an interpolation uses them, even one that an override goes on to replace.
     used = _interpolated_names(tree)
-    for override in overrides:
-        _apply_override(tree, override)
+    override_keys = {key for override in overrides for key in _apply_override(tree, override)}
     teachers = [override.partition("=")[2] for override in overrides if override.startswith("teacher=")]
     if teachers and teachers[-1] in ("None", "null"):
         # It also removes a teacher that the file names without `${teacher}`, as torchtune's own configs do.
         tree.teacher_model, tree.teacher_checkpointer = None, None
+        override_keys |= {"teacher_model", "teacher_checkpointer"}
     _add_default_components(tree)
     used |= _interpolated_names(tree)
     user_keys = used - _KEYS
     _check_names(tree, used)
     values = {key: value for key, value in _resolve(tree).items() if key not in user_keys}
+    masked = OmegaConf.create(_escape_external_resolvers(_unresolved(tree)))
+    from_environment = list(_environment_values(masked, values))
+    values = with_numbers(values)
+    from_environment = [
+        found._replace(value=functools.reduce(operator.getitem, found.path, values))
+        for found in from_environment
+    ]
+    origin = Origin(shipped, file_keys, frozenset(override_keys))
     config = validate(Config, values)
+    if keeps_settings(config) and (record := resumed.recorded_run(config.output_dir)):
+        today = config
+        config = validate(Config, resumed.with_recorded_settings(values, _unresolved(tree), origin, record))
+        origin = origin._replace(kept=resumed.differences(config, today))
     _check_components(config)
     _check_combinations(config)
-    masked = OmegaConf.create(_escape_external_resolvers(_unresolved(tree)))
-    config = dataclasses.replace(config, from_environment=tuple(_environment_values(masked, values)))
+    config = dataclasses.replace(config, from_environment=tuple(from_environment), origin=origin)
     return with_students_tokenizer_revision(config)
 
 
@@ -153,6 +183,9 @@ def _environment_values(masked: Any, values: Any, path: tuple[Any, ...] = ()) ->
 def _check_combinations(config: Config) -> None:
     if isinstance(config.val_data, int | float) and not 0 < config.val_data < 1:
         raise UserError(f"val_data is {config.val_data}: give a fraction between 0 and 1, a path, or null.")
+    lr = config.optimizer.get("lr")
+    if lr is not None and not (type(lr) in (int, float) and 0 < lr < math.inf):
+        raise UserError(f"optimizer.lr is {lr!r}, but it must be a number above 0, such as 1e-4.")
     if not config.has_teacher:
         _check_needs_no_teacher(config)
     if config.on_policy.fraction and config.teacher_cache:
@@ -190,12 +223,13 @@ def _read(path: Path) -> DictConfig:
     return tree
 
 
-def _apply_override(tree: DictConfig, override: str) -> None:
+def _apply_override(tree: DictConfig, override: str) -> list[str]:
+    """Returns the dotted keys that it set or removed."""
     key, equals, value = override.partition("=")
     try:
         if key.startswith("~"):
             _remove(tree, key[1:])
-            return
+            return [_dotted(key[1:])]
         if not equals or not key or key.startswith("-"):
             raise UserError(f"Cannot read the override '{override}'. Write key=value, or ~key to remove one.")
         if value in ("None", "null"):
@@ -207,8 +241,15 @@ def _apply_override(tree: DictConfig, override: str) -> None:
         elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
             key += "._component_"
         tree.merge_with_dotlist([f"{key}={value}"])
+        given = _unresolved(OmegaConf.from_dotlist([f"value={value}"]))["value"]
+        # A block is merged into what was there, and anything else replaces it.
+        return resumed.dotted_keys(given, _dotted(key)) if isinstance(given, dict) else [_dotted(key)]
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise UserError(f"Cannot apply the override '{override}': {first_line(error)}.") from error
+
+
+def _dotted(key: str) -> str:
+    return re.sub(r"\[(\w+)\]", r".\1", key)
 
 
 def _is_component(tree: DictConfig, key: str) -> bool:

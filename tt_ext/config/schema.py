@@ -159,6 +159,15 @@ class EnvironmentValue(NamedTuple):
     value: Any
 
 
+class Origin(NamedTuple):
+    """Where the settings come from. The keys are dotted."""
+
+    shipped: str | None = None  # the config's name, unless it is the user's own
+    file_keys: frozenset[str] = frozenset()  # those of the user's own file
+    override_keys: frozenset[str] = frozenset()
+    kept: tuple[str, ...] = ()  # `key=value` for each that is the resumed run's, and not today's
+
+
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class Config:
     output_dir: str
@@ -199,7 +208,7 @@ class Config:
     optimizer: Component
     """A block that names no `_component_` gets `lr: 1e-4`."""
     lr_scheduler: Component | None = None
-    """`null` keeps the learning rate constant."""
+    """`null` keeps the learning rate constant. A warm-up that would fill the run is cut to a tenth of it."""
     clip_grad_norm: Annotated[Number, Field(ge=1e-12)] | Literal["inf"] | None = None
     """The largest gradient norm. `null` and `inf` do not clip."""
     batch_size: int = Field(default=1, ge=1)
@@ -268,7 +277,8 @@ class Config:
     """Build a smaller cache that holds only the teacher's top k tokens for each position."""
 
     resume_from_checkpoint: bool = False
-    """Continue from the last checkpoint in `output_dir`, or start afresh if there is none."""
+    """Continue from the last checkpoint in `output_dir`, [with its settings](checkpoints.md#resuming), or start
+    afresh if there is none."""
     save_every_n_steps: int | None = Field(default=500, ge=1)
     """The last step is always saved."""
     save_every_n_minutes: Number | None = Field(default=30, gt=0, allow_inf_nan=False)
@@ -296,9 +306,11 @@ class Config:
 
     # An InitVar is not a config key and `asdict` leaves it out, but `dataclasses.replace` still copies it.
     from_environment: InitVar[tuple[EnvironmentValue, ...]] = ()
+    origin: InitVar[Origin] = Origin()
 
-    def __post_init__(self, from_environment: tuple[EnvironmentValue, ...]) -> None:
+    def __post_init__(self, from_environment: tuple[EnvironmentValue, ...], origin: Origin) -> None:
         object.__setattr__(self, "from_environment", from_environment)
+        object.__setattr__(self, "origin", origin)
 
     @property
     def has_teacher(self) -> bool:
@@ -311,3 +323,6 @@ class Config:
 
     def environment_values(self) -> tuple[EnvironmentValue, ...]:
         return self.from_environment  # type: ignore[attr-defined]
+
+    def origin_of_values(self) -> Origin:
+        return self.origin  # type: ignore[attr-defined]

@@ -40,34 +40,24 @@ def best_validation(validations: Sequence[Line]) -> Line | None:
     return min(reversed(finite), key=_loss, default=None)
 
 
-def regressions(validations: Sequence[Line]) -> list[str]:
-    """A sentence for each way in which the last validation is worse than an earlier one."""
+def validation_warning(validations: Sequence[Line]) -> str | None:
+    """What a user should know of the last validation, though it is no reason to export another step."""
     if len(validations) < 2:
-        return []
-    first, last, best = validations[0], validations[-1], best_validation(validations)
-    found = []
+        return None
+    first, last = validations[0], validations[-1]
     before, after = (_finite_or_worst(line.get("val_class_loss")) for line in (first, last))
+    change = f"went from {before:.4f} at step {first['step']:,} to {after:.4f} at step {last['step']:,}"
     if _loss(last) == math.inf and after < math.inf:
-        return [
-            f"The teacher gave NaN or infinity in the last validation. The student's class loss, which needs no "
-            f"teacher, went from {before:.4f} at step {first['step']:,} to {after:.4f} at step {last['step']:,}."
-        ]
+        return (
+            "The teacher gave NaN or infinity in the last validation. The student's class loss, which needs no "
+            f"teacher, {change}."
+        )
     if _loss(last) <= _loss(first) + _VISIBLE and exceeds(after, before, None):
-        found.append(
-            f"The student ended worse on the validation labels: its class loss went from {before:.4f} at step "
-            f"{first['step']:,} to {after:.4f} at step {last['step']:,}. Check that the teacher suits this data."
+        return (
+            f"The student ended worse on the validation labels: its class loss {change}. "
+            "Check that the teacher suits this data."
         )
-    if _loss(last) > _loss(first) + _VISIBLE:
-        found.append(
-            f"The run ended worse than it began: validation loss went from {_loss(first):.4f} at step "
-            f"{first['step']:,} to {_loss(last):.4f} at step {last['step']:,}. Try a lower optimizer.lr."
-        )
-    if best is not None and best is not first and _loss(last) > _loss(best) + _VISIBLE:
-        found.append(
-            f"The run ended worse than its best: validation loss was {_loss(best):.4f} at step {best['step']:,}, "
-            f"and is {_loss(last):.4f} at step {last['step']:,}."
-        )
-    return found
+    return None
 
 
 def _loss(line: Line) -> float:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from tt_ext.report import evaluation
+from tt_ext.report import evaluation, own_files
 from tt_ext.report.run import Run
 from tt_ext.utils import files
+from tt_ext.utils.console import printable
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
@@ -24,7 +25,8 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     )
     target = output or (folders[0] / "report.html" if len(folders) == 1 else Path("report.html"))
     with files.writing(target, "Check the folder, and free some space."):
-        files.write_text(target, page)
+        own_files.check_may_replace(target)
+        files.write_text(target, printable(page.replace("\r\n", "\n")))
     return target
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from tt_ext.config.secrets import safe_settings
 from tt_ext.errors import UserError
 from tt_ext.guard.incidents import Incident
+from tt_ext.report import own_files
 from tt_ext.report.metrics import Line, MetricsFile
 from tt_ext.utils.files import read_versioned
 
-RUN_FORMAT_VERSION = 2
+RUN_FORMAT_VERSION = 3
 EVALUATION_FORMAT_VERSION = 2
 
 
@@ -38,11 +39,12 @@ class Run:
         description = record("run.json", RUN_FORMAT_VERSION)
         if "config" in description:  # Format version 1 may hold secrets.
             description["config"] = safe_settings(description["config"])
+        has_evaluation = own_files.is_ours(folder / "evaluation.json")
         return cls(
             folder,
             [line for line in lines if "loss" in line],
             [line for line in lines if "val_loss" in line],
             description,
             sorted(incidents, key=lambda incident: incident["step"]),
-            record("evaluation.json", EVALUATION_FORMAT_VERSION),
+            record("evaluation.json", EVALUATION_FORMAT_VERSION) if has_evaluation else {},
         )

@@ -1,27 +1,29 @@
 """Writes run.json: what a run is, which settings changed when it was resumed, and how it ended."""
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.config.schema import Config
 from tt_ext.config.secrets import safe_settings, without_secrets
 from tt_ext.config.validation import config_keys
+from tt_ext.data.identity import Comparison
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
+from tt_ext.models.identity import ModelIdentity
 from tt_ext.report.metrics import Line
-from tt_ext.report.outcome import UpdateCounts, best_validation, regressions
+from tt_ext.report.outcome import UpdateCounts, best_validation, validation_warning
 from tt_ext.report.run import RUN_FORMAT_VERSION
-from tt_ext.utils import files
+from tt_ext.teacher.served.probes import servers_difference
+from tt_ext.utils import files, ownership
 from tt_ext.utils.logging import logger
 
 # Losses from before a change of one of these cannot be compared with losses after it.
 _OBJECTIVE = (
+    "labels",
     "teacher_weights",
     "teacher_model.",
     "teacher_checkpointer.",
@@ -47,18 +49,49 @@ class RunRecord:
         self._record: dict[str, Any] = {}
         self._changes: Changes = {}
 
-    def start(self, description: dict[str, Any], step: int) -> Changes:
+    @property
+    def earlier_teacher(self) -> ModelIdentity | None:
+        stored = self.earlier.get("teacher_identity") or self.earlier.get("teacher_weights")
+        return ModelIdentity.from_json(stored) if stored else None
+
+    def start(self, description: dict[str, Any], step: int, data: Comparison) -> Changes:
         """Announces and records what differs from the run that is resumed at `step`, and returns that."""
         self._changes = changes = _changes(self.earlier, description) if self.earlier else {}
         for key, change in changes.items():
-            logger.warning(
+            logger.info(
                 f"{key} has changed since the checkpoint: it was {change['was']!r}, and is {change['is']!r}."
             )
+        if difference := self._teacher_difference(description, changes):
+            logger.warning(f"the teacher has changed since the checkpoint ({difference}).")
+            changes["teacher_weights"] = {"was": self.earlier["teacher"], "is": difference}
+        elif description["servers"] and self.earlier.get("servers"):
+            # Probes are noisy, so many small steps away from the first could each pass.
+            description = description | {"servers": self.earlier["servers"]}
+        if data.verdict == "changed_rules":
+            logger.info(data.message)
+            changes["labels"] = {"was": "an earlier version's", "is": "this version's"}
+        elif not data.has_same_validation and description["data"].get("validation_documents"):
+            changes["validation_rows"] = {"was": "an earlier version's", "is": "this version's"}
         history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
         self._record = {"format_version": RUN_FORMAT_VERSION, **description, "changes": history}
-        self._record["exported_step"] = self.earlier.get("exported_step")
+        # Format version 1 exported only a run's last step, and does not record it.
+        exported = self.earlier.get("exported_step", self.earlier.get("total_steps"))
+        self._record["exported_step"] = None if step < description["total_steps"] else exported
+        self._record["step_of_exports"] = self.earlier.get("step_of_exports", exported)
         self.world.on_main(self._write)
         return changes
+
+    def _teacher_difference(self, now: dict[str, Any], changes: Changes) -> str | None:
+        before, stored = self.earlier_teacher, now["teacher_identity"]
+        if before and stored and (found := before.differences(ModelIdentity.from_json(stored), "teacher")):
+            return "; ".join(found)
+        why = now["servers"] and servers_difference(self.earlier.get("servers"), now["servers"])
+        if why and not any(key.startswith(("teacher_url", "teacher_server.model")) for key in changes):
+            raise UserError(
+                f"The teacher's server runs another model or quantization than when this run began: {why}.\n"
+                "Start it as it was. To go on with this model, name it in teacher=, or serve it at another teacher_url."
+            )
+        return why or None
 
     def comparable(self, validations: Sequence[Line], on_samples: bool) -> list[Line]:
         """Those since the last change that `changes_validation` counts."""
@@ -73,9 +106,7 @@ class RunRecord:
         is_new = changes_validation(self._changes, on_samples)
         return ([] if is_new else at_change[-1:]) + [line for line in validations if line["step"] > since]
 
-    def conclude(
-        self, step: int, guard: Guard, validations: Sequence[Line], checkpoints: Checkpoints
-    ) -> None:
+    def conclude(self, step: int, guard: Guard, validations: Sequence[Line]) -> None:
         """The closing lines, however the run ends. They go into run.json too, for the report."""
         stats = guard.stats
         counts = UpdateCounts(
@@ -86,28 +117,36 @@ class RunRecord:
             before, after = (validations[index]["val_loss"] for index in (0, -1))
             before, after = (math.nan if loss is None else loss for loss in (before, after))
             logger.info(f"Validation loss: {before:.4f} before, {after:.4f} after.")
-        warnings = regressions(validations)
-        best = best_validation([line for line in validations if line["step"] > 0])
-        if warnings and best is not None and best["step"] != step and checkpoints.path(best["step"]).is_dir():
-            command = f"tt-ext export {shlex.quote(str(self.file.parent))} --step best --to DIR"
-            warnings[-1] += (
-                f" The best checkpoint is kept, in {checkpoints.path(best['step'])}. To use it: {command}"
-            )
-        if guard.final_warning is not None:
-            warnings.append(guard.final_warning)
+        warnings = [found for found in (validation_warning(validations), guard.final_warning) if found]
         if counts.lost > counts.updates:
             warnings.append(
                 f"Rollbacks undid most of the training: {counts.lost:,} updates. Lower optimizer.lr."
             )
         for sentence in warnings:
             logger.warning(sentence)
+        best = best_validation([line for line in validations if line["step"] > 0])
         outcome = {"summary": str(counts), "updates": counts.updates, "lost_updates": counts.lost}
         self._record["outcome"] = outcome | {"best_step": best and best["step"], "warnings": warnings}
         if self.world.is_main:
             self._write()
 
-    def note_export(self, step: int) -> None:
-        self._record["exported_step"] = step
+    @property
+    def exported_step(self) -> int | None:
+        """None once the run has gone on from its export."""
+        return self._record["exported_step"]
+
+    @property
+    def step_of_exports(self) -> int | None:
+        """That of the folders on disk, even if the run has gone on since."""
+        return self._record["step_of_exports"]
+
+    def note_export(self, step: int | None, why_not_last: str | None) -> None:
+        """`step` is None if no model is exported."""
+        self._record["exported_step"] = self._record["step_of_exports"] = step
+        if why_not_last is not None:
+            outcome = self._record["outcome"]
+            outcome["warnings"].append(why_not_last)
+            outcome["best_step"] = step or outcome["best_step"]
         self.world.on_main(self._write)
 
     def _read(self) -> dict[str, Any]:
@@ -121,7 +160,7 @@ class RunRecord:
             # The checkpoint holds all that a resume needs, so a requeued job must not stop here.
             logger.warning(f"{self.file} is missing or damaged, so changes of settings cannot be announced.")
             if self.file.is_file():
-                self.file.replace(self.file.with_name("damaged_run.json"))
+                self.file.replace(ownership.unused_name(self.file.with_name("damaged_run.json")))
             return {}
         return record
 
@@ -138,7 +177,7 @@ def changes_objective(changes: Changes) -> bool:
 
 def changes_validation(changes: Changes, on_samples: bool) -> bool:
     """`on_samples` says that the validation data has prompts, which are scored on the student's samples."""
-    keys = ("val_data", *_SAMPLING) if on_samples else ("val_data",)
+    keys = ("val_data", "validation_rows", *(_SAMPLING if on_samples else ()))
     return changes_objective(changes) or any(key in changes for key in keys)
 
 
@@ -156,8 +195,6 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:
     keys = before.keys() & after.keys() if earlier["format_version"] == 1 else before.keys() | after.keys()
     if earlier["format_version"] == 1:
         keys |= {key for key in after if key.startswith(("kd_loss.", "optimizer.", "lr_scheduler."))}
-        if (before["guard.max_skipped_steps"], after["guard.max_skipped_steps"]) == (100, None):
-            keys.remove("guard.max_skipped_steps")  # each version's default
     return {
         key: {"was": before.get(key), "is": after.get(key)}
         for key in sorted(keys)
@@ -174,8 +211,6 @@ def _defaults() -> dict[str, Any]:
 
 def _settings(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "ranks", record["ranks"]
-    if "teacher_weights" in record:
-        yield "teacher_weights", record["teacher_weights"]
     yield from _flatten(
         {key: x for key, x in record["config"].items() if key not in _NOT_SETTINGS + _NOT_FOR_TRAINING}
     )

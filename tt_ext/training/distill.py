@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,17 +21,22 @@ from tt_ext.config.schema import Config
 from tt_ext.distributed.world import World, join_world
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
+from tt_ext.report import own_files
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
 from tt_ext.report.page import write_report
 from tt_ext.report.run_record import RunRecord
+from tt_ext.teacher.interface import TeacherUnavailable
+from tt_ext.training.best_checkpoint import choose_step
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
 from tt_ext.training.preflight.purposes import TRAINING, Recorded
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.trainer import Trainer
+from tt_ext.utils import files
 from tt_ext.utils.logging import logger
+from tt_ext.utils.ownership import FolderLost
 from tt_ext.utils.versions import version_problems
 
 
@@ -41,8 +47,8 @@ class DistillResult:
     output_dir: Path
     model_dir: Path | None  # None with `save_adapter_weights_only`
     adapter_dir: Path | None  # None without LoRA
-    checkpoint_dir: Path  # of the last step
-    metrics: dict[str, Any]  # of the last step and the last validation, named as in metrics.jsonl
+    checkpoint_dir: Path  # of the exported step: the last, unless that is clearly worse
+    metrics: dict[str, Any]  # of that step and its validation, named as in metrics.jsonl
 
 
 def distill(
@@ -69,17 +75,21 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
         logger.warning(problem)
     # Preflight checks this too, but only after it has downloaded the models' configs and tokenizers.
     world.on_main(lambda: check_is_free(folder, config.resume_from_checkpoint))
+    if kept := config.origin_of_values().kept:
+        logger.info(f"The run keeps these settings, unless you set them: {' '.join(kept)}")
     checkpoints = Checkpoints(folder, world)
     resume_point = find_resume_point(checkpoints) if config.resume_from_checkpoint else None
     record = RunRecord(folder, world, is_resuming=resume_point is not None)
-    if resume_point is not None and record.earlier:
-        resume_point = dataclasses.replace(resume_point, model_block=record.earlier["config"]["model"])
+    if resume_point is not None:
+        resume_point = dataclasses.replace(resume_point, record=record.earlier)
     if config.cudnn_deterministic_mode is not None:
         set_seed(0, config.cudnn_deterministic_mode)  # Only sets the mode: each step sets its own seed.
 
     run = build_run(config, world, TRAINING, Recorded.of(resume_point), scratch=folder)
     run = start_fp8(run)
     trainer = Trainer(run, checkpoints, resume_point, record)
+    if trainer.state.step < trainer.total_steps:
+        world.on_main(partial(_rename_evaluation, folder, trainer.state.step))
     with _reporting(folder, world):
         with _profiler_hooks(run) as hooks:
             trainer.train(hooks)
@@ -87,18 +97,51 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
             raise UserError(
                 f"No model is saved: no step's update was kept. See {folder / 'incidents'} for the causes."
             )
-        with world.watchdog.paused():
-            exported = run.student.export(folder, run.tokenizer, run.data.summary["chats"] > 0, world)
-        step = trainer.state.step
-        record.note_export(step)
-        for model_folder in exported:
-            world.on_main(partial(write_model_card, model_folder, folder, step))
+        step, exported = _export(trainer, folder)
     logger.info(f"The student is in {' and '.join(map(str, exported))}")
     by_name = {model_folder.name: model_folder for model_folder in exported}
     metrics = world.on_main(lambda: _final_metrics(folder, step))
     return DistillResult(
         folder, by_name.get("final"), by_name.get("adapter"), checkpoints.path(step), metrics
     )
+
+
+def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
+    """The step that is exported, and the folders that hold it."""
+    run, world, record = trainer.run, trainer.world, trainer.record
+    references = trainer.guard.references.all() if run.config.guard.enabled else []
+    try:
+        choice = choose_step(trainer.history, trainer.metrics.validations, references)
+    except TeacherUnavailable as error:
+        raise TeacherUnavailable(f"{error}\nTraining has finished. {trainer.state.resume_hint()}") from error
+    step, earlier_step, exported = choice.step, record.step_of_exports, []
+    if step is not None:
+        with world.watchdog.paused():
+            exported = run.student.export(folder, run.tokenizer, run.data.summary["chats"] > 0, world)
+    if step is None or step != record.exported_step:
+        world.on_main(partial(output_dir.rename_stale_exports, folder, exported, earlier_step))
+        world.on_main(partial(_rename_evaluation, folder, earlier_step))
+    command = f"tt-ext export {shlex.quote(str(folder))} --step last --to DIR"
+    if step is None:
+        refusal = f"No model is saved: {choice.reason}."
+        record.note_export(None, refusal)
+        raise UserError(
+            f"{refusal}\nTry a lower optimizer.lr in another output_dir, and check that the teacher and the "
+            f"validation data suit the task. To have these weights anyway: {command}"
+        )
+    verdict = choice.reason and f"Step {step:,} is exported, since {choice.reason}."
+    record.note_export(step, verdict)
+    if verdict:
+        logger.warning(f"{verdict} For the last step: {command}")
+    for model_folder in exported:
+        world.on_main(partial(write_model_card, model_folder, folder, step))
+    return step, exported
+
+
+def _rename_evaluation(folder: Path, step: int | None) -> None:
+    """An evaluation of earlier weights must not pass for one of the new ones."""
+    if own_files.is_ours(file := folder / "evaluation.json"):
+        output_dir.rename_as_of(file, files.read_json(file).get("step", step))
 
 
 def _final_metrics(folder: Path, step: int) -> dict[str, Any]:
@@ -116,6 +159,8 @@ def _reporting(folder: Path, world: World) -> Iterator[None]:
             if world.is_main:
                 with world.watchdog.paused():
                     logger.info(f"The report is in {write_report([folder])}")
+        except FolderLost:
+            pass  # The run has stopped with that error.
         except (UserError, ImportError) as error:
             logger.warning(f"no report.html: {error}")
 

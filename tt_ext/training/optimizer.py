@@ -9,13 +9,18 @@ from torch import nn
 
 from tt_ext.compat.pytorch import multiply_
 from tt_ext.config import components
-from tt_ext.config.schema import Config
+from tt_ext.config.schema import Component, Config
 from tt_ext.guard.gradients import local_gradients
 from tt_ext.swaps.optimizers import Skipping
+from tt_ext.utils.logging import logger
+
+_WARMUP_ARGUMENTS = ("num_warmup_steps", "warmup_steps")
 
 
 class ScheduledOptimizer:
-    def __init__(self, config: Config, parameters: Iterable[nn.Parameter], total_steps: int) -> None:
+    def __init__(
+        self, config: Config, parameters: Iterable[nn.Parameter], total_steps: int, fits_warmup: bool = True
+    ) -> None:
         self.parameters = list(parameters)
         self.optimizer = components.instantiate("optimizer", config.optimizer, self.parameters)
         if isinstance(self.optimizer, Skipping):
@@ -25,6 +30,8 @@ class ScheduledOptimizer:
         if (block := config.lr_scheduler) is not None:
             unset = components.parameters("lr_scheduler", block).keys() - block.keys()
             extra = {"num_training_steps": total_steps} if "num_training_steps" in unset else {}
+            if fits_warmup:
+                extra |= _fitted_warmup(block, block.get("num_training_steps", total_steps))
             self.scheduler = components.instantiate("lr_scheduler", block, self.optimizer, **extra)
 
     @property
@@ -47,3 +54,15 @@ class ScheduledOptimizer:
             warnings.filterwarnings("ignore", message=".*before `optimizer.step\\(\\)`")
             for _ in range(steps if self.scheduler else 0):
                 self.scheduler.step()
+
+
+def _fitted_warmup(block: Component, total_steps: int) -> dict[str, int]:
+    """A run that is all warm-up never reaches its learning rate."""
+    for name in _WARMUP_ARGUMENTS:
+        if isinstance(steps := block.get(name), int | float) and steps >= total_steps:
+            logger.info(
+                f"lr_scheduler.{name} is {steps:,}, but the run has {total_steps:,} steps, so it warms up for "
+                f"{total_steps // 10:,}."
+            )
+            return {name: total_steps // 10}
+    return {}

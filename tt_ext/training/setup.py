@@ -21,6 +21,7 @@ from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.injection import FaultInjector
 from tt_ext.losses.components import Objectives
+from tt_ext.models.identity import identify
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.vocabulary import VocabMatch
@@ -131,6 +132,8 @@ def build_run(
     if purpose.load != "weights":
         return run
     run.student.load(run.load_options("student"))
+    if recorded.checkpoint is not None:
+        recorded.checkpoint.check_student(run.config, run.student, world)
     run.teacher.load(run.load_options("teacher"))
     _warn_if_teacher_is_a_copy(run)
     if config.guard.inject.fault is None:
@@ -145,7 +148,9 @@ def _warn_if_teacher_is_a_copy(run: Run) -> None:
         return
     student, teacher = run.student.weights, run.teacher.model.weights
     may_be_copy = teacher.shapes == student.shapes and teacher.folder.resolve() != student.folder.resolve()
-    if may_be_copy and teacher.fingerprint == student.fingerprint:
+    if not may_be_copy or (identity := run.teacher.identity(run.world)) is None:
+        return
+    if not identity.differences(identify(run.config, "student", run.world, student), "teacher"):
         logger.warning(
             f"the teacher {teacher.name} is a copy of the student's own checkpoint, so it has nothing to teach."
         )

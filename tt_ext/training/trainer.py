@@ -12,7 +12,9 @@ from tt_ext.checkpoint.emergency_save import saving_on_out_of_memory
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint, settings_to_keep
 from tt_ext.checkpoint.state import TrainState
+from tt_ext.config.resumed import origin_record
 from tt_ext.config.secrets import without_secrets
+from tt_ext.data.identity import Comparison
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.distributed.exits import Stopped, StopRequest
 from tt_ext.errors import UserError
@@ -25,6 +27,7 @@ from tt_ext.report.outcome import best_validation
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.interface import TeacherUnavailable
+from tt_ext.teacher.served.served_teacher import served_teacher_in
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
 from tt_ext.training.on_policy import build_rollouts
 from tt_ext.training.optimizer import ScheduledOptimizer
@@ -55,11 +58,22 @@ class Trainer:
             shuffle_seed,
             config.max_steps_per_epoch,
         )
-        self.total_steps = self._count_steps(resume_point)
-        self.optimizer = ScheduledOptimizer(config, run.student.trainable().values(), self.total_steps)
+        data = resume_point.compare_data(run.data) if resume_point else Comparison("same", "", Cursor(), True)
+        self.total_steps = self._count_steps(resume_point.step if resume_point else 0, data.cursor)
+        # A run keeps the schedule that it began with, and format versions 1 and 2 did not fit theirs.
+        fits_warmup = resume_point is None or resume_point.state["run"].get("fits_warmup", False)
+        self.optimizer = ScheduledOptimizer(
+            config, run.student.trainable().values(), self.total_steps, fits_warmup
+        )
         self.guard = Guard(config.guard, run.mode)
-        settings = settings_to_keep(config, run.data, run.student, run.seed)
+        # Taken now, since the files may change or go while the run lasts.
+        known = resume_point.student if resume_point else None
+        self.student_identity = identify(config, "student", world, run.student.weights, known)
+        self.teacher_identity = run.teacher.identity(world, record.earlier_teacher)
+        settings = settings_to_keep(config, run.student, run.seed)
+        settings |= {"data": run.data.identity.to_json(), "student": self.student_identity.to_json()}
         settings |= {"revisions": run.revisions, "train_token_ids": run.train_token_ids}
+        settings["fits_warmup"] = fits_warmup
         settings["attention"] = {role: backend.name for role, backend in run.attention.items()}
         settings["gpu"] = run.gpu.name if run.gpu else "CPU"
         self.state = TrainState(
@@ -71,9 +85,9 @@ class Trainer:
             settings,
         )
         if resume_point is not None:
-            self.state.resume(resume_point)
+            self.state.resume(resume_point, data.cursor)
             self.optimizer.advance(self.state.step)
-        changes = record.start(self._describe(), self.state.step)
+        changes = record.start(self._describe(), self.state.step, data)
         self._validates_on_samples = run.data.validation_prompts is not None
         self._needs_new_baseline = changes_validation(changes, self._validates_on_samples)
         if changes_objective(changes):
@@ -98,9 +112,6 @@ class Trainer:
     def train(self, extra_hooks: Sequence[StepHook] = ()) -> None:
         """Returns after the last step is saved. Any other ending raises, after saving what can be saved."""
         run, state = self.run, self.state
-        if state.step < self.total_steps:
-            # An earlier evaluation.json scored weights that are about to change, so delete it.
-            self.world.on_main(lambda: (self.output_dir / "evaluation.json").unlink(missing_ok=True))
         task = f"Distilling {run.teacher.profile.label} into" if self.config.has_teacher else "Fine-tuning"
         logger.info(
             f"{task} {run.student.weights.name}: "
@@ -120,7 +131,7 @@ class Trainer:
                         raise  # The other ranks may be inside a collective, and would never join the save.
                     raise self._save_without_teacher(error) from error
         finally:
-            self.record.conclude(state.step, self.guard, self.metrics.validations, state.checkpoints)
+            self.record.conclude(state.step, self.guard, self.metrics.validations)
 
     def _loop(self, extra_hooks: Sequence[StepHook]) -> None:
         state, outcome = self.state, None
@@ -220,27 +231,29 @@ class Trainer:
             return self.guard.check_final_weights(self.history)
         return outcome.rollback_to
 
-    def _count_steps(self, resume_point: ResumePoint | None) -> int:
+    def _count_steps(self, step: int, cursor: Cursor) -> int:
         config = self.config
         if config.epochs is None and config.max_steps is not None:
             return config.max_steps
-        step, cursor = (resume_point.step, resume_point.cursor) if resume_point else (0, Cursor())
-        by_epochs = step + self.loader.steps_left(cursor, config.epochs or 1)
+        by_epochs = step + self.loader.steps_left(cursor, config.epochs or 1, at_most=config.max_steps)
         return min(by_epochs, config.max_steps or by_epochs)
 
     def _describe(self) -> dict[str, Any]:
         """The description of the run that run.json stores."""
         run = self.run
-        teacher = run.teacher.identity(self.world)
+        served = served_teacher_in(run.teacher)
         return {
             "student": run.student.weights.name,
             "teacher": run.teacher.profile.label,
-            "teacher_weights": teacher and (teacher.head or teacher.fingerprint),
+            "student_identity": self.student_identity.to_json(),
+            "teacher_identity": self.teacher_identity and self.teacher_identity.to_json(),
+            "servers": served and served.server_signatures(),
             "seed": run.seed,
             "ranks": self.world.size,
             "total_steps": self.total_steps,
             "data": run.data.summary,
             "config": without_secrets(run.config),
+            "origin": origin_record(run.config),
             "versions": versions(self.world.device),
             "revisions": run.revisions,
             "fp8": run.fp8_report,

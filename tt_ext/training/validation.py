@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from tt_ext.data.batch import Batch, supervised_count
 from tt_ext.data.loader import DistributedBatchSampler, Microbatches
@@ -82,25 +83,39 @@ def mean_losses(
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> dict[str, float] | None:
-    """The mean losses per supervised token, over all ranks.
+    """The mean losses per supervised token, over all ranks. None as for `loss_sums`."""
+    if (rows := loss_sums(run, batches, mode, description, should_stop)) is None:
+        return None
+    class_sum, kd_sum, tokens = run.world.sum(rows.sum(0)).tolist()
+    sums, ratio = {"class_loss": class_sum, "kd_loss": kd_sum}, run.config.kd_ratio
+    sums = {"loss": LossWeights(class_loss=1 - ratio, kd_loss=ratio).total(sums), **sums}
+    return {name: total / tokens for name, total in sums.items()}
+
+
+def loss_sums(
+    run: Run,
+    batches: Callable[[], Iterable[list[Document]]],
+    mode: ExecutionMode,
+    description: str,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Tensor | None:
+    """A row for each of this rank's micro-batches: its class loss and KD loss as sums, and its supervised tokens.
 
     Returns None once `should_stop` returns True, which it must do on all ranks at the same time.
     A result that is not finite is computed again in the safe mode, which is why `batches` is a function.
     """
-    world, ratio = run.world, run.config.kd_ratio
-    totals = torch.zeros(3, dtype=torch.float64, device=world.device)
+    world, rows = run.world, []
     with run.student.evaluating():
         for documents in progress(description, iterable=batches(), leave=False, delay=2):
             if should_stop():
                 return None
             world.watchdog.progress(description.lower())
             terms = compute_loss(run, Batch.of(documents, world.device), mode, LossWeights(0.0, 0.0)).terms
-            totals[0] += terms["class_loss"]
-            totals[1] += terms["kd_loss"]
-            totals[2] += supervised_count(documents)
-    class_sum, kd_sum, tokens = world.sum(totals).tolist()
-    if not math.isfinite(class_sum + kd_sum) and mode != safe_mode(mode):
-        return mean_losses(run, batches, safe_mode(mode), description, should_stop)
-    sums = {"class_loss": class_sum, "kd_loss": kd_sum}
-    sums = {"loss": LossWeights(class_loss=1 - ratio, kd_loss=ratio).total(sums), **sums}
-    return {name: total / tokens for name, total in sums.items()}
+            class_sum, kd_sum = terms["class_loss"].double(), terms["kd_loss"].double()
+            rows.append(
+                torch.stack([class_sum, kd_sum, torch.full_like(kd_sum, supervised_count(documents))])
+            )
+    stacked = torch.stack(rows)
+    if not math.isfinite(world.sum(stacked.sum()).item()) and mode != safe_mode(mode):
+        return loss_sums(run, batches, safe_mode(mode), description, should_stop)
+    return stacked

@@ -10,14 +10,12 @@ import torch
 
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import choose
-from tt_ext.checkpoint.resume_point import settings_to_keep
 from tt_ext.config import components
 from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.distributed.world import World
-from tt_ext.errors import UserError
 from tt_ext.losses.components import Objectives, choose_objectives, fine_tuning_objectives
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.models.build import build_model
@@ -199,6 +197,7 @@ class Preflight:
             teacher_max_positions=self.teacher.profile.max_positions if self.config.has_teacher else None,
             templates=self.teacher.templates if isinstance(self.teacher, ViewTeacher) else None,
             for_training=self.purpose.uses_training_data,
+            recorded=self.recorded.data,
         )
         student, teacher = ModelProfile.of(self.student), self.teacher.profile
         is_same = (
@@ -218,20 +217,12 @@ class Preflight:
 
     def _check_resume(self) -> None:
         if (checkpoint := self.recorded.checkpoint) is not None:
-            checkpoint.check_same_run(settings_to_keep(self.config, self.data, self.student, self.seed))
-            # A checkpoint that does not record the setting is older than QLoRA.
-            if self.config.model.get("quantize") and "model.quantize" not in checkpoint.state["run"].get(
-                "model", {}
-            ):
-                raise UserError(
-                    f"Cannot resume from {checkpoint.path}: it was trained without model.quantize. "
-                    "Remove that setting, or start anew in another output_dir."
-                )
-            checkpoint.check_lora_scale(self.config.model)
+            checkpoint.check_settings(self.config, self.student, self.seed)
+            checkpoint.compare_data(self.data)
 
     def _check_train_tokens(self) -> None:
         self.train_token_ids = choose_train_tokens(
-            self.student, self.tokenizer, [self.data.train.corpus], self.world, self.recorded.train_token_ids
+            self.student, self.tokenizer, self.data.corpora[:1], self.world, self.recorded.train_token_ids
         )
 
     def _check_attention(self) -> None:

@@ -6,17 +6,19 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tt_ext.checkpoint.output_dir import has_model
+from tt_ext.checkpoint.output_dir import EXPORTS, has_model, holds_something
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
 from tt_ext.models.export_config import export_dtype
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.weights import HFWeights
+from tt_ext.report import own_files
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.utils.console import size_in_words
 from tt_ext.utils.logging import logger
 
 _COPIES = 3  # in a checkpoint: the weights, and Adam's two moments
+_WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPORTS)
 
 
 def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
@@ -59,6 +61,13 @@ def _free(folder: Path) -> int:
 
 def check_is_free(folder: Path, resuming: bool) -> None:
     has_checkpoint = any(folder.glob("checkpoints/step_*"))
+    if not (own_files.is_ours(folder / "run.json") or any(folder.glob("checkpoints/*step_*/*.distcp"))):
+        taken = [*(folder / name for name in _WRITTEN), *folder.glob("checkpoints/step_*")]
+        if names := [str(path.relative_to(folder)) for path in taken if holds_something(path)]:
+            raise UserError(
+                f"{folder} holds no run to resume, but a run would replace its {', '.join(names[:5])}. "
+                "Move what is yours, or choose another output_dir."
+            )
     if resuming and has_model(folder) and not has_checkpoint:
         raise UserError(
             f"{folder} holds a finished model but no checkpoint to resume from. Choose another output_dir."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.data.identity import DataIdentity
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Recorded:
     injected_into: list[str] | None = None  # for a replay: the documents that `guard.inject` poisoned
     attention: dict[str, str] | None = None  # the back end's name for "student" and "teacher"
     gpu: str | None = None  # the GPU for which those were chosen. None keeps them on any GPU.
+    data: DataIdentity | None = None  # It keeps the rows that the run held out held out.
     checkpoint: ResumePoint | None = None
 
     @classmethod
@@ -95,6 +97,7 @@ class Recorded:
             train_token_ids=run.get("train_token_ids", []),
             attention=run.get("attention"),
             gpu=run.get("gpu", "CPU"),
+            data=checkpoint.data,
             checkpoint=checkpoint,
         )
 

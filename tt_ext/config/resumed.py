@@ -1,0 +1,156 @@
+"""A resumed run keeps its settings, whatever a default or a shipped config says today.
+
+Only what the user's own file or overrides set can differ from run.json.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tt_ext.config import components
+from tt_ext.config.schema import Config, Origin
+from tt_ext.config.secrets import REMOVED, without_secrets
+from tt_ext.config.validation import config_keys
+from tt_ext.errors import UserError
+from tt_ext.utils import files
+
+# These say where and how one launch runs, or serve other commands, so each launch has its own.
+_PER_LAUNCH = re.compile(
+    r"output_dir|resume_from_checkpoint|device|sized_for|hang_timeout_minutes|guard\.inject|profiler|metric_logger"
+    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|generate|answer_pattern"
+    r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
+)
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?([\w.-]+)\s*[,}]")
+_ABSENT: Any = object()
+
+
+def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested blocks, and in lists of blocks, with its dotted key."""
+    if block := _as_block(value):
+        for name, inner in block.items():
+            yield from flattened(inner, f"{key}.{name}".lstrip("."))
+    elif key:
+        yield key, value
+
+
+def dotted_keys(value: Any, key: str = "") -> list[str]:
+    return [name for name, _ in flattened(value, key)]
+
+
+def origin_record(config: Config) -> dict[str, Any]:
+    """What run.json needs, beside the config, so that a resume can tell the user's changes from ours."""
+    origin = config.origin_of_values()
+    defaults = {x["_component_"]: _plain_defaults(key, x) for key, x in _own_components(vars(config))}
+    return {"shipped": origin.shipped, "file_keys": sorted(origin.file_keys), "defaults": defaults}
+
+
+def recorded_run(output_dir: Any) -> dict[str, Any] | None:
+    """The run.json of a run that has a checkpoint. `RunRecord` reports one that is damaged."""
+    folder = Path(str(output_dir)).expanduser()
+    with suppress(UserError, LookupError, TypeError):
+        record = files.read_json(folder / "run.json")
+        if isinstance(record["config"], dict) and any(folder.glob("checkpoints/step_*")):
+            return record
+    return None
+
+
+def with_recorded_settings(
+    values: dict[str, Any], written: dict[str, Any], origin: Origin, record: dict[str, Any]
+) -> dict[str, Any]:
+    """
+    Args:
+        values: today's config, resolved.
+        written: the same with its interpolations.
+        record: the run.json of the run that is resumed.
+    """
+    earlier, known = record.get("origin") or {}, config_keys(Config)
+    recorded = {key: x for key, x in record["config"].items() if key in known}
+    chosen = set(origin.override_keys)
+    if origin.shipped is None:
+        chosen |= origin.file_keys | set(earlier.get("file_keys", ()))  # Deleting a line is a choice too.
+    elif _is_another_config(origin, values, record):
+        chosen |= set(dotted_keys(written))
+    merged = _Merge(written, chosen).value("", values, recorded)
+    for key, block in _own_components(merged):
+        if (then := earlier.get("defaults", {}).get(block["_component_"])) is not None:
+            now = _plain_defaults(key, block)
+            block |= {name: x for name, x in then.items() if name not in block and now.get(name, x) != x}
+    return merged
+
+
+def differences(kept: Config, today: Config) -> tuple[str, ...]:
+    """`key=value` for each setting of `kept` that `today` does not have."""
+    ours, other = (dict(flattened(without_secrets(config))) for config in (kept, today))
+    return tuple(
+        f"{key}={files.to_json(ours.get(key))}" for key in ours | other if ours.get(key) != other.get(key)
+    )
+
+
+def _is_another_config(origin: Origin, values: dict[str, Any], record: dict[str, Any]) -> bool:
+    if "origin" in record:
+        return record["origin"]["shipped"] != origin.shipped
+    # Format versions 1 and 2 do not name their config.
+    return (record["config"].get("sized_for") or {}).get("gpu") != (values.get("sized_for") or {}).get("gpu")
+
+
+@dataclass(frozen=True)
+class _Merge:
+    written: dict[str, Any]
+    chosen: set[str]  # dotted keys
+
+    def value(self, key: str, now: Any, then: Any) -> Any:
+        if _PER_LAUNCH.fullmatch(key) or self._is_chosen(key):
+            return now
+        has_choices = any(name.startswith(f"{key}.") for name in self.chosen)
+        old, new = _as_block(then), _as_block(now)
+        if old is None or (isinstance(then, list) and has_choices and len(old) != len(new or ())):
+            return now if has_choices or not _can_restore(now, then) else then
+        new = new or {}
+        component = f"{key}._component_"
+        if self._is_chosen(component) and new.get("_component_") != old.get("_component_"):
+            return now  # The arguments of one component mean nothing to another.
+        merged = {
+            name: self.value(f"{key}.{name}".lstrip("."), new.get(name, _ABSENT), old.get(name, _ABSENT))
+            for name in old | new
+        }
+        merged = {name: x for name, x in merged.items() if x is not _ABSENT}
+        return list(merged.values()) if isinstance(then, list) else merged
+
+    def _is_chosen(self, key: str) -> bool:
+        """Did the user set it, or a key that it is interpolated from?"""
+        if any(key == name or key.startswith(f"{name}.") for name in self.chosen):
+            return True
+        value: Any = self.written
+        for name in key.split("."):
+            value = (_as_block(value) or {}).get(name)
+        return isinstance(value, str) and any(map(self._is_chosen, _REFERENCE.findall(value)))
+
+
+def _can_restore(now: Any, then: Any) -> bool:
+    text = str(then)
+    if REMOVED in text or "${oc.env" in text:  # run.json holds no secrets.
+        return False
+    # The bundled data moves with the installation.
+    bundled = re.search(r"/tt_ext/data/[^/]+$", text)
+    return not (bundled and str(now).endswith(bundled[0]))
+
+
+def _as_block(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return {str(index): item for index, item in enumerate(value)}
+    return value if isinstance(value, dict) else None
+
+
+def _own_components(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, value in values.items():
+        for block in value if isinstance(value, list) else [value]:
+            if isinstance(block, dict) and str(block.get("_component_")).startswith("tt_ext."):
+                yield key, block
+
+
+def _plain_defaults(key: str, block: dict[str, Any]) -> dict[str, Any]:
+    defaults = {name: parameter.default for name, parameter in components.parameters(key, block).items()}
+    return {name: x for name, x in defaults.items() if isinstance(x, str | int | float | None)}
