@@ -1,13 +1,25 @@
 """The errors that end a run with a message and no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# The first alternative matches a password with an unescaped `/`, `?` or `#`. Its lookahead excludes host:port.
+_URL_USER = re.compile(r"(?<=://)([^\s/?#:@\[]*:(?!\d+[/?#])\S{0,2000}|[^\s/?#]*)@")
 
 
 class UserError(Exception):
     """A mistake in the user's input. The message gives the cause and how to fix it."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return without_url_users(super().__str__())  # A message may quote a setting that could not be read.
+
+
+def without_url_users(text: str) -> str:
+    """Removes the user and password from every URL in the text."""
+    return _URL_USER.sub("<removed>@", text)
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

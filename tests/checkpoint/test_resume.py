@@ -85,7 +85,7 @@ def test_a_new_run_overwrites_no_old_one(run):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [("tokenizer.max_seq_len=400", "the data"), ("model.lora_rank=2", "lora_rank"), ("seed=9", "seed")],
+    [("tokenizer.max_seq_len=400", "max_seq_len"), ("model.lora_rank=2", "lora_rank"), ("seed=9", "seed")],
 )
 def test_resuming_another_run_is_refused(run, change, named):
     run(into="run")

@@ -119,8 +119,10 @@ def _choose_step(step: str, checkpoints: Checkpoints, record: dict[str, Any]) ->
 def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -> Config:
     stored = record["config"]
     values = {key: stored[key] for key in _SETTINGS if key in stored}
-    # With no dtype set, a run on a GPU computes in bf16 where it can, and one on the CPU in fp32.
-    values["dtype"] = stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
+    # Format versions 1 and 2 do not record it. With none set, most GPUs compute in bf16, and the CPU in fp32.
+    values["dtype"] = (
+        record.get("dtype") or stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
+    )
     values |= {"output_dir": str(output_dir), "dataset": {"source": "unused"}}
     config = config_from_values(values, overrides)
     if config.checkpointer is None:

@@ -18,7 +18,8 @@ def with_numbers(values: dict[str, Any], schema: Any = Config) -> dict[str, Any]
     """Converts only those keys and component arguments that take a number and no text."""
     fields, result = config_keys(schema), dict(values)
     for key in fields.keys() & values.keys():
-        value, annotation = values[key], fields[key].annotation
+        value = values[key]
+        annotation: Any = fields[key].annotation
         if is_pydantic_dataclass(annotation) and isinstance(value, dict):
             result[key] = with_numbers(value, annotation)
         elif key == "dataset" and isinstance(value, list):

@@ -94,6 +94,8 @@ class DataIdentity:
                 del settings[
                     "teacher_prompt"
                 ]  # The same setting gave the file's name then, and gives its text now.
+            if os.path.isfile(os.path.expanduser(settings.get("teacher_prompt") or "")):  # noqa: PTH111, PTH113
+                del settings["teacher_prompt"]  # Those releases took a file's name for the text.
             packs = summary.get("packs") or summary.get("documents")
             found = cls(
                 None, packs, summary.get("rows"), summary.get("sources", []), settings, summary=summary

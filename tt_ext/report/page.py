@@ -9,7 +9,7 @@ import jinja2
 from tt_ext.report import evaluation, own_files
 from tt_ext.report.run import Run
 from tt_ext.utils import files
-from tt_ext.utils.console import printable
+from tt_ext.utils.console import escape_controls
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
@@ -26,7 +26,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     target = output or (folders[0] / "report.html" if len(folders) == 1 else Path("report.html"))
     with files.writing(target, "Check the folder, and free some space."):
         own_files.check_may_replace(target)
-        files.write_text(target, printable(page.replace("\r\n", "\n")))
+        files.write_text(target, escape_controls(page.replace("\r\n", "\n")))
     return target
 
 

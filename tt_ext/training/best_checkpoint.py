@@ -154,7 +154,8 @@ def _is_worse_in_training(history: CheckpointHistory, references: Sequence[Refer
 def _validation_packs(history: CheckpointHistory) -> Microbatches:
     """This rank's part of packs that are the same for any number of ranks."""
     data, world = history.run.data, history.run.world
-    sampler, packs = DistributedBatchSampler(1, world.rank, world.size), []
+    sampler = DistributedBatchSampler(1, world.rank, world.size)
+    packs: Microbatches = []
     for dataset in (data.validation, data.validation_prompts):
         if dataset is not None:
             packs += sampler.microbatches(

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from tt_ext.attention.tiles import DTYPES
 from tt_ext.checkpoint.emergency_save import saving_on_out_of_memory
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint, settings_to_keep
@@ -98,8 +99,8 @@ class Trainer:
             world,
             config.guard.max_incident_gb,
             run.tokenizer.decode,
-            identify(config, "student", world, run.student.weights),
-            run.teacher.identity(world),
+            self.student_identity,
+            self.teacher_identity,
         )
         self.rollouts = build_rollouts(run, self.output_dir, self.state.step)
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
@@ -254,6 +255,7 @@ class Trainer:
             "data": run.data.summary,
             "config": without_secrets(run.config),
             "origin": origin_record(run.config),
+            "dtype": next(name for name, dtype in DTYPES.items() if dtype == run.compute_dtype),
             "versions": versions(self.world.device),
             "revisions": run.revisions,
             "fp8": run.fp8_report,

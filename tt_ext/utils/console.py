@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tt_ext.errors import without_url_users
+
 
 class _TolerantStream:
     """A text stream whose writes do not fail when its pipe is closed, its terminal gone or its disk full."""
@@ -89,6 +91,11 @@ def flush_output() -> None:
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
+    """What may be shown on a terminal, or end up in a job's log."""
+    return escape_controls(without_url_users(text), encoding)
+
+
+def escape_controls(text: str, encoding: str = "utf-8") -> str:
     """Escapes terminal control characters, and characters that `encoding` cannot represent."""
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

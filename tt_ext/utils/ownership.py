@@ -75,7 +75,10 @@ def read_manifest(folder: Path) -> Checksums:
 def add_to_manifest(folder: Path, names: Iterable[str], known: Checksums) -> Checksums:
     files = known | {name: checksum(folder / name) for name in names}
     record = {"format_version": _MANIFEST_VERSION, "files": files}
-    (folder / MANIFEST).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    draft = folder / f"{MANIFEST}.partial"
+    draft.unlink(missing_ok=True)
+    draft.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    draft.replace(folder / MANIFEST)
     return files
 
 
