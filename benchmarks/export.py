@@ -27,7 +27,13 @@ def measure(data, scratch):
 
     def train(name, *overrides):
         recipes.ours(
-            scratch / name, file, "teacher=null", "optimizer.lr=3e-5", f"max_steps={_STEPS}", *overrides
+            scratch / name,
+            file,
+            "teacher=null",
+            "kd_ratio=0",
+            "optimizer.lr=3e-5",
+            f"max_steps={_STEPS}",
+            *overrides,
         )
         return scratch / name
 

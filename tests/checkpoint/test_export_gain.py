@@ -100,6 +100,7 @@ def export(output, *overrides, name="exported"):
         ("llama", ALL_WEIGHTS, "bf16"),
         ("gpt2", LORA, "fp32"),
         ("qwen3_moe", ALL_WEIGHTS, "fp32"),
+        ("gemma2", ALL_WEIGHTS, "bf16"),
     ],
 )
 def test_the_default_export_keeps_the_gain(run, source, family, trained, dtype):
