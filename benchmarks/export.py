@@ -51,13 +51,13 @@ def measure(data, scratch):
     unmerged = peft.PeftModel.from_pretrained(load(STUDENT), folder / "adapter")
     merged = peft.PeftModel.from_pretrained(load(STUDENT).bfloat16(), folder / "adapter").merge_and_unload()
     runs = {"LoRA": compare(losses(unmerged), losses(load(folder / "final")), losses(_widened(merged)))}
-    for dtype in ("fp32", "bf16"):
-        folder = train(dtype, "model.lora_rank=null", f"dtype={dtype}")
-        command = [sys.executable, "-c", "from tt_ext.cli import main; main()", "export", folder]
-        run([*command, "--to", folder / "exact", "export_dtype=fp32"])
-        exact = load(folder / "exact")
-        each = losses(exact), losses(load(folder / "final")), losses(_widened(exact.bfloat16()))
-        runs[f"all weights, `dtype={dtype}`"] = compare(*each)
+    folder = train("all", "model.lora_rank=null")
+    command = [sys.executable, "-c", "from tt_ext.cli import main; main()", "export", folder]
+    run([*command, "--to", folder / "exact", "export_dtype=fp32"])
+    exact = load(folder / "exact")
+    runs["all weights"] = compare(
+        losses(exact), losses(load(folder / "final")), losses(_widened(exact.bfloat16()))
+    )
     return {"runs": runs, "chats": len(chats), "tokens": count}
 
 

@@ -3,6 +3,7 @@ import shutil
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from support import oracle
@@ -79,6 +80,15 @@ def test_the_source_files_change_only_where_they_must(run, toys, tmp_path):
         assert (folder / name / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
     generation = oracle.load(folder / "final").generation_config
     assert (generation.eos_token_id, generation.pad_token_id) == ([2, 1, 0], 0)
+
+
+def test_an_export_splits_text_as_the_run_did_whatever_class_the_source_names(run, toys, tmp_path):
+    student, text = shutil.copytree(toys.student, tmp_path / "student"), "The answer is  42, isn't it?"
+    edit_json(student / "tokenizer_config.json", lambda r: r.update(tokenizer_class="LlamaTokenizerFast"))
+    in_file = tokenizers.Tokenizer.from_file(str(student / "tokenizer.json")).encode(text).ids
+    folder = run(f"student={student}", "max_steps=1").folder
+    for name in ("final", "adapter"):
+        assert transformers.AutoTokenizer.from_pretrained(folder / name).encode(text) == in_file
 
 
 def test_a_students_own_template_is_also_in_tokenizer_config(run):

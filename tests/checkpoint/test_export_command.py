@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, demo_chats, edit_json, weights_in, write_lines
 
 from tt_ext.cli import main
@@ -78,6 +79,14 @@ def test_the_model_card_names_the_exported_step_and_never_replaces_an_edited_one
     run("resume_from_checkpoint=True", "max_steps=3", into="out")
     assert card.read_text() == "Mine."
     assert "- Step: 3 of 3" in (folder / "final/README.new.md").read_text()
+
+
+def test_the_model_cards_example_runs_for_a_multimodal_student(run, capsys):
+    student = write_tiny(run.root / "student", "qwen3_vl")
+    folder = run(f"student={student}", run.data(demo_chats(1)), "max_steps=1").folder / "final"
+    example = (folder / "README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(example.replace("128", "2").replace("PATH_OR_HUB_ID", str(folder)))
+    assert "'role': 'assistant'" in capsys.readouterr().out
 
 
 def test_the_model_card_gives_the_objective_that_ran_but_not_the_teachers_prompt(run):

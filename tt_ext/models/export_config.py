@@ -12,6 +12,7 @@ import torch
 from tt_ext.attention.tiles import DTYPES
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.tokenizer_loading import config_corrections
 from tt_ext.data.interface import Tokenizer
 from tt_ext.models.rounding import HALF_DTYPES
 from tt_ext.utils.files import copy_matching, read_json, write_json
@@ -65,8 +66,8 @@ def write_tokenizer(folder: Path, source: Path, tokenizer: Tokenizer, trained_on
         if trained_on_chats and tokenizer.template is not None and tokenizer.template.text != own_template:
             template_file.write_text(tokenizer.template.text, encoding="utf-8")
             (folder / "chat_template.json").unlink(missing_ok=True)
+    changes = (config_corrections(tokenizer.hf) if isinstance(tokenizer, HFTokenizer) else {}) | tokens
     # transformers prefers the .jinja file, while ollama and older tools read only tokenizer_config.json.
-    changes = dict(tokens)
     if template_file.is_file():
         changes["chat_template"] = template_file.read_text(encoding="utf-8")
     if changes:

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from tt_ext.config.secrets import safe_settings
 from tt_ext.errors import UserError
+from tt_ext.models.hf.architecture import auto_class
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.run import RUN_FORMAT_VERSION
 from tt_ext.utils import files
@@ -18,9 +19,9 @@ from tt_ext.utils.ownership import FolderLost
 
 _USAGE = """\
 ```python
-from transformers import pipeline
+from transformers import {imports}
 
-generator = pipeline("text-generation", model="PATH_OR_HUB_ID", tokenizer="PATH_OR_HUB_ID")
+generator = pipeline("text-generation", model={model}, tokenizer="PATH_OR_HUB_ID")
 print(generator({prompt}, max_new_tokens=128{options})[0]["generated_text"])
 ```"""
 _CHAT_PROMPT = '[{"role": "user", "content": "Why is the sky blue?"}]'
@@ -45,6 +46,7 @@ def write_model_card(model_folder: Path, output_dir: Path, step: int) -> None:
 
 def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, folder: Path) -> str:
     is_adapter = (folder / "adapter_config.json").is_file()
+    model_config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     config, student, teacher = safe_settings(record["config"]), record["student"], record["teacher"]
     has_teacher = config["teacher_model"].get("source", "") is not None
     sources = record["data"].get("sources", [])
@@ -65,14 +67,12 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         "Seed": str(record["seed"]),
         "Validation loss": _validation(validations, step),
     }
-    # An adapter gets its base model's tokenizer and generation config, unless the example names its own.
-    options = ", eos_token_id=generator.tokenizer.eos_token_id" if is_adapter else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_name(student)}, {origin}",
         f"{'A PEFT adapter' if is_adapter else 'A model'} trained with tt_ext.",
-        _USAGE.format(prompt=_CHAT_PROMPT if record["data"]["chats"] else _TEXT_PROMPT, options=options),
-        _ADAPTER_ADVICE if is_adapter else _serving(folder),
+        _usage(model_config, is_adapter, record["data"]["chats"] > 0),
+        _ADAPTER_ADVICE if is_adapter else _serving(model_config),
         "## Training",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
         "## License",
@@ -81,8 +81,18 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
     return "\n\n".join(sections) + "\n"
 
 
-def _serving(folder: Path) -> str:
-    config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+def _usage(config: dict[str, Any], is_adapter: bool, has_chats: bool) -> str:
+    imports, model = "pipeline", '"PATH_OR_HUB_ID"'
+    auto = auto_class(config.get("model_type", ""))
+    if auto is not None and auto.__name__ != "AutoModelForCausalLM":  # the only class that the pipeline tries
+        imports, model = f"{auto.__name__}, pipeline", f"{auto.__name__}.from_pretrained({model})"
+    # An adapter gets its base model's tokenizer and generation config, unless the example names its own.
+    options = ", eos_token_id=generator.tokenizer.eos_token_id" if is_adapter else ""
+    prompt = _CHAT_PROMPT if has_chats else _TEXT_PROMPT
+    return _USAGE.format(imports=imports, model=model, prompt=prompt, options=options)
+
+
+def _serving(config: dict[str, Any]) -> str:
     # Otherwise vLLM casts fp32 weights to half precision, and rounds a small update away.
     flag = " --dtype float32" if config.get("dtype", config.get("torch_dtype")) == "float32" else ""
     return f"```sh\nvllm serve PATH_OR_HUB_ID --host 127.0.0.1{flag}\n```"

@@ -47,6 +47,7 @@ def export(
 
     def write_adapter(folder: Path, named: Named) -> None:
         layers = lora_modules(model)
+        named = ((checkpoint.adapter_name(name), tensor) for name, tensor in named)
         # Full names, since a short one may also match a vision tower, or a layer of another role.
         write_peft_adapter(folder, named, layers, _token_indices(model), weights, sorted(layers))
         write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
@@ -73,7 +74,7 @@ def _stored_tensors(student: CausalLM, checkpoint: Checkpoint, dtype: torch.dtyp
     if head not in checkpoint.sources and not is_tied(model):  # An adapter has untied it.
         yield head, _exported(student, head, dtype)
     if world.is_main:
-        yield from ((name, checkpoint.weights.read(name).clone()) for name in checkpoint.unused(in_model))
+        yield from ((name, checkpoint.read_stored(name)) for name in checkpoint.unused(in_model))
 
 
 def _exported(student: CausalLM, name: str, dtype: torch.dtype) -> Tensor:
