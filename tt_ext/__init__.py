@@ -12,3 +12,6 @@ def _hide(logger: str, text: str) -> None:
 _hide("torchao", "Skipping import of cpp extensions due to incompatible torch version")
 # torchrun announces its default of one thread for each rank.
 _hide("torch.distributed.run", "Setting OMP_NUM_THREADS environment variable for each process")
+
+# Compiling for the CPU imports this module, which expects a GPU wherever the CUDA toolkit is installed.
+_hide("torch.utils.cpp_extension", "No CUDA runtime is found, using CUDA_HOME")

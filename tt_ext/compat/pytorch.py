@@ -1,5 +1,6 @@
 """Private names of torch."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -69,6 +70,7 @@ def kernel_limit_errors() -> tuple[type[BaseException], ...]:
 
 def cpu_allocations(work: Callable[[], object]) -> list[int]:
     """The bytes of each allocation while `work` runs, in order; a release is negative."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Its log says when it starts, and that it finds no GPU.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         work()
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
