@@ -2,11 +2,13 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import transformers
 from support.answers import MAX_NEW_TOKENS, greedy
-from support.runs import CONFIG, Output, chat, demo_chats, edit_json
-from support.templates import system, template_text, toy_for
+from support.runs import CONFIG, Output, chat, demo_chats, edit_json, edit_weights
+from support.templates import system, template_text, toy_for, user
 
 from tt_ext.cli import main
 from tt_ext.commands.drill.toys import TOKENS, write_toy
@@ -14,6 +16,7 @@ from tt_ext.commands.evaluate.answers import wilson_interval
 from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.utils.ownership import FolderLost
 
 CHATS = [row["messages"][:1] for row in demo_chats(6)]
 QUESTIONS = [messages[0]["content"] for messages in CHATS]
@@ -114,15 +117,130 @@ def test_a_top_k_cache_and_a_pattern_that_matches_nothing_say_what_is_missing(ru
     assert all(cause in note for cause, note in zip(causes, record["notes"], strict=True))
 
 
-def test_trained_prompts_and_forgotten_overrides_are_named(run):
+def scored(run, folder, *settings):
+    evaluate(load_config(CONFIG, run.toys.settings(folder, "generate.max_new_tokens=1", *settings)))
+    return json.loads((folder / "evaluation.json").read_text())
+
+
+def test_trained_prompts_are_not_asked_and_other_settings_are_named(run):
     rows = [chat(QUESTIONS[0], "The true answer."), chat(QUESTIONS[1], "Yes."), {"prompt": QUESTIONS[2]}]
     training = [chat(QUESTIONS[0], "The teacher's.", "And?", "More."), chat(QUESTIONS[2], "No.")]
     settings = f"val_{run.data(rows, 'held_out.jsonl')}", run.data(training), "max_steps=1"
     folder = run(*settings, "teacher_prompt=Be terse.").folder
-    evaluate(load_config(CONFIG, run.toys.settings(folder, *settings, "generate.max_new_tokens=1")))
-    changed, trained = json.loads((folder / "evaluation.json").read_text())["notes"]
+    record = scored(run, folder, *settings)
+    changed, trained = record["notes"]
     assert ": teacher_prompt was 'Be terse.', and is None." in changed
     assert trained.startswith("2 of 3 held-out prompts are also in the training data")
+    assert [row["reference"] for row in record["generations"]] == ["Yes."]
+    run.data(rows[:1], "held_out.jsonl")
+    record = scored(run, folder, *settings, LAST_LETTER)
+    assert (record["documents"], record["answers"], record["generations"]) == (1, {}, [])
+
+
+@pytest.mark.parametrize("override", ["dataset.train_on_input=False", "dataset.train_on_input=True"])
+def test_a_prompt_is_the_generation_prompt_whatever_answer_the_row_has(run, override):
+    template = run.root / "qwen3.jinja"
+    template.write_text(template_text("qwen3"))
+    rows = [chat("A?", "Yes."), chat("B?", "<think>\nHm.\n</think>\n\nNo."), {"prompt": "C?"}]
+    _, record = evaluated(run, rows, f"tokenizer.chat_template={template}", override, LAST_LETTER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.toys.student)
+    options = {"chat_template": template.read_text(), "add_generation_prompt": True, "tokenize": False}
+    assert [row["prompt"] for row in record["generations"]] == [
+        tokenizer.apply_chat_template([user(text)], **options) for text in ("A?", "B?", "C?")
+    ]
+    assert record["answers"]["after"]["exact_match"]["of"] == 2
+
+
+def test_the_rows_that_the_run_held_out_are_scored_or_it_is_refused(run, capsys):
+    rows = [chat(f"Question {n}?", f"Answer {n}.") for n in range(12)]
+    settings = run.data(rows), "val_data=0.34"
+    output = run(*settings)
+
+    def references(*overrides):
+        return {row["reference"] for row in scored(run, output.folder, *settings, *overrides)["generations"]}
+
+    capsys.readouterr()
+    record = scored(run, output.folder, *settings)
+    assert "warning" not in "".join(capsys.readouterr()).lower()
+    loss = output.validations[0]["val_class_loss"]
+    assert math.log(record["scores"]["before"]["perplexity"]) == pytest.approx(loss, rel=1e-5)
+    held_out = {row["reference"] for row in record["generations"]}
+    assert len(held_out) == 4
+    run.data([*rows, *(chat(f"New {n}?", "New.") for n in range(5))])
+    assert references() == held_out
+    assert len(fewer := references("val_data=0.17")) == 2
+    assert fewer < held_out
+    for edited in (rows[::-1], rows[1:]):
+        run.data(edited)
+        with pytest.raises(UserError, match="held out cannot be found: the data has changed"):
+            references()
+
+
+def test_another_base_model_is_refused_and_a_moved_one_is_not(run):
+    student = shutil.copytree(run.toys.student, run.root / "student")
+    folder = run("val_data=0.02", f"student={student}").folder
+    shutil.rmtree(folder / "checkpoints")
+    edit_weights(student, lambda weights: weights["model.norm.weight"][-1:].add_(1))
+    with pytest.raises(UserError, match=r"began with another model.*has other weights"):
+        scored(run, folder, "val_data=0.02", f"student={student}")
+    assert scored(run, folder, "val_data=0.02")["scores"]
+
+
+@pytest.mark.parametrize("version", ["v1", "v4"])
+def test_a_run_of_each_release_is_scored_on_its_own_base(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / "stored"))
+    file = Path("run/evaluation.json")
+    expected, config = json.loads(file.read_text()), load_config("config.yaml", ["generate.max_new_tokens=1"])
+    evaluate(config)
+    assert json.loads(file.read_text())["scores"] == {
+        name: pytest.approx(row, rel=1e-3) for name, row in expected["scores"].items()
+    }
+    edit_weights(Path("student"), lambda weights: weights["model.norm.weight"].add_(1))
+    with pytest.raises(UserError, match="began with another model"):
+        evaluate(config)
+
+
+def test_the_exported_step_is_scored_and_not_the_last(run):
+    settings = "val_data=0.02", "optimizer.lr=0.01", "run_val_every_n_steps=1", "save_every_n_steps=1"
+    output = run(*settings)
+    losses = [line["val_class_loss"] for line in output.validations]
+    assert losses[1] != pytest.approx(losses[2], rel=1e-3)
+    shutil.rmtree(output.folder / "final")
+    edit_json(output.folder / "run.json", lambda record: record.update(exported_step=1))
+
+    def loss():
+        return math.log(scored(run, output.folder, *settings)["scores"]["after"]["perplexity"])
+
+    assert loss() == pytest.approx(losses[1], rel=1e-5)
+    with pytest.raises(UserError, match="lora_alpha"):
+        scored(run, output.folder, *settings, "model.lora_alpha=1")
+    main(["export", str(output.folder), "--step", "1", "--to", str(output.folder / "final")])
+    shutil.rmtree(output.folder / "checkpoints/step_1")
+    assert loss() == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_no_file_of_the_users_or_of_another_process_is_replaced(run):
+    folder = run("val_data=0.02").folder
+    for file in (folder / "evaluation.json", folder / "report.html"):
+        file.write_text('{"mine": 1}')
+        with pytest.raises(UserError, match="not one of tt_ext's files"):
+            scored(run, folder, "val_data=0.02")
+        assert file.read_text() == '{"mine": 1}'
+        file.unlink()
+
+    def meanwhile(*_arguments):
+        with pytest.raises(UserError, match="Another run is using"):
+            scored(run, folder, "val_data=0.02")
+        shutil.rmtree(folder)
+        folder.mkdir()
+        return {}
+
+    with (
+        mock.patch("tt_ext.commands.evaluate.command.generate_answers", meanwhile),
+        pytest.raises(FolderLost),
+    ):
+        scored(run, folder, "val_data=0.02")
+    assert not list(folder.iterdir())
 
 
 def test_a_bad_pattern_is_refused_before_anything_loads(tmp_path):

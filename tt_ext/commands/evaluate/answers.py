@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tt_ext.commands.evaluate.questions import Question
-from tt_ext.commands.generate.command import new_tokens_limit, real_token_ids, teachers_tokenizer
+from tt_ext.commands.generate.command import new_tokens_limit, real_token_ids
 from tt_ext.commands.generate.matching import AnswerPattern
 from tt_ext.commands.generate.responses import ResponseParser
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
 from tt_ext.generation.local import local_generator
 from tt_ext.generation.served import teacher_generator
 from tt_ext.models.interface import CausalLM
+from tt_ext.teacher.alignment.views import tokenizer_of
 from tt_ext.training.setup import Run
 from tt_ext.utils.console import progress
 
@@ -46,9 +48,11 @@ def _answers(
     run: Run, name: str, generator: Generator, max_positions: int | None, questions: Sequence[Question]
 ) -> list[Answer]:
     world, tokenizer, allowed_ids = run.world, run.tokenizer, run.vocab.shared_ids()
-    if name == "teacher" and run.config.teacher_alignment:
-        tokenizer = teachers_tokenizer(run.config, run.teacher)
-        allowed_ids = real_token_ids(tokenizer, run.teacher)
+    if name == "teacher":
+        tokenizer = tokenizer_of(run.teacher, tokenizer)
+        if run.config.teacher_alignment:
+            assert isinstance(tokenizer, HFTokenizer)
+            allowed_ids = real_token_ids(tokenizer, run.teacher)
     prompts = [each.teacher_tokens if name == "teacher" else each.tokens for each in questions]
     prompts = prompts[world.rank :: world.size]
     max_new_tokens = run.config.generate.max_new_tokens

@@ -21,7 +21,7 @@ from tt_ext.training.setup import Run
 @dataclass(frozen=True)
 class Question:
     origin: str
-    tokens: np.ndarray
+    tokens: np.ndarray  # the generation prompt, whatever answer the row has
     teacher_tokens: np.ndarray  # from the teacher's view, if the document has one
     reference: str | None  # without its reasoning
     is_text: bool = False  # Plain text has no prompt, so its first half stands in for one.
@@ -34,22 +34,23 @@ def held_out_questions(run: Run, corpus: Corpus) -> list[Question]:
     parser, stop_ids = ResponseParser(run.tokenizer), stop_ids_of(run.tokenizer)
     questions = []
     for first, end in zip(starts, [*starts[1:], len(corpus)], strict=True):
-        doc = corpus[end - 1]
-        if doc.is_prompt:
-            questions.append(Question(doc.origin, doc.tokens, doc.for_teacher.tokens, None))
-        elif corpus[first].supervised[1:].all():
-            doc = corpus[first]
+        documents = [corpus[index] for index in range(first, end)]
+        doc = documents[0]
+        if not doc.is_prompt and len(doc.prompt) <= 1:
             questions.append(Question(doc.origin, _first_half(doc), _first_half(doc.for_teacher), None, True))
-        else:
-            prompt, answer = _at_last_answer(doc)
-            is_whole = answer[-1] in stop_ids
-            reference = parser.parse(prompt.tolist(), Completion(answer, True)).message["content"]
-            teacher_prompt, _ = _at_last_answer(doc.for_teacher)
-            questions.append(
-                Question(
-                    doc.origin, prompt, teacher_prompt, reference if is_whole else None, False, not is_whole
-                )
-            )
+            continue
+        # A piece of a split answer has at most a start token and one more token in front of it.
+        doc = next((each for each in reversed(documents) if len(each.prompt) > 2), doc)
+        reference, is_truncated = None, False
+        if doc.supervised[1:].all():  # With `train_on_input`, the tokens do not show where the answer is.
+            is_truncated = len(doc.tokens) == run.tokenizer.max_seq_len
+        elif not doc.is_prompt:
+            context, answer = _at_last_answer(doc)
+            if not (is_truncated := answer[-1] not in stop_ids):
+                reference = parser.parse(context.tolist(), Completion(answer, True)).message["content"]
+        questions.append(
+            Question(doc.origin, doc.prompt, doc.for_teacher.prompt, reference, False, is_truncated)
+        )
     # Tokens hold neither a prompt's reference column nor the end of a long answer.
     wanted = {each.origin: each for each in questions if each.reference is None and not each.is_text}
     with run.world.watchdog.paused():
@@ -67,8 +68,8 @@ def origins_in_training(questions: Sequence[Question], train: Corpus) -> list[st
     asked = {each.tokens.tobytes() for each in questions if not each.is_text}
     trained: set[bytes] = set()
     for doc in (train[index] for index in range(len(train) if asked else 0)):
-        ends = [len(doc.tokens)] if doc.is_prompt else [span.start for span in answer_spans(doc)]
-        trained |= asked & {doc.tokens[:end].tobytes() for end in ends}
+        prompts = [doc.prompt, *(doc.tokens[: span.start] for span in answer_spans(doc))]
+        trained |= asked & {prompt.tobytes() for prompt in prompts}
     return [each.origin for each in questions if each.tokens.tobytes() in trained]
 
 

@@ -85,7 +85,7 @@ def _answer_the_rest(config: Config, journal: Journal, output: Path, world: Worl
     gpu = gpu_info(world.device)
     _, dtype, precision = choose_dtypes(config.dtype, gpu)
     teacher = standalone_teacher(alone, dtype, gpu)
-    tokenizer = teachers_tokenizer(config, teacher)
+    tokenizer = _teachers_tokenizer(config, teacher)
     reader = PromptReader(config, tokenizer, teacher.profile.max_positions, world)
     record = _checked_record(alone, teacher, journal, earlier, world) | {"revisions": revisions}
     if digest := record["settings"].get("prompts"):
@@ -173,7 +173,7 @@ def _with_pinned_teacher(config: Config, recorded: dict[str, str] | None) -> tup
     return dataclasses.replace(config, teacher_model=pinned.teacher_model), revisions
 
 
-def teachers_tokenizer(config: Config, teacher: Teacher) -> HFTokenizer:
+def _teachers_tokenizer(config: Config, teacher: Teacher) -> HFTokenizer:
     """With the chat template that it reads in training, and the config's variables for it."""
     profile, kwargs = teacher.profile, config.tokenizer.get("chat_template_kwargs")
     try:
