@@ -187,7 +187,7 @@ def test_another_base_model_is_refused_and_a_moved_one_is_not(run):
 
 
 @pytest.mark.parametrize("version", ["v1", "v4"])
-def test_a_run_of_each_release_is_scored_on_its_own_base(version, tmp_path, monkeypatch):
+def test_a_run_of_each_release_is_scored_on_its_own_base_and_rows(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / "stored"))
     file = Path("run/evaluation.json")
     expected, config = json.loads(file.read_text()), load_config("config.yaml", ["generate.max_new_tokens=1"])
@@ -195,6 +195,11 @@ def test_a_run_of_each_release_is_scored_on_its_own_base(version, tmp_path, monk
     assert json.loads(file.read_text())["scores"] == {
         name: pytest.approx(row, rel=1e-3) for name, row in expected["scores"].items()
     }
+    data = Path(config.dataset["source"])
+    first, *rest = data.read_text().splitlines(keepends=True)
+    data.write_text("".join([first, *rest[1:], rest[0]]))
+    with pytest.raises(UserError, match="held out cannot be found"):
+        evaluate(config)
     edit_weights(Path("student"), lambda weights: weights["model.norm.weight"].add_(1))
     with pytest.raises(UserError, match="began with another model"):
         evaluate(config)

@@ -50,7 +50,7 @@ def _answers(
     world, tokenizer, allowed_ids = run.world, run.tokenizer, run.vocab.shared_ids()
     if name == "teacher":
         tokenizer = tokenizer_of(run.teacher, tokenizer)
-        if run.config.teacher_alignment:
+        if tokenizer is not run.tokenizer:  # The student may lack even its stop token.
             assert isinstance(tokenizer, HFTokenizer)
             allowed_ids = real_token_ids(tokenizer, run.teacher)
     prompts = [each.teacher_tokens if name == "teacher" else each.tokens for each in questions]

@@ -88,7 +88,8 @@ class TrainedRun:
 
     def held_out(self, run: Run, val_data: str | float | None) -> Corpus:
         now, corpus = run.data.identity, run.data.held_out
-        if self.data is not None and (cause := held_out_change(self.data, now)):
+        recorded = self.data
+        if recorded is not None and (cause := held_out_change(recorded, now) or _other_order(recorded, now)):
             raise UserError(
                 f"The rows that the run held out cannot be found: {cause}. Put it back as it was, or {_OR_A_FILE}."
             )
@@ -133,6 +134,19 @@ class TrainedRun:
         point.check_student(run.config, model, run.world)
         Checkpoints(self.folder, run.world).load(point.step, model.trainable(), optimizer=None)
         return model
+
+
+def _other_order(recorded: DataIdentity, now: DataIdentity) -> str | None:
+    """For a run with no hash of its rows. `supervised_tokens` counts all rows, and `tokens` only the trained ones.
+
+    A change of rules can look the same. A resume gives it the benefit of the doubt, but a score must not.
+    """
+    old, new = recorded.summary, now.summary
+    if recorded.rows is not None or now.holdout is None or not old or old.get("mix") or new["prompts"]:
+        return None
+    if old["supervised_tokens"] == new["supervised_tokens"] and old["tokens"] != new["tokens"]:
+        return "the data seems to be in another order, and the run is too old to have recorded its rows"
+    return None
 
 
 def no_student_error(folder: Path) -> UserError:

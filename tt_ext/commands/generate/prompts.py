@@ -290,5 +290,5 @@ def _no_prompt_error(by_rank: list[_Findings], rows: int, pattern: AnswerPattern
         return UserError(f"answer_pattern matches no reference answer. {pattern.describe_miss(reference)}")
     return UserError(
         "generate.only_correct needs reference answers, but no row has one. "
-        "Name their column, as in dataset.columns.prompt=question dataset.columns.reference=answer."
+        "Name their column, as in dataset.columns.reference=answer."
     )
