@@ -26,7 +26,7 @@ LAST_LETTER = "answer_pattern=[a-z]"
 def evaluated(run, rows, *overrides, cached=False):
     settings = [f"val_{run.data(rows, 'held_out.jsonl')}", run.data(demo_chats(12)[8:]), *overrides]
     settings += [run.cache(*settings)] if cached else []
-    folder = run(*settings, "optimizer.lr=0.02").folder
+    folder = run(*settings, "optimizer.lr=0.002").folder
     evaluate(
         load_config(CONFIG, run.toys.settings(folder, *settings, f"generate.max_new_tokens={MAX_NEW_TOKENS}"))
     )
@@ -132,8 +132,11 @@ def test_trained_prompts_are_not_asked_and_other_settings_are_named(run):
     assert ": teacher_prompt was 'Be terse.', and is None." in changed
     assert trained.startswith("2 of 3 held-out prompts are also in the training data")
     assert [row["reference"] for row in record["generations"]] == ["Yes."]
-    run.data(rows[:1], "held_out.jsonl")
-    record = scored(run, folder, *settings, LAST_LETTER)
+
+
+def test_a_fraction_of_several_samples_of_a_prompt_has_no_prompt_to_ask(run):
+    settings = run.data([chat("Why?", f"Sample {n}.") for n in range(4)]), "val_data=0.25"
+    record = scored(run, run(*settings).folder, *settings, LAST_LETTER)
     assert (record["documents"], record["answers"], record["generations"]) == (1, {}, [])
 
 

@@ -114,6 +114,11 @@ def _without_trained(run: Run, questions: list[Question]) -> tuple[list[Question
         origins = run.world.on_main(lambda: origins_in_training(questions, run.data.train.corpus))
     if not origins:
         return questions, []
+    if len(origins) == len(questions) and isinstance(
+        run.config.val_data, str
+    ):  # The user has asked for these.
+        text = "Every prompt of val_data is in the training data, so the scores show only what the student recalls."
+        return questions, [_Note(f"{text} Give val_data prompts of its own.", True)]
     trained = set(origins)
     kept = [each for each in questions if each.origin not in trained]
     text = (

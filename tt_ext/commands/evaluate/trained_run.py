@@ -104,9 +104,12 @@ class TrainedRun:
     def check_base(self, run: Run) -> None:
         """Another base would be scored as "before", and a checkpoint's adapters would not fit it."""
         stored = self.record.get("student_identity")
-        known = ModelIdentity.from_json(stored) if stored else self.newest and self.newest.student
-        if known is None:
-            return
+        if stored:
+            known = ModelIdentity.from_json(stored)
+        elif self.newest is not None:
+            known = self.newest.student
+        else:
+            return  # The first two releases recorded it only in their checkpoints.
         now = identify(run.config, "student", run.world, run.student.weights, known)
         if differences := known.differences(now, "student"):
             raise UserError(

@@ -87,7 +87,8 @@ def _answer_the_rest(config: Config, journal: Journal, output: Path, world: Worl
     teacher = standalone_teacher(alone, dtype, gpu)
     tokenizer = _teachers_tokenizer(config, teacher)
     reader = PromptReader(config, tokenizer, teacher.profile.max_positions, world)
-    record = _checked_record(alone, teacher, journal, earlier, world) | {"revisions": revisions}
+    record = _checked_record(alone, teacher, journal, earlier, world)
+    record["revisions"] = revisions
     if digest := record["settings"].get("prompts"):
         with world.watchdog.paused():
             journal.refuse(reader.differences_from_version_1(digest))

@@ -54,7 +54,7 @@ class Index:
         self.rows = int(places["number"].max(initial=-1)) + 1
         self._has = np.zeros((self.rows, samples), dtype=bool)
         self._has[places["number"], places["sample"]] = True
-        self._is_done = self._has.all(axis=1)
+        self._is_done = np.count_nonzero(self._has, axis=1) == samples
         self.source_hashes, self.prompt_hashes = np.zeros((2, self.rows), dtype=np.uint64)
         self.source_hashes[places["number"]] = places["source_hash"]
         self.prompt_hashes[places["number"]] = places["prompt_hash"]

@@ -23,7 +23,7 @@ class Parameters:
 
     @classmethod
     def of(cls, tools: list[Any], name: str) -> "Parameters":
-        function = next((each for each in _functions(tools) if each.get("name") == name), {})
+        function: dict[str, Any] = next((each for each in _functions(tools) if each.get("name") == name), {})
         return cls(function.get("parameters") or function.get("input_schema"))
 
     def value_of(self, key: str, text: str) -> Any:
