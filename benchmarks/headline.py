@@ -53,6 +53,9 @@ class _Packs(list):
     def has_answers(self):
         return np.ones(len(self), dtype=bool)
 
+    def for_epoch(self, _epoch):
+        return self
+
 
 def training_steps(run, packs, prefetch=True):
     """Takes one step for each item that is drawn, as the trainer does, and yields it with its metrics."""
