@@ -72,8 +72,9 @@ Any other loss receives the full logits: [recipes/custom_loss.py](../recipes/cus
 ENVIRONMENT = """
 ## Environment variables
 
-`TT_EXT_CACHE` is the folder for tokenised data and attention back end choices. It defaults to `~/.cache/tt_ext`,
-and can be deleted between runs. `TORCH_COMPILE_BACKEND` works as in torchtune. `TT_EXT_CUDA_GRAPHS=0` makes
+`TT_EXT_CACHE` is the folder for tokenised data, the digests of weights, and attention back end choices. It defaults to
+`~/.cache/tt_ext`, and can be deleted between runs. `TORCH_COMPILE_BACKEND` works as in torchtune.
+`TT_EXT_CUDA_GRAPHS=0` makes
 [sampling](generation.md) run without CUDA graphs. A [served teacher](served_teachers.md) gets
 the API key in `TT_EXT_TEACHER_API_KEY`.
 """

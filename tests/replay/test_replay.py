@@ -39,13 +39,17 @@ def test_it_reproduces_the_figures_with_dropout_and_trained_weights(run):
 
 def test_it_varies_one_thing_at_a_time_and_writes_a_report_in_which_text_stays_text(run, capsys):
     rows = [chat("```\n# <b>", f"````\x1b[2J {n}") for n in range(3)]
-    folder = incident(run, "poisoned_document", run.data(rows), "dtype=bf16")
+    folder = incident(
+        run, "poisoned_document", run.data(rows, "````.jsonl"), "dtype=bf16", "teacher_prompt=Secret"
+    )
     capsys.readouterr()
     main(["replay", str(folder)])
     said = capsys.readouterr().out
     for trial in ("as it ran", "plain attention", "reference loss", "in fp32", "row 1", "row 3", "Verdict: "):
         assert trial in said
-    assert "\n`````text\n" in (folder / "bug_report.md").read_text()
+    report = (folder / "bug_report.md").read_text()
+    assert "\n`````text\n" in report
+    assert "<b>" not in report and "Secret" not in report  # It is meant to be posted.
 
 
 def test_it_moves_to_another_machine(run, toys, tmp_path):

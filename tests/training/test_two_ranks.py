@@ -32,6 +32,7 @@ from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.commands.generate.command import generate
 from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
+from tt_ext.errors import UserError
 from tt_ext.training import distill
 
 ROWS = demo_chats(7)
@@ -40,6 +41,15 @@ ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "dataset.packed=False")
 SAMPLING = "on_policy={fraction: 0.5, max_new_tokens: 40, batch_size: 2}"
 COPYING = (*SGD, "on_policy={fraction: 1, max_new_tokens: 6}", "dataset.packed=False", "max_steps=1")
 ANSWERING = ("generate.samples=2", "generate.keep_unfinished=True", "frozen_weights=shard")
+# Seven validation documents, so one rank has a document less to score.
+HARMFUL = (
+    ALL_WEIGHTS,
+    SAMPLING,
+    "optimizer.maximize=True",
+    "optimizer.lr=0.002",
+    "val_data=0.09",
+    "max_steps=3",
+)
 LIKE_ONE_RANK = {
     "lora": (*SGD, "gradient_accumulation_steps=2", "val_data=0.2", "clip_grad_norm=0.05"),
     "checkpointed": (*SGD, ALL_WEIGHTS, "enable_activation_checkpointing=True"),
@@ -129,12 +139,13 @@ def ran(toys, tmp_path_factory):
         "idle_sampler": ("distill", one, SAMPLING, "on_policy.fraction=1"),
         "untied": ("distill", *ONE_STEP, seven, "batch_size=4", f"student={untied}"),
         "fp16": ("distill", *ONE_STEP, seven, "batch_size=4", "dtype=fp16"),
-        "from_one_rank": ("distill", *SGD, "max_steps=4", "resume_from_checkpoint=True"),
+        "from_one_rank": ("distill", *SGD, "max_steps=4", "batch_size=1", "resume_from_checkpoint=True"),
         "to_one_rank": ("unlike", *SGD),
         "building": ("cache", cache),
         "cached": ("distill", *SGD, cache),
         "incident": ("distill", inject("poisoned_document", step=2, rank=1), "batch_size=2"),
         "fatal": ("expect_stop", inject("gradient_inf", rank=1), "guard.fatal=True"),
+        "harmful": ("expect_stop", *HARMFUL),
     }
     runs |= {name: ("cudas_copy", *settings) for name, settings in QUANTIZED_IN_HALF.items()}
     for name, settings in MASTER_WEIGHTS.items():
@@ -323,6 +334,13 @@ def test_an_incident_from_two_ranks_replays_in_one_process(ran):
 def test_all_ranks_stop_for_a_fault_that_one_saw(ran):
     assert "Stopped: The guard stopped the run at step 1" in ran.said
     assert ran.fatal.incident(1)["symptoms"]["ranks_with_bad_gradient"] == [1]
+
+
+def test_all_ranks_refuse_a_harmed_student_with_the_scores_of_one_rank(ran, run):
+    with pytest.raises(UserError, match="training made the student worse") as caught:
+        run(*HARMFUL, "batch_size=2")
+    assert f"Stopped: {str(caught.value).splitlines()[0]}" in ran.said
+    assert not (ran.harmful.folder / "final").exists()
 
 
 def test_evaluation_equals_that_of_one_rank(ran, toys):

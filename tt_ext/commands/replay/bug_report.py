@@ -1,14 +1,12 @@
-"""A replay as Markdown. Text from the user or the incident is always put in a code block."""
+"""A replay as Markdown, to be posted. It holds no training text, and what comes from the incident is in code blocks."""
 
 import re
 from typing import Any
 
-from tt_ext.config.secrets import safe_settings, without_credentials
+from tt_ext.config.secrets import REMOVED, safe_settings, without_credentials
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.utils.console import table
 from tt_ext.utils.files import to_json
-
-_MOST_TEXT = 2000
 
 
 def trials_table(diagnosis: Diagnosis) -> str:
@@ -33,20 +31,21 @@ def markdown(record: dict[str, Any], diagnosis: Diagnosis, here: dict[str, Any])
     recent = [(f"{m['loss']}", f"{m['grad_norm']}") for m in record["history"]["recent"][-10:]]
     blamed = [entry for entry in record["documents"] if entry["origin"] in diagnosis.documents][:3]
     names = [name for name in here if here[name] or record["versions"].get(name)]
+    config = safe_settings(record["config"])
+    if config.get("teacher_prompt"):
+        config["teacher_prompt"] = REMOVED
     sections = {
         "Verdict": f"{without_credentials(diagnosis.verdict)}\nFirst bad module: {describe_module(diagnosis)}",
         "What the run saw": f"Step {record['step']}, on {record['ranks']} rank(s): "
         + without_credentials(record["verdict"]),
         "Replay": trials_table(diagnosis),
-        "Documents at fault": "\n\n".join(
-            f"{without_credentials(e['origin'])}:\n{e['text'][:_MOST_TEXT]}" for e in blamed
-        ),
+        "Documents at fault": "\n".join(without_credentials(entry["origin"]) for entry in blamed),
         "The healthy steps before it": table(("loss", "gradient norm"), recent) if recent else "",
         "Attention": "\n".join(f"{role}: {name}" for role, name in record["attention"].items()),
         "Versions": table(
             ("", "run", "replay"), [(n, str(record["versions"].get(n)), str(here[n])) for n in names]
         ),
-        "Config, with secrets removed": to_json(safe_settings(record["config"]), indent=2),
+        "Config, with secrets removed": to_json(config, indent=2),
     }
     body = "".join(f"## {title}\n\n{_fenced(text)}\n\n" for title, text in sections.items() if text)
     return (
