@@ -125,7 +125,7 @@ class TeacherServerConfig:
     """The server's name for the teacher. Set it if the server has several models, or names this one differently."""
     top_k: int | None = Field(default=None, ge=1)
     """Use the server's top k log-probabilities. `null` uses hidden states, or the top 20 if there are none."""
-    lookahead: int = Field(default=2, ge=1)
+    lookahead: int = Field(default=4, ge=1)
     """How many later steps are requested while one trains."""
     concurrency: int = Field(default=8, ge=1)
     """How many requests each rank has in flight for each URL, besides one probe."""
