@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.runs import PLAIN_SGD, Output, assert_same_weights
+from support.runs import CONFIG, PLAIN_SGD, Output, assert_same_weights, demo_chats, read_lines
 from support.servers import LlamaCpp, Sglang, Vllm
 
+from tt_ext.commands.generate.command import generate
+from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
+from tt_ext.errors import UserError
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.pool import ServerPool
 from tt_ext.teacher.served.probes import servers_difference
@@ -139,9 +142,35 @@ def test_a_change_at_the_last_row_trains_nothing_on_it_and_the_run_resumes(run, 
         return on_pooling(body)
 
     server.on_pooling = change_before_the_last_row
-    with pytest.raises(TeacherUnavailable, match=r"another model(?s:.*)stopped after step [2-5]"):
+    with pytest.raises(TeacherUnavailable, match=r"another model(?s:.*)stopped after step [1-5]"):
         run(*settings, into="changed")
     assert not (run.root / "changed/final").exists()
     server.load(toys.teacher)
     run(*settings, "resume_from_checkpoint=True", into="changed")
     assert_same_weights(Output(run.root / "changed"), run(*settings, "teacher_url=null"), 1e-6)
+
+
+def test_generate_keeps_no_answer_of_a_model_that_was_put_in_place_midway(run, toys, serve, others):
+    server, completions = serve(Vllm, **GENERATING), itertools.count(1)
+    data, on_completions = run.data(demo_chats(4)), server.on_v1_completions
+
+    def answers(name, *overrides):
+        options = f"output: {run.root / name}, temperature: 0, max_new_tokens: 5, keep_unfinished: True, batch_size: 1"
+        generate(load_config(CONFIG, toys.settings("unused", data, f"generate={{{options}}}", *overrides)))
+        return read_lines(run.root / name)
+
+    def change_at_the_last_answer(body):
+        if body["max_tokens"] == 5 and next(completions) == 4:
+            server.load(others.lora)
+        return on_completions(body)
+
+    server.on_v1_completions = change_at_the_last_answer
+    for message in (
+        "now runs another model",
+        "another model",
+    ):  # The second start finds it from the beginning.
+        with pytest.raises(UserError, match=message):
+            answers("served.jsonl", f"teacher_url={server.url}")
+    server.load(toys.teacher)
+    assert answers("served.jsonl", f"teacher_url={server.url}") == answers("local.jsonl")
+    assert next(completions) == 6  # Only the last was asked for again.

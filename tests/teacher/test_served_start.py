@@ -14,12 +14,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.runs import CONFIG
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
+from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.served import teacher_generator
 from tt_ext.teacher.served import connection
+from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE, Endpoint, Rejected, TooLong, Unreachable
 from tt_ext.teacher.served.protocols import Sampling
 from tt_ext.utils.execution_mode import ExecutionMode
@@ -190,3 +193,20 @@ def test_a_secret_is_removed_from_a_status_line(monkeypatch, line):
     monkeypatch.setenv(API_KEY_VARIABLE, "sesame's")
     with sending([line + b"\r\n\r\n"]) as url, pytest.raises((Rejected, Unreachable), match="<removed>"):
         Endpoint(url, 30).request("/v1/models")
+
+
+@pytest.mark.parametrize(
+    "form", ["{}", "--teacher_url={}", "teacher_url=[{}", "teacher_url=[{},3]", "teacher_server={}"]
+)
+def test_a_password_is_not_quoted_from_an_override_that_cannot_be_read(form):
+    with pytest.raises(UserError, match=r"<removed>@127\.0\.0\.1") as raised:
+        load_config(CONFIG, ["output_dir=unused", form.format("http://me:sesame@127.0.0.1:1")])
+    assert "sesame" not in str(raised.value)
+
+
+def test_a_model_that_only_the_server_knows_has_the_context_that_yarn_gives_it(tmp_path):
+    fields = {"model_type": "unknown", "vocab_size": 8, "hidden_size": 4, "max_position_embeddings": 100}
+    (tmp_path / "config.json").write_text(
+        json.dumps(fields | {"rope_scaling": {"type": "yarn", "factor": 4}})
+    )
+    assert HFCheckpoint(str(tmp_path), None).profile.max_positions == 400

@@ -10,6 +10,7 @@ from html.entities import html5
 from typing import Any
 
 from tt_ext.config.schema import Config
+from tt_ext.errors import without_url_users
 
 REMOVED = "<removed>"
 
@@ -32,8 +33,6 @@ _NUMERIC_BLOCKS = ("model", "teacher_model", "loss", "kd_loss", "optimizer", "lr
 _CREDENTIAL = re.compile(r"(passw(or)?d|secret|(^|_)(pin|key|token|auth))$", re.IGNORECASE)
 
 _ENVIRONMENT = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
-# The first alternative matches a password with an unescaped `/`, `?` or `#`. Its lookahead excludes host:port.
-_URL_USER = re.compile(r"(?<=://)([^\s/?#:@\[]*:(?!\d+[/?#])\S*|[^\s/?#]*)@")
 _URL_QUERY = re.compile(r"(://[^\s?#;]*[?#;])\S+")
 
 
@@ -59,7 +58,7 @@ def safe_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 def without_credentials(text: str) -> str:
     """Removes the user, password, query and fragment from every URL in the text."""
-    return _URL_QUERY.sub(rf"\1{REMOVED}", _URL_USER.sub(f"{REMOVED}@", text))
+    return _URL_QUERY.sub(rf"\1{REMOVED}", without_url_users(text))
 
 
 def any_spelling_of(secrets: Iterable[str]) -> re.Pattern[str]:

@@ -46,11 +46,13 @@ def _from_fields(label: str, fields: dict[str, Any]) -> ModelDescription:
     is_plain = not any(
         _CHANGES_LOGITS.search(key) and value not in (None, 1) for key, value in fields.items()
     )
+    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    rope, positions = {"rope_type": rope.get("type")} | rope, fields.get("max_position_embeddings")
     return ModelDescription(
         fields["vocab_size"],
         fields["hidden_size"],
         num_params=None,
-        max_positions=fields.get("max_position_embeddings"),
+        max_positions=positions and architecture.context_length(positions, rope),
         is_tied=fields.get("tie_word_embeddings", True),
         scale=1.0 if is_plain else None,
         soft_cap=None,

@@ -99,7 +99,8 @@ class ServedTeacher(PrefetchingTeacher):
             self._check_top_k_serves(caching)
         elif needs_outputs:
             logger.info(
-                f"The teacher is exact, from hidden states. Its start command:{connection.start_commands()}"
+                "The server gives hidden states, and so the whole distribution. "
+                f"Its start command:{connection.start_commands()}"
             )
 
     @property
