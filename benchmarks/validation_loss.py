@@ -60,16 +60,20 @@ def cross_entropy_sum(predicted, tokens):
 
 
 def validation_chats(config, tokenizer):
-    is_fraction = not isinstance(config["val_data"], str)
-    rows = read_rows(config["dataset"]["source"] if is_fraction else config["val_data"])
-    chats = [encode(tokenizer, row, config["tokenizer"].get("max_seq_len")) for row in rows]
-    chats = [(tokens, prompt_length) for tokens, prompt_length in chats if len(tokens) > prompt_length]
-    if not is_fraction:
-        return chats
-    held_out = np.random.RandomState([0]).permutation(len(chats))[
-        : max(1, round(len(chats) * config["val_data"]))
-    ]
-    return [chats[number] for number in held_out]
+    def read(file):
+        chats = [encode(tokenizer, row, config["tokenizer"].get("max_seq_len")) for row in read_rows(file)]
+        return [(tokens, prompt_length) for tokens, prompt_length in chats if len(tokens) > prompt_length]
+
+    train = read(config["dataset"]["source"])
+    if isinstance(config["val_data"], str):
+        held_out = read(config["val_data"])
+    else:
+        shuffled = [train[number] for number in np.random.RandomState([0]).permutation(len(train))]
+        count = max(1, round(len(train) * config["val_data"]))
+        held_out, train = shuffled[:count], shuffled[count:]
+    # A run does not score the rows that it also trained on, unless it has no others.
+    trained = {tuple(tokens) for tokens, _ in train}
+    return [chat for chat in held_out if tuple(chat[0]) not in trained] or held_out
 
 
 def mean_losses(student, teacher, chats, kd_ratio):

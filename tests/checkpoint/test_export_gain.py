@@ -23,7 +23,9 @@ from tt_ext.errors import UserError
 from tt_ext.training import distill
 
 ROWS = demo_chats(1)
-LORA, DORA = "model.lora_rank=16", "model.use_dora=True"
+# With these, the share that a toy keeps varies by 1.5% between rounding seeds. At rank 16 it varies by 4%.
+ADAPTERS = ("model.lora_rank=64", "model.lora_alpha=192")
+LORA, DORA = "model.use_dora=False", "model.use_dora=True"
 
 
 def stored_in(dtype, folder):
@@ -105,7 +107,7 @@ def export(output, *overrides, name="exported"):
 )
 def test_the_default_export_keeps_the_gain(run, source, family, trained, dtype):
     student = source(family)
-    output = train(run, student, trained, f"dtype={dtype}")
+    output = train(run, student, *(() if trained == ALL_WEIGHTS else ADAPTERS), trained, f"dtype={dtype}")
     exact = hf_oracle.load(export(output, "export_dtype=fp32"))
     in_training = gain(student, exact)
     # bf16 activations add noise, and round away an adapter's first, tiny updates.
@@ -178,7 +180,8 @@ def test_transformers_finds_the_reported_validation_loss_in_the_export_only(run,
         for n in range(12)
     ]
     student = source("llama")
-    output = run(f"student={student}", run.data(rows), "val_data=0.4", "tokenizer.max_seq_len=64")
+    output = run(f"student={student}", run.data(rows + rows[:4]), "val_data=0.4", "tokenizer.max_seq_len=64")
+    assert "are also training rows" in capsys.readouterr().out
     validation_loss.main([str(output.folder)])
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("val_loss "))
     assert float(line.split()[-1]) == pytest.approx(output.validations[-1]["val_loss"], abs=2e-3)
@@ -211,7 +214,7 @@ def test_a_stock_checkpointers_export_keeps_the_gain_and_the_users_files(
     monkeypatch.setattr("tt_ext.models.torchtune.export.FAMILIES", {})  # As for Phi or Gemma.
     student, folder = source("llama"), tmp_path / "out/epoch_0"
     config = stock_config(tmp_path, Toys(student, toys.teacher), rows=ROWS)
-    settings = ["optimizer.lr=1e-4", "kd_ratio=0", "model.lora_rank=16"]
+    settings = ["optimizer.lr=5e-5", "kd_ratio=0", *ADAPTERS]
     distill(config, [*settings, "export_dtype=fp32"])
     assert transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").dtype == torch.float32
     in_training = gain(student, hf_oracle.load(folder))
