@@ -94,7 +94,9 @@ def _parser() -> argparse.ArgumentParser:
 
     export = command("export", "export:export", "write any checkpoint as a model folder")
     export.add_argument("folder", metavar="OUTPUT_DIR", type=Path)
-    export.add_argument("--step", default="last", metavar="N|best|last", help="default: last")
+    export.add_argument(
+        "--step", metavar="N|best|last", help="default: the step that the run exported, else last"
+    )
     export.add_argument("--to", metavar="DIR", type=Path, required=True, dest="target")
     add_overrides(export)
 

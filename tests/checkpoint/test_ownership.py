@@ -22,6 +22,7 @@ def test_additions_and_edits_to_an_export_survive(run):
     final = run(into="run").folder / "final"
     mine = {"LICENSE": "MIT", "README.md": "My card", "notes/todo.txt": "Ship it"}
     (final / "notes").mkdir()
+    (final / ".git/refs").mkdir(parents=True)  # Without this empty folder, git sees no repository.
     for name, text in (mine | {"model.gguf": "step 2", "generation_config.json": "{}"}).items():
         (final / name).write_text(text)
     before = contents(final)
@@ -32,8 +33,10 @@ def test_additions_and_edits_to_an_export_survive(run):
     run(RESUME, "max_steps=4", "keep_last_n_checkpoints=1", into="run")
     assert {name: (final / name).read_text() for name in mine} == mine
     assert "library_name: transformers" in (final / "README.new.md").read_text()
+    assert (final / ".git/refs").is_dir()
     # Converted from the earlier weights, it must not pass for the new ones.
     assert contents(final.parent / "kept_from_final") == {"model.gguf": b"step 2"}
+    run(RESUME, "max_steps=5", into="run")
     assert contents(final.parent / "checkpoints/kept_from_step_2") == {"note.txt": b"Good one"}
 
 
@@ -41,12 +44,31 @@ def test_an_export_with_no_manifest_is_moved_and_not_deleted(run):
     """Earlier releases did not record which files they wrote."""
     final = run(into="run").folder / "final"
     (final / ".tt_ext_files.json").unlink()
-    (final / "README.md").write_text("My card")
+    old_card = (final / "README.md").read_text()
     old = (final / "model.safetensors").read_bytes()
     run(RESUME, "max_steps=3", into="run")
-    assert (final / "README.md").read_text() == "My card"
+    assert (final / "README_step_2.md").read_text() == old_card != (final / "README.md").read_text()
     assert (final / "model.safetensors").read_bytes() != old
     assert contents(final.parent / "kept_from_final") == {"model.safetensors": old}
+
+
+def test_an_export_is_written_through_a_link(run):
+    (volume := run.root / "volume/model").mkdir(parents=True)
+    (run.root / "run").mkdir()
+    (link := run.root / "run/final").symlink_to(volume)
+    run(into="run")
+    first = (volume / "model.safetensors").read_bytes()
+    run(RESUME, "max_steps=3", into="run")
+    assert link.is_symlink() and (volume / "model.safetensors").read_bytes() != first
+
+
+def test_an_export_is_refused_with_a_template_that_was_not_trained(run, capsys):
+    template = shutil.copyfile(run.toys.student / "chat_template.jinja", run.root / "template.jinja")
+    folder = run(f"tokenizer.chat_template={template}").folder
+    template.write_text(template.read_text().replace("assistant", "bot"))
+    with pytest.raises(SystemExit):
+        main(["export", str(folder), "--to", str(run.root / "model")])
+    assert "not the one that the run trained with" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("resume", [False, True])
@@ -69,8 +91,8 @@ def test_files_that_the_user_puts_in_a_run_stay(run, capsys):
     run(RESUME, "max_steps=3", into="run")
     assert [(folder / name).read_text() for name in ("evaluation.json", "report.html")] == ["{}", "{}"]
     with pytest.raises(SystemExit):
-        main(["report", str(folder), "--output", str(folder / "evaluation.json")])
-    assert "not one of tt_ext's files" in "".join(capsys.readouterr())
+        main(["report", str(folder), "--output", str(folder / "run.json")])
+    assert "not one of tt_ext's reports" in "".join(capsys.readouterr())
 
 
 def test_an_export_that_is_not_written_again_is_renamed(run):

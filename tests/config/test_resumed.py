@@ -60,19 +60,22 @@ def test_only_the_user_changes_a_setting(run):
 
     config = resumed("optimizer={lr: 0.1}", "teacher=other")
     assert config.optimizer == {"_component_": "torch.optim.AdamW", "lr": 0.1, "weight_decay": 0.5}
-    assert (config.kd_ratio, config.max_steps) == (0.25, 2)
+    assert (config.kd_ratio, config.max_steps) == (0.25, None)  # The trial has ended, so it trains on.
     assert (config.model["source"], config.teacher_model["source"]) == (str(run.toys.student), "other")
     assert "weight_decay" not in resumed("~optimizer.weight_decay").optimizer
     assert resumed("~optimizer", "optimizer=torch.optim.SGD").optimizer == {"_component_": "torch.optim.SGD"}
-    assert resumed("max_steps=null").max_steps is None
     assert resumed(config="h100_8B_to_3B").kd_ratio == 0.5
     assert load_config(CONFIG, [f"output_dir={folder}"]).kd_ratio == 0.5
+    (folder / "checkpoints/step_2").rename(folder / "checkpoints/step_1")  # as if it had been stopped
+    assert (resumed().max_steps, resumed("max_steps=null").max_steps) == (2, None)
 
 
 def test_the_users_own_file_and_a_changed_default(run, tmp_path, monkeypatch):
     file = tmp_path / "mine.yaml"
-    file.write_text("kd_ratio: 0.25\nclip_grad_norm: 2\ndata: ${tt_ext.bundled:demo_chats.jsonl}\n")
-    folder = run(config=file, into="run").folder
+    file.write_text(
+        "batch_size: 3\nkd_ratio: 0.25\nclip_grad_norm: 2\ndata: ${tt_ext.bundled:demo_chats.jsonl}\n"
+    )
+    folder = run("batch_size=2", config=file, into="run").folder
     edit(file, ("0.25", "0.75"), ("clip_grad_norm: 2\n", ""))
     signature = inspect.signature(hf_tokenizer)
     began_with = signature.parameters["max_seq_len"].default
@@ -83,7 +86,7 @@ def test_the_users_own_file_and_a_changed_default(run, tmp_path, monkeypatch):
         hf_tokenizer, "__signature__", signature.replace(parameters=parameters), raising=False
     )
     config = load_config(file, run.toys.settings(folder, RESUME))
-    assert (config.kd_ratio, config.clip_grad_norm) == (0.75, None)
+    assert (config.kd_ratio, config.clip_grad_norm, config.batch_size) == (0.75, None, 2)
     assert config.tokenizer["max_seq_len"] == began_with
 
 

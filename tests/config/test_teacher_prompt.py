@@ -46,7 +46,19 @@ def test_a_column_never_reads_a_file(run, tmp_path, capsys):
     assert "prompt.txt<|im_end|>" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["prompt.txt", "prompts/pirate", "prompts/", "~/my prompt.md", "/no/such"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prompt.txt",
+        "prompts/pirate",
+        "prompts/",
+        "~/my prompt.md",
+        "/no/such",
+        "my_prompts/system",
+        "my prompt.txt",
+        "prompt.tmpl",
+    ],
+)
 def test_a_missing_file_is_refused(name):
     with pytest.raises(UserError, match="there is no such file"):
         loaded(name)

@@ -245,3 +245,13 @@ def test_a_head_that_a_releases_fingerprint_did_not_cover_is_compared(run, tmp_p
     edit_weights(teacher, lambda tensors: tensors["lm_head.weight"][-1].add_(1))
     with pytest.raises(UserError, match="its head has other weights"):
         run.cache(f"teacher={teacher}", run.data(ROWS[:2]))
+
+
+def test_training_from_a_cache_notices_a_new_template_of_the_teacher(run):
+    teacher = shutil.copytree(run.toys.teacher, run.root / "teacher")
+    settings = (run.data(demo_chats(2)), f"teacher={teacher}")
+    cache = run.cache(*settings)
+    template = teacher / "chat_template.jinja"
+    template.write_text("<|im_start|>system\nBe brief.<|im_end|>\n" + template.read_text())
+    with pytest.raises(UserError, match=r"(?s)lacks 2 of 2 .*the teacher's chat template.*cache_teacher"):
+        run(*settings, cache)

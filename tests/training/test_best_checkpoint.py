@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.runs import ALL_WEIGHTS, Output, Runner, Toys, demo_chats, weights_in
+from support.runs import ALL_WEIGHTS, Output, Runner, Toys, demo_chats, inject, weights_in
 
 from tt_ext.cli import main
 from tt_ext.errors import UserError
-from tt_ext.training import best_checkpoint
-from tt_ext.training.best_checkpoint import Objective
+from tt_ext.training.best_checkpoint import decide
 from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.paired_scores import Objective
 
 KNOWN = demo_chats(8)
 RESUME = "resume_from_checkpoint=True"
@@ -68,14 +68,50 @@ def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(run, monke
     main(["export", str(output.folder), "--step", "last", "--to", str(run.root / "last")])
     assert class_loss(run.root / "last", KNOWN) == pytest.approx(losses[7], rel=1e-4)
     best = output.weights
-    torch.testing.assert_close(run(*settings, RESUME, into="run").weights, best, atol=0, rtol=0)
+    main(["export", str(output.folder), "--to", str(run.root / "default")])
+    torch.testing.assert_close(weights_in(run.root / "default"), best, atol=0, rtol=0)
+    # Another objective starts a new baseline, and the best checkpoint outlasts the saves that follow.
+    run(*settings, RESUME, "max_steps=9", "save_every_n_steps=1", "kd_ratio=0.01", into="run")
+    assert record_of(output)["exported_step"] == 4
+    torch.testing.assert_close(output.weights, best, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("validates", [True, False])
-def test_a_run_that_only_did_harm_exports_nothing(run, monkeypatch, validates):
+def test_a_checkpoint_between_validations_is_scored_and_kept(run, monkeypatch):
+    monkeypatch.setattr("tt_ext.training.best_checkpoint._STEPS_BETWEEN_SAMPLES", 2)
+    ascend_after(monkeypatch, 4)
+    data, saving = run.data(KNOWN), ("save_every_n_steps=2", "keep_last_n_checkpoints=1")
+    output = run(data, f"val_{data}", *FINE_TUNING, *SLOWLY, *saving, "max_steps=7")
+    first, last = (line["val_loss"] for line in output.validations)
+    assert class_loss(output.folder / "final", KNOWN) < last < first
+    assert record_of(output)["exported_step"] == 4
+
+
+def test_the_initial_weights_are_never_exported_as_a_checkpoint(run, monkeypatch):
     ascend_after(monkeypatch, 0)
-    data = run.data(KNOWN)
-    settings = (data, f"val_{data}" if validates else "val_data=null", *FINE_TUNING, *SLOWLY, "max_steps=3")
+    settings = (
+        run.data(KNOWN),
+        *FINE_TUNING,
+        *SLOWLY,
+        "save_every_n_steps=1",
+        "keep_last_n_checkpoints=null",
+    )
+    with pytest.raises(UserError, match="training made the student worse"):
+        run(*settings, inject("student_nan", step=1), "max_steps=4")
+
+
+def test_validation_data_that_is_edited_in_place_gets_a_new_baseline(run):
+    settings = (run.data(KNOWN), f"val_{run.data(KNOWN[:2], 'held.jsonl')}", *FINE_TUNING, *SLOWLY)
+    run(*settings, into="run")
+    run.data(KNOWN[2:4], "held.jsonl")
+    output = run(*settings, RESUME, "max_steps=3", into="run")
+    assert [line["step"] for line in output.validations if line.get("new_baseline")] == [2]
+
+
+@pytest.mark.parametrize(("held_out", "guard"), [(8, True), (1, True), (0, True), (0, False)])
+def test_a_run_that_only_did_harm_exports_nothing(run, monkeypatch, held_out, guard):
+    ascend_after(monkeypatch, 0)
+    validation = f"val_{run.data(KNOWN[:held_out], 'held.jsonl')}" if held_out else "val_data=null"
+    settings = (run.data(KNOWN), validation, *FINE_TUNING, *SLOWLY, "max_steps=3", f"guard.enabled={guard}")
     with pytest.raises(UserError, match="training made the student worse") as caught:
         run(*settings, into="run")
     output = Output(run.root / "run")
@@ -120,4 +156,4 @@ def test_noise_seldom_counts_as_worse_and_a_shift_does(count):
 def test_a_checkpoint_that_is_no_worse_than_the_start_is_still_exported():
     tokens = np.full(10, 50)
     scores = {step: scored(np.full(10, loss), tokens) for step, loss in {0: 2.0, 5: 2.01, 9: 2.3}.items()}
-    assert best_checkpoint._decide(scores, 9, "data").step == 5
+    assert decide(scores, 9, "data").step == 5

@@ -16,6 +16,7 @@ from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
+from tt_ext.guard.stats import GuardStats
 from tt_ext.utils import files, ownership
 from tt_ext.utils.logging import logger
 
@@ -39,6 +40,15 @@ class Checkpoints:
 
     def state(self, step: int) -> dict[str, Any]:
         return files.read_versioned(self.path(step) / "state.json", FORMAT_VERSION)
+
+    def trained_steps(self) -> list[int]:
+        """Those that hold an update. One that was saved after a rollback to the initial weights does not."""
+        found = []
+        for step in self.steps():
+            with suppress(UserError, LookupError, TypeError):
+                if GuardStats.from_json(self.state(step)["guard"]["tally"]).updates:
+                    found.append(step)
+        return found
 
     def last_good_step(self) -> int | None:
         """The newest checkpoint that scored well when it was saved."""
@@ -99,7 +109,7 @@ class Checkpoints:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    others = [name for name in ownership.files_in(folder) if not _OWN_FILES.fullmatch(name)]
+    others = [path.name for path in folder.glob("*") if not _OWN_FILES.fullmatch(path.name)]
     if kept := files.remove(folder, others):
         logger.info(f"The checkpoint {folder} is no longer kept. What you had put there is now in {kept}.")
 

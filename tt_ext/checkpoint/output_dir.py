@@ -69,6 +69,13 @@ def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | N
             rename_as_of(path, step)
 
 
+def rename_unlisted_cards(folder: Path, step: int | None) -> None:
+    """An export with no manifest cannot show that its model card is unedited, so that would stay, and be wrong."""
+    for card in (folder / name / "README.md" for name in EXPORTS):
+        if card.is_file() and not ownership.read_manifest(card.parent) and b"- tt_ext\n" in card.read_bytes():
+            rename_as_of(card, step)
+
+
 def rename_as_of(path: Path, step: int | None) -> None:
     suffix = "earlier" if step is None else f"step_{step}"
     target = ownership.unused_name(path.with_stem(f"{path.stem}_{suffix}"))

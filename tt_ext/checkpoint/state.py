@@ -60,7 +60,7 @@ class TrainState:
     def needs_saving(self) -> bool:
         return self.step != (self._pending[0] if self._pending else self._saved_step)
 
-    def start_save(self, is_good: bool, keep: Collection[int]) -> None:
+    def start_save(self, is_good: bool, keep: Collection[int], best: dict[str, Any]) -> None:
         """Writes in the background. Only a checkpoint that `is_good` lets the last good one be deleted."""
         self.finish_save(must_succeed=False)
         state = {
@@ -68,6 +68,7 @@ class TrainState:
             "run": self._settings,
             "guard": self.guard.state_dict(),
             "is_good": is_good,
+            "best": best,
         }
         future = self._writer.start(self.step, state, self.trainable, self.optimizer, keep)
         future.add_done_callback(_warn_of_failure)

@@ -16,7 +16,7 @@ from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
-from tt_ext.report.outcome import best_validation
+from tt_ext.report.outcome import best_validation, since_baseline
 from tt_ext.report.run import RUN_FORMAT_VERSION
 from tt_ext.teacher.build import build_teacher
 from tt_ext.training.preflight.findings import Finding, log_or_raise
@@ -41,7 +41,7 @@ _SETTINGS = (
 )
 
 
-def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
+def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -> None:
     """Exports one checkpoint. This runs on the CPU, and is safe while the job is still training."""
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
@@ -63,6 +63,8 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
         alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
         run = build_run(alone, world, _EXPORT, Recorded.of(point), report=_log_unless_loss)
         tokenizer = _tokenizer_of(run, config, has_chats)
+        if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):
+            _check_same_template(point, tokenizer)
         run.student.load(run.load_options("student"))
         point.check_student(run.config, run.student, world)
         checkpoints.load(number, run.student.trainable(), optimizer=None)
@@ -75,6 +77,16 @@ def export(folder: Path, step: str, target: Path, overrides: list[str]) -> None:
             file.rename(draft / file.name)
         model_folder.rmdir()
     logger.info(f"The student of step {number} is in {target}")
+    if (verdict := record.get("outcome", {}).get("verdict")) and number != record["exported_step"]:
+        logger.warning(f"the run did not export this step. {verdict}")
+
+
+def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:
+    if point.data.has_other_tokenizer(tokenizer):
+        raise UserError(
+            "The student's tokenizer or chat template is not the one that the run trained with. Put it back as it "
+            "was, or name the template to export: tokenizer.chat_template=FILE"
+        )
 
 
 def _log_unless_loss(finding: Finding) -> None:
@@ -92,24 +104,24 @@ def _tokenizer_of(run: Run, config: Config, has_chats: bool) -> Tokenizer:
     return tokenizer
 
 
-def _choose_step(step: str, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
+def _choose_step(step: str | None, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
     steps, number = checkpoints.steps(), None
     if not steps:
         raise UserError(f"{checkpoints.folder} holds no checkpoint yet.")
-    if step == "last":
+    if step is None and record["format_version"] > 2 and record["exported_step"] in steps:
+        number = record["exported_step"]
+    elif step in (None, "last"):
         number = steps[-1]
     elif step == "best":
         # A run that is still going, or was killed, has recorded no outcome.
         lines = [x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x]
-        # Losses from before a change of the objective cannot be compared with later ones.
-        start = max((index for index, x in enumerate(lines) if x.get("new_baseline")), default=0)
-        best = best_validation([x for x in lines[start:] if x["step"] in steps])
+        best = best_validation([x for x in since_baseline(lines) if x["step"] in steps])
         number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
         if not number:
             raise UserError(
                 "No checkpoint of this run has a validation loss, so none is best. Use --step last."
             )
-    elif step.isdigit():
+    elif step and step.isdigit():
         number = int(step)
     if number not in steps:
         raise UserError(f"--step is {step}, but the choices are best, last, {', '.join(map(str, steps))}.")
@@ -123,6 +135,11 @@ def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -
     values["dtype"] = (
         record.get("dtype") or stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
     )
+    # A relative path means nothing outside the folder in which the run was started.
+    source, found_at = values["model"].get("source"), record.get("student_identity", {}).get("name", "")
+    if source and Path(found_at).is_absolute() and not Path(source).expanduser().exists():
+        for key in ("model", "tokenizer"):
+            values[key] = values[key] | ({"source": found_at} if values[key].get("source") == source else {})
     values |= {"output_dir": str(output_dir), "dataset": {"source": "unused"}}
     config = config_from_values(values, overrides)
     if config.checkpointer is None:

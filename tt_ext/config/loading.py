@@ -123,7 +123,7 @@ def escaped(value: Any) -> Any:
 def _build_config(
     tree: DictConfig, overrides: Sequence[str], shipped: str | None, keeps_settings: Callable[[Config], bool]
 ) -> Config:
-    file_keys = frozenset(() if shipped else resumed.dotted_keys(_unresolved(tree)))
+    file = {} if shipped else resumed.line_checksums(_unresolved(tree))
     # Unknown keys are allowed if an interpolation uses them, even one that an override goes on to replace.
     used = _interpolated_names(tree)
     override_keys = {key for override in overrides for key in _apply_override(tree, override)}
@@ -144,7 +144,7 @@ def _build_config(
         found._replace(value=functools.reduce(operator.getitem, found.path, values))
         for found in from_environment
     ]
-    origin = Origin(shipped, file_keys, frozenset(override_keys))
+    origin = Origin(shipped, file, frozenset(override_keys))
     config = validate(Config, values)
     if keeps_settings(config) and (record := resumed.recorded_run(config.output_dir)):
         today = config

@@ -1,6 +1,6 @@
 """A resumed run keeps its settings, whatever a default or a shipped config says today.
 
-Only what the user's own file or overrides set can differ from run.json.
+Only the user's overrides, and their edits of their own file, can make it differ from run.json.
 """
 
 import re
@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from tt_ext.config import components
 from tt_ext.config.schema import Config, Origin
@@ -40,11 +42,16 @@ def dotted_keys(value: Any, key: str = "") -> list[str]:
     return [name for name, _ in flattened(value, key)]
 
 
+def line_checksums(written: dict[str, Any]) -> dict[str, str]:
+    """By dotted key. Enough to notice an edit, and too short to give a secret away."""
+    return {key: xxhash.xxh32_hexdigest(repr(x).encode())[:5] for key, x in flattened(written)}
+
+
 def origin_record(config: Config) -> dict[str, Any]:
     """What run.json needs, beside the config, so that a resume can tell the user's changes from ours."""
     origin = config.origin_of_values()
     defaults = {x["_component_"]: _plain_defaults(key, x) for key, x in _own_components(vars(config))}
-    return {"shipped": origin.shipped, "file_keys": sorted(origin.file_keys), "defaults": defaults}
+    return {"shipped": origin.shipped, "file": origin.file, "defaults": defaults}
 
 
 def recorded_run(output_dir: Any) -> dict[str, Any] | None:
@@ -70,9 +77,12 @@ def with_recorded_settings(
     recorded = {key: x for key, x in record["config"].items() if key in known}
     chosen = set(origin.override_keys)
     if origin.shipped is None:
-        chosen |= origin.file_keys | set(earlier.get("file_keys", ()))  # Deleting a line is a choice too.
+        before = earlier.get("file", {})  # A line that was added, edited or deleted since is a choice.
+        chosen |= {key for key in {*before, *origin.file} if before.get(key) != origin.file.get(key)}
     elif _is_another_config(origin, values, record):
         chosen |= set(dotted_keys(written))
+    if _has_reached_max_steps(values["output_dir"], record):
+        chosen.add("max_steps")  # It was a trial. To resume it without that limit is to train on.
     merged = _Merge(written, chosen).value("", values, recorded)
     for key, block in _own_components(merged):
         if (then := earlier.get("defaults", {}).get(block["_component_"])) is not None:
@@ -85,8 +95,15 @@ def differences(kept: Config, today: Config) -> tuple[str, ...]:
     """`key=value` for each setting of `kept` that `today` does not have."""
     ours, other = (dict(flattened(without_secrets(config))) for config in (kept, today))
     return tuple(
-        f"{key}={files.to_json(ours.get(key))}" for key in ours | other if ours.get(key) != other.get(key)
+        f"{key}={files.to_json(ours.get(key))[:200]}"
+        for key in ours | other
+        if ours.get(key) != other.get(key)
     )
+
+
+def _has_reached_max_steps(output_dir: str, record: dict[str, Any]) -> bool:
+    limit = record["config"].get("max_steps")
+    return (Path(output_dir).expanduser() / "checkpoints" / f"step_{limit}").is_dir()
 
 
 def _is_another_config(origin: Origin, values: dict[str, Any], record: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 docs/config.md is generated from this file, in this order. After changing a key, run `make config-docs`.
 """
 
+from collections.abc import Mapping
 from dataclasses import InitVar
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -163,7 +164,7 @@ class Origin(NamedTuple):
     """Where the settings come from. The keys are dotted."""
 
     shipped: str | None = None  # the config's name, unless it is the user's own
-    file_keys: frozenset[str] = frozenset()  # those of the user's own file
+    file: Mapping[str, str] = {}  # a checksum of each value in the user's own file
     override_keys: frozenset[str] = frozenset()
     kept: tuple[str, ...] = ()  # `key=value` for each that is the resumed run's, and not today's
 

@@ -15,6 +15,7 @@ _TEXT_SUFFIX = re.compile(
 )
 # One slash is not enough: "/no_think" is a prompt for Qwen3.
 _PATH_START = re.compile(r"(\.\.?|~|/[^/\s]+)/|[A-Za-z]:\\")
+_BARE_NAME = re.compile(r"[\w.-]+((/[\w.-]+)+|\.[a-z]{2,8})", re.ASCII)  # as prompts/system or prompt.tmpl
 _AS_TEXT = "To give the teacher this very text, write it in a file and name that."
 
 
@@ -38,8 +39,11 @@ def with_teacher_prompt_read(config: Config) -> Config:
 def _is_file_name(name: str, path: str) -> bool:
     has_folder = bool(_PATH_START.match(name)) or os.path.isdir(path.rpartition("/")[0])  # noqa: PTH112
     has_suffix = bool(_TEXT_SUFFIX.search(name))
+    says_prompt = "prompt" in name.lower() and name.count(" ") <= 1
     # With spaces it is more likely a sentence, such as "Follow the style of notes.md".
-    return has_folder and has_suffix if " " in name else has_folder or has_suffix
+    if " " in name:
+        return has_suffix and (has_folder or says_prompt)
+    return has_folder or has_suffix or (says_prompt and bool(_BARE_NAME.fullmatch(name)))
 
 
 def _read(path: Path) -> str:

@@ -27,6 +27,7 @@ from tt_ext.data.loader import Cursor
 
 # These say where something lies. What it holds is compared instead.
 _PLACES = ("source", "revision", "data_files", "data_dir", "path", "merges_file")
+_TOKENIZER = "the tokenizer or its chat template"
 _LONGEST_VALUE = 60
 _SHORTEST_START = 40  # characters that are compared of a plain text, which has no prompt
 
@@ -71,6 +72,9 @@ class DataIdentity:
             _hash(held_out.row_hashes()) if holdout and held_out else None,
             summary,
         )
+
+    def has_other_tokenizer(self, tokenizer: Tokenizer) -> bool:
+        return self.settings.get(_TOKENIZER) not in (None, _tokenizer_hash(tokenizer))
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: value for key, value in vars(self).items() if key != "summary"}
@@ -205,7 +209,7 @@ def settings_of(
 ) -> dict[str, Any]:
     """What the user chose that decides the tokens. Files are named by a hash of what they hold."""
     settings = _config_settings(without_secrets(config), has_prompts)
-    settings["the tokenizer or its chat template"] = own = _tokenizer_hash(tokenizer)
+    settings[_TOKENIZER] = own = _tokenizer_hash(tokenizer)
     settings["the teacher's tokenizer or its chat template"] = (
         own if teacher.tokenizer is tokenizer else _tokenizer_hash(teacher.tokenizer)
     )

@@ -40,6 +40,13 @@ def best_validation(validations: Sequence[Line]) -> Line | None:
     return min(reversed(finite), key=_loss, default=None)
 
 
+def since_baseline(validations: Sequence[Line]) -> Sequence[Line]:
+    """Losses from before a change of the objective cannot be compared with later ones."""
+    return validations[
+        max((n for n, line in enumerate(validations) if line.get("new_baseline")), default=0) :
+    ]
+
+
 def validation_warning(validations: Sequence[Line]) -> str | None:
     """What a user should know of the last validation, though it is no reason to export another step."""
     if len(validations) < 2:

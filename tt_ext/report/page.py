@@ -25,7 +25,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     )
     target = output or (folders[0] / "report.html" if len(folders) == 1 else Path("report.html"))
     with files.writing(target, "Check the folder, and free some space."):
-        own_files.check_may_replace(target)
+        own_files.check_may_replace(target, "report.html")
         files.write_text(target, escape_controls(page.replace("\r\n", "\n")))
     return target
 

@@ -72,6 +72,9 @@ class RunRecord:
             changes["labels"] = {"was": "an earlier version's", "is": "this version's"}
         elif not data.has_same_validation and description["data"].get("validation_documents"):
             changes["validation_rows"] = {"was": "an earlier version's", "is": "this version's"}
+        elif (was := self.earlier.get("validation")) and description["validation"] not in ([], was):
+            logger.info("The validation data has changed since the checkpoint.")
+            changes["validation_rows"] = {"was": was, "is": description["validation"]}
         history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
         self._record = {"format_version": RUN_FORMAT_VERSION, **description, "changes": history}
         # Format version 1 exported only a run's last step, and does not record it.
@@ -116,7 +119,8 @@ class RunRecord:
         if len(validations) > 1:
             before, after = (validations[index]["val_loss"] for index in (0, -1))
             before, after = (math.nan if loss is None else loss for loss in (before, after))
-            logger.info(f"Validation loss: {before:.4f} before, {after:.4f} after.")
+            when = "after" if validations[-1]["step"] == step else f"at step {validations[-1]['step']:,}"
+            logger.info(f"Validation loss: {before:.4f} before, {after:.4f} {when}.")
         warnings = [found for found in (validation_warning(validations), guard.final_warning) if found]
         if counts.lost > counts.updates:
             warnings.append(
@@ -145,7 +149,7 @@ class RunRecord:
         self._record["exported_step"] = self._record["step_of_exports"] = step
         if why_not_last is not None:
             outcome = self._record["outcome"]
-            outcome["warnings"].append(why_not_last)
+            outcome["verdict"] = why_not_last
             outcome["best_step"] = step or outcome["best_step"]
         self.world.on_main(self._write)
 

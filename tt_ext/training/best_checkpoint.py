@@ -1,68 +1,32 @@
-"""Chooses the step to export: the last, unless it is clearly worse than an earlier one.
+"""Keeps the checkpoints that may be a run's best, and chooses the step to export: the last, unless it is clearly worse.
 
 A difference in `val_loss` is only a reason to look. It may be noise, and it scores the given answers even where the
-run trains on its own samples. So the checkpoints are scored again on the run's objective, and compared document by
-document.
+run trains on its own samples. So the checkpoints are scored again, and compared by `paired_scores`.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
-import numpy as np
-
-from tt_ext.data.loader import DistributedBatchSampler, Microbatches
-from tt_ext.data.samples import without_prompts
-from tt_ext.guard.divergence import ReferenceStep, exceeds
+from tt_ext.data.loader import Microbatches
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import best_validation
-from tt_ext.training.prefetch import with_teacher_outputs
-from tt_ext.training.validation import loss_sums, with_samples
+from tt_ext.training.paired_scores import (
+    Objective,
+    is_notably_above,
+    score,
+    split_if_few,
+    training_packs,
+    validation_packs,
+)
 from tt_ext.training.weight_history import CheckpointHistory
+from tt_ext.utils.logging import logger
 
-_MAX_PACKS = 128  # of each validation set
-_FEW_PACKS = 32  # With fewer, each document is scored alone, so that there are enough to estimate the noise.
+_VALIDATION_PACKS, _TRAINING_PACKS = 128, 16  # for a comparison
 _MAX_CHECKPOINTS = 10
-# A smaller rise is not worth giving up the last weights for, however certain it is.
-_MIN_SHARE, _MIN_NATS = 0.01, 0.002
-# The 99th percentile of Student's t, by degrees of freedom.
-_T_99 = {1: 31.82, 2: 6.96, 3: 4.54, 4: 3.75, 5: 3.36, 7: 3.0, 10: 2.76, 15: 2.6, 30: 2.46}
-
-
-@dataclass(frozen=True)
-class Objective:
-    """One checkpoint's score. For each pack or document, the sum of its token losses and their number, in each term."""
-
-    sums: np.ndarray  # [packs, terms]; the terms are the given answers and the student's samples
-    tokens: np.ndarray  # the same shape
-    weights: np.ndarray  # [terms]
-
-    @property
-    def loss(self) -> float:
-        loss = float(self.weights @ self._means)
-        return loss if math.isfinite(loss) else math.inf
-
-    @property
-    def _means(self) -> np.ndarray:
-        return self.sums.sum(0) / self.tokens.sum(0).clip(min=1)
-
-    @property
-    def _deviations(self) -> np.ndarray:
-        """What each pack adds to the error of `loss`, which is a ratio of sums (the delta method)."""
-        return (self.sums - self._means * self.tokens) / self.tokens.sum(0).clip(min=1) @ self.weights
-
-    def is_clearly_worse_than(self, other: "Objective") -> bool:
-        if not _is_notably_above(self.loss, other.loss):
-            return False
-        if exceeds(self.loss, other.loss, None):
-            return True
-        count = int((self.tokens.sum(1) > 0).sum())
-        if count < 2:
-            return False
-        error = math.sqrt(count / (count - 1) * np.square(self._deviations - other._deviations).sum())
-        return self.loss - other.loss > _T_99[max(n for n in _T_99 if n < count)] * error
+# Between validations, a checkpoint is scored on a few packs, so that the best is not deleted unseen.
+_SAMPLE_PACKS, _STEPS_BETWEEN_SAMPLES = 8, 32
 
 
 @dataclass(frozen=True)
@@ -71,43 +35,108 @@ class Choice:
     reason: str | None = None  # why it is not the last step
 
 
-def choose_step(
-    history: CheckpointHistory, validations: Sequence[Line], references: Sequence[ReferenceStep]
-) -> Choice:
-    """Leaves the student with the weights of the step that it returns. Every rank calls it, after the last save.
+class BestCheckpoint:
+    """Every rank has one, and makes the same calls."""
 
-    With no validation data, the score is taken on the guard's `references`: batches from all over the run.
-    """
-    state = history.state
-    last, checkpoints = state.step, state.checkpoints
-    if not (
-        _is_worse_in_validation(validations) if validations else _is_worse_in_training(history, references)
-    ):
-        return Choice(last)
-    packs = _validation_packs(history) if validations else _training_packs(history, references)
-    scores = {last: _score(history, packs)}
+    def __init__(
+        self, history: CheckpointHistory, stored: dict[str, Any] | None, exported: int | None
+    ) -> None:
+        """`stored` is a checkpoint's `to_json`, and `exported` the step of an earlier export."""
+        self.history, self.state, self._exported = history, history.state, exported
+        stored = stored or {"earlier": [], "lowest": None, "scored_at": 0}
+        self._earlier: list[int] = stored["earlier"]  # the best by measures that the run has since changed
+        self._lowest: dict[str, Any] | None = stored["lowest"]  # the step and loss of the best sample score
+        self._scored_at: int = stored["scored_at"]
 
-    def score(step: int) -> None:
-        if step not in scores and not (step and checkpoints.damage(step)):
-            with state.world.watchdog.paused():
-                state.load_weights(step, with_optimizer=False)
-            scores[step] = _score(history, packs)
+    def to_json(self) -> dict[str, Any]:
+        return {"earlier": self._earlier, "lowest": self._lowest, "scored_at": self._scored_at}
 
-    kept = [step for step in state.world.on_main(checkpoints.steps) if step < last]
-    best = best_validation([line for line in validations if line["step"] in kept])
-    others = kept[:: -math.ceil(len(kept) / _MAX_CHECKPOINTS) or None]
-    for step in [0, *([best["step"]] if best else others)]:
-        score(step)
-    if any(map(scores[last].is_clearly_worse_than, scores.values())):
-        for step in others:
-            score(step)
-    choice = _decide(scores, last, "the validation data" if validations else "a sample of its training data")
-    with state.world.watchdog.paused():
-        state.load_weights(choice.step or last, with_optimizer=False)
-    return choice
+    def steps_to_keep(self, validations: Sequence[Line]) -> list[int]:
+        best = best_validation([line for line in validations if line["step"] > 0])
+        steps = {*self._earlier, self._exported, *(each["step"] for each in (best, self._lowest) if each)}
+        return sorted(filter(None, steps))
+
+    def start_anew(self, earlier_validations: Sequence[Line]) -> None:
+        """For when later losses cannot be compared with earlier ones. The best so far stay, for the last comparison."""
+        self._earlier, self._lowest = self.steps_to_keep(earlier_validations), None
+
+    def score_before_saving(self) -> None:
+        run, step = self.history.run, self.state.step
+        has_data = run.data.validation is not None or run.data.validation_prompts is not None
+        is_due = step >= self._scored_at + _STEPS_BETWEEN_SAMPLES
+        if has_data and is_due and run.config.run_val_every_n_steps is None:
+            loss, self._scored_at = self._sample_loss(), step
+            if loss < (self._lowest["loss"] if self._lowest else math.inf):
+                self._lowest = {"step": step, "loss": loss}
+
+    def choose(self, validations: Sequence[Line]) -> Choice:
+        """Call it after the last save. It leaves the student with the weights of the step that it returns."""
+        history, last = self.history, self.state.step
+        if not (self._is_worse_in_validation(validations) if validations else self._is_worse_in_training()):
+            return Choice(last)
+        likeliest = self.steps_to_keep(validations)
+        choice, doubt = Choice(last), None
+        if validations:
+            scores = self._scores(validation_packs(history, _VALIDATION_PACKS), likeliest)
+            choice, doubt = decide(scores, last, "the validation data"), _doubt(scores, last)
+        # Where a few validation documents cannot tell, harm that shows on the training data too is no noise.
+        if choice.step == last and (doubt or not validations):
+            scores = self._scores(training_packs(history, _TRAINING_PACKS), likeliest)
+            choice = decide(scores, last, "a sample of its training data")
+        if choice.step == last and doubt:
+            logger.info(doubt)
+        self._load(choice.step or last)
+        return choice
+
+    def _scores(self, packs: Microbatches, likeliest: Sequence[int]) -> dict[int, Objective]:
+        """By step: of the start, the last and the likeliest, and of the other checkpoints if the last is worse."""
+        state, packs, last = self.state, split_if_few(self.history, packs), self.state.step
+        kept = [step for step in state.world.on_main(state.checkpoints.trained_steps) if step < last]
+        others = kept[:: -math.ceil(len(kept) / _MAX_CHECKPOINTS) or None]
+        scores: dict[int, Objective] = {}
+
+        def add(steps: Sequence[int]) -> None:
+            for step in steps:
+                if step not in scores and not (0 < step < last and state.checkpoints.damage(step)):
+                    self._load(step)
+                    scores[step] = score(self.history, packs)
+
+        add([last, 0, *([step for step in likeliest if step in kept] or others)])
+        if any(map(scores[last].is_clearly_worse_than, scores.values())):
+            add(others)
+        return scores
+
+    def _load(self, step: int) -> None:
+        with self.state.world.watchdog.paused():
+            self.state.load_weights(step, with_optimizer=False)
+
+    def _sample_loss(self) -> float:
+        return score(self.history, validation_packs(self.history, _SAMPLE_PACKS)).loss
+
+    def _is_worse_in_validation(self, validations: Sequence[Line]) -> bool:
+        best, loss = best_validation(validations), validations[-1]["val_loss"]
+        # After a change of the objective, the validations before it are not here to say that the start was better.
+        if validations[0]["step"] > 0 or best is None or loss is None or math.isnan(loss):
+            return True
+        if is_notably_above(loss, best["val_loss"]):
+            return True
+        return self._lowest is not None and is_notably_above(self._sample_loss(), self._lowest["loss"])
+
+    def _is_worse_in_training(self) -> bool:
+        """Than before the first update, or than in the middle of the run, on that step's own batches."""
+        known = [step for step in self.state.guard.references.all() if step.losses is not None]
+        # With no guard, or only on-policy steps, no loss is recorded. An earlier export is always compared.
+        if not known or self._exported not in (None, self.state.step):
+            return True
+        steps = list(dict.fromkeys([known[0], known[(len(known) - 1) // 2]]))
+        scores = self.history.score_current(steps, whole_steps=True).by_batch
+        return any(
+            step.losses is not None and is_notably_above(now.loss, step.losses.loss)
+            for now, step in zip(scores, steps, strict=True)
+        )
 
 
-def _decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
+def decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
     trained = sorted((step for step in scores if step), key=lambda step: (scores[step].loss, -step))
     usable = [step for step in trained if not scores[step].is_clearly_worse_than(scores[0])]
     if not usable:
@@ -126,72 +155,11 @@ def _decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
     )
 
 
-def _is_notably_above(loss: float, reference: float) -> bool:
-    return loss > reference + max(_MIN_NATS, _MIN_SHARE * abs(reference))
-
-
-def _is_worse_in_validation(validations: Sequence[Line]) -> bool:
-    best, loss = best_validation(validations), validations[-1]["val_loss"]
-    # After a change of the objective, the validations before it are not here to say that the start was better.
-    if validations[0]["step"] > 0 or best is None or loss is None or math.isnan(loss):
-        return True
-    return _is_notably_above(loss, best["val_loss"])
-
-
-def _is_worse_in_training(history: CheckpointHistory, references: Sequence[ReferenceStep]) -> bool:
-    """Than before the first update, or than in the middle of the run, on that step's own batches."""
-    known = [step for step in references if step.losses is not None]
-    if not known:  # An on-policy step's samples are gone.
-        return bool(references)
-    steps = list(dict.fromkeys([known[0], known[(len(known) - 1) // 2]]))
-    scores = history.score_current(steps, whole_steps=True).by_batch
-    return any(
-        step.losses is not None and _is_notably_above(now.loss, step.losses.loss)
-        for now, step in zip(scores, steps, strict=True)
+def _doubt(scores: dict[int, Objective], last: int) -> str | None:
+    lowest = min(scores, key=lambda step: scores[step].loss)
+    if not is_notably_above(scores[last].loss, scores[lowest].loss):
+        return None
+    return (
+        f"The last step is exported. Its loss on the validation data is {scores[last].loss:.4f}, against "
+        f"{scores[lowest].loss:.4f} at step {lowest:,}, but that may be noise. More validation data would tell."
     )
-
-
-def _validation_packs(history: CheckpointHistory) -> Microbatches:
-    """This rank's part of packs that are the same for any number of ranks."""
-    data, world = history.run.data, history.run.world
-    sampler = DistributedBatchSampler(1, world.rank, world.size)
-    packs: Microbatches = []
-    for dataset in (data.validation, data.validation_prompts):
-        if dataset is not None:
-            packs += sampler.microbatches(
-                dataset, range(0, len(dataset), math.ceil(len(dataset) / _MAX_PACKS))
-            )
-    return _split_if_few(history, packs)
-
-
-def _training_packs(history: CheckpointHistory, references: Sequence[ReferenceStep]) -> Microbatches:
-    return _split_if_few(history, [history.loader.take(step.cursor)[0][0] for step in references])
-
-
-def _split_if_few(history: CheckpointHistory, packs: Microbatches) -> Microbatches:
-    world = history.run.world
-    if world.sum_counts([sum(map(bool, packs))])[0] >= _FEW_PACKS:
-        return packs
-    alone = [[doc] for doc in itertools.chain(*packs)]
-    # FSDP needs as many micro-batches on every rank.
-    return alone + [[] for _ in range(max(world.gather(len(alone))) - len(alone))]
-
-
-def _score(history: CheckpointHistory, packs: Microbatches) -> Objective:
-    run, mode = history.run, history.state.guard.mode
-    ratio, documents = run.config.kd_ratio, list(itertools.chain(*packs))
-    total, prompts = run.world.sum_counts([len(documents), sum(doc.is_prompt for doc in documents)])
-    sampled = max(run.config.on_policy.fraction, prompts / total)
-    weights, sums, tokens = np.array([1 - sampled, sampled]), *np.zeros((2, len(packs), 2))
-    for term in np.flatnonzero(weights):
-        batches = with_samples(history.rollouts, packs, mode) if term else without_prompts(packs)
-        rows = loss_sums(run, partial(with_teacher_outputs, run, batches), mode, "Comparing checkpoints")
-        assert rows is not None
-        class_sums, kd_sums, tokens[:, term] = rows.cpu().numpy().T
-        sums[:, term] = (ratio * kd_sums if ratio else 0) + (0 if term else (1 - ratio) * class_sums)
-        # Where only the teacher fails, the pack says nothing about the student.
-        failed = np.isfinite(class_sums) & ~np.isfinite(sums[:, term])
-        sums[failed, term] = tokens[failed, term] = 0
-    by_rank = run.world.gather((sums, tokens))
-    all_sums, all_tokens = (np.concatenate(parts) for parts in zip(*by_rank, strict=True))
-    return Objective(all_sums, all_tokens, weights)

@@ -27,16 +27,14 @@ from tt_ext.report.model_card import write_model_card
 from tt_ext.report.page import write_report
 from tt_ext.report.run_record import RunRecord
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.training.best_checkpoint import choose_step
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
 from tt_ext.training.preflight.purposes import TRAINING, Recorded
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.trainer import Trainer
-from tt_ext.utils import files
 from tt_ext.utils.logging import logger
-from tt_ext.utils.ownership import FolderLost
+from tt_ext.utils.ownership import FolderLost, check_claim
 from tt_ext.utils.versions import version_problems
 
 
@@ -89,7 +87,11 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
     run = start_fp8(run)
     trainer = Trainer(run, checkpoints, resume_point, record)
     if trainer.state.step < trainer.total_steps:
-        world.on_main(partial(_rename_evaluation, folder, trainer.state.step))
+        world.on_main(partial(_rename_evaluation, folder, record.step_of_exports or trainer.state.step))
+    else:
+        logger.info(
+            f"The run has had its {trainer.total_steps:,} steps. To train on, raise max_steps or epochs."
+        )
     with _reporting(folder, world):
         with _profiler_hooks(run) as hooks:
             trainer.train(hooks)
@@ -109,13 +111,14 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
 def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
     """The step that is exported, and the folders that hold it."""
     run, world, record = trainer.run, trainer.world, trainer.record
-    references = trainer.guard.references.all() if run.config.guard.enabled else []
     try:
-        choice = choose_step(trainer.history, trainer.metrics.validations, references)
+        choice = trainer.best.choose(trainer.metrics.validations)
     except TeacherUnavailable as error:
         raise TeacherUnavailable(f"{error}\nTraining has finished. {trainer.state.resume_hint()}") from error
     step, earlier_step, exported = choice.step, record.step_of_exports, []
     if step is not None:
+        if step != earlier_step:
+            world.on_main(partial(_make_room, trainer.state.checkpoints, earlier_step))
         with world.watchdog.paused():
             exported = run.student.export(folder, run.tokenizer, run.data.summary["chats"] > 0, world)
     if step is None or step != record.exported_step:
@@ -138,10 +141,18 @@ def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
     return step, exported
 
 
+def _make_room(checkpoints: Checkpoints, earlier_step: int | None) -> None:
+    """Before another step replaces the exports. With their checkpoint gone, they are the only copy of that step."""
+    folder = checkpoints.folder.parent
+    if earlier_step not in checkpoints.steps():
+        output_dir.rename_stale_exports(folder, (), earlier_step)
+    output_dir.rename_unlisted_cards(folder, earlier_step)
+
+
 def _rename_evaluation(folder: Path, step: int | None) -> None:
     """An evaluation of earlier weights must not pass for one of the new ones."""
     if own_files.is_ours(file := folder / "evaluation.json"):
-        output_dir.rename_as_of(file, files.read_json(file).get("step", step))
+        output_dir.rename_as_of(file, step)
 
 
 def _final_metrics(folder: Path, step: int) -> dict[str, Any]:
@@ -157,6 +168,7 @@ def _reporting(folder: Path, world: World) -> Iterator[None]:
     finally:
         try:
             if world.is_main:
+                check_claim(folder)
                 with world.watchdog.paused():
                     logger.info(f"The report is in {write_report([folder])}")
         except FolderLost:

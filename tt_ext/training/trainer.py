@@ -24,11 +24,12 @@ from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.models.identity import identify
 from tt_ext.report.metrics_logger import MetricsLogger
-from tt_ext.report.outcome import best_validation
+from tt_ext.report.outcome import since_baseline
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.training.best_checkpoint import BestCheckpoint
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
 from tt_ext.training.on_policy import build_rollouts
 from tt_ext.training.optimizer import ScheduledOptimizer
@@ -104,6 +105,8 @@ class Trainer:
         )
         self.rollouts = build_rollouts(run, self.output_dir, self.state.step)
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
+        stored = resume_point.state.get("best") if resume_point else None
+        self.best = BestCheckpoint(self.history, stored, record.step_of_exports)
         self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.rollouts.is_due)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
@@ -120,6 +123,8 @@ class Trainer:
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
         self.metrics = MetricsLogger(self.config, self.output_dir, self.world, state.step, self.total_steps)
+        if self._needs_new_baseline:
+            self.best.start_anew(since_baseline(self.metrics.validations))
         self.metrics.validations = self.record.comparable(
             self.metrics.validations, self._validates_on_samples
         )
@@ -253,6 +258,9 @@ class Trainer:
             "ranks": self.world.size,
             "total_steps": self.total_steps,
             "data": run.data.summary,
+            "validation": [
+                x.digest for x in (run.data.validation, run.data.validation_prompts) if x is not None
+            ],
             "config": without_secrets(run.config),
             "origin": origin_record(run.config),
             "dtype": next(name for name, dtype in DTYPES.items() if dtype == run.compute_dtype),
@@ -304,17 +312,17 @@ class Trainer:
         return is_turning_point or is_early or step in self._best_steps() or _is_due(step, every)
 
     def _best_steps(self) -> list[int]:
-        """The trained checkpoint with the best validation loss, if there is one."""
-        best = best_validation([line for line in self.metrics.validations if line["step"] > 0])
-        return [] if best is None else [best["step"]]
+        return self.best.steps_to_keep(self.metrics.validations)
 
     def _save(self, wait: bool, can_score: bool = True) -> None:
         state, self._last_save_time = self.state, time.monotonic()
         is_good = can_score and state.needs_saving and self.guard.is_worth_keeping(self.history)
+        if state.needs_saving and not wait:
+            self.best.score_before_saving()
         with self.world.watchdog.paused():
             if state.needs_saving:
                 self.metrics.sync()
-                state.start_save(is_good, self._best_steps())
+                state.start_save(is_good, self._best_steps(), self.best.to_json())
                 self.world.barrier()  # An emergency save must find this write begun on every rank.
             if wait:
                 if name := state.non_finite_tensor():
@@ -343,7 +351,7 @@ class Trainer:
             if state.all_ranks_can_save(is_consistent) and state.needs_saving:
                 self.metrics.sync()
                 # It is not marked good, since there is no memory to score it with.
-                state.start_save(is_good=False, keep=self._best_steps())
+                state.start_save(is_good=False, keep=self._best_steps(), best=self.best.to_json())
                 state.finish_save(must_succeed=True)
                 logger.info(f"Saved {state.checkpoints.path(state.step)}.")
 

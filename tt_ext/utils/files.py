@@ -73,6 +73,7 @@ def add_file(folder: Path, name: str, text: str) -> None:
     if not (path.is_file() and path.read_bytes() == text.encode(errors="backslashreplace")):
         if os.path.lexists(path):
             path = ownership.unused_name(path.with_stem(f"{path.stem}.new"))
+            logger.info(f"{folder / name} stays as it is. This export's own is {path.name}.")
         write_text(path, text)
     ownership.add_to_manifest(folder, [path.name], ownership.read_manifest(folder))
 
@@ -142,22 +143,25 @@ def _replace_keeping_users_files(target: Path) -> None:
         ownership.read_manifest(target),
         ownership.add_to_manifest(draft, ownership.files_in(draft), {}),
     )
-    theirs = [] if target.is_symlink() else ownership.users_files(target, old, new)
+    theirs = ownership.users_files(target, old, new)
     has_same_weights = all(old.get(name) == new[name] for name in new if name.endswith(_WEIGHT_SUFFIXES))
 
     def stays(name: str) -> bool:
-        if name.endswith(_WEIGHT_SUFFIXES):  # Converted from earlier weights, it would pass for the new ones.
+        inner = [] if name.startswith(".") else ownership.files_in(target / name)
+        # Converted from earlier weights, it would pass for the new ones.
+        if any(each.endswith(_WEIGHT_SUFFIXES) for each in (name, *inner)):
             return has_same_weights and name not in new
         return name not in new or old.get(name) == new[name]  # An edit stays if our version has not changed.
 
+    staying = list(filter(stays, theirs))
     _finish_draft(target)
     kept = remove(target, theirs)
     draft.rename(target)
     if kept is not None:
-        if staying := list(filter(stays, theirs)):
+        if staying:
             ownership.move_files(staying, kept, target)
             logger.info(f"Left as they were in {target}: {', '.join(staying)}.")
-        if kept.is_symlink() or ownership.files_in(kept):
+        if len(staying) < len(theirs):
             logger.info(f"What else {target} held, and may be yours, is now in {kept}.")
         else:
             shutil.rmtree(kept)
@@ -180,10 +184,14 @@ def atomic_folder(target: Path, hint: str, disposable: bool = False) -> Iterator
 
     A `disposable` folder is one that users never open, such as a token cache. It is replaced whole.
     """
+    check_claim(named := target)
+    if target.is_symlink():  # It may lead to the only disk that outlasts a rented machine.
+        target = target.resolve()
     with writing(target, hint):
         draft = start_draft(target)
         try:
             yield draft
+            check_claim(named)
         except BaseException:
             _remove_draft(target)
             raise

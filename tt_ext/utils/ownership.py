@@ -83,13 +83,18 @@ def add_to_manifest(folder: Path, names: Iterable[str], known: Checksums) -> Che
 
 
 def users_files(folder: Path, *manifests: Checksums) -> list[str]:
-    """The files whose content none of the manifests has under that name: the user added or edited them."""
+    """The files whose content none of the manifests has under that name: the user added or edited them.
+
+    A folder that holds nothing of ours, such as .git, counts as one file, so that it stays in one piece.
+    """
+    our_tops = {name.partition("/")[0] for manifest in manifests for name in manifest} | {MANIFEST}
 
     def is_ours(name: str) -> bool:
         ours = {manifest[name] for manifest in manifests if name in manifest}
         return bool(ours) and not (folder / name).is_symlink() and checksum(folder / name) in ours
 
-    return [name for name in files_in(folder) if not is_ours(name)]
+    added = sorted(path.name for path in folder.glob("*") if path.name not in our_tops)
+    return added + [n for n in files_in(folder) if n.partition("/")[0] in our_tops and not is_ours(n)]
 
 
 def unused_name(path: Path) -> Path:

@@ -30,7 +30,14 @@ from tt_ext.utils.logging import logger
 
 _PRINTED_SAMPLES = 3
 # These may differ from the run's, as to compare with another teacher. The report then says so.
-_RUN_SETTINGS = ("model.", "tokenizer.", "teacher_model.source", "teacher_prompt", "teacher_alignment")
+_RUN_SETTINGS = (
+    "model.",
+    "dataset",
+    "tokenizer.",
+    "teacher_model.source",
+    "teacher_prompt",
+    "teacher_alignment",
+)
 # Evaluation claims this folder and not all of `output_dir`, so that it can run beside training.
 _CLAIMED = ".evaluation"
 

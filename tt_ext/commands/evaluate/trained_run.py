@@ -19,7 +19,7 @@ from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.report.run import RUN_FORMAT_VERSION
 from tt_ext.training.setup import Run
-from tt_ext.utils import files
+from tt_ext.utils import files, ownership
 from tt_ext.utils.logging import logger
 
 _OR_A_FILE = "give val_data a file that the run did not train on"
@@ -57,6 +57,7 @@ class TrainedRun:
         export = folder / ("adapter" if settings.get("save_adapter_weights_only") else "final")
         # Loaded in the run's dtype, an export in another dtype would be rounded a second time.
         is_exact = export.name == "final" and export.is_dir() and not settings.get("export_dtype")
+        is_exact = is_exact and not world.on_main(lambda: _has_other_weights(export))
         if not is_exact and exported in world.on_main(checkpoints.steps) and not checkpoints.damage(exported):
             return cls(folder, record, newest, point_at(exported))
         if not export.is_dir():
@@ -137,6 +138,11 @@ class TrainedRun:
         point.check_student(run.config, model, run.world)
         Checkpoints(self.folder, run.world).load(point.step, model.trainable(), optimizer=None)
         return model
+
+
+def _has_other_weights(export: Path) -> bool:
+    listed = ownership.read_manifest(export)
+    return bool(listed) and any(x.endswith(".safetensors") for x in ownership.users_files(export, listed))
 
 
 def _other_order(recorded: DataIdentity, now: DataIdentity) -> str | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
+from tt_ext.data.chat.tokenizer_loading import has_tokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
@@ -23,7 +24,9 @@ from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked, read_record
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
+from tt_ext.teacher.tokenizer_files import read_chat_template
 from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.utils.hub import downloaded_folder
 from tt_ext.utils.logging import logger
 
 _VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
@@ -73,7 +76,9 @@ def _data_differences(record: dict[str, Any], now: dict[str, Any]) -> list[str]:
         )
     if stored["sources"] != now["sources"]:
         found.append(f"the data set: it was {', '.join(stored['sources'][:3])}")
-    found = found or ["the data set's rows or settings, teacher_prompt or teacher_alignment"]
+    found = found or [
+        "the data set's rows or settings, the teacher's chat template, teacher_prompt or teacher_alignment"
+    ]
     if record["format_version"] < FORMAT_VERSION:
         found.append("perhaps the tokens or labels of some rows, since an earlier release built the cache")
     return found
@@ -107,10 +112,18 @@ class CachedTeacher(PrefetchingTeacher):
                 [f"kd_loss.temperature: a top-k cache serves only its own, {own}, not {temperature}"],
             )
         self.profile = ModelProfile.from_json(
-            record["teacher"]["name"], self.folder / "teacher", record["profile"]
+            record["teacher"]["name"], self._tokenizer_folder(config), record["profile"]
         )
         self.top_k_vocab_size: int | None = self.top_k["width"] if self.top_k else None
         self.shards = Shards(self.folder, record)
+
+    def _tokenizer_folder(self, config: Config) -> Path:
+        """The cache's copy, unless the teacher is on this disk with another chat template: it would read that one."""
+        copy, block = self.folder / "teacher", config.teacher_model
+        folder = downloaded_folder(block["source"], block.get("revision")) if block.get("source") else None
+        if folder is None or not ((folder / "config.json").is_file() and has_tokenizer(folder)):
+            return copy
+        return copy if read_chat_template(folder) in (None, read_chat_template(copy)) else folder
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         return self._identity

@@ -28,8 +28,8 @@ def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
     if not (student.spec.has_adapters and config.save_adapter_weights_only):
         model += student.spec.num_params * export_dtype(config, student.dtype).itemsize
     folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
-    # A new checkpoint is written in full before an old one is deleted.
-    wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1)
+    # A new checkpoint is written in full before an old one is deleted, and the best one stays.
+    wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1 + (config.val_data is not None))
     free = _free(folder)
     sizes = f"{size_in_words(wanted)} in {folder}, where {size_in_words(free)} is free"
     if free < model + checkpoint * (not config.resume_from_checkpoint):
