@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.runs import Output, assert_same_weights
+from support.runs import Output, assert_same_weights, read_lines
 
 from tt_ext.cli import main
+from tt_ext.commands.generate.command import generate
+from tt_ext.config.loading import load_config
 from tt_ext.training import distill
 
 
@@ -41,3 +43,18 @@ def test_the_report_shows_the_run():
     main(["report", "run"])
     page = Path("run/report.html").read_text()
     assert all(part in page for part in ("Step 2, skipped.", "top-1 agreement", "3 of 3"))
+
+
+@pytest.mark.parametrize("_in_a_copy", ["v5"], indirect=True)
+def test_generate_goes_on(capsys):
+    """tests/answers resumes generate_v1, of the release before."""
+    generate(load_config("config.yaml", ["data=prompts.jsonl"]))
+    assert "Resuming: 3 of 6" in capsys.readouterr().out
+    assert read_lines("answers.jsonl") == read_lines("expected.jsonl")
+
+
+@pytest.mark.parametrize("_in_a_copy", ["v5"], indirect=True)
+def test_the_manifest_tells_an_export_from_the_users_files():
+    Path("run/adapter/LICENSE").write_text("MIT")
+    trained("run", "max_steps=5", "resume_from_checkpoint=True")
+    assert Path("run/adapter/LICENSE").is_file() and not Path("run/kept_from_adapter").exists()

@@ -27,11 +27,22 @@ with contextlib.chdir(folder):
     # So that the incident and the caches hold a teacher view of each document.
     with Path("config.yaml").open("a") as config:
         config.write("teacher_prompt: Be brief.\n")
+        config.write(
+            "generate: {output: answers.jsonl, samples: 2, max_new_tokens: 4, keep_unfinished: true}\n"
+        )
     tune_run("kd_distributed")
     tune_run("evaluate")
     tune_run("cache_teacher", "teacher_cache=exact")
     tune_run("cache_teacher", "teacher_cache=top_k", "teacher_cache_top_k=4")
-    for name in ("final", "adapter"):
+    for name in ("final", ".evaluation"):
         shutil.rmtree(Path("run") / name)
+
+    # A job of `generate` that was killed in the middle of its fourth answer.
+    shutil.copyfile(FIRST.with_name("generate_v1") / "prompts.jsonl", "prompts.jsonl")
+    tune_run("generate", "data=prompts.jsonl")
+    Path("answers.jsonl").rename("expected.jsonl")
+    (answers,) = Path(".answers.jsonl.progress").glob("answers_*.jsonl")
+    lines = answers.read_text().splitlines(keepends=True)
+    answers.write_text("".join(lines[:3]) + lines[3][:30])
     for file in [Path("run/report.html"), *Path().glob("*/.lock")]:
         file.unlink()

@@ -103,7 +103,9 @@ def test_clipping_scales_the_update_and_the_log_has_the_norm_before_it(run, toys
 
 def test_validation_is_the_objective_with_each_row_once(run, expected):
     held_out = run.data(ROWS, "held_out.jsonl").replace("data=", "val_data=", 1)
-    output = run(held_out, "max_steps=5", "run_val_every_n_steps=2", "batch_size=2")
+    output = run(
+        run.data(demo_chats()[40:]), held_out, "max_steps=5", "run_val_every_n_steps=2", "batch_size=2"
+    )
     assert [line["step"] for line in output.validations] == [0, 2, 4, 5]
     for name in ("loss", "class_loss", "kd_loss"):
         assert output.validations[0][f"val_{name}"] == pytest.approx(expected[0][name], rel=1e-5)

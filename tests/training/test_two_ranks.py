@@ -139,7 +139,7 @@ def ran(toys, tmp_path_factory):
         "idle_sampler": ("distill", one, SAMPLING, "on_policy.fraction=1"),
         "untied": ("distill", *ONE_STEP, seven, "batch_size=4", f"student={untied}"),
         "fp16": ("distill", *ONE_STEP, seven, "batch_size=4", "dtype=fp16"),
-        "from_one_rank": ("distill", *SGD, "max_steps=4", "batch_size=1", "resume_from_checkpoint=True"),
+        "from_one_rank": ("distill", *SGD, "max_steps=4", "resume_from_checkpoint=True"),
         "to_one_rank": ("unlike", *SGD),
         "building": ("cache", cache),
         "cached": ("distill", *SGD, cache),

@@ -3,6 +3,7 @@
 Only the user's overrides, and their edits of their own file, can make it differ from run.json.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,8 @@ _PER_LAUNCH = re.compile(
     r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|generate|answer_pattern"
     r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
 )
+# An override of these was chosen for one number of ranks, so it is not kept for another.
+_FOR_THE_RANKS = {"batch_size", "gradient_accumulation_steps"}
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?([\w.-]+)\s*[,}]")
 _ABSENT: Any = object()
 
@@ -51,7 +54,8 @@ def origin_record(config: Config) -> dict[str, Any]:
     """What run.json needs, beside the config, so that a resume can tell the user's changes from ours."""
     origin = config.origin_of_values()
     defaults = {x["_component_"]: _plain_defaults(key, x) for key, x in _own_components(vars(config))}
-    return {"shipped": origin.shipped, "file": origin.file, "defaults": defaults}
+    overrides = sorted(origin.override_keys)
+    return {"shipped": origin.shipped, "file": origin.file, "overrides": overrides, "defaults": defaults}
 
 
 def recorded_run(output_dir: Any) -> dict[str, Any] | None:
@@ -83,6 +87,8 @@ def with_recorded_settings(
         chosen |= set(dotted_keys(written))
     if _has_reached_max_steps(values["output_dir"], record):
         chosen.add("max_steps")  # It was a trial. To resume it without that limit is to train on.
+    if int(os.environ.get("WORLD_SIZE", 1)) != record.get("ranks"):
+        chosen |= _FOR_THE_RANKS & set(earlier.get("overrides", ()))
     merged = _Merge(written, chosen).value("", values, recorded)
     for key, block in _own_components(merged):
         if (then := earlier.get("defaults", {}).get(block["_component_"])) is not None:

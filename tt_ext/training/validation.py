@@ -116,6 +116,6 @@ def loss_sums(
                 torch.stack([class_sum, kd_sum, torch.full_like(kd_sum, supervised_count(documents))])
             )
     stacked = torch.stack(rows)
-    if not math.isfinite(world.sum(stacked.sum()).item()) and mode != safe_mode(mode):
+    if not math.isfinite(world.sum(stacked.sum(0)).sum().item()) and mode != safe_mode(mode):
         return loss_sums(run, batches, safe_mode(mode), description, should_stop)
     return stacked
