@@ -71,7 +71,8 @@ def recorded_run(output_dir: Any) -> dict[str, Any] | None:
 def with_recorded_settings(
     values: dict[str, Any], written: dict[str, Any], origin: Origin, record: dict[str, Any]
 ) -> dict[str, Any]:
-    """
+    """The values to run with.
+
     Args:
         values: today's config, resolved.
         written: the same with its interpolations.
@@ -85,10 +86,12 @@ def with_recorded_settings(
         chosen |= {key for key in {*before, *origin.file} if before.get(key) != origin.file.get(key)}
     elif _is_another_config(origin, values, record):
         chosen |= set(dotted_keys(written))
-    if _has_reached_max_steps(values["output_dir"], record):
+    # No shipped config had max_steps when format versions 1 and 2 were written.
+    overridden = set(earlier.get("overrides", ["max_steps"]))
+    if "max_steps" in overridden and _has_reached_max_steps(values["output_dir"], record):
         chosen.add("max_steps")  # It was a trial. To resume it without that limit is to train on.
     if int(os.environ.get("WORLD_SIZE", 1)) != record.get("ranks"):
-        chosen |= _FOR_THE_RANKS & set(earlier.get("overrides", ()))
+        chosen |= _FOR_THE_RANKS & overridden
     merged = _Merge(written, chosen).value("", values, recorded)
     for key, block in _own_components(merged):
         if (then := earlier.get("defaults", {}).get(block["_component_"])) is not None:
