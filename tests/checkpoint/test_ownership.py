@@ -58,6 +58,8 @@ def test_an_export_is_written_through_a_link(run):
     (link := run.root / "run/final").symlink_to(volume)
     run(into="run")
     first = (volume / "model.safetensors").read_bytes()
+    run(RESUME, "max_steps=3", "save_adapter_weights_only=True", into="run")
+    assert (run.root / "volume/model_step_2/model.safetensors").read_bytes() == first
     run(RESUME, "max_steps=3", into="run")
     assert link.is_symlink() and (volume / "model.safetensors").read_bytes() != first
 

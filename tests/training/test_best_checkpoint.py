@@ -1,6 +1,7 @@
 """Which step a run exports. transformers scores the export, so the oracle shares no code with the choice."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -79,11 +80,26 @@ def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(run, monke
 def test_a_checkpoint_between_validations_is_scored_and_kept(run, monkeypatch):
     monkeypatch.setattr("tt_ext.training.best_checkpoint._STEPS_BETWEEN_SAMPLES", 2)
     ascend_after(monkeypatch, 4)
-    data, saving = run.data(KNOWN), ("save_every_n_steps=2", "keep_last_n_checkpoints=1")
+    data, saving = (
+        run.data(KNOWN),
+        ("save_every_n_steps=2", "keep_last_n_checkpoints=1", "run_val_every_n_steps=1000"),
+    )
     output = run(data, f"val_{data}", *FINE_TUNING, *SLOWLY, *saving, "max_steps=7")
     first, last = (line["val_loss"] for line in output.validations)
-    assert class_loss(output.folder / "final", KNOWN) < last < first
-    assert record_of(output)["exported_step"] == 4
+    best = class_loss(output.folder / "final", KNOWN)
+    assert best < last < first and record_of(output)["exported_step"] == 4
+
+    shutil.rmtree(output.folder / "checkpoints/step_4")
+    run(RESUME, "max_steps=7", into=output.folder.name)
+    assert class_loss(output.folder / "final", KNOWN) == best
+
+
+def test_one_validation_row_that_improves_does_not_hide_harm(run, monkeypatch):
+    ascend_after(monkeypatch, 0)
+    losses = iter([{"loss": 2.0}, {"loss": 1.9}])
+    monkeypatch.setattr("tt_ext.training.trainer.validation_losses", lambda *_, **__: next(losses))
+    with pytest.raises(UserError, match=r"worse\. On a sample of its training data"):
+        run(run.data(KNOWN), "val_data=0.1", *FINE_TUNING, *SLOWLY, "max_steps=3")
 
 
 def test_the_initial_weights_are_never_exported_as_a_checkpoint(run, monkeypatch):

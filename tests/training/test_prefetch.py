@@ -64,7 +64,9 @@ def test_the_teacher_is_asked_ahead_and_released_after(run, monkeypatch):
         )
     run("max_steps=4", SAMPLING, "guard.enabled=False")
     # Steps 2 and 4 are on-policy, so their documents are known only at their turn.
-    assert " ".join(calls) == "p1 p3 w1 r1 p2 w2 r2 w3 r3 p4 w4 r4"
+    assert " ".join(calls[:12]) == "p1 p3 w1 r1 p2 w2 r2 w3 r3 p4 w4 r4"
+    # The rest is for the comparison of checkpoints.
+    assert sorted(x[1:] for x in calls if x[0] == "p") == sorted(x[1:] for x in calls if x[0] == "r")
 
 
 @pytest.mark.parametrize("during", ["step", "validation"])

@@ -51,8 +51,12 @@ def _release(owner_file: Path) -> None:
         owner_file.unlink()
 
 
+def exports_in(folder: Path) -> list[Path]:
+    return [folder / name for name in EXPORTS if holds_something(folder / name)]
+
+
 def has_model(folder: Path) -> bool:
-    return any(holds_something(folder / name) for name in EXPORTS)
+    return bool(exports_in(folder))
 
 
 def holds_something(path: Path) -> bool:
@@ -64,9 +68,12 @@ def holds_something(path: Path) -> bool:
 
 def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | None) -> None:
     """Renames each export of `step` that was not just replaced by one of `exported`."""
-    for path in (folder / name for name in EXPORTS):
-        if path not in exported and holds_something(path):
-            rename_as_of(path, step)
+    for path in exports_in(folder):
+        if path not in exported:
+            real = path.resolve() if path.is_symlink() and path.is_dir() else path
+            rename_as_of(real, step)
+            if real != path:  # The link stays, so that the next export goes to the same disk.
+                real.mkdir()
 
 
 def rename_unlisted_cards(folder: Path, step: int | None) -> None:

@@ -79,6 +79,11 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
     logger.info(f"The student of step {number} is in {target}")
     if (verdict := record.get("outcome", {}).get("verdict")) and number != record["exported_step"]:
         logger.warning(f"the run did not export this step. {verdict}")
+    elif step is None and (earlier := record.get("step_of_exports")) not in (None, number):
+        logger.warning(
+            f"the run has not ended, so it has not compared this step with step {earlier}, which it exported before. "
+            f"For that one, add --step {earlier}."
+        )
 
 
 def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:

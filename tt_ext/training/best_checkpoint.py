@@ -25,6 +25,7 @@ from tt_ext.utils.logging import logger
 
 _VALIDATION_PACKS, _TRAINING_PACKS = 128, 16  # for a comparison
 _MAX_CHECKPOINTS = 10
+_FEW_DOCUMENTS = 16  # With fewer, a validation loss that has not risen may be luck.
 # Between validations, a checkpoint is scored on a few packs, so that the best is not deleted unseen.
 _SAMPLE_PACKS, _STEPS_BETWEEN_SAMPLES = 8, 32
 
@@ -47,6 +48,9 @@ class BestCheckpoint:
         self._earlier: list[int] = stored["earlier"]  # the best by measures that the run has since changed
         self._lowest: dict[str, Any] | None = stored["lowest"]  # the step and loss of the best sample score
         self._scored_at: int = stored["scored_at"]
+        self._loaded: int | None = None  # the step whose weights the student holds, if not those of training
+        held_out = history.run.data.validation, history.run.data.validation_prompts
+        self._validation_documents = sum(len(each.corpus) for each in held_out if each is not None)
 
     def to_json(self) -> dict[str, Any]:
         return {"earlier": self._earlier, "lowest": self._lowest, "scored_at": self._scored_at}
@@ -62,9 +66,9 @@ class BestCheckpoint:
 
     def score_before_saving(self) -> None:
         run, step = self.history.run, self.state.step
-        has_data = run.data.validation is not None or run.data.validation_prompts is not None
+        validates_seldom = (run.config.run_val_every_n_steps or math.inf) > _STEPS_BETWEEN_SAMPLES
         is_due = step >= self._scored_at + _STEPS_BETWEEN_SAMPLES
-        if has_data and is_due and run.config.run_val_every_n_steps is None:
+        if self._validation_documents and validates_seldom and is_due:
             loss, self._scored_at = self._sample_loss(), step
             if loss < (self._lowest["loss"] if self._lowest else math.inf):
                 self._lowest = {"step": step, "loss": loss}
@@ -72,15 +76,13 @@ class BestCheckpoint:
     def choose(self, validations: Sequence[Line]) -> Choice:
         """Call it after the last save. It leaves the student with the weights of the step that it returns."""
         history, last = self.history, self.state.step
-        if not (self._is_worse_in_validation(validations) if validations else self._is_worse_in_training()):
-            return Choice(last)
-        likeliest = self.steps_to_keep(validations)
-        choice, doubt = Choice(last), None
-        if validations:
+        likeliest, choice, doubt = self.steps_to_keep(validations), Choice(last), None
+        if validations and self._is_worse_in_validation(validations):
             scores = self._scores(validation_packs(history, _VALIDATION_PACKS), likeliest)
             choice, doubt = decide(scores, last, "the validation data"), _doubt(scores, last)
-        # Where a few validation documents cannot tell, harm that shows on the training data too is no noise.
-        if choice.step == last and (doubt or not validations):
+        # Where the validation documents cannot tell, harm that shows on the training data is no noise.
+        has_few = not validations or self._validation_documents < _FEW_DOCUMENTS
+        if choice.step == last and (doubt or (has_few and self._is_worse_in_training())):
             scores = self._scores(training_packs(history, _TRAINING_PACKS), likeliest)
             choice = decide(scores, last, "a sample of its training data")
         if choice.step == last and doubt:
@@ -107,8 +109,10 @@ class BestCheckpoint:
         return scores
 
     def _load(self, step: int) -> None:
-        with self.state.world.watchdog.paused():
-            self.state.load_weights(step, with_optimizer=False)
+        if step != (self.state.step if self._loaded is None else self._loaded):
+            with self.state.world.watchdog.paused():
+                self.state.load_weights(step, with_optimizer=False)
+            self._loaded = step
 
     def _sample_loss(self) -> float:
         return score(self.history, validation_packs(self.history, _SAMPLE_PACKS)).loss

@@ -88,6 +88,10 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
     trainer = Trainer(run, checkpoints, resume_point, record)
     if trainer.state.step < trainer.total_steps:
         world.on_main(partial(_rename_evaluation, folder, record.step_of_exports or trainer.state.step))
+        if record.step_of_exports in checkpoints.steps():
+            logger.info(
+                f"The export stays that of step {record.step_of_exports:,} until this run ends. Its checkpoint is kept."
+            )
     else:
         logger.info(
             f"The run has had its {trainer.total_steps:,} steps. To train on, raise max_steps or epochs."
@@ -111,6 +115,11 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
 def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
     """The step that is exported, and the folders that hold it."""
     run, world, record = trainer.run, trainer.world, trainer.record
+    standing = world.on_main(lambda: output_dir.exports_in(folder))
+    step, kept = record.exported_step, world.on_main(trainer.state.checkpoints.steps)
+    if standing and step is not None and step not in kept:
+        logger.info(f"The checkpoint of step {step:,} is gone, so its export stays as it is.")
+        return step, standing
     try:
         choice = trainer.best.choose(trainer.metrics.validations)
     except TeacherUnavailable as error:

@@ -57,7 +57,9 @@ class TrainedRun:
         export = folder / ("adapter" if settings.get("save_adapter_weights_only") else "final")
         # Loaded in the run's dtype, an export in another dtype would be rounded a second time.
         is_exact = export.name == "final" and export.is_dir() and not settings.get("export_dtype")
-        is_exact = is_exact and not world.on_main(lambda: _has_other_weights(export))
+        if is_exact and world.on_main(lambda: _has_other_weights(export)):
+            logger.warning(f"the weights in {export} are not those that the run wrote.")
+            is_exact = False
         if not is_exact and exported in world.on_main(checkpoints.steps) and not checkpoints.damage(exported):
             return cls(folder, record, newest, point_at(exported))
         if not export.is_dir():

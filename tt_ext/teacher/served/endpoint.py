@@ -107,7 +107,8 @@ class Endpoint:
         try:
             reply = asyncio.run_coroutine_threadsafe(sending, self._loop).result()
         except TimeoutError:
-            raise Unreachable(f"gave no whole reply within {self._timeout_seconds:g} seconds") from None
+            limit = f"{self._timeout_seconds:g} seconds (teacher_server.timeout_seconds)"
+            raise Unreachable(f"gave no whole reply within {limit}") from None
         except (httpx.HTTPError, OSError) as error:
             cause = _first_cause(error)
             kind = Rejected if isinstance(cause, ssl.SSLCertVerificationError) else Unreachable
