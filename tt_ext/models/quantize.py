@@ -1,24 +1,25 @@
 """Frozen weights stored in 4 or 8 bits. Each layer is dequantized when it runs, and again in the backward pass.
 
-torchao does the quantization. Its tensor subclasses are not used, because they restrict a layer's shape and how
-it shards. Here each row of a weight is packed, with its own scales, into one row of a plain parameter. FSDP2
-shards that like any other parameter, and each rank quantizes only its own shard.
+The codes and scales are those that torchao gives on the CPU, whichever device computes them. Its tensor subclasses
+are not used, because they restrict a layer's shape and how it shards. Here each row of a weight is packed, with its
+own scales, into one row of a plain parameter. FSDP2 shards that like any other parameter, and each rank quantizes
+only its own shard.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
-from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
+from torchao.dtypes.nf4tensor import to_nf4
+from torchao.quantization import quantize_affine
 
-from tt_ext.compat.ao import to_float8
+from tt_ext.compat.ao import quantize_to_float8
 from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.utils.device import GpuInfo
@@ -44,21 +45,16 @@ class Quantizer(nn.Module):
         self.num_blocks = math.ceil(self.shape[-1] / _BLOCK_SIZE[scheme])
         self.code_bytes = self.num_blocks * _BLOCK_SIZE[scheme] * _BITS[scheme] // 8
         self.packed_shape = (*self.shape[:-1], self.code_bytes // 4 + self.num_blocks)
-        with torch.device("cpu"):
-            levels = to_nf4(torch.arange(4.0), 2, 2).nf4.float()
         # Stored as integers, so that casting the model cannot round them.
-        self.register_buffer("level_bits", levels.view(torch.int32), persistent=False)
+        self.register_buffer("level_bits", _nf4_levels().view(torch.int32), persistent=False)
 
     def pack(self, values: Tensor) -> Tensor:
-        """Quantizes an fp32 slice of the parameter's first dimension, such as this rank's shard."""
-        packed_shape = (len(values), *self.packed_shape[1:])
-        if len(values) == 0:
-            return values.new_empty(packed_shape)
+        """Quantizes fp32 rows of the parameter, on their device. Each row is packed alone."""
         size, rows = _BLOCK_SIZE[self.scheme], values.flatten(0, -2)
         blocks = F.pad(rows, (0, self.num_blocks * size - self.shape[-1])).reshape(-1, size)
-        parts = _QUANTIZERS[self.scheme](blocks, self.level_bits.view(torch.float32).to(rows.device))
+        parts = _QUANTIZERS[self.scheme](blocks, blocks.abs().amax(1, keepdim=True))
         as_bytes = [part.reshape(len(rows), -1).view(torch.uint8) for part in parts]
-        return torch.cat(as_bytes, dim=1).view(torch.float32).view(packed_shape)
+        return torch.cat(as_bytes, dim=1).view(torch.float32).unflatten(0, values.shape[:-1])
 
     def unpack(self, packed: Tensor) -> Tensor:
         stored = packed.flatten(0, -2).view(torch.uint8)
@@ -161,7 +157,7 @@ def quantize_blocks(blocks: Iterable[nn.Module], scheme: Scheme) -> None:
                 fused := [k for k, p in frozen.items() if p.dim() == 3]
             ):
                 _quantize_parameters(module, fused, scheme)
-                module.forward = partial(_run_experts, module, module.forward)
+                module.forward = functools.partial(_run_experts, module, module.forward)
 
 
 def quantizer_of(root: nn.Module, parameter_name: str) -> Quantizer | None:
@@ -217,21 +213,44 @@ def check_gpu(scheme: Scheme | None, gpu: GpuInfo | None, key: str = "teacher_mo
         )
 
 
-# Each takes fp32 blocks [n, size], and returns their codes and one fp32 scale for each.
+def _nf4_levels() -> Tensor:
+    with torch.device("cpu"):
+        return to_nf4(torch.arange(4.0), 2, 2).nf4.float()
 
 
-def _nf4(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
-    return NF4Tensor.convert_to_norm_float_weight(blocks, *blocks.shape, levels), blocks.abs().amax(1)
+@functools.cache
+def _nf4_boundaries(device: torch.device) -> Tensor:
+    """Between each two levels, the largest fp32 value that is no farther from the lower one."""
+    levels = _nf4_levels().double()
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    nearest = midpoints.float()
+    return torch.where(nearest > midpoints, nearest.nextafter(nearest - 1), nearest).to(device)
 
 
-def _int8(blocks: Tensor, _levels: Tensor) -> tuple[Tensor, Tensor]:
-    shape = (1, blocks.shape[1])
-    scales, zeros = choose_qparams_affine(blocks, MappingType.SYMMETRIC, shape, torch.int8, -127, 127)
-    return quantize_affine(blocks, shape, scales, zeros, torch.int8, -127, 127), scales
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """Given a number, CUDA would multiply by its reciprocal, and differ from the CPU in the last bit."""
+    return values / torch.full_like(values, divisor)
 
 
-def _fp8(blocks: Tensor, _levels: Tensor) -> tuple[Tensor, Tensor]:
-    return to_float8(blocks)
+# Each takes fp32 blocks [n, size] and their largest magnitudes [n, 1]. It returns codes, and fp32 scales [n, 1].
+
+
+def _nf4(blocks: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    # torchao measures the distance to all 16 levels, which moves 16 times the memory for the same codes.
+    scaled = (blocks / largest).nan_to_num_(-1.0)  # A block of zeros gets code 0.
+    codes = torch.bucketize(scaled, _nf4_boundaries(blocks.device), out_int32=True).to(torch.uint8)
+    return codes[:, ::2] << 4 | codes[:, 1::2], largest
+
+
+def _int8(blocks: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _divided(largest, 127).clamp(min=torch.finfo(torch.float32).eps)
+    zeros = torch.zeros_like(scales, dtype=torch.int32)
+    return quantize_affine(blocks, (1, blocks.shape[1]), scales, zeros, torch.int8, -127, 127), scales
+
+
+def _fp8(blocks: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _divided(largest.clamp(min=1e-12), torch.finfo(torch.float8_e4m3fn).max)
+    return quantize_to_float8(blocks, scales), scales
 
 
 _QUANTIZERS = {"nf4": _nf4, "int8": _int8, "fp8": _fp8}

@@ -31,6 +31,7 @@ from tt_ext.models.hf.lora_targets import lora_targets
 from tt_ext.models.hf.prequantized import check_prequantized, load_prequantized, quantization_of
 from tt_ext.models.hf.probe import Probe
 from tt_ext.models.interface import Decoder, Head, LoadOptions, ModelSpec
+from tt_ext.models.loading import Devices
 from tt_ext.models.lora import add_lora, is_adapter, lora_modules
 from tt_ext.models.quantize import quantize_blocks
 from tt_ext.models.rounding import dither_master_weights
@@ -142,9 +143,8 @@ class HFCausalLM:
                 architecture.untie_head(self.model)
             self.prepare(options)
             is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
-            self._loader.load(
-                torch.device("cpu") if is_offloaded else world.device, world.device, options.seed
-            )
+            storage = torch.device("cpu") if is_offloaded else world.device
+            self._loader.load(Devices(world.device, storage), options.seed)
             self._sharded_over = world if self._sharding is not None else None
         self._probe(world)
         dither_master_weights(self)

@@ -7,32 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from tt_ext.distributed import shards
-from tt_ext.errors import UserError
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf.architecture import set_tensor
 from tt_ext.models.hf.checkpoint import Checkpoint
+from tt_ext.models.loading import Devices, converted
 from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
 from tt_ext.models.quantize import quantizer_of
-from tt_ext.utils.tensors import is_finite
 
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, adapter: AttachedAdapter | None) -> None:
         self.checkpoint, self.model, self.adapter = checkpoint, checkpoint.model, adapter
 
-    def load(self, device: torch.device, buffer_device: torch.device, seed: int) -> None:
-        assign_parameters(self.model, lambda name, _: self._initial_shard(name, device, seed))
+    def load(self, devices: Devices, seed: int) -> None:
+        assign_parameters(self.model, lambda name, _: self._initial_shard(name, devices, seed))
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             if buffer.is_meta:
                 set_tensor(
-                    self.model, name, self.checkpoint.read(name).to(buffer_device, buffer.dtype, copy=True)
+                    self.model, name, self.checkpoint.read(name).to(devices.compute, buffer.dtype, copy=True)
                 )
         self._finish()
 
     def reset(self, trainable: dict[str, nn.Parameter], seed: int) -> None:
         for name, parameter in trainable.items():
             shard = shards.local(parameter)
-            shard.copy_(self._initial_shard(name, shard.device, seed))
+            shard.copy_(self._initial_shard(name, Devices(shard.device, shard.device), seed))
         self._finish()
 
     def _finish(self) -> None:
@@ -40,27 +39,17 @@ class Loader:
         if self.adapter is None:  # A PEFT adapter has its own magnitudes.
             init_dora_magnitudes(self.model)
 
-    def _initial_shard(self, name: str, device: torch.device, seed: int) -> Tensor:
+    def _initial_shard(self, name: str, devices: Devices, seed: int) -> Tensor:
         parameter = self.model.get_parameter(name)
         rows = shards.local_rows(parameter)
         if is_adapter(name) and not (self.adapter and self.adapter.has(name)):
-            return initial_value(name, parameter.shape, seed)[rows].to(device, parameter.dtype, copy=True)
-        if (quantizer := quantizer_of(self.model, name)) is not None:
-            return quantizer.pack(self._read(name, rows, torch.float32, device))
-        return self._read(name, rows, parameter.dtype, device)
-
-    def _read(self, name: str, rows: slice, dtype: torch.dtype, device: torch.device) -> Tensor:
-        read_base, label = partial(self.checkpoint.read, name), self.checkpoint.weights.label
-        stored = read_base(rows) if self.adapter is None else self.adapter.value(name, rows, read_base)
-        value = stored.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        if value.is_floating_point() and not is_finite(value):
-            if is_finite(stored):
-                raise UserError(f"{label}: {name} is too large for {dtype}. Use dtype=bf16 or fp32.")
-            raise UserError(
-                f"{label}: the tensor {name} holds NaN or infinity. "
-                "Use an earlier checkpoint of this model, or download it again."
+            return initial_value(name, parameter.shape, seed)[rows].to(
+                devices.storage, parameter.dtype, copy=True
             )
-        return value
+        read_base = partial(self.checkpoint.read, name)
+        stored = read_base(rows) if self.adapter is None else self.adapter.value(name, rows, read_base)
+        target = quantizer_of(self.model, name) or parameter.dtype
+        return converted(stored, target, devices, self.checkpoint.weights.label, name)
 
 
 def assign_parameters(model: nn.Module, local_shard: Callable[[str, Tensor], Tensor]) -> None:

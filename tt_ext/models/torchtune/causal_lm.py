@@ -23,6 +23,7 @@ from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models import flops, parallelize
 from tt_ext.models.interface import Head, LoadOptions, ModelSpec
+from tt_ext.models.loading import Devices
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import quantize_blocks
 from tt_ext.models.rounding import dither_master_weights
@@ -99,8 +100,8 @@ class TorchtuneCausalLM:
         loading.match_checkpoint(self.decoder, self.weights)
         self.prepare(options)
         is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
-        device = torch.device("cpu") if is_offloaded else world.device
-        loading.load_weights(self.decoder, self.weights, device, options.seed)
+        devices = Devices(world.device, torch.device("cpu") if is_offloaded else world.device)
+        loading.load_weights(self.decoder, self.weights, devices, options.seed)
         self.weights.release()
         dither_master_weights(self)
 
@@ -135,7 +136,8 @@ class TorchtuneCausalLM:
     def reset(self, seed: int) -> None:
         for name, parameter in self.trainable().items():
             shard = shards.local(parameter)
-            shard.copy_(loading.initial_shard(self.decoder, name, self.weights, shard.device, seed))
+            devices = Devices(shard.device, shard.device)
+            shard.copy_(loading.initial_shard(self.decoder, name, self.weights, devices, seed))
         loading.init_dora(self.decoder)
         dither_master_weights(self)
 

@@ -12,10 +12,10 @@ from torchtune.training import load_from_full_model_state_dict
 from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AttachedAdapter
+from tt_ext.models.loading import Devices, converted
 from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
 from tt_ext.models.quantize import quantizer_of
 from tt_ext.models.weights import Weights
-from tt_ext.utils.tensors import is_finite
 
 
 def check_names_and_shapes(decoder: TransformerDecoder, weights: Weights) -> None:
@@ -39,22 +39,19 @@ def match_checkpoint(decoder: TransformerDecoder, weights: Weights) -> None:
             decoder.output.requires_grad_(embedding.requires_grad)
 
 
-def load_weights(decoder: TransformerDecoder, weights: Weights, device: torch.device, seed: int) -> None:
+def load_weights(decoder: TransformerDecoder, weights: Weights, devices: Devices, seed: int) -> None:
     state, sharded_nf4 = {}, {}
     for name, parameter in decoder.named_parameters():
-        read = partial(read_checked, decoder, name, weights=weights)
-        if (quantizer := quantizer_of(decoder, name)) is not None:
-            shard = read(shards.local_rows(parameter), torch.float32, device)
-            state[name] = shards.sharded_like(parameter, quantizer.pack(shard))
-        elif not shards.is_nf4(parameter):
-            state[name] = shards.sharded_like(parameter, initial_shard(decoder, name, weights, device, seed))
+        if not shards.is_nf4(parameter):
+            state[name] = shards.sharded_like(parameter, initial_shard(decoder, name, weights, devices, seed))
         elif isinstance(parameter, DTensor):
-            sharded_nf4[name] = read(slice(None), parameter.dtype, torch.device("cpu"))
+            to_host = Devices(devices.compute, torch.device("cpu"))
+            sharded_nf4[name] = _read(decoder, name, slice(None), to_host, weights)
         else:
-            value = read(slice(None), parameter.dtype, device)
+            value = _read(decoder, name, slice(None), devices, weights)
             state[name] = to_nf4(value, parameter.block_size, parameter.scaler_block_size)
     if sharded_nf4:
-        load_from_full_model_state_dict(decoder, sharded_nf4, device)
+        load_from_full_model_state_dict(decoder, sharded_nf4, devices.storage)
     decoder.load_state_dict(state, strict=False, assign=True)
     init_dora(decoder)
 
@@ -72,13 +69,15 @@ def place_buffers(decoder: nn.Module, device: torch.device) -> None:
             setattr(module, name, buffer.to(device))
 
 
-def initial_shard(decoder: nn.Module, name: str, weights: Weights, device: torch.device, seed: int) -> Tensor:
+def initial_shard(decoder: nn.Module, name: str, weights: Weights, devices: Devices, seed: int) -> Tensor:
     """This rank's shard of a parameter, before any training."""
     parameter, adapter = decoder.get_parameter(name), attached_adapter(decoder)
     rows = shards.local_rows(parameter)
     if is_adapter(name) and not (adapter and adapter.has(name)):
-        return initial_value(name, parameter.shape, seed)[rows].to(device, parameter.dtype, copy=True)
-    return read_checked(decoder, name, rows, parameter.dtype, device, weights)
+        return initial_value(name, parameter.shape, seed)[rows].to(
+            devices.storage, parameter.dtype, copy=True
+        )
+    return _read(decoder, name, rows, devices, weights)
 
 
 def init_dora(decoder: nn.Module) -> None:
@@ -95,21 +94,10 @@ def _reads_head_from_embeddings(decoder: nn.Module, weights: Weights) -> bool:
     return is_untied and weights.stored_name("output.weight") not in weights.shapes
 
 
-def read_checked(
-    decoder: nn.Module, name: str, rows: slice, dtype: torch.dtype, device: torch.device, weights: Weights
-) -> Tensor:
+def _read(decoder: nn.Module, name: str, rows: slice, devices: Devices, weights: Weights) -> Tensor:
     is_embedding_copy = name == "output.weight" and _reads_head_from_embeddings(decoder, weights)
     stored_name = weights.stored_name("tok_embeddings.weight" if is_embedding_copy else name)
     read_base, adapter = partial(weights.read, stored_name), attached_adapter(decoder)
     stored = read_base(rows) if adapter is None else adapter.value(name, rows, read_base)
-    value = stored.to(device, dtype, copy=True)
-    if not is_finite(value):
-        if is_finite(stored):
-            raise UserError(
-                f"{weights.label}: {stored_name} is too large for {dtype}. Use dtype=bf16 or fp32."
-            )
-        raise UserError(
-            f"{weights.label}: the tensor {stored_name} holds NaN or infinity. "
-            "Use an earlier checkpoint of this model, or download it again."
-        )
-    return value
+    target = quantizer_of(decoder, name) or decoder.get_parameter(name).dtype
+    return converted(stored, target, devices, weights.label, stored_name)

@@ -7,6 +7,7 @@ from torchtune.modules import TransformerDecoder
 
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AttachedAdapter
+from tt_ext.models.loading import Devices
 from tt_ext.models.lora import add_lora
 from tt_ext.models.quantize import check_gpu, quantize_blocks
 from tt_ext.models.settings import ModelSettings
@@ -48,7 +49,7 @@ def build_pretrained(settings: ModelSettings) -> TransformerDecoder:
         if settings.quantize:
             check_gpu(settings.quantize, gpu_info(device), "teacher_model" if settings.frozen else "model")
             quantize_blocks(decoder.layers, settings.quantize)
-        load_weights(decoder, weights, device, seed=torch.initial_seed() % 2**32)
+        load_weights(decoder, weights, Devices(device, device), seed=torch.initial_seed() % 2**32)
         place_buffers(decoder, device)
     decoder.state_dict_check = check_loaded_state_dicts(decoder, weights)
     return decoder
