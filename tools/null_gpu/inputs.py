@@ -1,0 +1,87 @@
+"""Checkpoints of real shapes and data of exact lengths, written in a moment: the null GPU needs no real values."""
+
+import json
+import math
+import random
+import string
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from tt_ext.commands.drill.toys import CHAT_TEMPLATE
+from tt_ext.commands.plan.known_models import KNOWN
+
+# The null GPU always samples token 1, which must not end an answer.
+_SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_TEMPLATE_TOKENS = len("user\n\nassistant\n\n") + 4  # around a question and its answer
+
+
+def write_model(folder: Path, name: str, tokenizer_size: int, **fields: Any) -> Path:
+    """The model of a shipped config, with zeros for weights. Its file is sparse, so it takes no space on disk."""
+    defaults = {
+        "max_position_embeddings": 2**17,
+        "bos_token_id": None,
+        "eos_token_id": 2,
+        "dtype": "bfloat16",
+    }
+    config = transformers.AutoConfig.for_model(**KNOWN[name] | defaults | fields)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    stored = revert_weight_conversion(model, dict(model.named_parameters()))
+    _write_zeros(folder / "model.safetensors", {name: tuple(x.shape) for name, x in stored.items()})
+    _tokenizer(tokenizer_size).save_pretrained(folder)
+    return folder
+
+
+def _write_zeros(file: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """safetensors' own writer would need the tensors in memory."""
+    entries, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + torch.bfloat16.itemsize * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        stream.truncate(stream.tell() + end)
+
+
+def _tokenizer(size: int) -> Any:
+    """Each byte is a token. Filler makes the vocabulary as large as a real one, as the loss and the sampler see it."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    words = [*_SPECIAL_TOKENS, *sorted(byte_level.alphabet())]
+    words += [f"w{number}" for number in range(len(words), size)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
+    backend.pre_tokenizer, backend.decoder = (
+        byte_level(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    backend.add_special_tokens(list(_SPECIAL_TOKENS))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def write_chats(file: Path, sizes: Iterable[tuple[int, int]]) -> Path:
+    """A chat for each (tokens of the question, tokens of the whole chat)."""
+    draw = random.Random(file.name)
+
+    def message(role: str, length: int) -> dict[str, str]:
+        return {"role": role, "content": "".join(draw.choices(string.ascii_letters, k=length))}
+
+    rows = (
+        {"messages": [message("user", question), message("assistant", total - question - _TEMPLATE_TOKENS)]}
+        for question, total in sizes
+    )
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file

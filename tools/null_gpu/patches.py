@@ -1,0 +1,79 @@
+"""All that is changed in tt_ext on the null GPU. Each function gets its module as soon as that is imported."""
+
+import atexit
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is called with the original, and then the caller's arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
+
+
+def _read_head_from_config(module: Any) -> None:
+    """The probe finds a head's scale and soft cap from the values of its logits, which are meaningless here."""
+
+    def measure(original: Callable[..., None], probe: Any) -> None:
+        original(probe)
+        config = probe.backbone.model.config.get_text_config()
+        probe.backbone.logit_scale = 1.0
+        probe.backbone.soft_cap = getattr(config, "final_logit_softcapping", None)
+
+    _wrap(module.Probe, "_measure_head", measure)
+
+
+def _tie_attention_timings(module: Any) -> None:
+    """The host's speed would choose the back end. In a tie, the first candidate that works is chosen."""
+
+    def seconds(original: Callable[..., float], *arguments: Any, **keywords: Any) -> float:
+        original(*arguments, **keywords)
+        return 1.0
+
+    _wrap(module, "seconds_per_pass", seconds)
+
+
+def _record_steps(module: Any) -> None:
+    """Each rank writes its counters, before and after each step and at its exit, into NULL_GPU_RECORDS."""
+    if (folder := os.environ.get("NULL_GPU_RECORDS")) is None:
+        return
+    from tools.null_gpu import counters
+
+    steps: list[dict[str, Any]] = []
+
+    def write() -> None:
+        record = {"steps": steps, "end": counters.totals(), "graph_breaks": counters.graph_break_reasons()}
+        (Path(folder) / f"rank_{os.environ.get('RANK', 0)}.json").write_text(json.dumps(record))
+
+    def train_step(original: Callable[..., Any], *arguments: Any) -> Any:
+        if not steps:
+            atexit.register(write)
+        before = counters.totals()
+        outcome = original(*arguments)
+        steps.append({"before": before, "after": counters.totals()})
+        return outcome
+
+    _wrap(module.Trainer, "_train_step", train_step)
+
+
+def _simulate_other_ranks(module: Any) -> None:
+    """With NULL_GPU_RANKS=N, a launcher's only rank is rank 0 of N. Collectives act as if the others were its copies."""
+    if (size := os.environ.get("NULL_GPU_RANKS")) is None or "RANK" not in os.environ:
+        return
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=str(min(8, int(size))))
+    dist.init_process_group("fake", rank=0, world_size=int(size), store=FakeStore())
+    _wrap(dist, "new_group", lambda original, *given, **named: original(*given, **named | {"backend": None}))
+
+
+PATCHES: dict[str, Callable[[Any], None]] = {
+    "tt_ext.models.hf.probe": _read_head_from_config,
+    "tt_ext.attention.probe": _tie_attention_timings,
+    "tt_ext.training.trainer": _record_steps,
+    "tt_ext.distributed.world": _simulate_other_ranks,
+}

@@ -1,0 +1,102 @@
+"""`tune run` of a shipped config on the null GPU, with what each rank counted."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tools.null_gpu.environment import environment
+from tools.null_gpu.inputs import write_chats, write_model
+from tt_ext.commands.plan.known_models import KNOWN
+from tt_ext.config.loading import load_config
+from tt_ext.config.schema import Config
+
+_TUNE = Path(sys.executable).with_name("tune")
+_SHORT_DOCUMENTS = 16  # in a pack
+
+
+class RunFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Rank:
+    """The keys of the counters are those of `counters.totals`."""
+
+    steps: list[dict[str, dict[str, int]]]  # the counters "before" and "after" each step
+    end: dict[str, int]
+    graph_breaks: list[str]
+
+    def in_each_step(self, name: str) -> list[int]:
+        return [step["after"][name] - step["before"][name] for step in self.steps]
+
+    def after_each_step(self, name: str) -> list[int]:
+        return [step["after"][name] for step in self.steps]
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    ranks: list[Rank]
+
+
+def with_inputs(folder: Path, name: str, overrides: Sequence[str] = (), **fields: Any) -> list[str]:
+    """Writes the config's models and data, and returns all overrides. `fields` change both models' config.json."""
+    config = load_config(name, overrides)
+    models = {"student": str(config.student), "teacher": str(config.teacher)}
+    vocab_size = min(KNOWN[model]["vocab_size"] for model in models.values())
+    sources = {
+        role: write_model(folder / role, model, vocab_size, **fields) for role, model in models.items()
+    }
+    step = _largest_step(config)
+    sources["data"] = write_chats(
+        folder / "data.jsonl", step * (config.max_steps or 1) * config.sized_for.ranks
+    )
+    sources["val_data"] = write_chats(folder / "val_data.jsonl", step)
+    # Among weights that are all zero, `auto` would find every special token unlearned.
+    fixed = ["model.train_tokens=null", "shuffle=False", "seed=0", f"output_dir={folder / 'output'}"]
+    return [*overrides, *(f"{key}={path}" for key, path in sources.items()), *fixed]
+
+
+def _largest_step(config: Config) -> list[tuple[int, int]]:
+    """Full packs, nearly all supervised. A long prompt among many short ones makes the largest KV cache."""
+    length, packs = config.tokenizer["max_seq_len"], config.batch_size * config.gradient_accumulation_steps
+    question = length - config.on_policy.max_new_tokens if config.on_policy.fraction else 1
+    return [(question, length), *[(1, length // _SHORT_DOCUMENTS)] * _SHORT_DOCUMENTS * (packs - 1)]
+
+
+def train(
+    folder: Path,
+    scratch: Path,
+    name: str,
+    overrides: Sequence[str],
+    *,
+    gpu: str = "h100",
+    ranks: int = 1,
+    only_rank_0: bool = False,
+    variables: Mapping[str, str] | None = None,
+) -> Result:
+    """The output and the ranks' records go into `folder`.
+
+    Args:
+        scratch: holds the driver and the compile caches. Runs that share it start faster.
+        only_rank_0: simulates the other ranks, for runs whose ranks would not fit in one machine's memory.
+    """
+    processes = 1 if only_rank_0 else ranks
+    given = os.environ | environment(scratch, gpu, processes) | {"NULL_GPU_RECORDS": str(folder)}
+    if only_rank_0:
+        given["NULL_GPU_RANKS"] = str(ranks)
+    launcher = ["--standalone", f"--nproc_per_node={processes}"] if ranks > 1 else []
+    command = [str(_TUNE), "run", *launcher, "tt_ext/kd_distributed", "--config", name, *overrides]
+    with (log := folder / "output.txt").open("w") as stream:
+        status = subprocess.call(
+            command, cwd=folder, env=given | dict(variables or {}), stdout=stream, stderr=subprocess.STDOUT
+        )
+    if status:
+        raise RunFailed(f"The run ended with status {status}:\n{log.read_text()[-6000:]}")
+    records = (json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(processes))
+    return Result(log.read_text(), [Rank(**record) for record in records])
