@@ -4,16 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-from tools.null_gpu.environment import CARDS, HERE, environment
+from tools.null_gpu.environment import CARDS, SCRATCH, environment
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.null_gpu", description=__doc__)
     parser.add_argument("--gpu", choices=CARDS, default="h100", help="the card to present")
     parser.add_argument("--gpus", type=int, default=1, help="how many of them")
-    parser.add_argument(
-        "--scratch", type=Path, default=HERE.parents[1] / "outputs/null_gpu", help="for the driver and caches"
-    )
+    parser.add_argument("--scratch", type=Path, default=SCRATCH, help="for the driver and caches")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     given = parser.parse_args()
     if not given.command:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
+SCRATCH = HERE.parents[1] / "outputs/null_gpu"
 _PACKAGES = Path(sysconfig.get_path("platlib"))
 # The runtime's headers include crt/, which only Triton's copy of them has.
 _HEADERS = ("nvidia/cu13/include", "nvidia/nccl/include", "triton/backends/nvidia/include")

@@ -60,7 +60,7 @@ def _record_steps(module: Any) -> None:
 
 
 def _simulate_other_ranks(module: Any) -> None:
-    """With NULL_GPU_RANKS=N, a launcher's only rank is rank 0 of N. Collectives act as if the others were its copies."""
+    """With NULL_GPU_RANKS=N, a launcher's only rank is rank 0 of N. Collectives take the others for its copies."""
     if (size := os.environ.get("NULL_GPU_RANKS")) is None or "RANK" not in os.environ:
         return
     import torch.distributed as dist

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from tt_ext.config.schema import Config
 
 _TUNE = Path(sys.executable).with_name("tune")
 _SHORT_DOCUMENTS = 16  # in a pack
+_ALLOCATOR_NOISE = 16 * 2**20  # A tensor may get a cached block that is up to 1 MiB too large.
 
 
 class RunFailed(Exception):
@@ -42,6 +44,31 @@ class Rank:
 class Result:
     output: str
     ranks: list[Rank]
+    metrics: list[dict[str, Any]]  # of each step, from metrics.jsonl
+
+    def problems(self) -> dict[str, str]:
+        """What a healthy run never has, by kind. It takes four steps to tell."""
+        assert len(self.metrics) >= 4
+        found = {}
+        # The first step compiles and tunes. The last includes the guard's check of the final weights.
+        plain = [n for n, line in enumerate(self.metrics[:-1]) if n and not line.get("on_policy")]
+        for number, rank in enumerate(self.ranks):
+            if rank.graph_breaks:
+                found["graph breaks"] = "\n".join(rank.graph_breaks)
+            if any((compiles := rank.in_each_step("compiles"))[1:]):
+                found["recompiles"] = f"graphs compiled in each step: {compiles}"
+            if any((syncs := rank.in_each_step("host_syncs"))[n] != 1 for n in plain):
+                found["host syncs"] = f"in each step: {syncs}"
+            if (held := rank.after_each_step("allocated"))[-1] > held[1] + _ALLOCATOR_NOISE:
+                found["leak"] = f"bytes held after each step: {held}"
+            if rank.end["refused_calls"]:
+                found["refused calls"] = f"a GPU would have refused {rank.end['refused_calls']} calls"
+            if rank.end["devices_with_memory"] != 1 << number:
+                found["another rank's GPU"] = f"rank {number} took memory on a GPU that is not its own"
+        # Such as a fall back to a slower kernel.
+        if warnings := re.findall(r"(?m)^.*Warning\b.*$", self.output):
+            found["warnings"] = "\n".join(warnings)
+        return found
 
 
 def with_inputs(folder: Path, name: str, overrides: Sequence[str] = (), **fields: Any) -> list[str]:
@@ -99,4 +126,5 @@ def train(
     if status:
         raise RunFailed(f"The run ended with status {status}:\n{log.read_text()[-6000:]}")
     records = (json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(processes))
-    return Result(log.read_text(), [Rank(**record) for record in records])
+    lines = map(json.loads, (folder / "output/metrics.jsonl").read_text().splitlines())
+    return Result(log.read_text(), [Rank(**x) for x in records], [line for line in lines if "loss" in line])
