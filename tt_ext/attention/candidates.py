@@ -2,11 +2,11 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch.nn.attention.flex_attention import FlexKernelOptions
 
+from tt_ext.attention.flash import FLASH_PACKAGES, FlashAttention
 from tt_ext.attention.flex import FlexAttention
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.tiles import KernelOptions, kernel_options, uniform_tiles
@@ -32,17 +32,20 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class BackendCandidate:
-    """A back end with its kernel options. `name` is what the log shows."""
+    """A back end with its kernel options. `name` is what the log shows, and what a checkpoint records."""
 
-    kind: Literal["flex", "flex_autotune", "varlen", "sdpa"]
+    kind: str  # a value of `attention.backend`
     name: str
     options: KernelOptions = field(default_factory=dict)
+    version: str | None = None  # of the package that has its kernels, if that is not torch
 
     def backend(self, dtype: torch.dtype) -> AttentionFactory:
         if self.kind == "sdpa":
             return PackedAttention
         if self.kind == "varlen":
             return functools.partial(VarlenAttention, dtype=dtype)
+        if self.kind in FLASH_PACKAGES:
+            return functools.partial(FlashAttention, dtype=dtype, impl=FLASH_PACKAGES[self.kind].impl)
         return functools.partial(
             FlexAttention, dtype=dtype, options=self.options, autotune=self.kind != "flex"
         )
@@ -51,7 +54,14 @@ class BackendCandidate:
         """Why this back end cannot work here, if that is known without running it."""
         if self.kind == "varlen" and (gpu is None or gpu.capability < (8, 0)):
             return "it needs a GPU of capability 8.0 or later"
-        if self.kind == "varlen" and spec.dtype == torch.float32:
+        if package := FLASH_PACKAGES.get(self.kind):
+            if gpu is None or gpu.capability < (9, 0):
+                return "it needs a GPU of capability 9.0 or later"
+            if self.version is None:
+                return f"it is not installed: {package.how_to_install}"
+            if spec.soft_cap is not None or spec.has_sinks:
+                return "torch cannot give it this model's soft cap or sinks"
+        if self.kind in ("varlen", *FLASH_PACKAGES) and spec.dtype == torch.float32:
             return "it does not support fp32"
         if self.kind.startswith("flex") and gpu is None and spec.backward:
             return "it has no backward pass on the CPU"
@@ -81,8 +91,11 @@ def candidates(spec: AttentionSpec, gpu: GpuInfo | None, settings: AttentionConf
     backends += [
         BackendCandidate("flex_autotune", "flex with max-autotune"),
         BackendCandidate("varlen", "varlen flash attention"),
-        SDPA,
     ]
+    for kind, package in FLASH_PACKAGES.items():
+        if (version := package.version()) or settings.backend == kind:
+            backends.append(BackendCandidate(kind, package.name, version=version))
+    backends.append(SDPA)
     if settings.backend != "auto":
         return [candidate for candidate in backends if candidate.kind == settings.backend]
     if spec.soft_cap is not None or spec.has_sinks:  # varlen would hand these to SDPA.

@@ -24,12 +24,13 @@ _LENGTHS = (129, 1, 300, 37)
 _MAX_WINDOW, _MAX_SOFT_CAP = 21, 1.5
 # A micro-batch of chats: many short documents, and a few long ones.
 _TIMED_LENGTHS = (2900, 1700, *[900] * 4, *[450] * 12, *[170] * 16)
-_TIMED_PASSES = 5
+_TIMED_ROUNDS, _PASSES_PER_ROUND = 3, 4
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.01, torch.float32: 0.01}  # fp32 may run as TF32
 # Inductor loses the type of errors from its launcher and compile workers, so those are matched by message.
 _KERNEL_LIMIT_MESSAGE = re.compile(
     r"out of resource[^\n]*?Hardware limit: ?\d+|No valid triton configs[^\n]*|PTXAS ?error[^\n]*"
-    r"|Failed to find C compiler|FlashAttention[^\n]*(support|requires)[^\n]*",
+    r"|Failed to find C compiler|FlashAttention[^\n]*(support|requires)[^\n]*"
+    r"|FA\d flash_attention \w+ unsupported[^\n]*",
     re.IGNORECASE,
 )
 
@@ -73,11 +74,14 @@ def seconds_per_pass(
     """The best time of a forward pass, with its backward pass if the model is trained."""
     attention, tensors = backend(_TIMED_LENGTHS), _random_tensors(sum(_TIMED_LENGTHS), spec, device)
     times = []
-    for _ in range(1 + _TIMED_PASSES):  # The first one may compile.
+    for passes in (1, *[_PASSES_PER_ROUND] * _TIMED_ROUNDS):  # The first one may compile.
         started = time.perf_counter()
-        list(_forward_then_backward(attention, tensors, spec, compiled))
+        # As in training, the host queues a pass while the device runs the last. A kernel can take less time than
+        # its launch, so waiting after each pass would mostly compare launches.
+        for _ in range(passes):
+            list(_forward_then_backward(attention, tensors, spec, compiled))
         torch.get_device_module(device).synchronize(device)
-        times.append(time.perf_counter() - started)
+        times.append((time.perf_counter() - started) / passes)
     return min(times[1:])
 
 

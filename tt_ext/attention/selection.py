@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate, candidates
+from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.probe import probe, seconds_per_pass
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError, first_line
@@ -25,7 +26,8 @@ class Choice:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.candidate.name}, since {self.reason}"
+        version = f" ({self.candidate.version})" if self.candidate.version else ""
+        return f"{self.candidate.name}{version}, since {self.reason}"
 
 
 class NoUsableBackend(UserError):
@@ -86,7 +88,7 @@ class _Search:
         machine = gpu_info(self.device), versions(self.device)
         key = repr((_CACHE_VERSION, machine, self.spec, backends, self.compiled, self.by_timing))
         file = files.cache_root() / "attention" / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json"
-        if cached := _load_choice(file, backends):
+        if (cached := _load_choice(file, backends)) and self._still_works(cached.candidate):
             return cached
         passed, failures = self._probe_all(backends)
         times = self._time_all(passed, failures) if len(passed) > 1 else []
@@ -105,6 +107,10 @@ class _Search:
         if not self.unrecognised:  # Their cause may pass, as a full disk does, so the next run tries again.
             _save_choice(file, choice)
         return choice
+
+    def _still_works(self, candidate: BackendCandidate) -> bool:
+        """A change to any of its dependencies can break FlashAttention, while its own version stays."""
+        return candidate.kind not in FLASH_PACKAGES or self._failure(candidate) is None
 
     def _probe_all(self, backends: list[BackendCandidate]) -> tuple[list[BackendCandidate], list[str]]:
         """The candidates that are worth timing, and why others failed."""

@@ -31,16 +31,17 @@ class VarlenAttention(KernelAttention):
             return self.attend_any_shape(q, k, v, dropout, window, scores)
         if not torch.compiler.is_compiling():
             self.prepare(q.device, window)
+        # The projections store their outputs by token, so these are views.
+        queries, keys, values = (x.squeeze(0).transpose(0, 1).to(self.dtype).contiguous() for x in (q, k, v))
+        return self.kernel(queries, keys, values, window, scores.scale)[None].transpose(1, 2).to(v.dtype)
+
+    def kernel(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
+        """q: [s, heads, d]; k and v: [s, heads or kv_heads, d]; returns q's shape."""
         # How many keys are visible to the left and to the right of a query; -1 is unlimited.
         settings: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
         if k.shape[1] < q.shape[1] and _SUPPORTS_GQA:
             settings["enable_gqa"] = True
         elif k.shape[1] < q.shape[1]:
             k, v = repeat_key_heads(q, k, v)
-        # The projections store their outputs by token, so these are views.
-        queries, keys, values = (x.squeeze(0).transpose(0, 1).to(self.dtype).contiguous() for x in (q, k, v))
         cu_seqlens, longest = self.bounds.cu_seqlens, self.bounds.max_seqlen
-        out = varlen_attn(
-            queries, keys, values, cu_seqlens, cu_seqlens, longest, longest, scale=scores.scale, **settings
-        )
-        return out[None].transpose(1, 2).to(v.dtype)  # type: ignore[call-overload]
+        return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scale, **settings)  # type: ignore[return-value]

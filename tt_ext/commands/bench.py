@@ -13,6 +13,7 @@ from torch import Tensor
 from torchtune.modules.attention_utils import create_block_causal_mask
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate
+from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.sdpa import repeat_key_heads
 from tt_ext.attention.selection import NoUsableBackend, choose
 from tt_ext.config.schema import AttentionConfig
@@ -69,7 +70,8 @@ def bench_attention(
 def _usable_backends(spec: AttentionSpec, device: torch.device) -> list[tuple[BackendCandidate, bool]]:
     """The back ends that work on this device, each with whether it has a backward pass there."""
     on_gpu, found = device.type == "cuda", []
-    for kind in ("flex", "flex_autotune", "varlen") if on_gpu else ("flex",):
+    installed = [kind for kind, package in FLASH_PACKAGES.items() if package.version()]
+    for kind in ("flex", "flex_autotune", "varlen", *installed) if on_gpu else ("flex",):
         settings = AttentionConfig(backend=kind)  # type: ignore[arg-type]
         try:
             choice = choose(dataclasses.replace(spec, backward=on_gpu), device, settings)

@@ -136,9 +136,14 @@ class TeacherServerConfig:
     """How long to wait for a server that is loading, and to retry a failed request before the run saves and stops."""
 
 
+AttentionBackend = Literal[
+    "auto", "flex", "flex_autotune", "varlen", "flash_attention_3", "flash_attention_4", "sdpa"
+]
+
+
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class AttentionConfig:
-    backend: Literal["auto", "flex", "flex_autotune", "varlen", "sdpa"] = "auto"
+    backend: AttentionBackend = "auto"
     """`auto` takes the fastest back end that works on the device. See [attention](attention.md)."""
     kernel_options: dict[str, Any] | None = None
     """`kernel_options` for flex attention, such as tile sizes. They are tried before the built-in ones."""

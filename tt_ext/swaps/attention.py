@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from tt_ext.attention.selection import Choice, choose
 from tt_ext.compat.pytorch import allow_expanded_graph_outputs
 from tt_ext.compat.tune import wrap_attention_call
 from tt_ext.config import components
-from tt_ext.config.schema import AttentionConfig
+from tt_ext.config.schema import AttentionBackend, AttentionConfig
 from tt_ext.config.validation import validate
 from tt_ext.errors import UserError
 from tt_ext.utils.logging import logger
@@ -27,7 +27,7 @@ from tt_ext.utils.logging import logger
 
 def device_aware(
     builder: str,
-    attention_backend: Literal["auto", "flex", "flex_autotune", "varlen", "sdpa"] = "auto",
+    attention_backend: AttentionBackend = "auto",
     kernel_options: dict[str, Any] | None = None,
     **arguments: Any,
 ) -> nn.Module:
