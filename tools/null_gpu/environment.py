@@ -66,12 +66,14 @@ def environment(scratch: Path, gpu: str = "h100", gpus: int = 1) -> dict[str, st
         "TRITON_CACHE_DIR": str(scratch / "triton"),
         "TT_EXT_CACHE": str(scratch / "tt_ext"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "PYTHONFAULTHANDLER": "1",
     }
 
 
 def _built_driver(scratch: Path) -> Path:
     source = HERE / "driver.c"
-    key = hashlib.sha256(source.read_bytes() + importlib.metadata.version("torch").encode()).hexdigest()
+    inputs = source.read_text(), Path(__file__).read_text(), importlib.metadata.version("torch")
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     driver = scratch / f"driver-{key[:12]}" / "libcuda.so.1"
     if driver.exists():
         return driver
@@ -102,5 +104,7 @@ def _all_calls() -> list[str]:
     libraries = [file for pattern in _LIBRARIES for file in _PACKAGES.glob(pattern)]
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", *libraries], text=True)
     header = (_PACKAGES / _HEADERS[0] / "cuda.h").read_text()
-    names = re.findall(r" T ((?:__)?(?:cuda|cublas|nccl)\w+)", symbols) + re.findall(r"\bcu[A-Z]\w+", header)
+    names = re.findall(r" [TW] ((?:__)?(?:cuda|cublas|nccl)\w+)", symbols) + re.findall(
+        r"\bcu[A-Z]\w+", header
+    )
     return sorted(set(names))
