@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -71,18 +72,24 @@ class Result:
         return found
 
 
-def with_inputs(folder: Path, name: str, overrides: Sequence[str] = (), **fields: Any) -> list[str]:
-    """Writes the config's models and data, and returns all overrides. `fields` change both models' config.json."""
+def with_inputs(
+    folder: Path, name: str, overrides: Sequence[str] = (), uneven: bool = False, **fields: Any
+) -> list[str]:
+    """Writes the config's models and data, and returns all overrides.
+
+    Args:
+        uneven: later steps have packs of many lengths, which shows recompiles. Otherwise all steps are the largest.
+        fields: change both models' config.json.
+    """
     config = load_config(name, overrides)
     models = {"student": str(config.student), "teacher": str(config.teacher)}
     vocab_size = min(KNOWN[model]["vocab_size"] for model in models.values())
     sources = {
         role: write_model(folder / role, model, vocab_size, **fields) for role, model in models.items()
     }
-    step = _largest_step(config)
-    sources["data"] = write_chats(
-        folder / "data.jsonl", step * (config.max_steps or 1) * config.sized_for.ranks
-    )
+    step, steps = _largest_step(config), (config.max_steps or 1) * config.sized_for.ranks
+    later = _uneven_documents(config, steps) if uneven else step * (steps - 1)
+    sources["data"] = write_chats(folder / "data.jsonl", step + later)
     sources["val_data"] = write_chats(folder / "val_data.jsonl", step)
     # Among weights that are all zero, `auto` would find every special token unlearned.
     fixed = ["model.train_tokens=null", "shuffle=False", "seed=0", f"output_dir={folder / 'output'}"]
@@ -94,6 +101,13 @@ def _largest_step(config: Config) -> list[tuple[int, int]]:
     length, packs = config.tokenizer["max_seq_len"], config.batch_size * config.gradient_accumulation_steps
     question = length - config.on_policy.max_new_tokens if config.on_policy.fraction else 1
     return [(question, length), *[(1, length // _SHORT_DOCUMENTS)] * _SHORT_DOCUMENTS * (packs - 1)]
+
+
+def _uneven_documents(config: Config, steps: int) -> list[tuple[int, int]]:
+    """One or two fit in a pack."""
+    length, packs = config.tokenizer["max_seq_len"], config.batch_size * config.gradient_accumulation_steps
+    draw = random.Random(0)
+    return [(draw.randrange(1, 100), draw.randrange(length // 3, length)) for _ in range(2 * steps * packs)]
 
 
 def train(

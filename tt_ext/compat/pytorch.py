@@ -29,6 +29,16 @@ def specializing_floats() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(specialize_float=True)
 
 
+def compile_as_unsharded(root: torch.nn.Module) -> None:
+    """For FSDP2 modules whose hooks are outside the compiled graphs.
+
+    With dynamic shapes, Dynamo makes the integers of a module that FSDP manages symbolic, such as its head dim.
+    Kernels are then built for any head dim, and flex attention with grouped queries fails to compile.
+    """
+    for module in root.modules():
+        vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def watch_compiles(on_start: Callable[[object], None], on_end: Callable[[object], None]) -> None:
     """Does nothing if these callbacks are registered already."""
     if on_start not in callback_handler.start_callbacks:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from tt_ext.compat.pytorch import allow_recompiles, specializing_floats
+from tt_ext.compat.pytorch import allow_recompiles, compile_as_unsharded, specializing_floats
 from tt_ext.config.schema import Config
 from tt_ext.distributed.sharding import Sharding
 
@@ -78,6 +78,8 @@ def shard(
     for unit in units:
         fully_shard(unit, reshard_after_forward=_reshards_after_forward(sharding, config), **options)
     fully_shard(root, reshard_after_forward=False, **options)
+    if config.compile:
+        compile_as_unsharded(root)
 
 
 def _reshards_after_forward(sharding: Sharding | None, config: Config) -> bool:
