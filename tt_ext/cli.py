@@ -1,16 +1,22 @@
 """The commands and their flags. Each command's code is imported only when it runs: importing torch is slow."""
 
 import argparse
+import math
 import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 from tt_ext.errors import UserError
 from tt_ext.utils.console import print_error, print_traceback
 from tt_ext.utils.recipe_arguments import ArgumentParser
 from tt_ext.utils.versions import version_problems
+
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -43,6 +49,46 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
+def _positive_float(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0, such as 500 or 0.5")
+
+
+def _count(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower())
+    count = Decimal(found[1].replace(",", "")) * _MULTIPLES[found[2]] if found else 0
+    if count < 1 or count != int(count):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a whole number above 0, such as 2000000, 2M or 2e6"
+        )
+    return int(count)
+
+
+def _price(text: str) -> tuple[float, str]:
+    """The amount, and the currency's sign or code if there is one."""
+    currency = r"([$€£¥₹]|[A-Z]{3}|usd|eur|gbp)?"
+    found = re.fullmatch(rf"{currency} ?(\d*)([.,]?)(\d+) ?{currency}(?: ?/ ?(?:h|hr|hour))?", text.strip())
+    if found is None or (found[1] and found[5]):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a price. Give one such as 2.49, with no currency sign"
+        )
+    before, whole, mark, rest, after = found.groups(default="")
+    if mark and not whole and not before:
+        raise argparse.ArgumentTypeError(
+            f"'{text}' may be what the shell left of a price such as $2{text}. Leave out the $, or write 0{text}"
+        )
+    if mark == "," and len(rest) == 3 and int(whole or 0):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' may mean {whole}{rest} or {whole}.{rest}. Write one of these"
+        )
+    amount = float(whole + ("." if mark else "") + rest)
+    if not 0 < amount < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a price above 0")
+    return amount, (before or after).upper()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = ArgumentParser(
         prog="tt-ext",
@@ -67,10 +113,32 @@ def _parser() -> argparse.ArgumentParser:
     copy.add_argument("file", metavar="FILE", type=Path)
 
     check = command("check", "check:check", "check a run before it starts; exits with 0 if it can start")
-    plan = command("plan", "plan.plan:plan", "estimate a run's memory and speed, with no GPU and no weights")
+    plan = command(
+        "plan", "plan.plan:plan", "estimate a run's memory, hours and cost, with no GPU and no weights"
+    )
     plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090, or any GPU's memory, such as 96GB")
-    plan.add_argument("--tflops", type=_positive_int, help="the GPU's dense peak, if the planner lacks it")
-    plan.add_argument("--tokens", type=_positive_int, help="the data's size, if it is not on this disk")
+    plan.add_argument("--tflops", type=_positive_float, help="one GPU's dense peak, if the planner lacks it")
+    plan.add_argument("--bandwidth", type=_positive_float, help="one GPU's memory bandwidth, in GB/s")
+    plan.add_argument(
+        "--tokens", type=_count, help="the data's size, such as 2B, if not all of it is on this disk"
+    )
+    plan.add_argument(
+        "--document-length",
+        type=_count,
+        metavar="TOKENS",
+        help="a document's mean length; no data is then read",
+    )
+    plan.add_argument(
+        "--answer-length",
+        type=_count,
+        metavar="TOKENS",
+        help="the mean length of the student's samples, and of the answers in data that is not read",
+    )
+    prices = plan.add_mutually_exclusive_group()
+    prices.add_argument("--price", type=_price, help="of ONE GPU for an hour, such as 2.49")
+    prices.add_argument(
+        "--total-price", type=_price, metavar="PRICE", help="of ALL the run's GPUs for an hour"
+    )
     for subparser in (check, plan):
         subparser.add_argument(
             "--config", required=True, help="a YAML file, or a name from `tt-ext ls` or `tune ls`"

@@ -105,8 +105,8 @@ def state_of(model):
 
 @pytest.mark.parametrize("family", [*TORCHTUNE, "gemma2", "gemma4", "gpt_oss", "gpt2", "lfm2"])
 def test_greedy_samples_are_those_of_transformers(folder_of, model_of, family, monkeypatch):
-    monkeypatch.setattr(continuous_batching, "_MIN_WIDTH", 16)
-    monkeypatch.setattr(continuous_batching, "_STEPS_PER_SYNC", 4)
+    monkeypatch.setattr(continuous_batching, "MIN_WIDTH", 16)
+    monkeypatch.setattr(continuous_batching, "STEPS_PER_SYNC", 4)
     monkeypatch.setattr(slot_cache, "_QUERY_BLOCK", 2)
     expected, model = greedy(folder_of(family)), model_of(family)
     assert model.spec.can_pack or model.spec.has_own_cache

@@ -78,7 +78,7 @@ def test_the_best_checkpoint_is_exported_if_the_last_is_clearly_worse(run, monke
 
 
 def test_a_checkpoint_between_validations_is_scored_and_kept(run, monkeypatch):
-    monkeypatch.setattr("tt_ext.training.best_checkpoint._STEPS_BETWEEN_SAMPLES", 2)
+    monkeypatch.setattr("tt_ext.training.best_checkpoint.STEPS_BETWEEN_SAMPLES", 2)
     ascend_after(monkeypatch, 4)
     data, saving = (
         run.data(KNOWN),

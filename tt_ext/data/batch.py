@@ -13,12 +13,12 @@ from torch import Tensor
 from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.packed import PackedAttention, SharedPrefix
 from tt_ext.data.samples import Document, document
-from tt_ext.utils.device import flops_per_byte, gpu_info
+from tt_ext.utils.device import GpuInfo, flops_per_byte, gpu_info
 
 # A rank with no data still joins every collective of the forward and backward pass.
 _FILLER = document([0, 0], [False, False])
 _MIN_SHARED_FRACTION = 0.05  # of the tokens: the least that sharing prefixes must save, on any device
-_TYPICAL_FLOPS_PER_BYTE = 240  # for a GPU that is not listed
+TYPICAL_FLOPS_PER_BYTE = 240  # for a GPU that is not listed
 _TYPICAL_HIDDEN_SIZE = 2048
 _TENSORS = ("tokens", "positions", "loss_indices", "targets", "expand_index", "unique_index")
 
@@ -92,11 +92,23 @@ class Batch:
 
 def min_shared_fraction(device: torch.device, hidden_size: int) -> float:
     """The share of the tokens that sharing prefixes must save, to pay twice over for the gathers that it adds."""
-    if device.type != "cuda":
-        return _MIN_SHARED_FRACTION
+    return (
+        _min_shared_fraction(gpu_info(device), hidden_size) if device.type == "cuda" else _MIN_SHARED_FRACTION
+    )
+
+
+def computed_tokens(documents: Sequence[Document], gpu: GpuInfo | None, hidden_size: int) -> int:
+    """For the planner: how many `tokens` a batch of these documents has on that GPU, or on the CPU."""
+    first_copies = _first_copies(documents)
+    unique = int(np.count_nonzero(first_copies == np.arange(len(first_copies))))
+    least = _min_shared_fraction(gpu, hidden_size) if gpu else _MIN_SHARED_FRACTION
+    return len(first_copies) if unique > (1 - least) * len(first_copies) else unique
+
+
+def _min_shared_fraction(gpu: GpuInfo | None, hidden_size: int) -> float:
     # For each token and layer: q, k, v and the output are read and written once more, in half precision.
     gathered_bytes, layer_flops = 10 * hidden_size, 24 * hidden_size**2
-    gather_flops = gathered_bytes * (flops_per_byte(gpu_info(device)) or _TYPICAL_FLOPS_PER_BYTE)
+    gather_flops = gathered_bytes * (flops_per_byte(gpu) or TYPICAL_FLOPS_PER_BYTE)
     return max(_MIN_SHARED_FRACTION, 2 * gather_flops / layer_flops)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def prepare_data(
     templates: TemplatePair | None = None,
     for_training: bool = True,
     recorded: DataIdentity | None = None,
+    choose_rows: Callable[[list[Job]], list[Job]] = list,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
@@ -72,16 +74,17 @@ def prepare_data(
     No document is longer than `teacher_max_positions` as the teacher reads it. Unless `for_training`, the
     training documents are neither filtered nor mixed, so data with only prompts is never refused. `recorded`
     is the data of the run that is resumed or evaluated: the rows that it held out stay held out.
+    `choose_rows` gets the jobs of the training data, and then any of `val_data`. The planner samples with it.
     """
     teacher = TeacherRenderer(
         tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions, templates
     )
     if world.is_main:
         files.remove(scratch)
-        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded, choose_rows)
     world.barrier()
     if not world.is_main:
-        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded)
+        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded, choose_rows)
     if len(set(world.gather(data.train.digest))) > 1:
         raise UserError(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
@@ -96,6 +99,7 @@ def _prepare(
     scratch: Path,
     for_training: bool,
     recorded: DataIdentity | None,
+    choose_rows: Callable[[list[Job]], list[Job]],
 ) -> Data:
     blocks = config.dataset_blocks
     if not blocks:
@@ -106,7 +110,7 @@ def _prepare(
     shares = mixing.shares_of(weights)
     built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
     datasets = [(dataset, block) for dataset, _, block in built]
-    jobs = [_job(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built]
+    jobs = choose_rows([_job(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built])
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
     ]
@@ -118,7 +122,7 @@ def _prepare(
     settings = settings_of(config, tokenizer, teacher, bool(train.is_prompt.any()))
     if isinstance(config.val_data, str):
         job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher)
-        held_out = load_corpus("Validation data", [job], scratch / "validation")
+        held_out = load_corpus("Validation data", choose_rows([job]), scratch / "validation")
     elif config.val_data is not None:
         holdout = holdout_for(train, config.val_data, recorded)
         train, held = holdout.split(train)

@@ -25,9 +25,9 @@ from tt_ext.models.interface import CausalLM
 from tt_ext.utils.execution_mode import ExecutionMode
 
 PREFILL_TOKENS = 4096  # in one forward pass, unless a single prompt is longer
-_STEPS_PER_SYNC = 16  # with fixed shapes
+STEPS_PER_SYNC = 16  # with fixed shapes
 # With fixed shapes, attention reads this many cached tokens, times a power of two.
-_MIN_WIDTH = 256
+MIN_WIDTH = 256
 _MIN_SHARED_FRACTION = 0.05  # of a prompt. A cached prefix makes attention need a mask, which is slower.
 # Not cuDNN, which torch prefers on an H100, and which builds a plan for every new shape.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -117,9 +117,9 @@ class ContinuousBatcher:
         samples = self._running.values()
         longest = max(sample.length for sample in samples)
         if self.fixed_shapes:
-            num_steps = min(_STEPS_PER_SYNC, max(sample.limit - len(sample.new_tokens) for sample in samples))
+            num_steps = min(STEPS_PER_SYNC, max(sample.limit - len(sample.new_tokens) for sample in samples))
             num_slots = self.cache.num_slots
-            width = min(self.cache.capacity, max(_MIN_WIDTH, 1 << (longest + num_steps - 2).bit_length()))
+            width = min(self.cache.capacity, max(MIN_WIDTH, 1 << (longest + num_steps - 2).bit_length()))
         else:
             self._move_to_first_slots()
             num_steps, num_slots, width = 1, len(samples), longest

@@ -28,7 +28,7 @@ from tt_ext.utils.logging import logger
 # In batches of requests. One KV cache is sized for them, and runs empty before the next are read.
 _READ_AHEAD = 64
 # Of the free memory, for the KV cache and merged weights. The rest is for activations.
-_MEMORY_FRACTION = 0.7
+MEMORY_FRACTION = 0.7
 _ALIGNMENT = 16  # of a slot's capacity. The GPU's attention kernel would copy a mask of another width.
 
 
@@ -105,7 +105,7 @@ class LocalGenerator:
         self, stack: ExitStack, samples: Sequence[Sample], shapes: Sequence[LayerShape]
     ) -> int:
         """Merges them if they fit beside a full KV cache. Returns the bytes that the cache may take."""
-        budget = int(_MEMORY_FRACTION * free_memory(self.world))
+        budget = int(MEMORY_FRACTION * free_memory(self.world))
         layers, dtype = mergeable_layers(self.model.module), merged_dtype(self.model, self.mode)
         needed = merged_bytes(layers, dtype)
         cache_bytes = min(self.batch_size, len(samples)) * _capacity(samples) * bytes_per_token(shapes)

@@ -26,15 +26,23 @@ class ModelFlops:
     per_query_and_key: Mapping[int | None, int]  # attention in all layers with that sliding window, or none
     # The forward pass with the adapters off, for a student that is its own teacher.
     base_model: "ModelFlops | None" = None
+    # The forward pass alone, which validation runs and activation checkpointing repeats.
+    forward: "ModelFlops | None" = None
 
     def of_batch(self, tokens: int, supervised_tokens: int, lengths: Sequence[int]) -> int:
         """`tokens` is below the sum of the documents' `lengths` if they share a prefix."""
-        attention = sum(
+        return (
+            self.per_token * tokens
+            + self.per_supervised_token * supervised_tokens
+            + self.of_attention(lengths)
+        )
+
+    def of_attention(self, lengths: Sequence[int]) -> int:
+        return sum(
             flops * _visible_pairs(length, window)
             for window, flops in self.per_query_and_key.items()
             for length in lengths
         )
-        return self.per_token * tokens + self.per_supervised_token * supervised_tokens + attention
 
 
 def count(
@@ -69,8 +77,11 @@ def count(
             {window: layers * per_layer for window, layers in Counter(windows).items()},
         )
 
-    base_model = model_flops(backward=False, adapters=False)
-    return replace(model_flops(attention.backward, adapters=True), base_model=base_model)
+    return replace(
+        model_flops(attention.backward, adapters=True),
+        base_model=model_flops(backward=False, adapters=False),
+        forward=model_flops(backward=False, adapters=True),
+    )
 
 
 def attention_windows(text_config: Any, window: int | None, num_layers: int) -> list[int | None]:

@@ -23,11 +23,11 @@ from tt_ext.training.paired_scores import (
 from tt_ext.training.weight_history import CheckpointHistory
 from tt_ext.utils.logging import logger
 
-_VALIDATION_PACKS, _TRAINING_PACKS = 128, 16  # for a comparison
+_VALIDATION_PACKS, TRAINING_PACKS = 128, 16  # for a comparison
 _MAX_CHECKPOINTS = 10
-_FEW_DOCUMENTS = 16  # With fewer, a validation loss that has not risen may be luck.
+FEW_DOCUMENTS = 16  # With fewer, a validation loss that has not risen may be luck.
 # Between validations, a checkpoint is scored on a few packs, so that the best is not deleted unseen.
-_SAMPLE_PACKS, _STEPS_BETWEEN_SAMPLES = 8, 32
+SAMPLE_PACKS, STEPS_BETWEEN_SAMPLES = 8, 32
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class BestCheckpoint:
 
     def score_before_saving(self) -> None:
         run, step = self.history.run, self.state.step
-        validates_seldom = (run.config.run_val_every_n_steps or math.inf) > _STEPS_BETWEEN_SAMPLES
-        is_due = step >= self._scored_at + _STEPS_BETWEEN_SAMPLES
+        validates_seldom = (run.config.run_val_every_n_steps or math.inf) > STEPS_BETWEEN_SAMPLES
+        is_due = step >= self._scored_at + STEPS_BETWEEN_SAMPLES
         if self._validation_documents and validates_seldom and is_due:
             loss, self._scored_at = self._sample_loss(), step
             if loss < (self._lowest["loss"] if self._lowest else math.inf):
@@ -81,9 +81,9 @@ class BestCheckpoint:
             scores = self._scores(validation_packs(history, _VALIDATION_PACKS), likeliest)
             choice, doubt = decide(scores, last, "the validation data"), _doubt(scores, last)
         # Where the validation documents cannot tell, harm that shows on the training data is no noise.
-        has_few = not validations or self._validation_documents < _FEW_DOCUMENTS
+        has_few = not validations or self._validation_documents < FEW_DOCUMENTS
         if choice.step == last and (doubt or (has_few and self._is_worse_in_training())):
-            scores = self._scores(training_packs(history, _TRAINING_PACKS), likeliest)
+            scores = self._scores(training_packs(history, TRAINING_PACKS), likeliest)
             choice = decide(scores, last, "a sample of its training data")
         if choice.step == last and doubt:
             logger.info(doubt)
@@ -115,7 +115,7 @@ class BestCheckpoint:
             self._loaded = step
 
     def _sample_loss(self) -> float:
-        return score(self.history, validation_packs(self.history, _SAMPLE_PACKS)).loss
+        return score(self.history, validation_packs(self.history, SAMPLE_PACKS)).loss
 
     def _is_worse_in_validation(self, validations: Sequence[Line]) -> bool:
         best, loss = best_validation(validations), validations[-1]["val_loss"]

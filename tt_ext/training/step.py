@@ -26,7 +26,7 @@ from tt_ext.training.setup import Run
 from tt_ext.utils.execution_mode import ExecutionMode
 
 # On a CPU, micro-batches are split into parts of about this many tokens: it saves memory and costs no speed.
-_CPU_TOKENS = 1024
+CPU_TOKENS = 1024
 
 
 def compute_loss(run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights) -> LossOutput:
@@ -46,7 +46,7 @@ def host_batches(run: Run, microbatches: Microbatches) -> list[Batch]:
     """One rank's batches for a step, in host memory. It draws no random number, so any thread may call it."""
     # A router loss is not a sum over tokens, so it would change if the micro-batch were split.
     if run.gpu is None and run.world.mesh is None and run.student.spec.router_loss_coef is None:
-        microbatches = [part for documents in microbatches for part in in_parts(documents, _CPU_TOKENS)]
+        microbatches = [part for documents in microbatches for part in in_parts(documents, CPU_TOKENS)]
     hidden_size = max(model.spec.hidden_size for model in run.models.values())
     return [Batch.on_host(documents, run.world.device, hidden_size) for documents in microbatches]
 

@@ -40,7 +40,7 @@ from tt_ext.training.weight_history import CheckpointHistory
 from tt_ext.utils.device import peak_flops, peak_memory_gib, versions
 from tt_ext.utils.logging import logger
 
-_FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_steps`
+FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_steps`
 
 
 class Trainer:
@@ -306,7 +306,7 @@ class Trainer:
         is_early = (
             self.config.guard.enabled
             and every is not None
-            and _FIRST_EARLY_SAVE <= step < every
+            and FIRST_EARLY_SAVE <= step < every
             and step.bit_count() == 1
         )
         return is_turning_point or is_early or step in self._best_steps() or _is_due(step, every)

@@ -20,7 +20,7 @@ from tt_ext.utils.console import progress
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 
 _FIXED_STEP = 0  # Samples are seeded by their step. No training step has this number.
-_MICROBATCHES_PER_SAMPLING = 64  # A stop signal waits for no more than these.
+MICROBATCHES_PER_SAMPLING = 64  # A stop signal waits for no more than these.
 
 
 def validation_losses(
@@ -51,7 +51,7 @@ def validation_losses(
         return losses or None
 
     remaining, samples = batch_sampler.all_microbatches(prompts), []
-    while microbatches := list(itertools.islice(remaining, _MICROBATCHES_PER_SAMPLING)):
+    while microbatches := list(itertools.islice(remaining, MICROBATCHES_PER_SAMPLING)):
         if should_stop():
             return None
         samples += with_samples(rollouts, microbatches, mode)

@@ -67,6 +67,12 @@ def peak_flops(gpu: GpuInfo | None) -> float | None:
     return 1e12 * peaks[0] if peaks else None
 
 
+def memory_bandwidth(gpu: GpuInfo | None) -> float | None:
+    """In bytes a second. None for the CPU, and for a GPU that is not listed."""
+    peaks = _peaks(gpu)
+    return 1e9 * peaks[1] if peaks else None
+
+
 def flops_per_byte(gpu: GpuInfo | None) -> float | None:
     """The matrix peak over the memory bandwidth. None for the CPU, and for a GPU that is not listed."""
     peaks = _peaks(gpu)

@@ -1,18 +1,27 @@
-"""`tt-ext plan`: the memory of a run, whether it fits, what to change, and how long it may take."""
+"""`tt-ext plan`: the memory of a run, whether it fits, what to change, how long it may take, and its cost."""
 
 import dataclasses
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tt_ext.commands.plan.advice import Advice, to_fit, to_use_spare
 from tt_ext.commands.plan.hardware import GIB, Hardware, hardware_for
+from tt_ext.commands.plan.roofline import Device
 from tt_ext.commands.plan.simulation import Footprint, simulate
 from tt_ext.commands.plan.speed import Speed, estimate_speed
+from tt_ext.commands.plan.workload import DataFacts
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
 from tt_ext.distributed.sharding import describe
-from tt_ext.utils.console import table
+from tt_ext.utils.console import print_error, table
 from tt_ext.utils.files import to_json
+
+_SECONDS_BETWEEN_REPORTS = 5
 
 
 @dataclass(frozen=True)
@@ -54,10 +63,8 @@ class Plan:
             self.verdict,
             self.hint,
             describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
-            f"A step has up to {footprint.tokens:,} tokens and {footprint.operations / 1e12:,.1f} TFLOP of matrix "
-            "multiplications, not counting attention.",
-            str(self.speed or ""),
             "Not estimated: the CUDA context, fragmentation, and savings from compile, offloading and the Triton loss.",
+            f"\n{self.speed}" if self.speed else "",
         ]
         return "\n".join(filter(None, lines))
 
@@ -74,10 +81,16 @@ class Plan:
 
 
 def make_plan(
-    config: Config, hardware: Hardware, look_for_spare: bool = True, overflowed: bool = False
+    config: Config,
+    hardware: Hardware,
+    look_for_spare: bool = True,
+    overflowed: bool = False,
+    report: Callable[[str], None] = lambda stage: None,
 ) -> Plan:
     """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
+    report("simulating a step")
     footprint = simulate(config, hardware)
+    report("trying other settings")
     budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
     if footprint.peak > budget:
         return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget))
@@ -97,11 +110,41 @@ def plan(
     ranks: int | None,
     as_json: bool,
     tokens: int | None = None,
-    tflops: int | None = None,
+    tflops: float | None = None,
+    bandwidth: float | None = None,
+    document_length: int | None = None,
+    answer_length: int | None = None,
+    price: tuple[float, str] | None = None,
+    total_price: tuple[float, str] | None = None,
 ) -> None:
+    """Each price is an amount for an hour and its currency: `price` for one GPU, `total_price` for all."""
     settings = load_config(config, overrides)
-    found = make_plan(settings, hardware_for(settings, gpu, ranks))
-    found = dataclasses.replace(
-        found, speed=estimate_speed(settings, found.hardware, found.footprint, tokens, tflops)
-    )
+    hardware = hardware_for(settings, gpu, ranks)
+    facts = DataFacts(tokens, document_length, answer_length)
+    facts.check(settings)
+    if total_price:
+        price = total_price[0] / hardware.ranks, total_price[1]
+    with _showing_progress() as report:
+        found = make_plan(settings, hardware, report=report)
+        device = Device.of(settings, hardware, tflops, bandwidth)
+        speed = estimate_speed(settings, device, found.footprint, facts, price, report)
+    found = dataclasses.replace(found, speed=speed)
     print(to_json(found.as_json(), indent=2) if as_json else found)
+
+
+@contextmanager
+def _showing_progress() -> Iterator[Callable[[str], None]]:
+    """Yields a function that takes the current stage. Whole lines are printed, since a log shows no others."""
+    stages, started, done = deque(["starting"], maxlen=1), time.monotonic(), threading.Event()
+
+    def show() -> None:
+        while not done.wait(_SECONDS_BETWEEN_REPORTS):
+            print_error(f"Planning: {stages[-1]} ({time.monotonic() - started:.0f} s)")
+
+    thread = threading.Thread(target=show, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield stages.append
+    finally:
+        done.set()
+        thread.join()

@@ -1,81 +1,282 @@
-"""A rough estimate of a run's speed and length, from its FLOPs and the GPU's peak."""
+"""The estimate of a run's hours and cost, with all that it assumes."""
 
 import dataclasses
-from dataclasses import dataclass
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from tt_ext.commands.plan.hardware import Hardware
-from tt_ext.commands.plan.simulation import Footprint
+from tt_ext.commands.plan import roofline
+from tt_ext.commands.plan.known_models import with_known_shapes
+from tt_ext.commands.plan.roofline import Device
+from tt_ext.commands.plan.schedule import RunCost, Schedule
+from tt_ext.commands.plan.simulation import Footprint, max_seq_len
+from tt_ext.commands.plan.workload import (
+    DataFacts,
+    Workload,
+    assumed_workload,
+    held_out_fraction,
+    read_workload,
+    why_not_read,
+)
 from tt_ext.config.schema import Config
 from tt_ext.distributed.world import World
-from tt_ext.errors import UserError, first_line
+from tt_ext.errors import UserError
 from tt_ext.training.preflight.purposes import PLANNING
-from tt_ext.training.setup import build_run
-from tt_ext.utils.device import peak_flops
+from tt_ext.training.setup import Run, build_run
+from tt_ext.utils.console import printable, table
 from tt_ext.utils.logging import captured_logs
 
-# An assumption, not a measurement. It also covers attention, which the planner's FLOPs leave out.
-_SHARE_OF_PEAK = 0.45
-_COUNTING_TOKENS = dataclasses.replace(PLANNING, checks=("models", "vocabulary", "loss", "data"))
+_SHAPES_ONLY = dataclasses.replace(PLANNING, load="nothing")
+_BILLION = 10**9
+_SHORT_DOCUMENTS = DataFacts(document_length=1024, answer_length=512)  # to show how much the lengths matter
+_LEFT_OUT = (
+    "Left out: downloads, tokenising, loading, compiling, writing checkpoints, the export, and what the guard does "
+    "about a bad step."
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    share: float | None  # of the run's time
+    hours: float | None
+    flops: float | None
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Tokens here are those of the packs, supervised or not, on all ranks."""
+    """All figures are for all ranks together. Times are None with no known peak, and totals with no known size."""
 
-    tokens_per_second: float | None = None
-    tokens: int | None = None  # of the whole run
+    tokens_per_second: float | None = None  # `tokens` over `hours`
+    seconds_per_step: float | None = None  # the mean, with sampling and without validation
+    hours_per_billion_tokens: float | None = None
     hours: float | None = None
+
+    tokens: int | None = None  # of the data, supervised or not, over all epochs
+    supervised_tokens: int | None = None  # that the steps train on
+    sampled_tokens: int | None = None  # in steps, validations and the scoring of checkpoints
+    steps: int | None = None
+    validations: int | None = None
+    parts: dict[str, Part] = field(default_factory=dict)
+
+    gpus: int = 1
+    price_per_gpu_hour: float | None = None
+    currency: str = ""
+    cost: float | None = None
+    cost_per_billion_tokens: float | None = None
+
     note: str = ""  # what is missing, and how to give it
+    assumptions: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        if self.tokens_per_second is None:
-            return self.note
-        if self.hours is None:
-            length = f"{1e9 / self.tokens_per_second / 3600:,.1f} hours for each billion"
-        else:
-            duration = f"{self.hours:,.1f} hours" if self.hours >= 1 else f"{60 * self.hours:.1f} minutes"
-            length = f"{duration} for the run's {self.tokens:,}"
-        return (
-            f"Estimated speed, assuming {_SHARE_OF_PEAK:.0%} of the GPU's peak: {self.tokens_per_second:,.0f} "
-            f"tokens a second, or {length} tokens. {self.note}"
-        ).strip()
+        lines = []
+        if self.tokens_per_second is not None:
+            rows = [
+                (name, _duration(part.hours) if part.hours else "", f"{part.share:.1%}")
+                for name, part in self.parts.items()
+            ]
+            columns = slice(None, None, 1 if self.hours else 2)
+            lines += [table(("part", "time", "share")[columns], [row[columns] for row in rows]) + "\n"]
+            length = f"{_duration(self.hours_per_billion_tokens or 0)} for each billion"
+            if self.hours is not None:
+                length = f"{_duration(self.hours)} for the run's {self.tokens:,}"
+            lines.append(
+                f"Estimated speed: {self.tokens_per_second:,.0f} tokens a second, or {length} tokens. "
+                f"A step takes {self.seconds_per_step:,.3g} seconds."
+            )
+        if self.steps is not None:
+            sampled = f", and samples {self.sampled_tokens:,}" if self.sampled_tokens else ""
+            lines.append(
+                f"The run has {_counted(self.steps, 'step')} and {_counted(self.validations or 0, 'validation')}. "
+                f"It trains on {self.supervised_tokens:,} supervised tokens{sampled}."
+            )
+        if self.price_per_gpu_hour and self.cost_per_billion_tokens:
+            price = self.price_per_gpu_hour
+            cost = f"{self._money(self.cost_per_billion_tokens)} for each billion tokens"
+            if self.cost is not None:
+                cost = f"{self._money(self.cost)} for the run"
+            together = (
+                f", which is {self._money(price * self.gpus)} for all {self.gpus}" if self.gpus > 1 else ""
+            )
+            lines.append(f"Estimated cost: {cost}, at {self._money(price)} an hour for one GPU{together}.")
+        lines += [self.note, "\nAssumptions:", *(f"- {line}" for line in self.assumptions)]
+        return printable("\n".join(filter(None, lines)))
+
+    def _money(self, amount: float) -> str:
+        number = f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.{1 - math.floor(math.log10(amount))}f}"
+        return f"{number} {self.currency}" if self.currency.isalpha() else self.currency + number
 
 
 def estimate_speed(
-    config: Config, hardware: Hardware, footprint: Footprint, data_tokens: int | None, tflops: int | None
+    config: Config,
+    device: Device,
+    footprint: Footprint,
+    facts: DataFacts,
+    price: tuple[float, str] | None,
+    report: Callable[[str], None],
 ) -> Speed:
-    """`data_tokens` is the size of the data set, and `tflops` one GPU's peak, if the user gives them."""
-    peak = 1e12 * tflops if tflops else peak_flops(hardware.gpu)
-    if peak is None or (config.dtype == "fp32" and not tflops):
-        return Speed(
-            note="No estimate of the speed: give this device's peak for the run's dtype with --tflops."
-        )
-    rate = footprint.tokens * _SHARE_OF_PEAK * peak * hardware.ranks / footprint.operations
-    notes = (
-        ["Sampling is not included, and can take longer than training."] if config.on_policy.fraction else []
-    )
-    tokens = config.max_steps and config.max_steps * footprint.tokens
-    if config.epochs is not None or tokens is None:
-        try:
-            each_epoch = data_tokens or _count_tokens(config, hardware)
-        except UserError as error:
-            notes.append(f"{first_line(error)}. Give the data's size with --tokens.")
-            return Speed(rate, note=" ".join(notes))
-        if config.max_steps_per_epoch:
-            each_epoch = min(each_epoch, config.max_steps_per_epoch * footprint.tokens)
-        by_epochs = each_epoch * (config.epochs or 1)
-        tokens = min(by_epochs, tokens or by_epochs)
-    return Speed(rate, tokens, tokens / rate / 3600, " ".join(notes))
-
-
-def _count_tokens(config: Config, hardware: Hardware) -> int:
-    """Tokenises the data as the run would, into the cache that the run then uses. It downloads no data."""
-    blocks = config.dataset_blocks
-    if not all(block.get("source") and Path(block["source"]).expanduser().exists() for block in blocks):
-        raise UserError("The planner reads only data that is a local file or folder")
+    """`price` is the amount for one GPU and one hour, and its currency."""
+    ranks, notes = device.hardware.ranks, []
     with captured_logs():
-        run = build_run(config, World(torch.device("cpu")), _COUNTING_TOKENS, gpu=hardware.gpu)
-    return run.data.summary["tokens"]
+        run, workload, unread = _models_and_data(config, device, facts, report)
+    report("adding up the hours")
+    schedule = Schedule(run, device, footprint, facts.answer_length)
+    # With only a limit on the steps to go by, the data is taken to last that long.
+    most_steps = config.max_steps_per_epoch or config.max_steps or 0
+    has_size, is_read = bool(workload or facts.tokens or most_steps), workload is not None
+    tokens = facts.tokens or (most_steps * footprint.tokens or _BILLION) / (1 - held_out_fraction(config))
+    workload = workload or assumed_workload(config, tokens, facts)
+    found = schedule.cost_of(workload)
+    seconds, has_peak = found.everything.total_seconds, math.isfinite(device.peak)
+
+    if not has_peak:
+        what = "the time or the cost" if price else "the time"
+        notes.append(f"No estimate of {what}: give this device's peak for the run's dtype with --tflops.")
+    if unread:
+        notes.append(f"The data is not read: {unread}.")
+    if not is_read and not facts.tokens:
+        notes.append(
+            "Give the data's size with --tokens."
+            + (f" Until then it is taken to last for {_counted(most_steps, 'step')}." if most_steps else "")
+        )
+    if not is_read and not facts.document_length:
+        notes.append(
+            "Give its lengths with --document-length and --answer-length, or a part of it with data=FILE."
+        )
+        if (
+            has_peak
+            and not facts.answer_length
+            and max_seq_len(config) > (_SHORT_DOCUMENTS.document_length or 0)
+        ):
+            short = schedule.cost_of(assumed_workload(config, tokens, _SHORT_DOCUMENTS))
+            ratio = short.everything.total_seconds / short.tokens / (seconds / found.tokens)
+            notes.append(f"Documents of 1,024 tokens, half supervised, would take {ratio:.0%} of this time.")
+
+    def if_known(value: float, is_time: bool = True, is_total: bool = True) -> float | None:
+        return value if (has_peak or not is_time) and (has_size or not is_total) else None
+
+    everything, per_billion = found.everything, seconds / 3600 * _BILLION / found.tokens
+    parts = {
+        name: Part(
+            if_known(part / seconds, is_total=False),
+            if_known(part / 3600),
+            if_known(everything.flops.get(name, 0), is_time=False),
+        )
+        for name, part in sorted(everything.seconds.items(), key=lambda item: -item[1])
+        if (part and has_peak) or everything.flops.get(name)
+    }
+    speed = Speed(
+        tokens_per_second=if_known(found.tokens / seconds, is_total=False),
+        seconds_per_step=if_known(found.training.total_seconds / found.steps, is_total=False),
+        hours_per_billion_tokens=if_known(per_billion, is_total=False),
+        hours=if_known(seconds / 3600),
+        parts=parts,
+        gpus=ranks,
+        note=" ".join(notes),
+        assumptions=[
+            *workload.notes,
+            *(_assumptions(schedule, workload, found, has_size) if has_peak else ()),
+        ],
+    )
+    if has_size:
+        speed = dataclasses.replace(
+            speed,
+            tokens=found.tokens,
+            supervised_tokens=round(found.training.counts["supervised_tokens"]),
+            sampled_tokens=round(everything.counts.get("sampled_tokens", 0)),
+            steps=found.steps,
+            validations=found.validations,
+        )
+    if price is None:
+        return speed
+    return dataclasses.replace(
+        speed,
+        price_per_gpu_hour=price[0],
+        currency=price[1],
+        cost=if_known(price[0] * ranks * seconds / 3600),
+        cost_per_billion_tokens=if_known(price[0] * ranks * per_billion, is_total=False),
+    )
+
+
+def _models_and_data(
+    config: Config, device: Device, facts: DataFacts, report: Callable[[str], None]
+) -> tuple[Run, Workload | None, str | None]:
+    """The models' shapes, and the data or else why it is not read."""
+    world, gpu = World(torch.device("cpu")), device.hardware.gpu
+    unread = None if facts.document_length else why_not_read(config)
+    if not facts.document_length and not unread:
+        try:
+            report("loading the tokenizer")
+            run = build_run(config, world, _SHAPES_ONLY, gpu=gpu)
+            return run, read_workload(run, facts.tokens, report), None
+        except UserError as error:
+            unread = " ".join(str(error).split("\n")).rstrip(".")
+    with tempfile.TemporaryDirectory() as scratch:
+        return build_run(with_known_shapes(config, Path(scratch)), world, _SHAPES_ONLY, gpu=gpu), None, unread
+
+
+def _assumptions(schedule: Schedule, workload: Workload, found: RunCost, has_size: bool) -> list[str]:
+    config, device, student = schedule.config, schedule.device, schedule.student
+    lines = [
+        f"No rate has been measured on a GPU. Matrix products reach {roofline.MATMUL_SHARE:.0%} and attention "
+        f"{roofline.ATTENTION_SHARE:.0%} of {device.peak / 1e12:,.4g} TFLOP/s, and memory traffic "
+        f"{roofline.BANDWIDTH_SHARE:.0%} of {device.bandwidth / 1e9:,.0f} GB/s. The host launches a kernel in "
+        f"{1e6 * roofline.LAUNCH_SECONDS:.0f} microseconds."
+    ]
+    if samples := found.everything.counts.get("samples"):
+        length = found.everything.counts["sampled_tokens"] / samples
+        source = "as --answer-length says"
+        if not schedule.answer_length:
+            source = "as long as the data's answer, or on_policy.max_new_tokens; --answer-length sets it"
+        lines.append(f"A sample has {length:,.0f} tokens on average: {source}.")
+        if not student.spec.can_pack:
+            how = "with transformers' cache" if student.has_own_cache else "with no KV cache"
+            lines.append(f"The student cannot pack, so it samples in whole batches, {how} and no CUDA graph.")
+        elif (limit := student.spec.max_packed_length) and limit < max_seq_len(config):
+            lines.append(
+                f"No sample goes past {limit:,} tokens, where it would lose its KV cache and be far slower."
+            )
+    if not (student.spec.can_pack and schedule.teacher.spec.can_pack):
+        lines.append(
+            "Recurrent layers count only for their matrix products, as if their fused kernels were installed."
+        )
+    if schedule.teacher_kind == "live" and schedule.teacher.is_prequantized:
+        lines.append(
+            "The teacher's checkpoint is quantized already. Its kernels are taken to be as fast as plain ones."
+        )
+    if student.uses_fp8 or schedule.teacher.uses_fp8:
+        lines.append(f"Products in fp8 are {roofline.FP8_SPEEDUP} times as fast.")
+    if schedule.ranks > 1:
+        in_node, all_ranks = device.link(1) / 1e9, device.link(schedule.ranks) / 1e9
+        between = (
+            f", and {all_ranks:.0f} between nodes" if schedule.ranks > device.hardware.ranks_per_node else ""
+        )
+        lines.append(f"Each rank receives {in_node:.0f} GB/s within a node{between}.")
+        if config.fsdp_cpu_offload:
+            lines.append(
+                "The optimizer is timed on the GPU. With fsdp_cpu_offload it runs on the CPU, more slowly."
+            )
+    if schedule.teacher_kind == "served":
+        lines.append("The teacher's server keeps up with this speed. Its own GPUs are not in the cost.")
+    if schedule.teacher_kind == "cached":
+        line = "The teacher cache is built already, and its disk keeps up."
+        if schedule.teacher is not student and has_size:
+            hours = schedule.cache_cost(workload).total_seconds / 3600
+            line += f" Building it for all the data takes another {_duration(hours)} on the same GPUs."
+        lines.append(line)
+    if config.resume_from_checkpoint:
+        lines.append("The figures are for the whole run, with the steps that a checkpoint already has.")
+    return [*lines, _LEFT_OUT]
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1:
+        return f"{hours:,.1f} hours"
+    return f"{60 * hours:.1f} minutes" if 60 * hours >= 1 else f"{3600 * hours:.1f} seconds"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -16,6 +16,12 @@ from tt_ext.utils.execution_mode import ExecutionMode
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
+def cache_argument(model: Any) -> str | None:
+    """The name under which a model's forward pass takes its cache, if it takes one."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_NAMES if name in parameters), None)
+
+
 class OwnCacheDecoder:
     """A `Decoder` on one left-padded batch, as in transformers' `generate`. The probe says whether it is exact."""
 
@@ -28,8 +34,7 @@ class OwnCacheDecoder:
         is_real = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
         self._prompts, self._mask = (torch.from_numpy(x).long().to(device) for x in (padded, is_real))
         self._cache: Any = None
-        parameters = inspect.signature(backbone.model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
+        self._cache_name = cache_argument(backbone.model) or "cache"
 
     def start(self) -> Tensor:
         return self._run(self._prompts)

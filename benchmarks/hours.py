@@ -1,0 +1,97 @@
+"""Compares the planner's time with that of a real run on one CPU core, by CPU time.
+
+python -m benchmarks.hours data=gsm8k_train.jsonl val_data=0.003 max_steps=6 on_policy.fraction=0.34
+"""
+
+import io
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+from unittest import mock
+
+import torch
+
+from tt_ext.cli import main as tt_ext
+from tt_ext.generation.rollouts import Rollouts
+from tt_ext.training import distill
+from tt_ext.training.best_checkpoint import BestCheckpoint
+from tt_ext.training.trainer import Trainer
+from tt_ext.training.weight_history import CheckpointHistory
+from tt_ext.utils.console import table
+
+CONFIG = "cpu_360M_to_135M"
+_TIMED = [
+    (Trainer, "_train_step", "steps"),
+    (Rollouts, "replace_answers", "sampling"),
+    (Trainer, "_validate", "validation"),
+    (CheckpointHistory, "score_current", "scoring checkpoints"),
+    (BestCheckpoint, "score_before_saving", "scoring checkpoints"),
+    (BestCheckpoint, "choose", "scoring checkpoints"),
+]
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(5):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def planned_seconds(overrides: list[str]) -> Counter[str]:
+    square, large = torch.randn(2048, 2048), torch.randn(2**26)
+    tflops = 2 * len(square) ** 3 / best_seconds(lambda: square @ square) / 1e12
+    bandwidth = large.nbytes / best_seconds(large.sum) / 1e9
+    print(f"Measured peaks: {tflops:.3f} TFLOP/s and {bandwidth:.1f} GB/s.")
+    peaks = [f"--tflops={tflops}", f"--bandwidth={bandwidth}"]
+    with redirect_stdout(io.StringIO()) as output:
+        tt_ext(["plan", "--config", CONFIG, "--json", *peaks, *overrides])
+    seconds: Any = Counter()
+    for name, part in json.loads(output.getvalue())["speed_estimate"]["parts"].items():
+        group = name.partition(":")[0]
+        seconds[group if group in {kind for _, _, kind in _TIMED} else "steps"] += 3600 * part["hours"]
+    return seconds
+
+
+def real_seconds(overrides: list[str]) -> Counter[str]:
+    """Each part's own time, without that of the parts that it calls."""
+    seconds: Any = Counter()
+
+    def timed(method: Callable[..., Any], part: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.process_time() - seconds.total()
+            result = method(*args, **kwargs)
+            own = time.process_time() - seconds.total() - start
+            seconds[part] += own
+            return result
+
+        return call
+
+    for owner, name, part in _TIMED:
+        mock.patch.object(owner, name, timed(getattr(owner, name), part)).start()
+    start = time.process_time()
+    distill(CONFIG, overrides)
+    print(
+        f"Not planned: {time.process_time() - start - seconds.total():.1f} s of loading, saving and exporting."
+    )
+    return seconds
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [f"output_dir={folder}/run", *sys.argv[1:]]
+        planned, real = planned_seconds(overrides), real_seconds(overrides)
+    pairs = {part: (planned[part], real[part]) for part in planned} | {"all": (planned.total(), real.total())}
+    rows = [(part, f"{a:.1f}", f"{b:.1f}", f"{a / b - 1:+.0%}") for part, (a, b) in pairs.items()]
+    print(table(("part", "planned seconds", "real seconds", "error"), rows))
+
+
+if __name__ == "__main__":
+    main()
