@@ -10,13 +10,16 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 from tt_ext.cli import main as tt_ext
+from tt_ext.commands.plan.roofline import BANDWIDTH_SHARE, MATMUL_SHARE
+from tt_ext.compat import onednn
 from tt_ext.generation.rollouts import Rollouts
 from tt_ext.training import distill
 from tt_ext.training.best_checkpoint import BestCheckpoint
@@ -46,10 +49,12 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 def planned_seconds(overrides: list[str]) -> Counter[str]:
     square, large = torch.randn(2048, 2048), torch.randn(2**26)
-    tflops = 2 * len(square) ** 3 / best_seconds(lambda: square @ square) / 1e12
+    with onednn.OneDnnLinears() if onednn.is_usable() else nullcontext():  # as a run multiplies
+        tflops = 2 * len(square) ** 3 / best_seconds(lambda: F.linear(square, square)) / 1e12
     bandwidth = large.nbytes / best_seconds(large.sum) / 1e9
-    print(f"Measured peaks: {tflops:.3f} TFLOP/s and {bandwidth:.1f} GB/s.")
-    peaks = [f"--tflops={tflops}", f"--bandwidth={bandwidth}"]
+    print(f"Measured: {tflops:.3f} TFLOP/s and {bandwidth:.1f} GB/s.")
+    # The options are peaks, of which the planner takes a share. These rates are what the device does reach.
+    peaks = [f"--tflops={tflops / MATMUL_SHARE}", f"--bandwidth={bandwidth / BANDWIDTH_SHARE}"]
     with redirect_stdout(io.StringIO()) as output:
         tt_ext(["plan", "--config", CONFIG, "--json", *peaks, *overrides])
     seconds: Any = Counter()

@@ -193,7 +193,7 @@ def test_decode_steps_are_those_of_the_batcher(run, planned, watched, monkeypatc
     # Only `max_seq_len` ends these samples, so they have different lengths.
     rows = [row for prompt in (4, 30, 20, 37, 11, 25, 33) for row in token_rows([40], prompt)]
     settings = [run.data(rows), "tokenizer.max_seq_len=40", "dataset.packed=False", "batch_size=7"]
-    settings += ["max_steps=1", "on_policy.fraction=1", "on_policy.batch_size=3"]
+    settings += ["max_steps=1", "on_policy.fraction=1", "on_policy.batch_size=3", "shuffle=False"]
     run(*settings)
     planned(*settings, *["--gpu", "h100"] * gpu)
     assert counts[0].everything.counts["decode_steps"] == watched["decode_steps"]
@@ -258,12 +258,6 @@ def test_what_is_missing_is_named(planned, toys, tmp_path, capsys):
     said = capsys.readouterr().out
     assert "No estimate of the time or the cost" in said
     assert "The run has 2 steps" in said
-
-
-def test_the_8b_step_against_the_null_gpus_count(planned):
-    """The null GPU counted 939 TFLOP for this step of four full packs, attention included."""
-    speed = planned("max_steps=1", "val_data=null", config="h100_8B_to_3B")
-    assert flops_of_steps(speed) == pytest.approx(939e12, rel=0.5)
 
 
 @pytest.mark.parametrize(

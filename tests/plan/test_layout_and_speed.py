@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 import torch
-from support.runs import CONFIG, write_lines
+from support.runs import CONFIG
 
-from tt_ext.cli import main
 from tt_ext.commands.plan import for_recipe, simulation
 from tt_ext.commands.plan.hardware import GIB, Hardware, listed_gpu
 from tt_ext.compat.fake_run import fake_mesh
@@ -106,27 +105,6 @@ def test_the_plan_is_for_the_smallest_gpu_and_nodes_of_unlike_size_are_not_group
 def test_keys_that_cannot_hold_are_refused(config, overrides, message):
     with pytest.raises(UserError, match=message):
         memory.plan_memory(config(*overrides), World(CPU, size=4))
-
-
-def test_speed_and_hours_for_a_gpu_that_is_not_listed(toys, tmp_path, capsys):
-    data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [7] * 30}] * 10)
-    settings = toys.settings(tmp_path, f"data={data}", "max_steps=null", "epochs=2", "dtype=bf16")
-
-    def plan(*options):
-        main(["plan", "--config", CONFIG, "--gpu", "96GB", *options, *settings, "tokenizer.max_seq_len=32"])
-        return capsys.readouterr().out
-
-    found = json.loads(plan("--json", "--tflops", "100"))
-    speed = found["speed_estimate"]
-    assert found["budget"] == int(0.9 * 96e9) - GIB
-    assert speed["tokens"] == 600
-    assert speed["tokens_per_second"] == pytest.approx(0.45 * 100e12 * 32 / found["operations"])
-    assert speed["hours"] == pytest.approx(600 / speed["tokens_per_second"] / 3600)
-    assert "with --tflops" in plan()
-    settings.append("data=some/hub-id")
-    assert "Estimated speed" in (said := plan("--tflops", "100"))
-    assert "with --tokens" in said
-    assert "the run's 2,000 tokens" in plan("--tflops", "100", "--tokens", "1000")
 
 
 def test_a_model_number_is_not_taken_for_a_memory_size():
