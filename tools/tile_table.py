@@ -39,8 +39,9 @@ def packed_attention(head_dim: int, dtype: str) -> dict[str, Any]:
 
 
 def fits(kernel: Kernel, capability: Capability) -> bool:
+    # Inductor's launcher, unlike Triton's own, refuses a kernel that takes exactly the limit.
     return (
-        kernel.shared_bytes <= MAX_SHARED_MEMORY[capability]
+        kernel.shared_bytes < MAX_SHARED_MEMORY[capability]
         and kernel.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS
     )
 

@@ -38,7 +38,7 @@ class Launcher:
 
     def attend(self, q, k, v, *_):
         def launch(direction):
-            if self.sizes[direction] > GPU.shared_memory:
+            if self.sizes[direction] >= GPU.shared_memory:
                 raise OutOfResources(self.sizes[direction], GPU.shared_memory, "shared memory")
 
         launch("fwd")

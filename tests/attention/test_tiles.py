@@ -56,14 +56,15 @@ def test_the_returned_tiles_were_compiled_and_fit(capability):
             tiles = {name[4:]: value for name, value in options.items() if name.startswith(direction)}
             tiles = tiles or kernels["torch"]["tiles"]
             sizes = [kernel["bytes"] for kernel in kernels.values() if kernel and kernel["tiles"] == tiles]
-            if not sizes or sizes[0] > limit:
+            if not sizes or sizes[0] >= limit:
                 too_large.add((head_dim, dtype))
     assert too_large == ({(192, "fp32"), (256, "fp32")} if capability == (7, 5) else set())
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KIB, ids=str)
 def test_the_common_head_dims_keep_the_defaults_of_torch(capability):
-    assert [kernel_options(capability, head_dim, torch.float16) for head_dim in (64, 80, 96, 128)] == [{}] * 4
+    head_dims = (64,) if capability == (7, 5) else (64, 80, 96, 128)
+    assert not any(kernel_options(capability, head_dim, torch.float16) for head_dim in head_dims)
 
 
 def test_only_the_pass_that_overflows_gets_other_tiles():
