@@ -93,7 +93,13 @@ static int attribute(int which) {
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return card.shared_memory;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return card.shared_memory + (card.major >= 8 ? 1024 : 0);
     case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
-    case cudaDevAttrMaxThreadsPerBlock: return 1024;
+    case cudaDevAttrMaxThreadsPerBlock:
+    case cudaDevAttrMaxBlockDimX:
+    case cudaDevAttrMaxBlockDimY: return 1024;
+    case cudaDevAttrMaxBlockDimZ: return 64;
+    case cudaDevAttrMaxGridDimX: return INT32_MAX;
+    case cudaDevAttrMaxGridDimY:
+    case cudaDevAttrMaxGridDimZ: return UINT16_MAX;
     case cudaDevAttrWarpSize: return 32;
     case cudaDevAttrMaxRegistersPerBlock:
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 1 << 16;

@@ -138,7 +138,7 @@ def train(
             command, cwd=folder, env=given | dict(variables or {}), stdout=stream, stderr=subprocess.STDOUT
         )
     if status:
-        raise RunFailed(f"The run ended with status {status}:\n{log.read_text()[-6000:]}")
+        raise RunFailed(f"The run ended with status {status}:\n{log.read_text()}")
     records = (json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(processes))
     lines = map(json.loads, (folder / "output/metrics.jsonl").read_text().splitlines())
     return Result(log.read_text(), [Rank(**x) for x in records], [line for line in lines if "loss" in line])
