@@ -20,7 +20,7 @@ from benchmarks import headline
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.varlen import VarlenAttention
 from tt_ext.commands.plan.hardware import listed_gpu
-from tt_ext.commands.plan.simulation import as_on_gpu
+from tt_ext.commands.plan.stand_ins import as_on_gpu
 from tt_ext.compat.fake_run import fake_mesh
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch

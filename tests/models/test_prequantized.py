@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support import oracle
@@ -11,7 +12,8 @@ from support.building import built
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, Toys, demo_chats, edit_json, edit_weights
 
-from tt_ext.commands.plan.hardware import Hardware
+from tt_ext.commands.plan import prequantized as planning
+from tt_ext.commands.plan.hardware import Hardware, listed_gpu
 from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
@@ -45,6 +47,20 @@ def to_mxfp4(name, weight):
         f"{name}_scales": (exponents + 127).to(torch.uint8),
     }
     return stored, (FP4_VALUES[codes] * 2.0 ** exponents[..., None]).flatten(2).mT.contiguous()
+
+
+def to_gptq(name, weight):
+    """The shapes of GPTQ's layout, with eight codes to an int32 and groups of 16, but not its values."""
+    if not name.endswith("_proj.weight"):
+        return {name: weight}, weight
+    outputs, inputs = weight.shape
+    stored = {
+        "qweight": torch.zeros(inputs // 8, outputs, dtype=torch.int32),
+        "qzeros": torch.zeros(inputs // 16, outputs // 8, dtype=torch.int32),
+        "scales": torch.zeros(inputs // 16, outputs, dtype=torch.float16),
+        "g_idx": torch.zeros(inputs, dtype=torch.int32),
+    }
+    return {name.removesuffix("weight") + part: tensor for part, tensor in stored.items()}, weight
 
 
 def quantized_and_plain(folder, model_type, settings, quantize):
@@ -155,15 +171,59 @@ def test_fp8_on_a_gpu_that_has_it_needs_the_kernels_package(monkeypatch):
 
 
 @loads_fp8
-def test_it_is_not_trained_quantized_again_or_planned(toys, tmp_path):
+def test_it_is_not_trained_or_quantized_again(toys, tmp_path):
     folder = without_weights(toys, tmp_path / "quantized", FP8)
     with pytest.raises(UserError, match=r"cannot be the student.*model\.quantize=nf4"):
         built(Toys(folder, toys.teacher), tmp_path)
     as_teacher = Toys(toys.student, folder)
     with pytest.raises(UserError, match=r"teacher_model\.quantize=null"):
         built(as_teacher, tmp_path, "teacher_model.quantize=int8")
-    with pytest.raises(UserError, match="planner cannot size"):
-        simulate(load_config("cpu_360M_to_135M", as_teacher.settings(tmp_path)), Hardware(None, 1))
+
+
+def planned_bytes(toys, folder, gpu, *overrides, ranks=1):
+    settings = Toys(toys.student, folder).settings(
+        folder.parent / "out", "tokenizer.max_seq_len=8", *overrides
+    )
+    hardware = Hardware(gpu and listed_gpu(gpu), ranks)
+    return simulate(load_config("cpu_360M_to_135M", settings), hardware).parts["teacher"]
+
+
+def stored_bytes(folder):
+    return sum(x.nbytes for x in safetensors.torch.load_file(folder / "model.safetensors").values())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "quantize", "gpu", "stays_quantized"),
+    [
+        ("qwen3_moe", FP8, to_fp8, "h100", True),
+        ("qwen3_moe", FP8, to_fp8, "a100", False),
+        ("qwen3", {"quant_method": "compressed-tensors"}, to_fp8, "h100", False),
+        ("gpt_oss", {"quant_method": "mxfp4"}, to_mxfp4, "h100", True),
+        ("gpt_oss", {"quant_method": "mxfp4", "dequantize": True}, to_mxfp4, "h100", False),
+        ("qwen3", {"quant_method": "gptq", "bits": 4, "group_size": 16}, to_gptq, "t4", True),
+    ],
+)
+def test_the_plan_counts_what_it_takes_once_loaded(
+    toys, tmp_path, monkeypatch, model_type, settings, quantize, gpu, stays_quantized
+):
+    monkeypatch.setattr(planning, "is_kernels_available", lambda: True)
+    quantized, plain = quantized_and_plain(tmp_path, model_type, settings, quantize)
+    expected = stored_bytes(quantized if stays_quantized else plain)
+    assert stored_bytes(quantized) < 0.9 * stored_bytes(plain)
+    assert planned_bytes(toys, quantized, gpu) == pytest.approx(expected, rel=0.01)
+
+
+def test_the_plan_takes_any_other_format_at_the_size_of_its_files(toys, tmp_path):
+    quantized, _ = quantized_and_plain(tmp_path, "qwen3", {"quant_method": "eetq"}, to_fp8)
+    size = (quantized / "model.safetensors").stat().st_size
+    assert planned_bytes(toys, quantized, "h100") == pytest.approx(size, rel=0.01)
+
+
+def test_the_plan_needs_no_weights_and_gives_each_rank_all_of_it(toys, tmp_path):
+    folder = without_weights(toys, tmp_path / "teacher", {"quant_method": "awq", "bits": 4})
+    alone = planned_bytes(toys, folder, "h100")
+    assert alone < stored_bytes(toys.teacher)
+    assert planned_bytes(toys, folder, "h100", "frozen_weights=shard", ranks=2) == alone
 
 
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])

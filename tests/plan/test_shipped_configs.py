@@ -16,8 +16,8 @@ from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
 from tt_ext.training.step import TrainingStep
 
-# A plan takes 20 to 40 seconds. These cover bf16, fp16, a quantized teacher and transformers' modules.
-PLANNED_IN_CI = ("h100_8B_to_3B", "t4_1.5B_to_0.5B", "rtx4090_8B_to_1B", "h100_qwen3_30B_A3B_to_1.7B")
+# A plan takes 10 to 20 seconds. tests/null_gpu plans shallow versions of the others.
+PLANNED_IN_CI = ("h100_8B_to_3B",)
 FOR_GPUS = [
     pytest.param(name, marks=() if name in PLANNED_IN_CI else pytest.mark.soak)
     for name in shipped_configs()
@@ -51,14 +51,18 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
     assert all(x.isfinite().all() for x in output.weights.values())
 
 
-def test_the_advice_for_a_smaller_gpu_makes_it_fit(capsys):
+def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
+    settings = toys.settings(
+        tmp_path, "tokenizer.max_seq_len=8192", "batch_size=64", "kd_loss.chunk_size=65536"
+    )
+
     def plan(*overrides):
-        main(["plan", "--config", "t4_1.5B_to_0.5B", "--gpu", "t4", "--json", "batch_size=4", *overrides])
+        main(["plan", "--config", CONFIG, "--gpu", "2GiB", "--json", *settings, *overrides])
         return json.loads(capsys.readouterr().out)
 
-    before = plan("enable_activation_checkpointing=False")
+    before = plan()
     assert not before["fits"]
-    after = plan("enable_activation_checkpointing=False", *before["advice"]["overrides"])
+    after = plan(*before["advice"]["overrides"])
     assert after["fits"]
     assert (after["peak"], after["tokens"]) == (before["advice"]["peak"], before["tokens"])
 

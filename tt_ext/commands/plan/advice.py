@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tt_ext.commands.plan.hardware import Hardware
-from tt_ext.commands.plan.simulation import Footprint, max_seq_len, simulate
+from tt_ext.commands.plan.simulation import Footprint, Progress, max_seq_len, no_progress, simulate
 from tt_ext.config.loading import with_overrides
 from tt_ext.config.schema import Config
 
@@ -19,14 +19,16 @@ class Advice:
     peak: int
 
 
-def to_fit(config: Config, hardware: Hardware, footprint: Footprint, budget: int) -> Advice | None:
+def to_fit(
+    config: Config, hardware: Hardware, footprint: Footprint, budget: int, progress: Progress = no_progress
+) -> Advice | None:
     """Tries first the overrides that do not change the trained model. None if all of them together are not enough."""
     overrides: dict[str, object] = {}
     # After a run has run out of memory, the layout that the planner chose for it may be the cause.
     if hardware.ranks > 1 and footprint.frozen_weights == "replicate" and footprint.peak <= hardware.budget:
         overrides["frozen_weights"] = "shard"
         config = with_overrides(config, _as_overrides(overrides))
-        footprint = simulate(config, hardware)
+        footprint = simulate(config, hardware, progress, budget)
     while footprint.peak > budget:
         if change := next(_savings(config, hardware.ranks, footprint, budget), None):
             overrides |= change
@@ -35,11 +37,13 @@ def to_fit(config: Config, hardware: Hardware, footprint: Footprint, budget: int
             hardware = dataclasses.replace(hardware, ranks=2 * hardware.ranks)
         else:
             return None
-        footprint = simulate(config, hardware)
+        footprint = simulate(config, hardware, progress, budget)
     return Advice(_as_overrides(overrides), hardware.ranks, footprint.peak)
 
 
-def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Advice | None:
+def to_use_spare(
+    config: Config, hardware: Hardware, footprint: Footprint, progress: Progress = no_progress
+) -> Advice | None:
     """Tries no activation checkpointing, then a larger micro-batch. Both keep the tokens per step."""
     accumulation, spare = config.gradient_accumulation_steps, hardware.budget - footprint.peak
     changes: list[dict[str, object]] = []
@@ -54,7 +58,9 @@ def to_use_spare(config: Config, hardware: Hardware, footprint: Footprint) -> Ad
         layout = {}
     for change in changes:
         # Spare memory is not worth a layout with more communication.
-        peak = simulate(with_overrides(config, _as_overrides(change | layout)), hardware).peak
+        peak = simulate(
+            with_overrides(config, _as_overrides(change | layout)), hardware, progress, hardware.budget
+        ).peak
         if peak <= hardware.budget:
             return Advice(_as_overrides(change), hardware.ranks, peak)
     return None

@@ -1,61 +1,62 @@
 """The recipe's own step, on fake tensors, at the largest batch that the config allows."""
 
 import dataclasses
+import gc
+import math
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.scores import PLAIN, ScoreOptions
-from tt_ext.attention.sdpa import causal_attention
 from tt_ext.commands.plan.hardware import Hardware
 from tt_ext.commands.plan.known_models import with_known_shapes
-from tt_ext.compat.fake_run import Meter, fake_mesh, metered_fakes
+from tt_ext.commands.plan.prequantized import shrink_if_prequantized, without_library_checks
+from tt_ext.commands.plan.stand_ins import replacing_kernels, with_stand_ins
+from tt_ext.compat.fake_run import Meter, TooManyOperators, fake_mesh, metered_fakes
 from tt_ext.config import components
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.tokenizer import DEFAULT_MAX_SEQ_LEN
-from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document, document
 from tt_ext.distributed import shards
 from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.generation.local import gather_and_find_cache_shapes
-from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention
-from tt_ext.losses import closed_form
-from tt_ext.losses.components import Objectives
-from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
+from tt_ext.generation.continuous_batching import PREFILL_TOKENS
+from tt_ext.generation.interface import SamplingParams
+from tt_ext.generation.local import MEMORY_FRACTION, gather_and_find_cache_shapes, merged_dtype
+from tt_ext.generation.sampling import TokenSampler
+from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention, bytes_per_token
 from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, TeacherOutput
-from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.teacher.alignment.planning import AlignedStandIn
-from tt_ext.teacher.alignment.views import unwrapped
-from tt_ext.teacher.cache.cached_teacher import with_head
-from tt_ext.teacher.interface import NoPrefetch
-from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.models.merged import mergeable_layers, merged_bytes
 from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.preflight.memory import open_layouts
 from tt_ext.training.preflight.purposes import PLANNING, Recorded
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.step import TrainingStep, count_tokens
 from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 from tt_ext.utils.logging import captured_logs
 
+Progress = Callable[[str], None]
+"""Gets a short phrase before each simulation."""
+
 _CPU = torch.device("cpu")
+# torch gives cuBLAS up to 32 MiB for each thread and stream: the forward pass, the backward pass, and sampling's two.
+_WORKSPACE_BYTES = 4 * 32 * 2**20
+# The allocator hands out blocks that are up to 1 MiB too large, and Inductor orders and fuses kernels in its own way.
+_MARGIN = 0.02
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """One rank's bytes. Activations and the loss peak at different times, so `parts` can sum to more than `peak`."""
+    """One rank's bytes. The parts peak at different times, so they can sum to more than `peak`."""
 
     parts: dict[str, int]
     peak: int
@@ -63,6 +64,10 @@ class Footprint:
     operations: int  # FLOPs of matrix multiplications per step, over all ranks
     frozen_weights: str  # "replicate" or "shard", as simulated
     fsdp_shard_size: int
+
+
+def no_progress(_text: str) -> None:
+    pass
 
 
 def max_seq_len(config: Config) -> int:
@@ -75,38 +80,53 @@ def max_seq_len(config: Config) -> int:
     return length
 
 
-def simulate(config: Config, hardware: Hardware) -> Footprint:
-    """With the first of `_layouts` that fits, or else the last."""
-    for layout in _layouts(config, hardware):
-        footprint = _simulate(layout, hardware)
-        if footprint.peak <= hardware.budget:
-            break
+def simulate(
+    config: Config, hardware: Hardware, progress: Progress = no_progress, limit: float = math.inf
+) -> Footprint:
+    """With the layout that a run would choose. It may stop once the peak is over `limit`, with a lower bound."""
+    layout, footprint = choose_layout(config, hardware, progress)
+    if footprint is None:
+        progress(_describe(layout, hardware))
+        footprint = _simulate(layout, hardware, limit)
     return footprint
 
 
-def _layouts(config: Config, hardware: Hardware) -> Iterator[Config]:
-    """What `frozen_weights` and `fsdp_shard_size` leave open, from the least communication to the least memory."""
-    ranks, per_node = hardware.ranks, hardware.ranks_per_node
-    if ranks == 1 or hardware.gpu is None:
-        yield config  # A run on the CPU does not ask the planner.
-        return
-    placements = [config.frozen_weights]
-    if config.frozen_weights == "auto":
-        placements = ["shard"] if config.fsdp_cpu_offload else ["replicate", "shard"]
-    shard_sizes = [per_node, ranks] if per_node < ranks and ranks % per_node == 0 else [ranks]
-    for placement in placements:
-        for shard_size in [config.fsdp_shard_size] if config.fsdp_shard_size else shard_sizes:
-            yield dataclasses.replace(config, frozen_weights=placement, fsdp_shard_size=shard_size)
+def choose_layout(
+    config: Config, hardware: Hardware, progress: Progress = no_progress, max_operators: float = math.inf
+) -> tuple[Config, Footprint | None]:
+    """The first of `open_layouts` that fits, with its footprint. Or else the last, which is not simulated."""
+    if hardware.ranks == 1 or hardware.gpu is None:
+        return config, None  # A run on the CPU does not ask the planner.
+    *faster, smallest = (
+        dataclasses.replace(config, frozen_weights=layout.frozen_weights, fsdp_shard_size=layout.shard_size)
+        for layout in open_layouts(config, hardware.ranks, hardware.ranks_per_node)
+    )
+    for layout in faster:
+        progress(_describe(layout, hardware))
+        footprint = _simulate(layout, hardware, hardware.budget, max_operators)
+        if footprint.peak <= hardware.budget:
+            return layout, footprint
+    return smallest, None
 
 
-def _simulate(config: Config, hardware: Hardware) -> Footprint:
+def _describe(config: Config, hardware: Hardware) -> str:
+    text = f"simulating a micro-batch of {config.batch_size} x {max_seq_len(config):,} tokens on {hardware}"
+    return text if hardware.ranks == 1 else f"{text}, with frozen_weights={config.frozen_weights}"
+
+
+def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: float = math.inf) -> Footprint:
+    if not gc.get_freeze_count():
+        gc.freeze()  # Each full collection would otherwise walk all that torch and transformers have imported.
     with (
         tempfile.TemporaryDirectory() as scratch,
         captured_logs(),
         warnings.catch_warnings(action="ignore"),
         fake_mesh(hardware.ranks) as mesh,
+        replacing_kernels(),
+        without_library_checks(),
     ):
-        eager = dataclasses.replace(config, compile=False, seed=0, optimizer=_optimizer(config, hardware))
+        compiles = config.compile and hardware.gpu is not None
+        config = dataclasses.replace(config, compile=compiles, seed=0, optimizer=_optimizer(config, hardware))
         tokens = config.model.get("train_tokens")
         recorded = Recorded(
             train_token_ids=list(range(len(tokens)))
@@ -114,107 +134,133 @@ def _simulate(config: Config, hardware: Hardware) -> Footprint:
             else []
         )
         world = World(_CPU, size=hardware.ranks, mesh=mesh)
-        run = build_run(with_known_shapes(eager, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
+        run = build_run(with_known_shapes(config, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
         try:
-            with (
-                metered_fakes() as meter,
-                mock.patch.object(F, "grouped_mm", _as_one_expert),
-                mock.patch.object(torch, "bincount", _count_for_each_expert),
-            ):
-                return _measure(_with_stand_ins(run, meter), meter)
+            with metered_fakes(max_operators) as meter:
+                return _measure(with_stand_ins(run), meter, limit)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
                 f"The planner cannot size these models: one of them chooses what to compute from its tensors' "
                 f"values ({error.func}), and the planner's tensors have none. Try a run with max_steps=2 instead."
             ) from error
+        except TooManyOperators as error:
+            raise UserError(
+                f"A step of these models calls over {max_operators:,} operators. `tt-ext plan` has no such limit."
+            ) from error
 
 
-def _as_one_expert(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
-    """The memory and FLOPs of `grouped_mm`, which do not depend on the routing. Its fake kernel takes no fp32."""
-    return tokens @ experts[0]
-
-
-def _count_for_each_expert(chosen: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """The shape of `bincount` in the router loss of older transformers, where no value reaches `minlength`."""
-    return (chosen if weights is None else weights).new_zeros(minlength)
-
-
-def _with_stand_ins(run: Run, meter: Meter) -> Run:
-    """Replaces what cannot run on fake CPU tensors by parts that take the same memory."""
-    fast, safe = map(as_on_gpu, run.objectives) if run.gpu else run.objectives
+def _measure(run: Run, meter: Meter, limit: float) -> Footprint:
+    config, world, sharding = run.config, run.world, run.sharding
+    length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
+    optimizer, parts = _allocate(run, meter)
+    resident = peak = sum(parts.values())
+    if run.gpu is None:  # Saving a checkpoint copies the trained weights and the optimizer's state.
+        peak += parts["optimizer"] + sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
+    # Two are enough: later micro-batches need no more memory than the second.
+    microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
+    loss, operations, extra = _MeteredLoss(run.objectives.fast, meter), 0, 0
+    if peak <= limit:
+        before = meter.operations
+        _run_step(
+            dataclasses.replace(run, objectives=run.objectives._replace(fast=loss)), microbatches, run.mode
+        )
+        operations = (meter.operations - before) // len(microbatches) * accumulation * world.size
+        optimizer.update(0.0)
+        optimizer.advance()
+    outside = max(loss.peak_outside, meter.take_peak())
+    parts |= {"activations": max(0, outside - resident), "loss": loss.own}
+    peak = max(peak, outside, loss.peak)
+    if config.on_policy.fraction and peak <= limit:
+        _sample(run, meter, length)
+        parts["sampling"] = meter.take_peak() - resident
+        peak = max(peak, resident + parts["sampling"])
+    if peak <= limit:
+        extra = max(0, _safe_path_peak(run, meter, microbatches) - peak)
+    parts["extra for the guard's safe path"] = extra
     if run.gpu:
-        for model in run.models.values():
-            model.attention = _AsOneKernel
-    is_fetched = run.config.teacher_cache or served_teacher_in(run.teacher)
-    teacher = _CacheStandIn(run) if is_fetched else run.teacher
-    if run.config.teacher_alignment and run.config.has_teacher:
-        teacher = AlignedStandIn(unwrapped(teacher), run.student.spec.vocab_size)
-    return dataclasses.replace(run, teacher=teacher, objectives=Objectives(_MeteredLoss(fast, meter), safe))
+        parts["workspaces and margin"] = _WORKSPACE_BYTES + int(_MARGIN * (peak + extra))
+    return Footprint(
+        parts,
+        peak + extra + parts.get("workspaces and margin", 0),
+        length * config.batch_size * accumulation * world.size,
+        operations,
+        "replicate" if sharding is None or sharding.replicates_frozen else "shard",
+        sharding.shard_size if sharding else 1,
+    )
 
 
-def _measure(run: Run, meter: Meter) -> Footprint:
-    config, loss, parts = run.config, run.objectives.fast, dict[str, int]()
-    assert isinstance(loss, _MeteredLoss)
+def _allocate(run: Run, meter: Meter) -> tuple[ScheduledOptimizer, dict[str, int]]:
+    """What stays in memory between steps, and its bytes by part."""
     run.student.allocate()
-    parts["student"] = meter.allocated
+    parts = {"student": meter.allocated}
     if run.teacher.model is None:
         run.teacher.load(run.load_options("teacher"))
     else:
         run.teacher.model.allocate()
+        shrink_if_prequantized(run.teacher.model, run.gpu, meter)
+        meter.take_peak()  # It is never there at full size.
     parts["teacher"] = meter.allocated - parts["student"]
-    optimizer = ScheduledOptimizer(config, run.student.trainable().values(), total_steps=2)
+    optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), total_steps=2)
     for parameter in optimizer.parameters:
         parameter.grad = torch.zeros_like(parameter)
     optimizer.update(0.0)  # Allocates the optimizer's state, which every step after the first has.
     parts["optimizer"] = meter.allocated - sum(parts.values())
     optimizer.advance()
-    # Saving a checkpoint copies the trained weights and the optimizer's state to the host's memory.
-    trained_bytes = sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
-    saved_bytes = trained_bytes + meter.allocated - parts["student"] - parts["teacher"]
-    peak_of_saving = meter.allocated + saved_bytes if run.gpu is None else 0
+    return optimizer, parts
 
-    length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
-    # Two are enough: later micro-batches need no more memory than the second.
-    microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
-    before = meter.operations
+
+def _run_step(run: Run, microbatches: list[list[Document]], mode: ExecutionMode) -> None:
     TrainingStep(run, 1, {0: microbatches}, count_tokens(microbatches), has_labels=True).accumulate_gradients(
-        run.mode
-    )
-    operations = (meter.operations - before) // len(microbatches) * accumulation * run.world.size
-    optimizer.update(0.0)
-    optimizer.advance()
-    if config.on_policy.fraction:
-        _start_sampling(run, length)
-    outside = max(loss.peak_outside, meter.take_peak())
-    parts |= {"activations": max(0, outside - sum(parts.values())), "loss": loss.own}
-    peak = max(outside, loss.peak, peak_of_saving)
-    parts["extra for the guard's safe path"] = extra = max(
-        0, _safe_path_peak(run, meter, microbatches) - peak
-    )
-    tokens = length * config.batch_size * accumulation * run.world.size
-    sharding = run.sharding
-    frozen_weights = "replicate" if sharding is None or sharding.replicates_frozen else "shard"
-    return Footprint(
-        parts, peak + extra, tokens, operations, frozen_weights, sharding.shard_size if sharding else 1
+        mode
     )
 
 
 def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
     """The peak of the guard's retry of a bad step, or 0 where the retry needs less than the step itself."""
-    guard = run.config.guard
-    # The retry checkpoints activations and uses smaller loss chunks, so only fp32 can make it need more.
-    if not guard.enabled or run.mode.precision != "fp16":
+    config, student = run.config, run.student
+    # The retry checkpoints activations, which saves more than compile and the Triton loss do, unless both do it.
+    checkpoints = config.enable_activation_checkpointing or config.enable_activation_offloading
+    if not config.guard.enabled or not (run.mode.precision == "fp16" or (run.gpu and checkpoints)):
         return 0
-    first, student = microbatches[:1], run.student
-    TrainingStep(run, 1, {0: first}, count_tokens(first), has_labels=True).accumulate_gradients(
-        safe_mode(run.mode)
-    )
+    _run_step(run, microbatches[:1], safe_mode(run.mode))
     # Later micro-batches also hold the accumulated gradients, which for adapters are not sharded yet.
     gradients = sum(
         4 * (p if student.spec.has_adapters else shards.local(p)).numel()
         for p in student.trainable().values()
     )
     return meter.take_peak() + (gradients if len(microbatches) > 1 else 0)
+
+
+def _sample(run: Run, meter: Meter, length: int) -> None:
+    """With a KV cache for a full batch of the longest sequences: the largest prefill, and a draw for each slot."""
+    student, batch_size = run.student, run.config.on_policy.batch_size
+    mode = dataclasses.replace(run.mode, compile=False, fp8_matmul=False)
+    with student.evaluating(), student.gathered():
+        shapes = gather_and_find_cache_shapes(student, mode, _CPU)
+        merged = _merged_weights(run, meter, batch_size * length * bytes_per_token(shapes))
+        if student.spec.can_pack:
+            batch = Batch.of(_documents([length] * min(batch_size, max(1, PREFILL_TOKENS // length))), _CPU)
+            prompts = [Prefill(slot, doc.tokens) for slot, doc in enumerate(batch.documents)]
+            attention: PackedAttention = PrefillAttention(KVCache(shapes, batch_size, length, _CPU), prompts)
+        else:  # It has no KV cache, and runs the whole sequences again for each new token.
+            batch = Batch.of(_documents([length] * batch_size), _CPU)
+            attention = PackedAttention(batch.lengths)
+        last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
+        hidden = student.hidden_states(last_only, attention, mode)[:1].expand(batch_size, -1)
+        sampler = TokenSampler(
+            SamplingParams(run.config.on_policy.temperature), student.spec.vocab_size, _CPU
+        )
+        sampler.draw(student.head(mode).logits(hidden), torch.zeros(batch_size, dtype=torch.float64))
+        del merged
+
+
+def _merged_weights(run: Run, meter: Meter, cache_bytes: int) -> Tensor | None:
+    """The sampler makes these copies if they fit beside the cache, in its share of the GPU's free memory."""
+    if run.gpu is None:
+        return None
+    size = merged_bytes(mergeable_layers(run.student.module), merged_dtype(run.student, run.mode))
+    share = MEMORY_FRACTION * (run.gpu.memory - meter.allocated)
+    return torch.empty(size, dtype=torch.uint8) if size + cache_bytes <= share else None
 
 
 def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
@@ -232,33 +278,6 @@ def _documents(lengths: list[int]) -> list[Document]:
     return [document(np.full(length, number), np.ones(length)) for number, length in enumerate(lengths)]
 
 
-def _start_sampling(run: Run, length: int) -> None:
-    """Prefills the longest prompt into a KV cache for a full batch. Weights are merged only if memory is left."""
-    student, batch_size = run.student, run.config.on_policy.batch_size
-    mode = dataclasses.replace(run.mode, compile=False)
-    with student.evaluating(), student.gathered():
-        if student.spec.can_pack:
-            batch = Batch.of(_documents([length]), _CPU)
-            cache = KVCache(gather_and_find_cache_shapes(student, mode, _CPU), batch_size, length, _CPU)
-            attention: PackedAttention = PrefillAttention(cache, [Prefill(0, batch.documents[0].tokens)])
-        else:  # It has no KV cache, and runs the whole sequences again for each new token.
-            batch = Batch.of(_documents([length] * batch_size), _CPU)
-            attention = PackedAttention(batch.lengths)
-        last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
-        student.hidden_states(last_only, attention, mode)
-
-
-def as_on_gpu(objective: Objective) -> Objective:
-    """Gives the loss its GPU chunk size and code path, although the fake tensors are on the CPU."""
-    if not isinstance(objective, FusedObjective):
-        return objective
-    is_blocked = objective.chunk_loss is closed_form.by_blocks
-    chunk_loss = closed_form.loss_and_gradient if is_blocked else objective.chunk_loss
-    return dataclasses.replace(
-        objective, chunk_size=objective.chunk_size or GPU_CHUNK_SIZE, chunk_loss=chunk_loss
-    )
-
-
 class _MeteredLoss:
     def __init__(self, objective: Objective, meter: Meter) -> None:
         self.objective, self.meter = objective, meter
@@ -272,49 +291,3 @@ class _MeteredLoss:
         peak = self.meter.take_peak()
         self.own, self.peak = max(self.own, peak - allocated), max(self.peak, peak)
         return output
-
-
-class _AsOneKernel(PackedAttention):
-    """Keeps for the backward pass what flex and varlen do: q, k, v and the output.
-
-    Flex applies a window, a soft cap and sinks inside its kernel, so they take no memory.
-    """
-
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        dropout: float,
-        window: int | None = None,
-        scores: ScoreOptions = PLAIN,
-    ) -> Tensor:
-        return causal_attention(q.to(v.dtype), k.to(v.dtype), v, 0.0, None)
-
-
-class _CacheStandIn(NoPrefetch):
-    """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
-
-    model: CausalLM | None = None
-    top_k_vocab_size: int | None = None
-
-    def __init__(self, run: Run) -> None:
-        self.profile, self.dtype, served = (
-            run.teacher.profile,
-            run.compute_dtype,
-            served_teacher_in(run.teacher),
-        )
-        self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
-
-    def identity(self, world: World, known: object = None) -> None:
-        return None
-
-    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        pass
-
-    def load(self, options: LoadOptions) -> None:
-        self._head = torch.empty(self.profile.vocab_size, self.hidden_size, dtype=self.dtype)
-
-    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        hidden = torch.empty(len(batch.loss_indices), self.hidden_size, dtype=self.dtype)
-        return with_head(hidden, [self._head], mode)

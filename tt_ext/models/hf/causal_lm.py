@@ -53,9 +53,9 @@ class HFCausalLM:
         self.weights: Weights = settings.weights
         label = self.weights.label
         model_config = architecture.read_config(self.weights.folder, label)
-        self._quantization = quantization_of(model_config)
-        if self._quantization:
-            check_prequantized(self._quantization, label, settings.frozen, settings.quantize)
+        self.quantization = quantization_of(model_config)
+        if self.quantization:
+            check_prequantized(self.quantization, label, settings.frozen, settings.quantize)
             if settings.adapter is not None:
                 raise settings.adapter.refusal(f"has the quantized base model {label}")
         self.model = model = architecture.build_on_meta(model_config, dtype, label)
@@ -125,12 +125,12 @@ class HFCausalLM:
         return architecture.config_identity(self.weights.folder) | self.settings.identity()
 
     def check_files(self) -> None:
-        if self.settings.weights.is_downloaded and not self._quantization:
+        if self.settings.weights.is_downloaded and not self.quantization:
             self._checkpoint.check(self._base_names, self._blocks)
 
     def load(self, options: LoadOptions) -> None:
         world = options.world
-        if self._quantization:
+        if self.quantization:
             self._load_prequantized(options)
         else:
             self._checkpoint.check(self._base_names, self._blocks)
@@ -150,11 +150,11 @@ class HFCausalLM:
         dither_master_weights(self)
 
     def prepare(self, options: LoadOptions) -> None:
-        if self._quantization:
-            raise UserError(
-                f"The planner cannot size {self.weights.label}, which is already quantized. Each rank holds all "
-                "of it, which takes about the size of its files."
-            )
+        if self.quantization:
+            # Its quantizer's modules can be neither sharded nor compiled.
+            self._wrap(options)
+            self.backbone.can_upcast = False
+            return
         if options.world.size > 1 and not self.settings.frozen:
             architecture.check_ranks_train_same_weights(self.model, self.weights.label)
         if self.settings.quantize:
@@ -282,15 +282,13 @@ class HFCausalLM:
         self.backbone.train(not self.settings.frozen)
 
     def _load_prequantized(self, options: LoadOptions) -> None:
-        """Its quantizer's modules can be neither sharded nor compiled."""
         weights = self.settings.weights
         folder = model_folder(weights.label, weights=True, revision=weights.revision)
         arguments = (type(self.model), folder, weights.label, self.dtype, options.world.device)
         self.module = self.model = load_prequantized(*arguments, attn_implementation="eager")
         architecture.drop_other_modalities(self.model)
         self._blocks = architecture.find_blocks(self.model)
-        self._wrap(options)
-        self.backbone.can_upcast = False
+        self.prepare(options)
 
     def _probe(self, world: World) -> None:
         label = self.weights.name

@@ -24,7 +24,7 @@ _PACKAGES = {
     "compressed-tensors": "compressed-tensors",
     "gptq": "gptqmodel optimum",
 }
-_FP8_METHODS = ("fp8", "mxfp8")
+FP8_METHODS = ("fp8", "mxfp8")
 _USE_THE_ORIGINAL = "name the unquantized checkpoint and set teacher_model.quantize to int8, fp8 or nf4"
 
 
@@ -38,7 +38,7 @@ def quantization_of(config: Any) -> dict[str, Any] | None:
 
 def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, quantize: str | None) -> None:
     """Refuses what cannot load on this machine. It needs only config.json, so it runs before the download."""
-    method = _method(settings)
+    method = method_of(settings)
     subject = f"{label} is already quantized ({method})"
     if not is_teacher:
         raise UserError(
@@ -52,7 +52,13 @@ def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, q
         raise UserError(
             f"{subject}, in a format that transformers cannot read. Instead, {_USE_THE_ORIGINAL}."
         )
-    if method in _FP8_METHODS and str(installed_version("transformers")).startswith("5.16."):
+    check_libraries(settings, subject)
+
+
+def check_libraries(settings: dict[str, Any], subject: str) -> None:
+    """What depends on this machine. `subject` begins each message."""
+    method = method_of(settings)
+    if method in FP8_METHODS and str(installed_version("transformers")).startswith("5.16."):
         raise UserError(
             f"{subject}, and transformers 5.16 crashes on loading that. Run `pip install 'transformers>=5.17'`, "
             f"or {_USE_THE_ORIGINAL}."
@@ -73,7 +79,7 @@ def check_prequantized(settings: dict[str, Any], label: str, is_teacher: bool, q
             f"{subject}, but no kernel for that runs here, so transformers will dequantize it. Each rank will "
             f"hold all of it at full size. To save memory, {_USE_THE_ORIGINAL}."
         )
-    elif method in _FP8_METHODS and not is_kernels_available():
+    elif method in FP8_METHODS and not is_kernels_available():
         # transformers would find this out only in the first forward pass.
         raise UserError(
             f"{subject}, and transformers' FP8 kernels need the `kernels` package. Run `pip install "
@@ -86,13 +92,13 @@ def load_prequantized(
 ) -> Any:
     """The frozen model on `device`. `options` go to `from_pretrained`."""
     settings = quantization_of(AutoConfig.from_pretrained(folder)) or {}
-    if _method(settings) == "compressed-tensors":
+    if method_of(settings) == "compressed-tensors":
         # Its library would dequantize the model anyway, in the first forward pass, and rewrap every module then.
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     model, report = model_class.from_pretrained(
         folder, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
     )
-    if problem := _mismatch(report, folder, is_fp8=_method(settings) in _FP8_METHODS):
+    if problem := _mismatch(report, folder, is_fp8=method_of(settings) in FP8_METHODS):
         raise UserError(
             f"{label} has {problem}, so its weights do not match its quantization_config. "
             f"Download it again, or {_USE_THE_ORIGINAL}."
@@ -122,7 +128,7 @@ def _unscaled_fp8_weights(folder: Path) -> list[str]:
     return [name for name in weights if name.rpartition(".")[0] not in scaled_modules]
 
 
-def _method(settings: dict[str, Any]) -> str:
+def method_of(settings: dict[str, Any]) -> str:
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # Old checkpoints name no method.
         return "bitsandbytes"
     return str(settings.get("quant_method") or "by an unnamed method")

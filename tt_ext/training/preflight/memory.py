@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
@@ -21,35 +21,48 @@ from tt_ext.models.interface import CausalLM
 from tt_ext.utils.device import GpuInfo, gpu_info
 from tt_ext.utils.logging import logger
 
-_PLANNER_SECONDS = 120  # The GPUs wait meanwhile, and a recurrent model can take far longer to simulate.
+_ADVICE_SECONDS = 180  # The run has failed by then, and its GPUs are still paid for.
 # Where the planner is not asked, weights are replicated if they take at most this share of a rank's memory.
 _SMALL_WEIGHTS = 1 / 3
 
 
 class MemoryPlan(NamedTuple):
-    """The planner's choice for `frozen_weights=auto` and `fsdp_shard_size=null`."""
+    """Values for `frozen_weights` and `fsdp_shard_size`."""
 
-    replicates_frozen: bool
+    frozen_weights: Literal["replicate", "shard"]
     shard_size: int
 
 
-def plan_memory(config: Config, world: World) -> MemoryPlan | None:
-    """The same plan on every rank, made for the smallest GPU. None on the CPU, where the planner is not asked.
+def open_layouts(config: Config, ranks: int, ranks_per_node: int) -> list[MemoryPlan]:
+    """What the config leaves open, from the least communication to the least memory."""
+    placements: list[Literal["replicate", "shard"]]
+    if config.frozen_weights == "auto":
+        placements = ["shard"] if config.fsdp_cpu_offload else ["replicate", "shard"]
+    else:
+        placements = [config.frozen_weights]
+    shard_sizes = (
+        [ranks_per_node, ranks] if ranks_per_node < ranks and ranks % ranks_per_node == 0 else [ranks]
+    )
+    if config.fsdp_shard_size:
+        shard_sizes = [config.fsdp_shard_size]
+    return [MemoryPlan(placement, size) for placement in placements for size in shard_sizes]
 
-    It only warns if the run does not fit, since the estimate ignores what compile and offloading save.
-    """
+
+def plan_memory(config: Config, world: World) -> MemoryPlan | None:
+    """The same plan on every rank, made for the smallest GPU. None on the CPU and on one rank, which need none."""
     check_sharding_keys(config, world.size)
-    if (own_gpu := gpu_info(world.device)) is None:
+    if world.size == 1 or (own_gpu := gpu_info(world.device)) is None:
         return None
     gpu, ranks_per_node = min(world.gather(own_gpu), key=lambda gpu: gpu.memory), world.ranks_per_node()
-    plan = world.on_main(lambda: _ask(config, gpu, world.size, ranks_per_node, overflowed=False))
-    if plan is None:
-        return MemoryPlan(replicates_frozen=False, shard_size=world.size)
-    if plan["fits"]:
-        logger.info(f"Memory: {plan['verdict']}")
-    else:
-        logger.warning(f"{plan['verdict']} {plan['hint']}")
-    return MemoryPlan(plan["frozen_weights"] == "replicate", plan["fsdp_shard_size"])
+    layouts = open_layouts(config, world.size, ranks_per_node)
+    if len(layouts) == 1:
+        return layouts[0]
+    logger.info(
+        "Memory: simulating a step to choose the layout. Set frozen_weights and fsdp_shard_size to skip this."
+    )
+    with world.watchdog.paused():
+        answer = world.on_main(lambda: _ask(config, gpu, world.size, ranks_per_node, overflowed=False))
+    return layouts[-1] if answer is None else MemoryPlan(**answer)
 
 
 def check_sharding_keys(config: Config, ranks: int) -> None:
@@ -74,12 +87,12 @@ def choose_sharding(
     check_sharding_keys(config, world.size)
     if world.size == 1:
         # Sharding over one rank saves nothing, and copies each layer's weights for every pass.
-        plan = MemoryPlan(replicates_frozen=True, shard_size=1)
+        plan = MemoryPlan("replicate", shard_size=1)
     elif plan is None:
-        needs_rule = config.frozen_weights == "auto"
-        plan = MemoryPlan(needs_rule and _are_small(models, world, gpu), world.size)
+        are_small = config.frozen_weights == "auto" and _are_small(models, world, gpu)
+        plan = MemoryPlan("replicate" if are_small else "shard", world.size)
     replicates = config.frozen_weights == "replicate" or (
-        config.frozen_weights == "auto" and plan.replicates_frozen and not config.fsdp_cpu_offload
+        config.frozen_weights == "auto" and plan.frozen_weights == "replicate" and not config.fsdp_cpu_offload
     )
     shard_size = min(config.fsdp_shard_size or plan.shard_size, world.size)
     if world.size > 1:
@@ -125,13 +138,14 @@ def _ask(
             capture_output=True,
             text=True,
             check=True,
-            timeout=_PLANNER_SECONDS,
+            # A limit on the choice of a layout would make that depend on how fast the host is.
+            timeout=_ADVICE_SECONDS if overflowed else None,
         )
         answer = json.loads(result.stdout.splitlines()[-1])
     except subprocess.CalledProcessError as error:
         answer = {"error": f"The planner ended with status {error.returncode}. `tt-ext plan` shows why."}
     except subprocess.TimeoutExpired:
-        answer = {"error": f"The planner took over {_PLANNER_SECONDS} s. `tt-ext plan` has no time limit."}
+        answer = {"error": f"The planner took over {_ADVICE_SECONDS} s. `tt-ext plan` has no time limit."}
     except (OSError, IndexError, json.JSONDecodeError) as error:
         answer = {"error": f"The planner gave no answer ({first_line(error)})."}
     if "error" in answer:

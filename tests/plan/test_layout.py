@@ -1,4 +1,4 @@
-"""The planner's choice of a layout, its estimate of the speed, and what a run does without its answer."""
+"""The planner's choice of a layout, and what a run does without its answer."""
 
 import dataclasses
 import json
@@ -39,7 +39,7 @@ def config(toys, tmp_path):
     ],
 )
 def test_the_layout_with_the_least_communication_that_fits(config, monkeypatch, overrides, gib, expected):
-    def with_known_peak(config, _hardware):
+    def with_known_peak(config, *_):
         peak = (20 if config.frozen_weights == "replicate" else 5) + 160 // config.fsdp_shard_size
         return simulation.Footprint({}, peak * GIB, 0, 0, config.frozen_weights, config.fsdp_shard_size)
 
@@ -48,31 +48,65 @@ def test_the_layout_with_the_least_communication_that_fits(config, monkeypatch, 
     assert (found.frozen_weights, found.fsdp_shard_size) == expected
 
 
-def test_the_planners_answer_lays_out_the_run(config, monkeypatch):
-    """The two ends of the subprocess's JSON, with a real simulation of HSDP between them."""
-
-    def planner(_command, input, **_options):
-        return subprocess.CompletedProcess([], 0, json.dumps(for_recipe.answer(json.loads(input))))
-
-    monkeypatch.setattr(subprocess, "run", planner)
-    plan = memory._ask(config(), listed_gpu("h100"), 4, 2, overflowed=False)
-    assert (plan["frozen_weights"], plan["fsdp_shard_size"]) == ("replicate", 2)
-    sharded = simulation.simulate(config("frozen_weights=shard"), Hardware(listed_gpu("h100"), 4))
-    assert plan["parts"]["teacher"] == pytest.approx(4 * sharded.parts["teacher"], rel=0.02)
-
-
-@pytest.mark.parametrize(
-    "failure", [subprocess.TimeoutExpired("", 1), subprocess.CalledProcessError(1, ""), OSError("no fork")]
-)
-def test_a_planner_that_fails_means_sharding_over_all_ranks(config, monkeypatch, failure):
-    def planner(*_args, **_options):
-        raise failure
-
-    monkeypatch.setattr(subprocess, "run", planner)
+@pytest.fixture
+def on_h100s(monkeypatch):
+    """Rank 0 of a job on nodes of two H100s."""
     monkeypatch.setattr(memory, "gpu_info", lambda _: listed_gpu("h100"))
     monkeypatch.setattr(World, "gather", lambda _, value: [value])
     monkeypatch.setattr(World, "on_main", lambda _, work: work())
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+
+
+@pytest.fixture
+def planner_in_this_process(monkeypatch):
+    """The two ends of the subprocess's JSON, with a real simulation between them."""
+
+    def planner(_command, input, timeout, **_options):
+        assert timeout is None
+        return subprocess.CompletedProcess([], 0, json.dumps(for_recipe.answer(json.loads(input))))
+
+    monkeypatch.setattr(subprocess, "run", planner)
+
+
+def test_the_planners_answer_lays_out_the_run(config, on_h100s, planner_in_this_process):
+    assert memory.plan_memory(config(), World(CPU, size=4)) == ("replicate", 2)
+    replicated, sharded = (
+        simulation.simulate(config(f"frozen_weights={placement}"), Hardware(listed_gpu("h100"), 4))
+        for placement in ("auto", "shard")
+    )
+    assert replicated.parts["teacher"] == pytest.approx(4 * sharded.parts["teacher"], rel=0.02)
+
+
+def test_a_step_with_too_many_operators_is_sharded_on_any_host(
+    config, on_h100s, planner_in_this_process, monkeypatch
+):
+    monkeypatch.setattr(for_recipe, "_MAX_OPERATORS", 300)
+    assert memory.plan_memory(config(), World(CPU, size=4)) == ("shard", 4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "expected"),
+    [
+        (1, [], None),
+        (2, ["frozen_weights=replicate"], ("replicate", 2)),
+        (2, ["fsdp_cpu_offload=True"], ("shard", 2)),
+        (4, ["frozen_weights=shard", "fsdp_shard_size=2"], ("shard", 2)),
+    ],
+)
+def test_a_run_with_nothing_to_choose_starts_no_planner(
+    config, on_h100s, monkeypatch, ranks, overrides, expected
+):
+    settings = config(*overrides)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("The planner was started."))
+    assert memory.plan_memory(settings, World(CPU, size=ranks)) == expected
+
+
+@pytest.mark.parametrize("failure", [subprocess.CalledProcessError(1, ""), OSError("no fork")])
+def test_a_planner_that_fails_means_sharding_over_all_ranks(config, on_h100s, monkeypatch, failure):
+    def planner(*_args, **_options):
+        raise failure
+
+    monkeypatch.setattr(subprocess, "run", planner)
     with fake_mesh(4) as mesh:
         world = World(CPU, size=4, mesh=mesh)
         plan = memory.plan_memory(config(), world)

@@ -1,0 +1,172 @@
+"""Parts of a run that cannot run on fake CPU tensors, replaced by parts that take the same memory."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.scores import PLAIN, ScoreOptions
+from tt_ext.attention.sdpa import causal_attention, repeat_key_heads
+from tt_ext.attention.varlen import _SUPPORTS_GQA
+from tt_ext.compat import fake_compile
+from tt_ext.compat.pytorch import allow_recompiles
+from tt_ext.data.batch import Batch
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
+from tt_ext.distributed.world import World
+from tt_ext.losses import closed_form
+from tt_ext.losses.aligned import ChunkLoss
+from tt_ext.losses.components import LogitsObjective, Objectives
+from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
+from tt_ext.losses.objective import ChunkResult, HiddenStates, LossWeights, Objective
+from tt_ext.losses.reference import Divergence
+from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.teacher.alignment.planning import AlignedStandIn
+from tt_ext.teacher.alignment.views import unwrapped
+from tt_ext.teacher.cache.cached_teacher import with_head
+from tt_ext.teacher.interface import NoPrefetch
+from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.training.setup import Run
+from tt_ext.utils.execution_mode import ExecutionMode
+
+
+@contextmanager
+def replacing_kernels() -> Iterator[None]:
+    """Around building a run and running it."""
+    # Past this limit Dynamo would run a layer eagerly, and one process may plan many models.
+    allow_recompiles(256)
+    with (
+        mock.patch.dict(os.environ, TORCH_COMPILE_BACKEND=fake_compile.BACKEND),
+        mock.patch.object(F, "grouped_mm", _as_one_expert),
+        mock.patch.object(torch, "bincount", _count_for_each_expert),
+    ):
+        yield
+
+
+def with_stand_ins(run: Run) -> Run:
+    is_fetched = run.config.teacher_cache or served_teacher_in(run.teacher)
+    teacher = _CacheStandIn(run) if is_fetched else run.teacher
+    if run.config.teacher_alignment and run.config.has_teacher:
+        teacher = AlignedStandIn(unwrapped(teacher), run.student.spec.vocab_size)
+    elif (size := teacher.profile.vocab_size) != run.student.spec.vocab_size:
+        # A run takes the shared vocabulary from the tokenizers, which the planner does not have.
+        shared = min(size, run.student.spec.vocab_size)
+        run = dataclasses.replace(run, objectives=Objectives(*(_over(shared, x) for x in run.objectives)))
+    if run.gpu is None:
+        return dataclasses.replace(run, teacher=teacher)
+    # Tracing a recurrent layer's loop over the tokens would take hours. Eager code needs at least as much memory.
+    compiles = run.mode.compile and all(model.spec.can_pack for model in run.models.values())
+    backend = run.config.attention.backend
+    may_repeat = (backend in ("auto", "varlen") and not _SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
+    for model in run.models.values():
+        model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
+    if compiles:
+        run.student.blocks()[0].register_forward_pre_hook(_as_a_later_block)
+    return dataclasses.replace(
+        run,
+        teacher=teacher,
+        mode=dataclasses.replace(run.mode, compile=compiles),
+        objectives=Objectives(*(as_on_gpu(objective, _as_triton_loss) for objective in run.objectives)),
+    )
+
+
+def _over(shared_vocab_size: int, objective: Objective) -> Objective:
+    if isinstance(objective, FusedObjective):
+        divergence = dataclasses.replace(objective.divergence, shared_vocab_size=shared_vocab_size)
+        return dataclasses.replace(objective, divergence=divergence)
+    assert isinstance(objective, LogitsObjective)
+    return dataclasses.replace(objective, shared_vocab_size=shared_vocab_size)
+
+
+def _as_a_later_block(_block: nn.Module, args: tuple[Any, ...]) -> None:
+    """An input with no gradient would need a graph of its own, which takes seconds to trace and saves little memory."""
+    if args and torch.is_grad_enabled():
+        args[0].requires_grad_()
+
+
+def _as_one_expert(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """The memory and FLOPs of `grouped_mm`, which do not depend on the routing. Its fake kernel takes no fp32."""
+    return tokens @ experts[0]
+
+
+def _count_for_each_expert(chosen: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """The shape of `bincount` in the router loss of older transformers, where no value reaches `minlength`."""
+    return (chosen if weights is None else weights).new_zeros(minlength)
+
+
+def as_on_gpu(objective: Objective, fastest: ChunkLoss = closed_form.loss_and_gradient) -> Objective:
+    """Gives the loss its GPU chunk size, and `fastest` in place of the CPU's own chunk loss."""
+    if not isinstance(objective, FusedObjective):
+        return objective
+    chunk_loss = fastest if objective.chunk_loss is closed_form.by_blocks else objective.chunk_loss
+    return dataclasses.replace(
+        objective, chunk_size=objective.chunk_size or GPU_CHUNK_SIZE, chunk_loss=chunk_loss
+    )
+
+
+def _as_triton_loss(
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> ChunkResult:
+    """The kernel allocates two numbers for each token, and writes the gradient over the student's logits."""
+    class_losses, kd_losses = student.new_empty(2, len(targets), dtype=torch.float32)
+    return class_losses, kd_losses, None if weights is None else student
+
+
+class _AsOneKernel(PackedAttention):
+    """Keeps for the backward pass what flex and varlen do: q, k, v and the output.
+
+    Flex applies a window, a soft cap and sinks inside its kernel, so they take no memory.
+    """
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
+        return causal_attention(q.to(v.dtype), k.to(v.dtype), v, 0.0, None)
+
+
+class _RepeatingKeyHeads(_AsOneKernel):
+    """For a kernel that needs a key head for each query head."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().attend(q, *repeat_key_heads(q, k, v), *args, **kwargs)
+
+
+class _CacheStandIn(NoPrefetch):
+    """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
+
+    model: CausalLM | None = None
+    top_k_vocab_size: int | None = None
+
+    def __init__(self, run: Run) -> None:
+        self.profile, self.dtype, served = (
+            run.teacher.profile,
+            run.compute_dtype,
+            served_teacher_in(run.teacher),
+        )
+        self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
+
+    def identity(self, world: World, known: object = None) -> None:
+        return None
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        pass
+
+    def load(self, options: LoadOptions) -> None:
+        self._head = torch.empty(self.profile.vocab_size, self.hidden_size, dtype=self.dtype)
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        hidden = torch.empty(len(batch.loss_indices), self.hidden_size, dtype=self.dtype)
+        return with_head(hidden, [self._head], mode)
