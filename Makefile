@@ -5,12 +5,19 @@ BIN := $(VENV)/bin
 # A GPU image's own Python, unless `make install` has been run.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 GPU_RESULTS ?= outputs/gpu-results.jsonl
+# The limit for each part of `make gpu-test`. With the wheels' install, a part ends within ten minutes.
+GPU_SECONDS ?= 530
+GPU_WORKERS ?= auto
 # `make gpu-wheels` fills this folder for the GPU image's version of Python. `make gpu-test` uses it if it exists.
 WHEELS ?= wheels
 GPU_PYTHON_VERSION ?= 3.12
+CARRY_MIB ?= 64
 CARRIED := $(abspath outputs/carried)
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test test-lowest gpu-wheels gpu-test test-llama-cpp soak sweep-models bench tile-table check-tile-table
+# Containers often set it. Each process that a test starts would then compile tt_ext again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -43,7 +50,7 @@ pytest: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu and not soak'
 
 gpu-rehearsal: install
-	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/gpu --results outputs/gpu-rehearsal.jsonl
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q tests/gpu -p support.results --results=outputs/gpu-rehearsal.jsonl
 
 test: lint pytest gpu-rehearsal
 
@@ -57,18 +64,39 @@ test-torch2.11: NUMPY_PIN = 'numpy<2.4'
 test-lowest:
 	$(MAKE) pytest gpu-rehearsal VENV=.venv-lowest PINS='--constraint tests/lowest-versions.txt'
 
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest $(WHEELS) --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION)
+
+# torchao's pure wheel leaves out 6 MB of extensions, which load only in an older torch.
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --no-deps --requirement tests/gpu/wheels.txt \
-		--only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
-		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64
+	rm -f $(WHEELS)/*.whl
+	$(DOWNLOAD) --platform any torchao==0.15.0
+	$(DOWNLOAD) --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
+		--requirement tests/gpu/wheels.txt
+	@bytes=$$( (git ls-files -z; printf '%s\0' $(WHEELS)/*.whl) | xargs -0 cat | wc -c); \
+	echo "The tracked files and the wheels take $$((bytes / 1024)) KiB of the $$(($(CARRY_MIB) * 1024)) that CARRY_MIB allows."; \
+	test $$bytes -le $$(($(CARRY_MIB) * 1048576))
 
 $(CARRIED): $(wildcard $(WHEELS)/*.whl)
 	rm -rf $@
 	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $^
 
-gpu-test: $(if $(wildcard $(WHEELS)/*.whl),$(CARRIED))
+# A part that fails stops the later ones, unless make is given -k.
+gpu-test:
+	$(MAKE) -j 1 gpu-test-correctness gpu-test-speed gpu-test-choices
+
+gpu-ready: $(if $(wildcard $(WHEELS)/*.whl),$(CARRIED))
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, run make gpu-rehearsal.")'
-	PYTHONPATH="$$PWD:$(if $^,$^:)$$PYTHONPATH" $(GPU_PYTHON) -m pytest -v tests/gpu --results $(GPU_RESULTS)
+
+GPU_PYTEST = PYTHONPATH="$(CURDIR):$(CURDIR)/tests$(if $(wildcard $(WHEELS)/*.whl),:$(CARRIED))$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(GPU_PYTHON) -u -m support.limited --seconds=$(GPU_SECONDS) --results=$(GPU_RESULTS) --verbose --tb=short
+
+# The workers share the cores, so none may start a pool of compilers or of threads.
+gpu-test-correctness: gpu-ready
+	TORCHINDUCTOR_COMPILE_THREADS=1 OMP_NUM_THREADS=1 $(GPU_PYTEST) \
+		--numprocesses=$(GPU_WORKERS) --dist=load --maxschedchunk=1 --ignore=tests/gpu/timings tests/gpu
+
+gpu-test-speed gpu-test-choices: gpu-test-%: gpu-ready
+	$(GPU_PYTEST) tests/gpu/timings/test_$*.py
 
 soak: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m soak

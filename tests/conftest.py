@@ -51,10 +51,6 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--results", help="where tests/gpu appends a line of JSON for each test")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["TT_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,9 +1,9 @@
 """On a GPU these tests are real. Under TRITON_INTERPRET=1 with none, they are a rehearsal at tiny sizes."""
 
-import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -11,33 +11,55 @@ from tt_ext.utils.device import versions
 
 HERE = Path(__file__).parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-# A run may be cut off, so the most valuable come first: the timings, which settle the defaults and need a GPU whose
-# memory is still free, and then whole runs. Attention is last, since it compiles longest and every run probes it.
-ORDER = ("full_size", "generation", "runs", "loss_kernel", "fp8_kernel", "aligned_loss", "attention")
+# A part may run out of time, so whole runs come first. Attention is last, since every run probes it.
+ORDER = ("training", "runs", "generation", "loss_kernel", "fp8_kernel", "aligned_loss", "attention", "speed")
+WORKER_BYTES = 6 * 2**30  # of the host's memory and of the GPU's, with the processes that a test starts
+
+
+def computes(device):
+    """The null GPU has a real card's name, and only its arithmetic gives it away."""
+    x = torch.randint(100, (64,), generator=torch.Generator().manual_seed(0))
+    return (x.to(device) ** 2).cumsum(0).tolist() == (x**2).cumsum(0).tolist()
+
+
+def machine():
+    if DEVICE.type == "cpu":
+        return versions(DEVICE) | {"ran_on": "the CPU, as a rehearsal"}
+    if not computes(DEVICE):
+        return versions(DEVICE) | {"ran_on": "no GPU, but a device that computes nothing", "gpu": None}
+    return versions(DEVICE) | {"ran_on": torch.cuda.get_device_name(DEVICE)}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Most of the time goes to compiling, on the host. Some cores stay free for what the tests launch."""
+    if DEVICE.type == "cpu":
+        return None
+    memory = min(psutil.virtual_memory().total, torch.cuda.get_device_properties(DEVICE).total_memory)
+    return max(1, min(3 * len(os.sched_getaffinity(0)) // 4, memory // WORKER_BYTES))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    facts = machine()
     for item in items:
         if HERE in item.path.parents:
             item.add_marker(pytest.mark.gpu)
+            item.user_properties += facts.items()
             if DEVICE.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
                 item.add_marker(pytest.mark.skip(reason="needs a GPU, or `make gpu-rehearsal`"))
-    places = {HERE / f"test_{name}.py": place for place, name in enumerate(ORDER)}
-    items.sort(key=lambda item: places.get(item.path, len(places)))
+    places = {f"test_{name}.py": place for place, name in enumerate(ORDER)}
+    last = len(places)
+    items.sort(key=lambda item: places.get(item.path.name, last) if HERE in item.path.parents else last)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    """A line as each test ends, so that a machine that is taken back leaves what it has found."""
-    report = yield
-    if (name := item.config.getoption("results")) and (report.when == "call" or not report.passed):
-        line = {"test": item.nodeid, "outcome": report.outcome, "seconds": round(report.duration, 1)}
-        line |= dict(item.user_properties) | {"error": report.longreprtext[-3000:], **versions(DEVICE)}
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        with Path(name).open("a") as file:
-            file.write(json.dumps(line) + "\n")
-    return report
+def pytest_runtest_logreport(report):
+    """An illegal access makes every later CUDA call of its process fail, so the next test gets a new process."""
+    if report.failed and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(70)
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +74,8 @@ def half(device):
 
 
 @pytest.fixture(autouse=True)
-def _no_inductor_in_a_rehearsal(device, monkeypatch):
+def _compiles_as_if_alone(device, monkeypatch):
+    """Graphs of earlier tests would make shapes dynamic, and count towards the limit on recompiles."""
+    torch.compiler.reset()
     if device.type == "cpu":
         monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")

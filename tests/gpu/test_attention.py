@@ -57,16 +57,6 @@ def test_oversized_tiles_lead_to_a_back_end_that_works(device, half, record_prop
     assert_matches_dense(choice.candidate.backend(spec.dtype), LENGTHS, spec, device, tolerance=0.03)
 
 
-@needs_gpu
-@pytest.mark.parametrize("backward", [True, False], ids=["student", "teacher"])
-def test_the_back_ends_are_timed_as_a_compiled_model_runs_them(device, half, record_property, backward):
-    spec = AttentionSpec(32, 8, 128, DTYPES[half], backward)
-    choice = choose(spec, device, AttentionConfig(), compiled=True)
-    record_property("choice", str(choice))
-    timed = ["flex", "varlen", "sdpa"] if half == "bf16" else ["flex", "sdpa"]
-    assert all(f"{kind} " in choice.reason.rpartition("(")[2] for kind in timed), choice.reason
-
-
 @pytest.mark.parametrize("kind", ["varlen", "flex", "sdpa"])
 def test_a_compiled_layer_never_recompiles_or_syncs(device, half, toys, tmp_path, kind):
     if kind != "sdpa" and device.type == "cpu":

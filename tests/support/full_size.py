@@ -36,6 +36,13 @@ from tt_ext.utils.files import write_json
 
 # The first step compiles. The second has other lengths, so it would show any second compile.
 WARM_UP, TIMED = (2, 3) if torch.cuda.is_available() else (1, 1)
+TINY = {
+    "vocab_size": 500,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+}
 _NO_CHECKPOINT = dataclasses.replace(PLANNING, checks=("models", "loss", "attention"), load="nothing")
 
 

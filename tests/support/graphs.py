@@ -4,6 +4,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tt_ext.generation.cuda_graphs import GraphedSteps
+from tt_ext.generation.local import LocalGenerator, local_generator
+from tt_ext.utils.execution_mode import ExecutionMode
+
 aten = torch.ops.aten
 
 
@@ -71,3 +75,11 @@ class RecordedGraphs:
 
     def release(self):
         pass
+
+
+def graphed(model, world, batch_size):
+    if world.device.type == "cuda":
+        return local_generator(model, world, ExecutionMode(), batch_size)
+    return LocalGenerator(
+        model, world, ExecutionMode(), batch_size, True, GraphedSteps(RecordedGraphs(), "toy")
+    )
