@@ -7,14 +7,9 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PA
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     os.environ["OMP_NUM_THREADS"] = "1"
 
-import numpy as np
+# The fixtures import torch and tt_ext themselves. xdist's controller needs neither, and its workers wait for it.
 import pytest
-import torch
 from support.processes import stop_ignoring_signals
-from support.runs import Runner, Toys
-
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.report import charts
 
 # Slowest first. xdist hands out whole files in this order, so its workers finish at about the same time.
 SLOW_FILES = (
@@ -46,9 +41,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: order.get(item.path, len(order)))
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     # The imported libraries hold so many objects that each full collection would take about half a second.
-    gc.freeze()
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,6 +60,9 @@ def _private_caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _same_draws():
     """What a test draws must not depend on the process, or on the tests that it ran before."""
+    import numpy as np
+    import torch
+
     torch.manual_seed(0)
     np.random.seed(0)
 
@@ -67,11 +71,15 @@ def _same_draws():
 def _no_charts(request, monkeypatch):
     """Drawing takes longer than a toy run. The report's own tests, and child processes, still draw."""
     if request.path.parent.name != "report":
-        monkeypatch.setattr(charts, "CHARTS", ())
+        monkeypatch.setattr("tt_ext.report.charts.CHARTS", ())
 
 
 @pytest.fixture(scope="session")
 def toys(tmp_path_factory):
+    from support.runs import Toys
+
+    from tt_ext.commands.drill.toys import write_toy
+
     folder = tmp_path_factory.mktemp("toys")
     return Toys(
         write_toy(folder / "student", seed=0, tie_word_embeddings=True),
@@ -81,4 +89,6 @@ def toys(tmp_path_factory):
 
 @pytest.fixture
 def run(toys, tmp_path):
+    from support.runs import Runner
+
     return Runner(toys, tmp_path)

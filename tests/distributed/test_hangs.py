@@ -2,16 +2,15 @@
 
 import json
 import signal
-import sys
 
 import pytest
-from support.processes import execute
+from support.processes import PYTHON, execute
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hangs")
-    execute([sys.executable, "-m", "support.hanging", folder])
+    execute([*PYTHON, "-m", "support.hanging", folder])
     statuses = json.loads((folder / "statuses.json").read_text())
     return lambda name: (statuses[name], (folder / name).read_text())
 

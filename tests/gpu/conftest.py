@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from tt_ext.losses import closed_form
 from tt_ext.utils.device import versions
 
 HERE = Path(__file__).parent
@@ -79,3 +80,16 @@ def _compiles_as_if_alone(device, monkeypatch):
     torch.compiler.reset()
     if device.type == "cpu":
         monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
+
+
+@pytest.fixture
+def with_the_kernel():
+    """For a run whose rehearsal must go through the Triton kernel too."""
+
+
+@pytest.fixture(autouse=True)
+def _no_interpreter_in_other_runs(request, device, monkeypatch):
+    """Triton's interpreter takes a row at a time, and would take most of a rehearsal's time."""
+    if device.type == "cpu" and "with_the_kernel" not in request.fixturenames:
+        choice = "tt_ext.training.preflight.checks.fastest_chunk_loss"
+        monkeypatch.setattr(choice, lambda *_, **__: closed_form.by_blocks)

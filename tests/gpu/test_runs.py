@@ -23,6 +23,7 @@ def settings(run, device, monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "tolerance"), [("dtype=fp32", 2e-3), ("dtype=fp16", 0.02), ("dtype=null compile=True", 0.1)]
 )
+@pytest.mark.usefixtures("with_the_kernel")
 def test_a_step_matches_float64(run, toys, settings, capsys, setting, tolerance):
     extra = ("enable_activation_checkpointing=True", *setting.split())
     output = run(*settings, *PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", *extra)
@@ -53,6 +54,7 @@ def test_the_cache_and_on_policy_steps(run, settings):
 @pytest.mark.parametrize(
     ("fault", "cause"), [("fast_attention", "fast_attention"), ("backward_nan", "student_backward")]
 )
+@pytest.mark.usefixtures("with_the_kernel")
 def test_the_guard_and_replay(run, settings, fault, cause):
     output = run(*settings, inject(fault, step=2))
     assert output.column("incident") == [None, cause]

@@ -14,6 +14,7 @@ from tt_ext.commands.drill.toys import write_toy
 ROWS = demo_chats(5)  # One pack, of several of flex attention's blocks.
 # Heads of a real size, since the GPU's attention kernels take no others.
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 BACKENDS = {"flex": "flex with", "varlen": "varlen flash attention", "sdpa": "causal SDPA"}
 ON_TRANSFORMERS = "runs on transformers' modules. Packed, it matches"
 # On the CPU, with no Inductor, the other cases would repeat tests/models.
@@ -82,7 +83,7 @@ def test_bf16_with_lora_and_compile(step, half, tmp_path, capsys, family, backen
         pytest.skip("bf16 needs capability 8.0")
     fields = SIZES | {"initializer_range": 0.05}
     if family == "gemma3_text":
-        fields |= {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+        fields |= TWO_LAYERS | {"sliding_window": 40}
     base, teacher = (write_toy(tmp_path / str(seed), family, seed, **fields) for seed in (0, 1))
     adapter = peft_oracle.write_adapter(tmp_path / "adapter", base, r=16, lora_alpha=16)
     output = step(adapter, teacher, "dtype=bf16", "model.train_tokens=null", f"attention.backend={backend}")
@@ -90,15 +91,15 @@ def test_bf16_with_lora_and_compile(step, half, tmp_path, capsys, family, backen
     assert f"Attention for the student: {BACKENDS[backend]}" in said
     assert (ON_TRANSFORMERS in said) == (family != "llama")
     before, after = (peft_oracle.load(base, folder) for folder in (adapter, output.folder / "adapter"))
-    assert_took_step(output, before, after, teacher, 0.1)
+    assert_took_step(output, before, after, teacher, 0.06)  # bf16 on the CPU is within 0.02.
 
 
 @pytest.mark.parametrize(
     ("family", "fields", "is_packed"),
     [
-        ("gemma2", {"num_hidden_layers": 2}, True),  # a sliding window and soft caps
+        ("gemma2", TWO_LAYERS, True),  # a sliding window and soft caps
         on_gpu("qwen3_moe", {"num_hidden_layers": 2, "router_aux_loss_coef": 0.0}, True),
-        on_gpu("gpt_oss", {"num_hidden_layers": 2, "router_aux_loss_coef": 0.0}, True),  # attention sinks
+        on_gpu("gpt_oss", TWO_LAYERS | {"router_aux_loss_coef": 0.0}, True),  # attention sinks
         on_gpu("lfm2", {}, False),  # convolutions
     ],
     ids=["gemma2", "qwen3_moe", "gpt_oss", "lfm2"],

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support.processes import TT_EXT, execute
+from support.processes import PATIENCE, PYTHON, TT_EXT, execute, started
 from support.runs import (
     ALL_WEIGHTS,
     Output,
@@ -37,7 +38,12 @@ def checkpoint(output, step):
     return torch.load(output.folder / "whole.pt")
 
 
-def test_the_drill_on_one_rank(tmp_path, capsys):
+def test_the_drill_on_one_rank(tmp_path, capsys, monkeypatch):
+    def forked(command, stdout, stderr):
+        with started([*PYTHON, *command[1:]]) as process:
+            stdout.write(process.communicate(PATIENCE)[0].encode())
+
+    monkeypatch.setattr("tt_ext.commands.drill.command.subprocess", SimpleNamespace(run=forked))
     drill(None, [], 1, tmp_path)
     assert capsys.readouterr().out.count("| pass ") == len(SCENARIOS) == 17
 

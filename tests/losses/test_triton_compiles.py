@@ -15,8 +15,13 @@ from tt_ext.losses.reference import Divergence
 from tt_ext.losses.triton_kernel import DIVERGENCES, WARPS, distill_loss_kernel
 
 
-@pytest.mark.parametrize("name", DIVERGENCES)
-@pytest.mark.parametrize("capability", MAX_SHARED_MEMORY, ids=str)
+def case(capability, name):
+    """CI compiles every divergence for an H100, and the one with the most terms for every GPU."""
+    marks = () if capability == (9, 0) or name == "jsd" else pytest.mark.soak
+    return pytest.param(capability, name, marks=marks, id=f"{capability}-{name}")
+
+
+@pytest.mark.parametrize(("capability", "name"), [case(c, n) for c in MAX_SHARED_MEMORY for n in DIVERGENCES])
 def test_it_fits_shared_memory_and_spills_no_register(capability, name, tmp_path, monkeypatch):
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
     driver = SimpleNamespace(

@@ -1,10 +1,9 @@
-import sys
 from pathlib import Path
 
-from support.processes import execute
+from support.processes import PYTHON, execute
 
 
 def test_a_slice_of_the_soak_with_every_kind_of_event(tmp_path):
     options = ["--events=17", "--events-per-run=9", f"--output-dir={tmp_path}"]
-    said = execute([sys.executable, Path(__file__).with_name("soak.py"), *options])
+    said = execute([*PYTHON, Path(__file__).with_name("soak.py"), *options])
     assert said.count("equal to its oracle") == 2

@@ -1,32 +1,45 @@
-"""Starts a Python command by forking a server that has already imported torch and torchtune.
+"""Starts a Python command by forking a server that has already imported torch, torchtune and transformers.
 
 Those imports take most of a toy run's time. The server never imports tt_ext, so each command still starts it
-from scratch, in a process with its own arguments, environment, signals and exit status.
+from scratch, in a process with its own arguments, environment, signals and exit status. A launcher that
+is started in this way forks its ranks too.
 """
 
+import atexit
 import gc
-import importlib.util
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch.distributed.run", "torchtune._cli.tune", "transformers.models.auto.tokenization_auto"]
+    [
+        "torch.distributed.run",
+        "torchtune._cli.tune",
+        "transformers.modeling_utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+        "matplotlib.figure",
+        "pydantic.type_adapter",
+    ]
 )
 
 
 class ForkedProcess:
     """The part of `subprocess.Popen` that the tests use, with stderr joined to stdout."""
 
-    def __init__(self, command, cwd, environment):
-        self.args = command
-        self.stdout = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115  Closed on exit.
-        arguments = (command[1:], cwd or os.curdir, environment, self.stdout.name)
-        self._process = _CONTEXT.Process(target=_run_python, args=arguments)
+    def __init__(self, command, cwd, environment, is_rank=False):
+        self.args, context, output = command, multiprocessing.get_context("fork"), None
+        if not is_rank:  # A rank is its launcher's child, and writes where the launcher does.
+            self.stdout = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115  Closed on exit.
+            context, output = _CONTEXT, self.stdout.name
+        arguments = (list(command[1:]), cwd or os.curdir, environment, output)
+        self._process = context.Process(target=_run_python, args=arguments)
         self._process.start()
         self.pid = self._process.pid
 
@@ -63,29 +76,39 @@ class ForkedProcess:
         self._process.kill()
 
 
+def _fork_rank(_handler, command, environment):
+    """In place of the launcher's `Popen`. The launcher still watches, signals and restarts its ranks itself."""
+    return ForkedProcess(command, None, environment, is_rank=True)
+
+
 def _run_python(arguments, cwd, environment, output):
-    """Does what `python -m MODULE ARGUMENTS` does."""
+    """Does what `python [-u] -m MODULE ARGUMENTS` or `python [-u] SCRIPT ARGUMENTS` does."""
     gc.freeze()  # A collection would otherwise touch, and so copy, all of the server's memory.
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # The server has changed the default to itself.
-    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(descriptor, stream.fileno())
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):  # The launcher's own handlers.
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    if output:
+        descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(descriptor, stream.fileno())
+    if arguments[0] == "-u":
+        arguments = arguments[1:]
+        sys.stdout.reconfigure(write_through=True, line_buffering=True)
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
-    _, module, *rest = arguments
-    sys.argv = [module, *(_with_forked_ranks(rest) if module == "torch.distributed.run" else rest)]
-    if module in sys.modules:
-        sys.modules[module].main()
-    else:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
-
-
-def _with_forked_ranks(arguments):
-    """torchrun forks its ranks only if they run a script, so a module is replaced by its file."""
-    if "-m" in arguments:
-        at = arguments.index("-m")
-        arguments[at : at + 2] = [importlib.util.find_spec(arguments[at + 1]).origin]
-    return ["--start-method=fork", "--run-path", *arguments]
+    sys.argv = arguments[1:] if arguments[0] == "-m" else arguments
+    atexit._clear()
+    try:
+        with mock.patch("torch.distributed.elastic.multiprocessing.api.SubprocessHandler._popen", _fork_rank):
+            if arguments[0] != "-m":
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            elif sys.argv[0] in sys.modules:
+                sys.modules[sys.argv[0]].main()
+            else:
+                runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing would leave them out.

@@ -13,8 +13,9 @@ from pathlib import Path
 from support.forked import ForkedProcess
 
 REPOSITORY = Path(__file__).parents[2]
-# `tune run` in a new interpreter, as a user starts it. The three commands below it are forked, which is faster.
+# `tune run` in a new interpreter, as a user starts it. The four commands below it are forked, which is faster.
 FRESH_TUNE = [sys.executable, "-c", "from torchtune._cli.tune import main; main()", "run"]
+PYTHON = [sys.executable, "-u"]  # for a script, or -m and a module
 TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
 TT_EXT = [sys.executable, "-m", "tt_ext.cli"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -31,7 +32,7 @@ def stop_ignoring_signals():
 def _can_fork(command):
     # CUDA does not survive a fork.
     on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return on_cpu and any(command[: len(start)] == start for start in (TUNE, TT_EXT, TORCHRUN))
+    return on_cpu and any(command[: len(start)] == start for start in (PYTHON, TUNE, TT_EXT, TORCHRUN))
 
 
 @contextmanager

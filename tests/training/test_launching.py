@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import processes
-from support.processes import FRESH_TUNE, REPOSITORY, TUNE, execute, output_of, started, wait_for
+from support.processes import FRESH_TUNE, PYTHON, REPOSITORY, TUNE, execute, output_of, started, wait_for
 from support.runs import CONFIG, PLAIN_SGD, Output, assert_same_weights
 
 RECIPE = ["tt_ext/kd_distributed", "--config", CONFIG]
@@ -25,10 +25,12 @@ LONG_RUN = (
 
 def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(run, toys):
     broken = Output(run.root / "broken")
-    command = [*FRESH_TUNE, *RECIPE, *toys.settings(broken.folder, *LONG_RUN, "keep_last_n_checkpoints=null")]
-    for step, number in ((3, signal.SIGKILL), (15, signal.SIGUSR1), (27, signal.SIGINT)):
+    command = [*RECIPE, *toys.settings(broken.folder, *LONG_RUN, "keep_last_n_checkpoints=null")]
+    # One start is in a new interpreter, which has another hash seed and shuts down in full.
+    stops = ((TUNE, 3, signal.SIGKILL), (TUNE, 15, signal.SIGUSR1), (FRESH_TUNE, 27, signal.SIGINT))
+    for tune, step, number in stops:
         # A checkpoint at each step takes most of the time, so the kill mostly lands inside one.
-        with started([*command, "save_every_n_steps=1"]) as process:
+        with started([*tune, *command, "save_every_n_steps=1"]) as process:
             wait_for(broken.folder / f"checkpoints/step_{step}", process)
             time.sleep(random.uniform(0, 0.05))
             process.send_signal(number)
@@ -86,7 +88,7 @@ def test_the_wheel_runs_from_any_folder_by_config_name(toys, tmp_path):
 
 def test_the_example_script_trains_with_its_own_loss(run, toys):
     settings = toys.settings(run.root / "own", "max_steps=1", "kd_loss.skew=0.0")
-    assert "SkewedKL" in execute([sys.executable, REPOSITORY / "recipes/custom_loss.py", *settings])
+    assert "SkewedKL" in execute([*PYTHON, REPOSITORY / "recipes/custom_loss.py", *settings])
     assert Output(run.root / "own").column("kd_loss") == pytest.approx(run("max_steps=1").column("kd_loss"))
 
 

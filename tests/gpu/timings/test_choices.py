@@ -38,7 +38,7 @@ def test_frozen_weights_replicated_and_sharded(timings, record_property, device,
         pytest.skip("needs two GPUs")
     launch = [*TORCHRUN, f"--nproc_per_node={ranks}", "-m", "support.full_size"]
     try:
-        execute([*launch, tmp_path, *timings.overrides])
+        execute([*launch, tmp_path, *timings.overrides], TRITON_INTERPRET=0)
     finally:
         found = {file.stem: json.loads(file.read_text()) for file in tmp_path.glob("*.json")}
         record_property("figures", {"ranks": ranks, **found})
