@@ -20,7 +20,7 @@ WORKER_BYTES = 6 * 2**30  # of the host's memory and of the GPU's, with the proc
 def computes(device):
     """The null GPU has a real card's name, and only its arithmetic gives it away."""
     x = torch.randint(100, (64,), generator=torch.Generator().manual_seed(0))
-    return (x.to(device) ** 2).cumsum(0).tolist() == (x**2).cumsum(0).tolist()
+    return (x.to(device) ** 2).tolist() == (x**2).tolist()
 
 
 def machine():

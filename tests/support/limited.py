@@ -47,8 +47,9 @@ def run_tests(paths, options, results, seconds):
     left = paths
     while left:
         given, status = left, run_until(deadline, [*command, *left])
-        _, left = progress()
-        if status in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR):
+        ended, left = progress()
+        never_began = status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR) and not ended
+        if never_began or status == pytest.ExitCode.INTERRUPTED:
             sys.exit("pytest was interrupted, or could not collect the tests. Its output says why.")
         if status is None:
             for test in left:
