@@ -21,9 +21,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(VENV)/.installed
 
+# pip would compile on one core, and the packages' own tests too. Like pip, this ignores files for a later Python.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
 
 demo: install

@@ -13,7 +13,17 @@ from tt_ext.utils.device import versions
 HERE = Path(__file__).parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # A part may run out of time, so whole runs come first. Attention is last, since every run probes it.
-ORDER = ("training", "runs", "generation", "loss_kernel", "fp8_kernel", "aligned_loss", "attention", "speed")
+ORDER = (
+    "training",
+    "runs",
+    "generation",
+    "quantizing",
+    "loss_kernel",
+    "fp8_kernel",
+    "aligned_loss",
+    "attention",
+    "speed",
+)
 WORKER_BYTES = 6 * 2**30  # of the host's memory and of the GPU's, with the processes that a test starts
 
 

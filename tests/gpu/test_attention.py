@@ -5,6 +5,7 @@ import torch
 from support.attention_cases import assert_matches_dense
 
 from tt_ext.attention.candidates import AttentionSpec, candidates
+from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.probe import probe
 from tt_ext.attention.selection import choose
 from tt_ext.attention.tiles import DTYPES
@@ -25,7 +26,7 @@ LENGTHS = [130, 1, 257, 40]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="a CPU gets SDPA without a probe")
 
 
-@pytest.mark.parametrize("kind", ["flex", "flex_autotune", "varlen", "sdpa"])
+@pytest.mark.parametrize("kind", ["flex", "flex_autotune", "varlen", *FLASH_PACKAGES, "sdpa"])
 def test_every_back_end_matches_dense_attention(device, half, kind):
     gpu = gpu_info(device)
     spec = AttentionSpec(6, 2, 64, DTYPES[half], backward=gpu is not None or kind == "sdpa")
