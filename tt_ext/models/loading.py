@@ -31,7 +31,8 @@ def converted(
         dtype, rows, width = target, stored.reshape(-1, 1), 1
         result = torch.empty(stored.shape, dtype=dtype, device=devices.storage)
     result_rows = result.view(len(rows), width)
-    count, extremes = max(1, _BLOCK_VALUES // rows.shape[1]), []
+    count = max(1, _BLOCK_VALUES // rows.shape[1])
+    extremes: list[Tensor] = []
     for start in range(0, len(rows), count):
         # Two steps, since a blocking `to(device, dtype)` casts on the host. CUDA has read pageable memory by the
         # time that a non-blocking copy returns.
