@@ -6,7 +6,9 @@ argument of a custom operator, which activates it only while it launches its ker
 compiled graph, a recomputation and a backward pass, on whichever thread they run.
 """
 
+import functools
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -59,6 +61,14 @@ class FlashAttention(VarlenAttention):
         return _forward(q, k, v, self.bounds.cu_seqlens, self.bounds.max_seqlen, window, scale, self.impl)[0]
 
 
+@functools.cache
+def _activate_first_time(impl: str) -> None:
+    """torch warns once that a kernel is replaced. Filtering that at every launch would make other warnings repeat."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        activate_flash_attention_impl(impl)
+
+
 @contextmanager
 def _activated(impl: str) -> Iterator[None]:
     """Afterwards, whatever the caller's program had activated is active again."""
@@ -68,6 +78,7 @@ def _activated(impl: str) -> Iterator[None]:
             yield
             return
         try:
+            _activate_first_time(impl)
             activate_flash_attention_impl(impl)
             yield
         finally:
