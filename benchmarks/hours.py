@@ -1,6 +1,6 @@
 """Compares the planner's time with that of a real run on one CPU core, by CPU time.
 
-python -m benchmarks.hours data=gsm8k_train.jsonl val_data=0.003 max_steps=6 on_policy.fraction=0.34
+python -m benchmarks.hours data=FILE val_data=0.005 max_steps=6 [key=value ...]
 """
 
 import io
@@ -47,14 +47,16 @@ def best_seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def planned_seconds(overrides: list[str]) -> Counter[str]:
+def measured_rates() -> tuple[float, float]:
+    """TFLOP/s of a large matrix product, and GB/s of a sum."""
     square, large = torch.randn(2048, 2048), torch.randn(2**26)
     with onednn.OneDnnLinears() if onednn.is_usable() else nullcontext():  # as a run multiplies
         tflops = 2 * len(square) ** 3 / best_seconds(lambda: F.linear(square, square)) / 1e12
-    bandwidth = large.nbytes / best_seconds(large.sum) / 1e9
-    print(f"Measured: {tflops:.3f} TFLOP/s and {bandwidth:.1f} GB/s.")
-    # The options are peaks, of which the planner takes a share. These rates are what the device does reach.
-    peaks = [f"--tflops={tflops / MATMUL_SHARE}", f"--bandwidth={bandwidth / BANDWIDTH_SHARE}"]
+    return tflops, large.nbytes / best_seconds(large.sum) / 1e9
+
+
+def planned_seconds(overrides: list[str], tflops: float, bandwidth: float) -> Counter[str]:
+    peaks = [f"--tflops={tflops}", f"--bandwidth={bandwidth}"]
     with redirect_stdout(io.StringIO()) as output:
         tt_ext(["plan", "--config", CONFIG, "--json", *peaks, *overrides])
     seconds: Any = Counter()
@@ -90,12 +92,20 @@ def real_seconds(overrides: list[str]) -> Counter[str]:
 
 def main() -> None:
     torch.set_num_threads(1)
+    tflops, bandwidth = measured_rates()
+    print(f"Measured: {tflops:.3f} TFLOP/s and {bandwidth:.1f} GB/s.")
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"output_dir={folder}/run", *sys.argv[1:]]
-        planned, real = planned_seconds(overrides), real_seconds(overrides)
-    pairs = {part: (planned[part], real[part]) for part in planned} | {"all": (planned.total(), real.total())}
-    rows = [(part, f"{a:.1f}", f"{b:.1f}", f"{a / b - 1:+.0%}") for part, (a, b) in pairs.items()]
-    print(table(("part", "planned seconds", "real seconds", "error"), rows))
+        columns = {
+            "planned, with these as peaks": planned_seconds(overrides, tflops, bandwidth),
+            "planned, with these as the rates": planned_seconds(
+                overrides, tflops / MATMUL_SHARE, bandwidth / BANDWIDTH_SHARE
+            ),
+            "real": real_seconds(overrides),
+        }
+    rows = [(part, *(f"{each[part]:.1f}" for each in columns.values())) for part in columns["real"]]
+    rows.append(("all", *(f"{each.total():.1f}" for each in columns.values())))
+    print(table(("seconds", *columns), rows))
 
 
 if __name__ == "__main__":

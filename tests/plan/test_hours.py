@@ -233,6 +233,31 @@ def test_a_student_that_cannot_pack_samples_in_whole_batches(planned, tmp_path, 
     assert decode < prefill if has_cache else 10 * prefill < decode < 11 * prefill
 
 
+def test_what_makes_a_step_on_an_h100_slower_or_faster(planned):
+    def seconds(*overrides):
+        facts = "--document-length", 1024, "--tokens", "1M"
+        return planned(*facts, *overrides, config="h100_8B_to_3B")["seconds_per_step"]
+
+    plain = seconds()
+    assert seconds("fp8_matmul=both") < seconds("fp8_matmul=teacher") < plain
+    for slower in ("--document-length=8192", "teacher_model.quantize=nf4", "compile=False"):
+        assert seconds(slower) > plain
+    assert (
+        plain
+        < seconds("--ranks=8", "max_steps=1")
+        < seconds("--ranks=16", "frozen_weights=shard", "max_steps=1")
+    )
+
+
+def test_decoding_reads_the_weights_for_each_token(planned):
+    """With little bandwidth nothing else matters: Llama 3.2 3B has 3.21 billion weights of two bytes."""
+    facts = "--document-length=120", "--answer-length=101", "--bandwidth=10", "--tokens=120", "val_data=null"
+    settings = "on_policy.fraction=1", "dataset.packed=False", "on_policy.max_new_tokens=101"
+    decode = planned(*facts, *settings, config="h100_8B_to_3B")["parts"]["sampling: decode"]
+    with_capture = 100 + 4
+    assert 3600 * decode["hours"] == pytest.approx(with_capture * 2 * 3.21e9 / (0.75 * 10e9), rel=0.02)
+
+
 def test_given_facts_and_a_part_of_the_data_stand_for_all_of_it(planned, tmp_path):
     rows = token_rows([64] * 320, prompt=24)
     settings = "max_steps=null", "epochs=2", "batch_size=4", "--ranks=2", "tokenizer.max_seq_len=128"

@@ -11,7 +11,7 @@ from tt_ext.generation.continuous_batching import MIN_WIDTH, PREFILL_TOKENS, STE
 from tt_ext.generation.local import MEMORY_FRACTION
 
 PREFILL, DECODE = "sampling: prefill", "sampling: decode"
-_KERNELS_PER_PROMPT = 12  # in each layer of a prefill, which attends to one prompt at a time
+_KERNELS_PER_PROMPT = 7  # in each layer of a prefill, which attends to one prompt at a time
 _PASSES_PER_CAPTURE = 4  # that the host launches to capture a CUDA graph and to check it
 _BYTES_PER_LOGIT = 48  # to draw a token: softmax in fp32, and its running sum in float64
 _BYTES_PER_MERGED_WEIGHT = 40  # to add an adapter in fp32, and round the sum

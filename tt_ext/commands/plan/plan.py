@@ -1,6 +1,7 @@
 """`tt-ext plan`: the memory of a run, whether it fits, what to change, how long it may take, and its cost."""
 
 import dataclasses
+import sys
 import threading
 import time
 from collections import deque
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from tqdm import tqdm
 
 from tt_ext.commands.plan.advice import Advice, to_fit, to_use_spare
 from tt_ext.commands.plan.hardware import GIB, Hardware, hardware_for
@@ -139,7 +142,8 @@ def _showing_progress() -> Iterator[Callable[[str], None]]:
 
     def show() -> None:
         while not done.wait(_SECONDS_BETWEEN_REPORTS):
-            print_error(f"Planning: {stages[-1]} ({time.monotonic() - started:.0f} s)")
+            with tqdm.external_write_mode(sys.stderr):
+                print_error(f"Planning: {stages[-1]} ({time.monotonic() - started:.0f} s)")
 
     thread = threading.Thread(target=show, name="progress", daemon=True)
     thread.start()

@@ -30,7 +30,7 @@ _NVLINK_GPUS = {"a100", "h100", "h200", "gh200", "b200", "gb200"}
 _CPU_FLOPS_PER_BYTE = 10
 _EAGER_TRAFFIC = 3  # Unfused, the operations between two products pass over the activations this many times.
 # Beside the products, in one layer's forward pass. They were counted for Llama on the null GPU.
-_COMPILED_KERNELS, _EAGER_KERNELS = 7, 43
+_COMPILED_KERNELS, _EAGER_KERNELS = 24, 43
 _PACKED_BYTES = {"nf4": 0.5, "int8": 1.0, "fp8": 1.0}
 
 

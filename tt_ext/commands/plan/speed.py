@@ -77,6 +77,7 @@ class Speed:
             rows = [
                 (name, _duration(part.hours) if part.hours else "", f"{part.share:.1%}")
                 for name, part in self.parts.items()
+                if (part.share or 0) >= 0.0005
             ]
             columns = slice(None, None, 1 if self.hours else 2)
             lines += [table(("part", "time", "share")[columns], [row[columns] for row in rows]) + "\n"]
@@ -144,7 +145,8 @@ def estimate_speed(
         )
     if not is_read and not facts.document_length:
         notes.append(
-            "Give its lengths with --document-length and --answer-length, or a part of it with data=FILE."
+            "Give its lengths with --document-length and --answer-length"
+            + (", or a part of it with data=FILE." if why_not_read(config) else ".")
         )
         if (
             has_peak
@@ -175,7 +177,7 @@ def estimate_speed(
         hours=if_known(seconds / 3600),
         parts=parts,
         gpus=ranks,
-        note=" ".join(notes),
+        note="\n".join(notes),
         assumptions=[
             *workload.notes,
             *(_assumptions(schedule, workload, found, has_size) if has_peak else ()),
@@ -232,6 +234,8 @@ def _assumptions(schedule: Schedule, workload: Workload, found: RunCost, has_siz
         if not schedule.answer_length:
             source = "as long as the data's answer, or on_policy.max_new_tokens; --answer-length sets it"
         lines.append(f"A sample has {length:,.0f} tokens on average: {source}.")
+        if device.hardware.gpu is None:
+            lines.append("On a CPU, sampling has taken three times as long as planned.")
         if not student.spec.can_pack:
             how = "with transformers' cache" if student.has_own_cache else "with no KV cache"
             lines.append(f"The student cannot pack, so it samples in whole batches, {how} and no CUDA graph.")
