@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tt_ext.commands.plan.advice import Advice, to_fit, to_use_spare
 from tt_ext.commands.plan.hardware import GIB, Hardware, hardware_for
 from tt_ext.commands.plan.roofline import Device
-from tt_ext.commands.plan.simulation import Footprint, simulate
+from tt_ext.commands.plan.simulation import Footprint, Progress, no_progress, simulate
 from tt_ext.commands.plan.speed import Speed, estimate_speed
 from tt_ext.commands.plan.workload import DataFacts
 from tt_ext.config.loading import load_config
@@ -66,7 +66,7 @@ class Plan:
             self.verdict,
             self.hint,
             describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
-            "Not estimated: the CUDA context, fragmentation, and savings from compile, offloading and the Triton loss.",
+            "Not estimated: the CUDA context and fragmentation, which the headroom covers, and savings from offloading.",
             f"\n{self.speed}" if self.speed else "",
         ]
         return "\n".join(filter(None, lines))
@@ -88,17 +88,18 @@ def make_plan(
     hardware: Hardware,
     look_for_spare: bool = True,
     overflowed: bool = False,
-    report: Callable[[str], None] = lambda stage: None,
+    report: Progress = no_progress,
 ) -> Plan:
     """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
-    report("simulating a step")
-    footprint = simulate(config, hardware)
-    report("trying other settings")
+    footprint = simulate(config, hardware, report)
     budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
     if footprint.peak > budget:
-        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget))
+        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget, report))
     return Plan(
-        hardware, footprint, True, to_use_spare(config, hardware, footprint) if look_for_spare else None
+        hardware,
+        footprint,
+        True,
+        to_use_spare(config, hardware, footprint, report) if look_for_spare else None,
     )
 
 
@@ -136,9 +137,9 @@ def plan(
 
 
 @contextmanager
-def _showing_progress() -> Iterator[Callable[[str], None]]:
+def _showing_progress() -> Iterator[Progress]:
     """Yields a function that takes the current stage. Whole lines are printed, since a log shows no others."""
-    stages, started, done = deque(["starting"], maxlen=1), time.monotonic(), threading.Event()
+    stages, started, done = deque(["simulating a step"], maxlen=1), time.monotonic(), threading.Event()
 
     def show() -> None:
         while not done.wait(_SECONDS_BETWEEN_REPORTS):
