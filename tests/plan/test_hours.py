@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 
 import numpy as np
@@ -335,14 +336,15 @@ def test_bad_options_are_refused(planned, capsys, arguments, message):
 def test_a_slow_plan_shows_progress_and_keeps_stdout_clean(planned, toys, tmp_path, capsys, monkeypatch):
     simulate, shown = command.simulate, []
 
-    def slow(*args, **kwargs):
+    def slow(config, hardware, report):
+        report("simulating 2 packs")
         deadline = time.monotonic() + 30
-        while not any("simulating" in text for text in shown) and time.monotonic() < deadline:
+        while not any("2 packs" in text for text in shown) and time.monotonic() < deadline:
             time.sleep(0.02)
             shown.append(capsys.readouterr().err)
-        return simulate(*args, **kwargs)
+        return simulate(config, hardware)
 
     monkeypatch.setattr(command, "simulate", slow)
     monkeypatch.setattr(command, "_SECONDS_BETWEEN_REPORTS", 0.01)
     assert planned(HUB_DATA)["steps"] == 2
-    assert "Planning: simulating a step (0 s)\n" in "".join(shown)
+    assert re.search(r"^Planning: simulating 2 packs \(\d+ s\)\n", "".join(shown), re.MULTILINE)

@@ -66,7 +66,7 @@ class Plan:
             self.verdict,
             self.hint,
             describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
-            "Not estimated: the CUDA context and fragmentation, which the headroom covers, and savings from offloading.",
+            "Not estimated: the CUDA context and fragmentation, which the headroom covers, and what offloading saves.",
             f"\n{self.speed}" if self.speed else "",
         ]
         return "\n".join(filter(None, lines))
