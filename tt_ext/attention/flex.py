@@ -13,7 +13,7 @@ from tt_ext.attention.bounds import BLOCK_SIZE, BlockTables
 from tt_ext.attention.packed import KernelAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions, share_beside_sinks
 from tt_ext.attention.tiles import KernelOptions
-from tt_ext.compat.pytorch import allow_recompiles
+from tt_ext.compat.pytorch import allow_recompiles, compiling_for_any_length
 
 
 class FlexAttention(KernelAttention):
@@ -57,7 +57,8 @@ class FlexAttention(KernelAttention):
         # Past the recompile limit, torch would run flex unfused, in quadratic memory; `fullgraph` raises instead.
         # torch's config is thread-local, so the limit is raised in whichever thread runs the kernel.
         allow_recompiles(256)
-        return compiled_kernel(self.autotune)(q, k, v, self._tables[window], self.options, scores)
+        with compiling_for_any_length():
+            return compiled_kernel(self.autotune)(q, k, v, self._tables[window], self.options, scores)
 
 
 def block_mask(tables: BlockTables, length: int) -> BlockMask:

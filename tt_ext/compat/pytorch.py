@@ -1,14 +1,14 @@
 """Private names of torch."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._dynamo import callback_handler
+from torch.fx.experimental import _config as shape_config
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -24,9 +24,16 @@ def allow_recompiles(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
-def specializing_floats() -> AbstractContextManager[Any]:
-    """Whatever is compiled inside it takes Python floats as constants, even with dynamic shapes."""
-    return torch._dynamo.config.patch(specialize_float=True)
+@contextmanager
+def compiling_for_any_length() -> Iterator[None]:
+    """Around each call of a function that is compiled with dynamic shapes.
+
+    Python floats are constants. LoRA's scaling, for one, would otherwise be a CPU tensor, and a GPU's graph would
+    need a C++ kernel for it. And two sizes are not taken for one because they are equal in the first batch, as a
+    full pack's length and its length in whole blocks are: the first other batch would compile everything again.
+    """
+    with torch._dynamo.config.patch(specialize_float=True), shape_config.patch(use_duck_shape=False):
+        yield
 
 
 def compile_as_unsharded(root: torch.nn.Module) -> None:

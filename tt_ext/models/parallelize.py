@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from tt_ext.compat.pytorch import allow_recompiles, compile_as_unsharded, specializing_floats
+from tt_ext.compat.pytorch import allow_recompiles, compile_as_unsharded, compiling_for_any_length
 from tt_ext.config.schema import Config
 from tt_ext.distributed.sharding import Sharding
 
@@ -32,8 +32,7 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     graph = torch.compile(forward, backend=os.environ.get("TORCH_COMPILE_BACKEND", "inductor"), dynamic=True)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        # LoRA's scaling, for one, would otherwise be a CPU tensor, and a GPU's graph would need a C++ kernel for it.
-        with specializing_floats():
+        with compiling_for_any_length():
             return graph(*args, **kwargs)
 
     return run
