@@ -17,7 +17,7 @@ CARRIED := $(abspath outputs/carried)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full lint-and-rehearsal test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -49,22 +49,34 @@ test-fast: install
 
 # tests/conftest.py puts the slow files first. xdist's own order would leave them to the end, where a core idles.
 pytest: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu and not soak'
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu and not soak' --ignore tests/null_gpu
 
 gpu-rehearsal: install
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q tests/gpu -p support.results --results=outputs/gpu-rehearsal.jsonl
 
-test: lint pytest gpu-rehearsal
+# One file's tests may go to either worker, since each takes long.
+test-null-gpu: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1 tests/null_gpu
+
+# CONFIGS="l40s_8B_to_3B fp8_matmul=both" runs only that config, with that override.
+test-null-gpu-full: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.null_gpu.sweep $(CONFIGS)
+
+# Each of the two keeps one core busy.
+lint-and-rehearsal: install
+	$(MAKE) -j 2 --output-sync lint gpu-rehearsal
+
+test: lint-and-rehearsal pytest test-null-gpu
 
 test-torch%:
-	$(MAKE) pytest gpu-rehearsal VENV=.venv-torch$* PINS="'torch==$*.*' $(NUMPY_PIN)"
+	$(MAKE) pytest gpu-rehearsal test-null-gpu VENV=.venv-torch$* PINS="'torch==$*.*' $(NUMPY_PIN)"
 
 # The interpreter of torch 2.11's Triton needs an older numpy.
 test-torch2.11: NUMPY_PIN = 'numpy<2.4'
 
 # The lower bounds of pyproject.toml. tests/config/test_bounds.py checks that the two agree.
 test-lowest:
-	$(MAKE) pytest gpu-rehearsal VENV=.venv-lowest PINS='--constraint tests/lowest-versions.txt'
+	$(MAKE) pytest gpu-rehearsal test-null-gpu VENV=.venv-lowest PINS='--constraint tests/lowest-versions.txt'
 
 DOWNLOAD = $(PYTHON) -m pip download --quiet --dest $(WHEELS) --no-deps --only-binary=:all: --python-version $(GPU_PYTHON_VERSION)
 

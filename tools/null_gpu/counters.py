@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 from torch._dynamo.utils import counters as dynamo_counters
+from torch._dynamo.utils import guard_failures
 
 # The fields of `null_gpu_counters` in driver.c.
 _FIELDS = (
@@ -31,3 +32,8 @@ def totals() -> dict[str, int]:
 
 def graph_break_reasons() -> list[str]:
     return list(dynamo_counters["graph_break"])
+
+
+def recompile_reasons() -> list[str]:
+    """Why a compiled graph could not be used again. Most are expected: another model, or a pass with no gradient."""
+    return list(dict.fromkeys(failure.reason for failures in guard_failures.values() for failure in failures))

@@ -46,6 +46,7 @@ def _record_steps(module: Any) -> None:
 
     def write() -> None:
         record = {"steps": steps, "end": counters.totals(), "graph_breaks": counters.graph_break_reasons()}
+        record["recompiles"] = counters.recompile_reasons()
         (Path(folder) / f"rank_{os.environ.get('RANK', 0)}.json").write_text(json.dumps(record))
 
     def train_step(original: Callable[..., Any], *arguments: Any) -> Any:

@@ -33,6 +33,7 @@ class Rank:
     steps: list[dict[str, dict[str, int]]]  # the counters "before" and "after" each step
     end: dict[str, int]
     graph_breaks: list[str]
+    recompiles: list[str]
 
     def in_each_step(self, name: str) -> list[int]:
         return [step["after"][name] - step["before"][name] for step in self.steps]
@@ -57,7 +58,9 @@ class Result:
             if rank.graph_breaks:
                 found["graph breaks"] = "\n".join(rank.graph_breaks)
             if any((compiles := rank.in_each_step("compiles"))[1:]):
-                found["recompiles"] = f"graphs compiled in each step: {compiles}"
+                found["recompiles"] = "\n".join(
+                    [f"graphs compiled in each step: {compiles}", *rank.recompiles]
+                )
             if any((syncs := rank.in_each_step("host_syncs"))[n] != 1 for n in plain):
                 found["host syncs"] = f"in each step: {syncs}"
             if (held := rank.after_each_step("allocated"))[-1] > held[1] + _ALLOCATOR_NOISE:
@@ -99,15 +102,17 @@ def with_inputs(
 def _largest_step(config: Config) -> list[tuple[int, int]]:
     """Full packs, nearly all supervised. A long prompt among many short ones makes the largest KV cache."""
     length, packs = config.tokenizer["max_seq_len"], config.batch_size * config.gradient_accumulation_steps
-    question = length - config.on_policy.max_new_tokens if config.on_policy.fraction else 1
-    return [(question, length), *[(1, length // _SHORT_DOCUMENTS)] * _SHORT_DOCUMENTS * (packs - 1)]
+    lengths = [length, *[length // _SHORT_DOCUMENTS] * _SHORT_DOCUMENTS * (packs - 1)]
+    if not config.on_policy.fraction:
+        return [(1, total) for total in lengths]
+    return [(max(total - config.on_policy.max_new_tokens, total // 2), total) for total in lengths]
 
 
 def _uneven_documents(config: Config, steps: int) -> list[tuple[int, int]]:
     """One or two fit in a pack."""
     length, packs = config.tokenizer["max_seq_len"], config.batch_size * config.gradient_accumulation_steps
     draw = random.Random(0)
-    return [(draw.randrange(1, 100), draw.randrange(length // 3, length)) for _ in range(2 * steps * packs)]
+    return [(draw.randrange(200, 400), draw.randrange(length // 3, length)) for _ in range(2 * steps * packs)]
 
 
 def train(

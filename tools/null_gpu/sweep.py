@@ -1,6 +1,6 @@
 """Runs shipped GPU configs at full size on the null GPU, and holds the planner to their peaks.
 
-python -m tools.null_gpu.sweep [CONFIG...]
+python -m tools.null_gpu.sweep [CONFIG...] [key=value...]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tools.null_gpu.environment import SCRATCH
@@ -21,17 +22,17 @@ _STEPS = 4  # Each kind of step comes twice, so also once the optimizer has its 
 _MOST_ABOVE = 0.1
 
 
-def check(name: str, folder: Path, scratch: Path) -> tuple[str, list[str]]:
+def check(name: str, changes: list[str], folder: Path, scratch: Path) -> tuple[str, list[str]]:
     """A line of the table, and what is wrong."""
     gpu, ranks = (sized_for := load_config(name).sized_for).gpu, sized_for.ranks
     assert gpu is not None
-    overrides = with_inputs(folder, name, [f"max_steps={_STEPS}"])
+    overrides = with_inputs(folder, name, [f"max_steps={_STEPS}", *changes])
     try:
         run = train(folder, scratch, name, overrides, gpu=gpu, ranks=ranks, only_rank_0=ranks > 1)
     except RunFailed as error:
         return f"| `{name}` | failed |", [str(error)]
-    command = [sys.executable, "-m", "tt_ext.cli", "plan", "--config", name, "--gpu", gpu, "--json"]
-    plan, end = json.loads(subprocess.check_output(command)), run.ranks[0].end
+    command = [sys.executable, "-m", "tt_ext.cli", "plan", "--config", name, "--gpu", gpu, "--json", *changes]
+    plan, end = json.loads(subprocess.run(command, check=True, capture_output=True).stdout), run.ranks[0].end
     problems = [f"{kind}: {detail}" for kind, detail in run.problems().items()]
     excess = plan["peak"] / end["peak"] - 1
     if not 0 <= excess <= _MOST_ABOVE:
@@ -45,19 +46,23 @@ def check(name: str, folder: Path, scratch: Path) -> tuple[str, list[str]]:
 def main() -> None:
     on_gpus = [name for name in shipped_configs() if load_config(name).sized_for.gpu]
     parser = argparse.ArgumentParser(prog="python -m tools.null_gpu.sweep", description=__doc__)
-    parser.add_argument("configs", nargs="*", help="all by default")
+    parser.add_argument("configs", nargs="*", help="all by default. Any key=value is an override for each.")
     parser.add_argument("--scratch", type=Path, default=SCRATCH, help="for the driver, caches and logs")
     given = parser.parse_args()
-    if unknown := set(given.configs) - set(on_gpus):
+    changes = [word for word in given.configs if "=" in word]
+    names = [word for word in given.configs if "=" not in word] or on_gpus
+    if unknown := set(names) - set(on_gpus):
         parser.error(f"{min(unknown)} is not a shipped GPU config. Choose from: {', '.join(on_gpus)}")
     given.scratch.mkdir(parents=True, exist_ok=True)
     print("On the null GPU, which is not a GPU. GiB per rank:\n")
     print("| config | peak | reserved | planner | difference |\n| --- | --- | --- | --- | --- |", flush=True)
     failures = []
-    for name in given.configs or on_gpus:
+    for name in names:
         with tempfile.TemporaryDirectory(dir=given.scratch.resolve()) as folder:
-            line, problems = check(name, Path(folder), given.scratch)
-            shutil.copy(Path(folder) / "output.txt", given.scratch / f"{name}.txt")
+            line, problems = check(name, changes, Path(folder), given.scratch)
+            for file in ("output.txt", "rank_0.json"):
+                with suppress(FileNotFoundError):  # A run that fails early has no record.
+                    shutil.copy(Path(folder) / file, given.scratch / f"{name}.{file}")
         print(line, flush=True)
         failures += [f"{name}: {problem}" for problem in problems]
     sys.exit("\n".join(failures) or None)

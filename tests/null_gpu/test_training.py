@@ -1,0 +1,49 @@
+"""Compiled training. The runs are few and each covers much, because each takes a compile."""
+
+import json
+
+from support.runs import weights_in
+
+QWEN = ("student=Qwen/Qwen2.5-0.5B-Instruct", "teacher=Qwen/Qwen2.5-1.5B-Instruct")
+VARLEN = "attention.backend=varlen"
+# Each adapted projection adds seconds to a compile. `make test-null-gpu-full` adapts all that the configs name.
+ONE_ADAPTER = ("model.lora_attn_modules=[q_proj]", "model.apply_lora_to_mlp=False")
+
+
+def assert_healthy(result, shallow_run, graphs):
+    assert result.problems() == {}
+    planned = shallow_run.planned_peak()
+    for rank in result.ranks:
+        assert rank.end["compiles"] == graphs
+        assert rank.end["peak"] <= planned <= 1.1 * rank.end["peak"]
+
+
+def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_run):
+    on_policy = "on_policy={fraction: 0.5, max_new_tokens: 40}"
+    settings = ("attention.backend=flex", "teacher_model.quantize=nf4", on_policy, "save_every_n_steps=2")
+    result = shallow_run(
+        "h100_8B_to_3B", *ONE_ADAPTER, *settings, "frozen_weights=shard", ranks=4, only_rank_0=True
+    )
+    assert_healthy(result, shallow_run, graphs=6)
+    rank, output = result.ranks[0], shallow_run.folder / "output"
+    assert [count > 0 for count in rank.in_each_step("graph_replays")] == [False, True, False, True]
+    assert sorted(path.name for path in output.glob("checkpoints/*")) == ["step_2", "step_4"]
+    assert weights_in(output / "final")["model.layers.2.mlp.up_proj.weight"].shape == (8192, 3072)
+    assert "(null GPU)" in json.loads((output / "run.json").read_text())["versions"]["gpu"]
+
+
+def test_transformers_modules_with_varlen_and_a_sliding_window(shallow_run):
+    result = shallow_run("h100_gemma3_12B_to_1B", *ONE_ADAPTER, VARLEN)
+    assert_healthy(result, shallow_run, graphs=6)
+
+
+def test_all_weights_on_two_ranks(shallow_run):
+    result = shallow_run("h100_multinode_8B_to_3B_full", *QWEN, VARLEN, "compile=False", ranks=2)
+    assert_healthy(result, shallow_run, graphs=0)
+    assert len(result.ranks) == 2
+
+
+def test_fp8_with_activation_checkpointing(shallow_run):
+    result = shallow_run("l40s_8B_to_3B", *QWEN, *ONE_ADAPTER, VARLEN, "fp8_matmul=both")
+    assert_healthy(result, shallow_run, graphs=6)
+    assert json.loads((shallow_run.folder / "output/run.json").read_text())["fp8"]["used"]
