@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -132,6 +133,9 @@ class Meter(TorchDispatchMode):
             return NotImplemented  # It comes back with its local tensors.
         if func is torch.ops._c10d_functional.wait_tensor.default:
             return args[0]  # As the real one does. The fake one makes a copy.
+        if func is torch.ops.aten.detach.default and not isinstance(args[0], FakeTensor) and args[0].is_meta:
+            with no_dispatch():  # Making a fake tensor of each parameter that is not allocated yet is slow.
+                return func(*args)
         if self._is_paused:
             return func(*args, **kwargs or {})
         self._operators_left -= 1

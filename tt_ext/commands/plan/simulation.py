@@ -122,7 +122,7 @@ def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: f
         captured_logs(),
         warnings.catch_warnings(action="ignore"),
         fake_mesh(hardware.ranks) as mesh,
-        replacing_kernels(),
+        replacing_kernels(is_gpu=hardware.gpu is not None),
         without_library_checks(),
     ):
         compiles = config.compile and hardware.gpu is not None

@@ -1,9 +1,10 @@
 """Parts of a run that cannot run on fake CPU tensors, replaced by parts that take the same memory."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,7 @@ from tt_ext.losses.components import LogitsObjective, Objectives
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
 from tt_ext.losses.objective import ChunkResult, HiddenStates, LossWeights, Objective
 from tt_ext.losses.reference import Divergence
+from tt_ext.models import fp8
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.teacher.alignment.planning import AlignedStandIn
 from tt_ext.teacher.alignment.views import unwrapped
@@ -38,7 +40,7 @@ from tt_ext.utils.execution_mode import ExecutionMode
 
 
 @contextmanager
-def replacing_kernels() -> Iterator[None]:
+def replacing_kernels(is_gpu: bool) -> Iterator[None]:
     """Around building a run and running it."""
     # Past this limit Dynamo would run a layer eagerly, and one process may plan many models.
     allow_recompiles(256)
@@ -46,6 +48,7 @@ def replacing_kernels() -> Iterator[None]:
         mock.patch.dict(os.environ, TORCH_COMPILE_BACKEND=fake_compile.BACKEND),
         mock.patch.object(F, "grouped_mm", _as_one_expert),
         mock.patch.object(torch, "bincount", _count_for_each_expert),
+        mock.patch.object(fp8, "emulated_matmul", fp8.scaled_matmul) if is_gpu else nullcontext(),
     ):
         yield
 
@@ -69,11 +72,12 @@ def with_stand_ins(run: Run) -> Run:
         model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
     if compiles:
         run.student.blocks()[0].register_forward_pre_hook(_as_a_later_block)
+    fast, safe = (as_on_gpu(objective, _as_triton_loss) for objective in run.objectives)
     return dataclasses.replace(
         run,
         teacher=teacher,
         mode=dataclasses.replace(run.mode, compile=compiles),
-        objectives=Objectives(*(as_on_gpu(objective, _as_triton_loss) for objective in run.objectives)),
+        objectives=Objectives(fast, _TwoChunks(**vars(safe)) if isinstance(safe, FusedObjective) else safe),
     )
 
 
@@ -117,6 +121,13 @@ def _as_triton_loss(
     """The kernel allocates two numbers for each token, and writes the gradient over the student's logits."""
     class_losses, kd_losses = student.new_empty(2, len(targets), dtype=torch.float32)
     return class_losses, kd_losses, None if weights is None else student
+
+
+class _TwoChunks(FusedObjective):
+    """Later chunks need no more memory than the second, and the guard's safe path has hundreds."""
+
+    def _chunks(self, *args: Any) -> Iterator[Any]:
+        return itertools.islice(super()._chunks(*args), 2)
 
 
 class _AsOneKernel(PackedAttention):
