@@ -12,7 +12,8 @@ GPU_WORKERS ?= auto
 WHEELS ?= wheels
 GPU_PYTHON_VERSION ?= 3.12
 CARRY_MIB ?= 64
-CARRIED := $(abspath outputs/carried)
+# Under another name, dill would take these for the user's own modules, and fail to pickle pyarrow for datasets.
+CARRIED := $(abspath outputs/carried/site-packages)
 
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,12 +1,11 @@
 import itertools
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.processes import execute
+from support.processes import PYTHON, execute
 
 from tt_ext.attention import kernel_options
 from tt_ext.attention.tiles import DTYPES, HEAD_DIMS, entry_key, load_table
@@ -20,7 +19,7 @@ TABLE = load_table()
 
 @pytest.fixture(scope="module")
 def compiled():
-    return json.loads(execute([sys.executable, Path(__file__).with_name("offline.py")]).splitlines()[-1])
+    return json.loads(execute([*PYTHON, Path(__file__).with_name("offline.py")]).splitlines()[-1])
 
 
 def test_the_tiles_of_torch_overflow_at_head_dim_256_and_the_reduced_ones_fit(compiled):
@@ -38,9 +37,13 @@ def test_the_reported_failure_at_head_dim_128_ends_on_tiles_that_fit(compiled):
 @pytest.mark.skipif(
     not torch.__version__.startswith(TABLE["versions"]["torch"]), reason="made with another torch"
 )
-def test_a_sample_of_the_table_comes_out_the_same():
-    keys = ["7.5 64 fp16", "9.0 128 bf16", "12.0 256 bf16"]
-    said = execute([sys.executable, "-m", "tools.tile_table", "check", *keys])
+@pytest.mark.parametrize(
+    "keys",
+    [["7.5 64 fp16"], pytest.param(["9.0 128 bf16", "12.0 256 bf16"], marks=pytest.mark.soak)],
+    ids=str,
+)
+def test_a_sample_of_the_table_comes_out_the_same(keys):
+    said = execute([*PYTHON, "-m", "tools.tile_table", "check", *keys])
     assert said.count("as in the table") == len(keys)
 
 

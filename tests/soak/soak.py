@@ -32,6 +32,7 @@ from tt_ext.distributed.exits import plain_errors
 from tt_ext.guard import injection
 from tt_ext.report import charts
 from tt_ext.training import distill
+from tt_ext.training.preflight import memory
 from tt_ext.training.trainer import Trainer
 
 SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
@@ -209,6 +210,9 @@ def main():
     folder = arguments.output_dir or Path(tempfile.mkdtemp(prefix="tt_ext_soak_"))
     os.environ["TT_EXT_CACHE"] = str(folder / "cache")
     charts.CHARTS = ()
+    memory._ask = lambda *_, **__: (
+        None
+    )  # The advice after an overflow takes a new interpreter. The drill gets it.
     # Once odd rows have become normal, an injected spike must stand out from their gradients too.
     injection._SPIKE = 1e8
     stop_ignoring_signals()

@@ -67,7 +67,7 @@ def summary(lines):
         if line["outcome"] != "passed":
             errors = [text for text in line["error"].splitlines() if text.startswith("E ")]
             reason = errors[0] if errors else line["error"].strip().rpartition("\n")[2]
-            rows.append(f"{line['outcome']}: {line['test']}: {reason[-200:]}")
+            rows.append(f"{line['outcome']}: {line['test']}: {reason[:200]}")
         if "figures" in line:
             rows.append(f"{line['test']}: {json.dumps(line['figures'])}")
     counts = ", ".join(f"{n} {outcome}" for outcome, n in Counter(x["outcome"] for x in lines).items())

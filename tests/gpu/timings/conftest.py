@@ -1,6 +1,7 @@
 """Times the step of h100_8B_to_3B, with random weights. Nothing else may use the GPU or the cores meanwhile."""
 
 import functools
+import sys
 
 import pytest
 from support import full_size
@@ -43,6 +44,8 @@ def timings(tmp_path_factory, device):
 
 @pytest.fixture(autouse=True)
 def _free_memory(device, _compiles_as_if_alone):
+    for name in ("last_exc", "last_value", "last_traceback"):  # Those of a failed test hold its models.
+        vars(sys).pop(name, None)
     full_size.free_memory(device)
 
 
