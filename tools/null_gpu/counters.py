@@ -36,4 +36,4 @@ def graph_break_reasons() -> list[str]:
 
 def recompile_reasons() -> list[str]:
     """Why a compiled graph could not be used again. Most are expected: another model, or a pass with no gradient."""
-    return list(dict.fromkeys(failure.reason for failures in guard_failures.values() for failure in failures))
+    return list(dict.fromkeys(str(reason) for reasons in guard_failures.values() for reason in reasons))

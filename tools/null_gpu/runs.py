@@ -142,8 +142,9 @@ def train(
         status = subprocess.call(
             command, cwd=folder, env=given | dict(variables or {}), stdout=stream, stderr=subprocess.STDOUT
         )
-    if status:
+    files = [folder / f"rank_{rank}.json" for rank in range(processes)]
+    if status or not all(file.exists() for file in files):
         raise RunFailed(f"The run ended with status {status}:\n{log.read_text()}")
-    records = (json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(processes))
+    records = (json.loads(file.read_text()) for file in files)
     lines = map(json.loads, (folder / "output/metrics.jsonl").read_text().splitlines())
     return Result(log.read_text(), [Rank(**x) for x in records], [line for line in lines if "loss" in line])
