@@ -6,11 +6,12 @@ none of the quantizer's libraries, which may not install on a machine without a 
 
 import math
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import is_kernels_available
 
@@ -23,7 +24,7 @@ from tt_ext.utils.device import GpuInfo
 
 Settings = dict[str, Any]  # the `quantization_config` of config.json
 
-# For many tokens, these dequantize a whole weight before they multiply. The others have kernels for their codes.
+# These have kernels for their codes. Given many tokens, the others may dequantize a whole weight first.
 _MULTIPLY_QUANTIZED = (*prequantized.FP8_METHODS, "mxfp4")
 
 
@@ -39,23 +40,22 @@ def shrink_if_prequantized(model: CausalLM, gpu: GpuInfo | None, meter: Meter) -
     if _is_dequantized(method, settings, gpu):
         return
     weights = _quantized_weights(model, method, settings)
-    sizes = [_stored_bytes(method, settings, getattr(module, name).shape) for module, name in weights]
-    if None in sizes:
-        sizes = _sizes_from_files(model, [getattr(module, name) for module, name in weights])
-    for (module, name), size in zip(weights, sizes, strict=True):
-        weight = getattr(module, name)
+    plain = [module.get_parameter(name) for module, name in weights]
+    known = [size for weight in plain if (size := _stored_bytes(method, settings, weight.shape)) is not None]
+    for (module, name), weight, size in zip(
+        weights, plain, known or _sizes_from_files(model, plain), strict=True
+    ):
         # The layer still runs on a tensor of the plain shape, all of which is one value.
         setattr(module, name, nn.Parameter(weight.new_empty(()).expand(weight.shape), requires_grad=False))
         module.register_buffer(f"stored_{name}", torch.empty(math.ceil(size), dtype=torch.uint8))
-        copy_bytes = 0 if method in _MULTIPLY_QUANTIZED else weight.nbytes
-        module.register_forward_hook(
-            # A kernel may also quantize its input, and accumulate its output in 32 bits.
-            lambda _, args, out, extra=copy_bytes: (
-                meter.hold_briefly(extra + args[0].numel() + 4 * out.numel())
-                if isinstance(out, torch.Tensor)
-                else None
-            )
-        )
+        if is_linear(module):
+            copy_bytes = 0 if method in _MULTIPLY_QUANTIZED else weight.nbytes
+            module.register_forward_hook(partial(_hold_temporaries, meter, copy_bytes))
+
+
+def _hold_temporaries(meter: Meter, copy_bytes: int, _layer: nn.Module, args: Any, output: Tensor) -> None:
+    """Beside any dequantized copy, a kernel may quantize its input, and accumulate its output in 32 bits."""
+    meter.hold_briefly(copy_bytes + args[0].numel() + 4 * output.numel())
 
 
 def _is_dequantized(method: str, settings: Settings, gpu: GpuInfo | None) -> bool:
@@ -105,10 +105,10 @@ def _stored_bytes(method: str, settings: Settings, shape: torch.Size) -> float |
     return None
 
 
-def _sizes_from_files(model: HFCausalLM, weights: list[torch.Tensor]) -> list[Any]:
+def _sizes_from_files(model: HFCausalLM, weights: list[nn.Parameter]) -> list[float]:
     """The weights share what the other tensors leave of the files' size. With no files they count in full."""
     full, share = sum(weight.nbytes for weight in weights), 1.0
-    if model.settings.weights.is_downloaded:
+    if full and model.settings.weights.is_downloaded:
         others = sum(parameter.nbytes for parameter in model.module.parameters()) - full
         share = min(1.0, max(0, sum(file.stat().st_size for file in model.weights.files) - others) / full)
     return [share * weight.nbytes for weight in weights]
