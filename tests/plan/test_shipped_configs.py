@@ -44,8 +44,8 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
         for seed, role in enumerate(("student", "teacher"))
     ]
     rows = [{"question": f"Is {n} odd?", "answer": "It may be."} for n in range(4)]
-    # Tracing transformers' modules is slow, and tests/models/test_hf.py compiles them already.
-    eager = ["compile=False"] if "qwen3" in name or "gemma3" in name else []
+    # Tracing is slow, and tests/null_gpu compiles all that the others have.
+    eager = [] if config.dtype == "fp16" else ["compile=False"]
     output = run(*pair, run.data(rows), "device=cpu", "on_policy.max_new_tokens=8", *eager, config=name)
     assert output.column("skipped") == [False, False]
     assert all(x.isfinite().all() for x in output.weights.values())
@@ -65,6 +65,16 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     after = plan(*before["advice"]["overrides"])
     assert after["fits"]
     assert (after["peak"], after["tokens"]) == (before["advice"]["peak"], before["tokens"])
+
+
+def test_a_kv_cache_that_is_too_large_is_met_with_fewer_samples_at_once(toys, tmp_path):
+    sampling = "on_policy={fraction: 0.5, batch_size: 2048}"
+    config = load_config(
+        CONFIG, toys.settings(tmp_path, "tokenizer.max_seq_len=2048", "batch_size=2", sampling)
+    )
+    plan = make_plan(config, hardware_for(config, "2GiB"))
+    assert not plan.fits
+    assert plan.advice.overrides == ["on_policy.batch_size=1024"]
 
 
 def test_running_out_of_memory_ends_with_advice(run, monkeypatch):

@@ -73,6 +73,10 @@ def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> I
         yield {"frozen_weights": "auto"}
     if config.fsdp_shard_size and config.fsdp_shard_size < ranks:
         yield {"fsdp_shard_size": "null"}
+    # Sampling and the step peak at different times, so only the larger of the two is worth making smaller.
+    sampling_peaks = parts.get("sampling", 0) > parts["activations"]
+    if sampling_peaks and config.on_policy.batch_size > 8 and weights_fit:
+        yield {"on_policy.batch_size": config.on_policy.batch_size // 2}
     if batch > 1:
         smaller = max(n for n in range(1, batch) if batch % n == 0) if weights_fit else 1
         yield {"batch_size": smaller, "gradient_accumulation_steps": accumulation * batch // smaller}
@@ -83,8 +87,6 @@ def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> I
         and (config.kd_loss.get("chunk_size") or 257) > 256
     ):
         yield {"kd_loss.chunk_size": 256}
-    if config.on_policy.fraction and config.on_policy.batch_size > 8 and weights_fit:
-        yield {"on_policy.batch_size": config.on_policy.batch_size // 2}
     can_quantize = (
         config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained"
         and config.has_teacher

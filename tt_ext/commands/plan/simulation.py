@@ -154,8 +154,10 @@ def _measure(run: Run, meter: Meter, limit: float) -> Footprint:
     length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
     optimizer, parts = _allocate(run, meter)
     resident = peak = sum(parts.values())
-    if run.gpu is None:  # Saving a checkpoint copies the trained weights and the optimizer's state.
-        peak += parts["optimizer"] + sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
+    if run.gpu is None:
+        # Saving a checkpoint frees the gradients, and copies the trained weights and the optimizer's state.
+        gradients = sum(shards.local(parameter).nbytes for parameter in optimizer.parameters)
+        peak += parts["optimizer"] - gradients
     # Two are enough: later micro-batches need no more memory than the second.
     microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
     loss, operations, extra = _MeteredLoss(run.objectives.fast, meter), 0, 0
