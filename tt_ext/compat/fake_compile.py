@@ -51,9 +51,15 @@ def _backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]
         return compile_graph(graph, inputs)
 
 
-class _Kernel(NamedTuple):
+class _Call(NamedTuple):
     """Buffers are known by the ids of their storages."""
 
+    reads: set[int]
+    writes: set[int]
+    is_fusible: bool
+
+
+class _Kernel(NamedTuple):
     writes: set[int]
     frees: set[int]  # those that no later kernel reads
 
@@ -131,28 +137,19 @@ def _schedule(graph: fx.GraphModule, inputs: list[Any]) -> _Schedule:
         known |= writes
         if node.op != "call_function" or not writes:  # A view writes nothing.
             continue
-        calls.append((reads, writes))
         operator = getattr(node.target, "overloadpacket", None)
+        is_elementwise = operator in _FUSED or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        calls.append(_Call(reads, writes, is_elementwise or operator in _REDUCTIONS))
         if operator in _REDUCTIONS:
             stored |= writes
-        elif operator not in _FUSED and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        elif not is_elementwise:
             stored |= reads | writes
-            flops += flops_of(operator, *fx.map_arg((node.args, node.kwargs), values.get), values[node])
-
-    sources: dict[
-        int, set[int]
-    ] = {}  # for each result that is not stored: the buffers that it is computed from
-    launches = []
-    for reads, writes in calls:
-        reads = set().union(*(sources.get(buffer, {buffer}) for buffer in reads))
-        if writes & stored:
-            launches.append((reads, writes))
-        else:
-            sources |= dict.fromkeys(writes, reads)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.get)
+            flops += flops_of(operator, args, kwargs, values[node])
     kernels, needed = [], buffers(outputs)
-    for reads, writes in reversed(launches):
-        kernels.append(_Kernel(writes, (reads | writes) - needed))
-        needed |= reads
+    for call in reversed(_fuse(calls, stored)):
+        kernels.append(_Kernel(call.writes, (call.reads | call.writes) - needed))
+        needed |= call.reads
     return _Schedule(
         kernels[::-1],
         sizes,
@@ -165,3 +162,30 @@ def _schedule(graph: fx.GraphModule, inputs: list[Any]) -> _Schedule:
         ],
         flops,
     )
+
+
+def _fuse(calls: list[_Call], stored: set[int]) -> list[_Call]:
+    """A result that is not stored is computed where it is read. One that is joins its readers' kernel if it can.
+
+    No kernel overwrites an input. Inductor's do, but it copies that input while it tunes them, in the first step.
+    """
+    sources: dict[
+        int, set[int]
+    ] = {}  # for each result that is not stored: the buffers that it is computed from
+    fused: list[_Call] = []
+    for call in calls:
+        reads = set[int]().union(*(sources.get(buffer, {buffer}) for buffer in call.reads))
+        if not call.writes & stored:
+            sources |= dict.fromkeys(call.writes, reads)
+            continue
+        writes = set(call.writes)
+        for index in reversed(range(len(fused))):
+            earlier = fused[index]
+            if earlier.is_fusible and earlier.writes & reads:
+                if call.is_fusible:
+                    reads, writes = reads | earlier.reads, writes | earlier.writes
+                    del fused[index]
+                else:  # A library kernel needs its result, so it cannot run any later.
+                    fused[index] = earlier._replace(is_fusible=False)
+        fused.append(_Call(reads, writes, call.is_fusible))
+    return fused
