@@ -8,6 +8,7 @@ from tt_ext.compat.ao import to_float8
 from tt_ext.errors import UserError
 from tt_ext.models import loading
 from tt_ext.models.quantize import Quantizer
+from tt_ext.models.weights import shapes_in
 
 ON_CPU = loading.Devices(torch.device("cpu"), torch.device("cpu"))
 LEVELS = to_nf4(torch.arange(4.0), 2, 2).nf4
@@ -83,3 +84,14 @@ def test_a_bad_value_in_any_block_is_refused(row):
         stored[row, 3] = bad
         with pytest.raises(UserError, match="weight holds NaN or infinity"):
             convert(stored, Quantizer(stored, "nf4"))
+
+
+def test_a_file_that_is_too_large_to_map_is_not_called_damaged(toys, monkeypatch):
+    def refuse(file, _framework):
+        raise RuntimeError(
+            f"unable to mmap 145412528856 bytes from file <{file}>: Cannot allocate memory (12)"
+        )
+
+    monkeypatch.setattr("tt_ext.models.weights.safe_open", refuse)
+    with pytest.raises(UserError, match=r"too large to be mapped.*max_shard_size"):
+        shapes_in(toys.student / "model.safetensors")

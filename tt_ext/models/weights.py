@@ -1,8 +1,10 @@
 """Where a model's pretrained tensors come from. Nothing is downloaded or opened until it is asked for."""
 
 import abc
+import errno
 import functools
 import math
+import os
 import pickle
 import re
 from collections.abc import Iterable, Mapping
@@ -185,6 +187,11 @@ def shapes_in(file: Path) -> dict[str, Shape]:
             f"{file} holds more than tensors, so it is unsafe to load. Use safetensors."
         ) from error
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        if os.strerror(errno.ENOMEM) in str(error):  # torch reports it as a RuntimeError.
+            raise UserError(
+                f"{file} is too large to be mapped into this machine's memory. Save the model in shards, as "
+                "save_pretrained(max_shard_size='5GB') does, or use a machine with more memory."
+            ) from error
         raise UserError(f"{file} is truncated or damaged: {first_line(error)}. Download it again.") from error
 
 
