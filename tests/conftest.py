@@ -13,6 +13,7 @@ from support.processes import stop_ignoring_signals
 
 # Slowest first. xdist hands out whole files in this order, so its workers finish at about the same time.
 SLOW_FILES = (
+    "null_gpu/test_training.py",
     "guard/test_recipe.py",
     "training/test_launching.py",
     "training/test_two_ranks.py",

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support.runs import weights_in
 
 QWEN = ("student=Qwen/Qwen2.5-0.5B-Instruct", "teacher=Qwen/Qwen2.5-1.5B-Instruct")
@@ -10,12 +11,12 @@ VARLEN = "attention.backend=varlen"
 ONE_ADAPTER = ("model.lora_attn_modules=[q_proj]", "model.apply_lora_to_mlp=False")
 
 
-def assert_healthy(result, shallow_run, graphs):
+def assert_healthy(result, graphs, peak_gib):
+    """The peaks are those of torch 2.14. tests/plan holds the planner to the peaks of the full-size runs."""
     assert result.problems() == {}
-    planned = shallow_run.planned_peak()
     for rank in result.ranks:
         assert rank.end["compiles"] == graphs
-        assert rank.end["peak"] <= planned <= 1.1 * rank.end["peak"]
+        assert rank.end["peak"] / 2**30 == pytest.approx(peak_gib, rel=0.05)
 
 
 def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_run):
@@ -24,7 +25,7 @@ def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_ru
     result = shallow_run(
         "h100_8B_to_3B", *ONE_ADAPTER, *settings, "frozen_weights=shard", ranks=4, only_rank_0=True
     )
-    assert_healthy(result, shallow_run, graphs=6)
+    assert_healthy(result, graphs=6, peak_gib=5.07)
     rank, output = result.ranks[0], shallow_run.folder / "output"
     assert [count > 0 for count in rank.in_each_step("graph_replays")] == [False, True, False, True]
     assert sorted(path.name for path in output.glob("checkpoints/*")) == ["step_2", "step_4"]
@@ -32,18 +33,15 @@ def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_ru
     assert "(null GPU)" in json.loads((output / "run.json").read_text())["versions"]["gpu"]
 
 
-def test_transformers_modules_with_varlen_and_a_sliding_window(shallow_run):
-    result = shallow_run("h100_gemma3_12B_to_1B", *ONE_ADAPTER, VARLEN)
-    assert_healthy(result, shallow_run, graphs=6)
-
-
 def test_all_weights_on_two_ranks(shallow_run):
     result = shallow_run("h100_multinode_8B_to_3B_full", *QWEN, VARLEN, "compile=False", ranks=2)
-    assert_healthy(result, shallow_run, graphs=0)
-    assert len(result.ranks) == 2
+    assert_healthy(result, graphs=0, peak_gib=5.34)
+    assert "Each rank holds all frozen weights" in result.output  # The planner's choice.
+    assert max(rank.end["peak"] for rank in result.ranks) <= shallow_run.planned_peak()
 
 
-def test_fp8_with_activation_checkpointing(shallow_run):
-    result = shallow_run("l40s_8B_to_3B", *QWEN, *ONE_ADAPTER, VARLEN, "fp8_matmul=both")
-    assert_healthy(result, shallow_run, graphs=6)
+def test_transformers_modules_with_varlen_fp8_and_activation_checkpointing(shallow_run):
+    settings = (VARLEN, "fp8_matmul=both", "enable_activation_checkpointing=True")
+    result = shallow_run("h100_gemma3_12B_to_1B", *ONE_ADAPTER, *settings)
+    assert_healthy(result, graphs=6, peak_gib=7)
     assert json.loads((shallow_run.folder / "output/run.json").read_text())["fp8"]["used"]

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+from huggingface_hub import split_torch_state_dict_into_shards
 from transformers.core_model_loading import revert_weight_conversion
 
 from tt_ext.commands.drill.toys import CHAT_TEMPLATE
@@ -22,7 +23,7 @@ _TEMPLATE_TOKENS = len("user\n\nassistant\n\n") + 4  # around a question and its
 
 
 def write_model(folder: Path, name: str, tokenizer_size: int, **fields: Any) -> Path:
-    """The model of a shipped config, with zeros for weights. Its file is sparse, so it takes no space on disk."""
+    """The model of a shipped config, with zeros for weights. Its files are sparse, so they take no space on disk."""
     defaults = {
         "max_position_embeddings": 2**17,
         "bos_token_id": None,
@@ -34,8 +35,14 @@ def write_model(folder: Path, name: str, tokenizer_size: int, **fields: Any) -> 
         model = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    stored = revert_weight_conversion(model, dict(model.named_parameters()))
-    _write_zeros(folder / "model.safetensors", {name: tuple(x.shape) for name, x in stored.items()})
+    named = revert_weight_conversion(model, dict(model.named_parameters()))
+    stored = {name: x.new_empty(x.shape, dtype=torch.bfloat16) for name, x in named.items()}
+    shards = split_torch_state_dict_into_shards(stored)  # A file is mapped whole, so none may be huge.
+    for file, names in shards.filename_to_tensors.items():
+        _write_zeros(folder / file, {name: tuple(stored[name].shape) for name in names})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     _tokenizer(tokenizer_size).save_pretrained(folder)
     return folder
 
