@@ -6,6 +6,7 @@ import torch
 from support.processes import REPOSITORY
 from support.runs import CONFIG
 
+from tt_ext.attention.varlen import _SUPPORTS_GQA
 from tt_ext.cli import main
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.plan.hardware import GIB, hardware_for
@@ -32,7 +33,8 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     assert plan.fits
     assert plan.footprint.peak > 0.6 * plan.hardware.budget
     stated = re.search(rf"`{name}`.*\| ([\d.]+) of ", (REPOSITORY / "docs/gpus.md").read_text())
-    assert plan.footprint.peak / GIB == pytest.approx(float(stated[1]), rel=0.03)
+    # With torch 2.11, varlen attention needs more.
+    assert plan.footprint.peak / GIB == pytest.approx(float(stated[1]), rel=0.01 if _SUPPORTS_GQA else 0.06)
 
 
 @pytest.mark.parametrize("name", shipped_configs())
