@@ -17,7 +17,7 @@ from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
 from tt_ext.training.step import TrainingStep
 
-# A plan takes 10 to 20 seconds. tests/null_gpu plans shallow versions of the others.
+# A plan takes 10 to 20 seconds.
 PLANNED_IN_CI = ("h100_8B_to_3B",)
 FOR_GPUS = [
     pytest.param(name, marks=() if name in PLANNED_IN_CI else pytest.mark.soak)
@@ -32,9 +32,14 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     plan = make_plan(config, hardware_for(config, config.sized_for.gpu), look_for_spare=False)
     assert plan.fits
     assert plan.footprint.peak > 0.6 * plan.hardware.budget
-    stated = re.search(rf"`{name}`.*\| ([\d.]+) of ", (REPOSITORY / "docs/gpus.md").read_text())
+    table = (REPOSITORY / "docs/gpus.md").read_text()
+    on_null_gpu, stated = re.search(rf"`{name}`.*\| ([^|]+) \| ([\d.]+) of ", table).groups()
+    planned = plan.footprint.peak / GIB
     # With torch 2.11, varlen attention needs more.
-    assert plan.footprint.peak / GIB == pytest.approx(float(stated[1]), rel=0.01 if _SUPPORTS_GQA else 0.06)
+    assert planned == pytest.approx(float(stated), rel=0.01 if _SUPPORTS_GQA else 0.06)
+    if on_null_gpu == "not run":
+        pytest.skip("docs/gpus.md has no peak from the null GPU for it")
+    assert float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
 
 
 @pytest.mark.parametrize("name", shipped_configs())
