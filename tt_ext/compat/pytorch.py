@@ -32,7 +32,10 @@ def compiling_for_any_length() -> Iterator[None]:
     need a C++ kernel for it. And two sizes are not taken for one because they are equal in the first batch, as a
     full pack's length and its length in whole blocks are: the first other batch would compile everything again.
     """
-    with torch._dynamo.config.patch(specialize_float=True), shape_config.patch(use_duck_shape=False):
+    with (
+        torch._dynamo.config.patch(specialize_float=True),
+        cast(Any, shape_config).patch(use_duck_shape=False),
+    ):
         yield
 
 
