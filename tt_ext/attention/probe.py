@@ -14,7 +14,7 @@ from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.scores import ScoreOptions
 from tt_ext.attention.sdpa import without_cudnn_attention
-from tt_ext.compat.pytorch import allow_recompiles, kernel_limit_errors
+from tt_ext.compat.pytorch import allow_recompiles, compiling_for_any_length, kernel_limit_errors
 from tt_ext.errors import first_line
 from tt_ext.utils.execution_mode import without_tf32
 
@@ -107,7 +107,7 @@ def _forward_then_backward(
         attention.prepare(q.device, spec.window)
         allow_recompiles(256)
         attend = _compiled_attend(os.environ.get("TORCH_COMPILE_BACKEND", "inductor"))
-    with torch.set_grad_enabled(spec.backward), without_cudnn_attention():
+    with torch.set_grad_enabled(spec.backward), without_cudnn_attention(), compiling_for_any_length():
         out = attend(attention, q, k, v, spec.window, ScoreOptions(None, spec.soft_cap, sinks))
     yield [out.detach()]
     if spec.backward:

@@ -57,6 +57,7 @@ class Backbone(nn.Module):
         head = model.get_output_embeddings()
         self._head_forward, head.forward = head.forward, self._record_head_input
         self._trained_names = {id(m): _trained_names(m) for m in (model, head, *blocks)}
+        self._has_auto_experts = False  # whether compiled blocks leave their experts' kernels to transformers
         embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
         # For fp32, a frozen embedding is looked up first and cast afterwards, which is far less to cast.
         frozen = [embedding for embedding in embeddings if not embedding.weight.requires_grad]
@@ -125,6 +126,9 @@ class Backbone(nn.Module):
 
     def parallelize(self, sharding: Sharding | None, is_fully_trained: bool, has_router_loss: bool) -> None:
         self._fp8.convert(self.model, self.blocks, self.config, sharding)
+        self._has_auto_experts = (
+            self.config.compile and text_config_of(self.model)._experts_implementation == "auto"
+        )
         for block in self.blocks:
             if self.config.compile:
                 # transformers records router logits with a hook, which would compile anew for every layer.
@@ -149,6 +153,9 @@ class Backbone(nn.Module):
         implementation = self.own_attention if one.attention is None else PACKED
         for config in (model.config, text_config_of(model)):
             config._attn_implementation = implementation
+        if self._has_auto_experts:
+            # "auto" reads the GPU's properties to choose, and Dynamo prints a page of warnings as it traces that.
+            text_config_of(model)._experts_implementation = "grouped_mm" if mode.compile else "auto"
         inputs: dict[str, Any] = {"input_ids": one.tokens, "use_cache": False, "return_dict": True}
         if with_router_loss or getattr(text_config_of(model), "output_router_logits", False):
             inputs["output_router_logits"] = with_router_loss
