@@ -17,7 +17,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from tt_ext.commands.drill.toys import CHAT_TEMPLATE
 from tt_ext.commands.plan.known_models import KNOWN
 
-# The null GPU always samples token 1, which must not end an answer.
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE_TOKENS = len("user\n\nassistant\n\n") + 4  # around a question and its answer
 
@@ -27,7 +26,7 @@ def write_model(folder: Path, name: str, tokenizer_size: int, **fields: Any) -> 
     defaults = {
         "max_position_embeddings": 2**17,
         "bos_token_id": None,
-        "eos_token_id": 2,
+        "eos_token_id": 4,
         "dtype": "bfloat16",
     }
     config = transformers.AutoConfig.for_model(**KNOWN[name] | defaults | fields)
@@ -63,7 +62,8 @@ def _write_zeros(file: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 def _tokenizer(size: int) -> Any:
     """Each byte is a token. Filler makes the vocabulary as large as a real one, as the loss and the sampler see it."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
-    words = [*_SPECIAL_TOKENS, *sorted(byte_level.alphabet())]
+    words = sorted(byte_level.alphabet())
+    words[2:2] = _SPECIAL_TOKENS  # The null GPU always samples token 1, which is thus plain text.
     words += [f"w{number}" for number in range(len(words), size)]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, []))
     backend.pre_tokenizer, backend.decoder = (

@@ -36,6 +36,11 @@ def _tie_attention_timings(module: Any) -> None:
     _wrap(module, "seconds_per_pass", seconds)
 
 
+def _mark_models(module: Any) -> None:
+    """A teacher cache or a checkpoint from here is then of another model, and so no real run accepts it."""
+    _wrap(module, "_combined", lambda original, digests: original({**digests, "null GPU": ""}))
+
+
 def _record_steps(module: Any) -> None:
     """Each rank writes its counters, before and after each step and at its exit, into NULL_GPU_RECORDS."""
     if (folder := os.environ.get("NULL_GPU_RECORDS")) is None:
@@ -82,6 +87,7 @@ def _simulate_other_ranks(module: Any) -> None:
 PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.models.hf.probe": _read_head_from_config,
     "tt_ext.attention.probe": _tie_attention_timings,
+    "tt_ext.models.digests": _mark_models,
     "tt_ext.training.trainer": _record_steps,
     "tt_ext.distributed.world": _simulate_other_ranks,
 }
