@@ -71,9 +71,7 @@ def _price(text: str) -> tuple[float, str]:
     currency = r"([$€£¥₹]|[A-Z]{3}|usd|eur|gbp)?"
     found = re.fullmatch(rf"{currency} ?(\d*)([.,]?)(\d+) ?{currency}(?: ?/ ?(?:h|hr|hour))?", text.strip())
     if found is None or (found[1] and found[5]):
-        raise argparse.ArgumentTypeError(
-            f"'{text}' is not a price. Give one such as 2.49, with no currency sign"
-        )
+        raise argparse.ArgumentTypeError(f"'{text}' is not a price. Give one such as 2.49 or '$2.49/hr'")
     before, whole, mark, rest, after = found.groups(default="")
     if mark and not whole and not before:
         raise argparse.ArgumentTypeError(

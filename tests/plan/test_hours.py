@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, write_lines
+from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, edit_json, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.cli import main
@@ -93,7 +93,52 @@ def test_a_cached_teacher_costs_only_its_head(run, planned):
     speed = planned(data, cache)
     assert flops_of_steps(speed) == pytest.approx(logged_flops(run(data, cache)))
     assert flops_of_steps(speed) < flops_of_steps(planned(data))
-    assert any("Building it" in line for line in speed["assumptions"])
+    assert "building the teacher cache" not in speed["parts"]
+
+
+def test_a_cache_that_is_not_built_yet_is_priced_and_sized(planned, tmp_path):
+    facts = "--tokens=2B", "--document-length=1024", "--answer-length=512", "val_data=null", "epochs=2"
+    live = planned(*facts, config="h100_8B_to_3B")
+    cached = planned(*facts, f"teacher_cache={tmp_path / 'none'}", "--price=2", config="h100_8B_to_3B")
+    # The teacher reads the data once, and not in each epoch.
+    building = cached["parts"]["building the teacher cache"]
+    assert 0.5 < building["flops"] / live["parts"]["teacher's layers"]["flops"] < 0.52
+    assert cached["cost"] == pytest.approx(2 * sum(part["hours"] for part in cached["parts"].values()))
+    assert "It will take 8.19TB" in cached["note"]  # A billion hidden states of 4,096 values in bf16.
+
+
+def test_a_run_that_could_not_start_gets_no_price(planned, run, tmp_path):
+    for data, cause in (
+        (f"data={tmp_path / 'typo.jsonl'}", "Check the path"),
+        (run.data([{"unheard_of": 1}]), "unheard_of"),
+    ):
+        speed = planned(data, "--price=2")
+        assert (speed["cost"], speed["cost_per_billion_tokens"]) == (None, None)
+        assert "could not start" in speed["note"]
+        assert cause in speed["note"]
+
+
+def test_given_lengths_that_leave_room_in_a_pack_take_as_many_steps_as_real_ones(planned, run):
+    settings = "max_steps=null", "tokenizer.max_seq_len=128"
+    real = planned(run.data(token_rows([80] * 10)), *settings)
+    told = planned(HUB_DATA, *settings, "--tokens=800", "--document-length=80")
+    assert told["steps"] == real["steps"] == 10
+    assert flops_of_steps(told) == pytest.approx(flops_of_steps(real), rel=0.001)
+
+
+def test_an_h100_on_pcie_is_slower(planned):
+    sxm, pcie = (
+        planned(f"--gpu={gpu}", "--ranks=8", config="h100_8B_to_3B") for gpu in ("H100 SXM", "H100-PCIe")
+    )
+    assert pcie["seconds_per_step"] > 1.25 * sxm["seconds_per_step"]
+
+
+def test_a_teacher_that_is_quantized_already_needs_no_library(planned, tmp_path):
+    teacher = write_toy(tmp_path / "awq")
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 16}
+    edit_json(teacher / "config.json", lambda fields: fields.update(quantization_config=awq))
+    for data in (HUB_DATA, "--tokens=1M"):
+        assert planned(f"teacher={teacher}", data)["hours"] > 0
 
 
 @pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 8)])

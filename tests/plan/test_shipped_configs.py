@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     )
 
     def plan(*overrides):
-        main(["plan", "--config", CONFIG, "--gpu", "2GiB", "--json", *settings, *overrides])
+        main(["plan", "--config", CONFIG, "--gpu", "2GiB", "--tflops=100", "--json", *settings, *overrides])
         return json.loads(capsys.readouterr().out)
 
     before = plan()
@@ -72,6 +73,19 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     after = plan(*before["advice"]["overrides"])
     assert after["fits"]
     assert (after["peak"], after["tokens"]) == (before["advice"]["peak"], before["tokens"])
+    assert before["speed_estimate"] == after["speed_estimate"] | {"subject": mock.ANY}
+    assert "the changes that make it fit" in before["speed_estimate"]["subject"]
+
+
+def test_advice_that_cuts_documents_says_so_and_keeps_no_needless_saving(toys, tmp_path):
+    settings = toys.settings(tmp_path, "tokenizer.max_seq_len=524288", "enable_activation_checkpointing=True")
+    config = load_config(CONFIG, settings)
+    plan = make_plan(config, hardware_for(config, "2GiB"))
+    assert f"no document may then have over {plan.advice.cuts_at:,} tokens" in plan.hint
+    assert [x.partition("=")[0] for x in plan.advice.overrides] == [
+        "tokenizer.max_seq_len",
+        "gradient_accumulation_steps",
+    ]
 
 
 def test_a_kv_cache_that_is_too_large_is_met_with_fewer_samples_at_once(toys, tmp_path):

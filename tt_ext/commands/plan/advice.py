@@ -16,14 +16,40 @@ _MIN_SEQ_LEN = 1024
 class Advice:
     overrides: list[str]
     ranks: int
-    peak: int
+    footprint: Footprint  # of the run with these changes
+    cuts_at: int | None = None  # the lower `tokenizer.max_seq_len`, if they include one
 
 
 def to_fit(
     config: Config, hardware: Hardware, footprint: Footprint, budget: int, progress: Progress = no_progress
 ) -> Advice | None:
     """Tries first the overrides that do not change the trained model. None if all of them together are not enough."""
-    overrides: dict[str, object] = {}
+    advice = _add_savings(config, hardware, footprint, budget, progress)
+    if advice is None or advice.cuts_at is None:
+        return advice
+    # Shorter packs come last, and may make earlier savings needless, such as a coarser teacher.
+    accumulation = config.gradient_accumulation_steps * (max_seq_len(config) // advice.cuts_at)
+    shorter: dict[str, object] = {
+        "tokenizer.max_seq_len": advice.cuts_at,
+        "gradient_accumulation_steps": accumulation,
+    }
+    config, hardware = (
+        with_overrides(config, _as_overrides(shorter)),
+        dataclasses.replace(hardware, ranks=advice.ranks),
+    )
+    footprint = simulate(config, hardware, progress, budget)
+    return _add_savings(config, hardware, footprint, budget, progress, shorter) or advice
+
+
+def _add_savings(
+    config: Config,
+    hardware: Hardware,
+    footprint: Footprint,
+    budget: int,
+    progress: Progress,
+    applied: dict[str, object] | None = None,
+) -> Advice | None:
+    overrides = dict(applied or {})
     # After a run has run out of memory, the layout that the planner chose for it may be the cause.
     if hardware.ranks > 1 and footprint.frozen_weights == "replicate" and footprint.peak <= hardware.budget:
         overrides["frozen_weights"] = "shard"
@@ -38,7 +64,8 @@ def to_fit(
         else:
             return None
         footprint = simulate(config, hardware, progress, budget)
-    return Advice(_as_overrides(overrides), hardware.ranks, footprint.peak)
+    cuts_at = max_seq_len(config) if "tokenizer.max_seq_len" in overrides else None
+    return Advice(_as_overrides(overrides), hardware.ranks, footprint, cuts_at)
 
 
 def to_use_spare(
@@ -58,11 +85,10 @@ def to_use_spare(
         layout = {}
     for change in changes:
         # Spare memory is not worth a layout with more communication.
-        peak = simulate(
-            with_overrides(config, _as_overrides(change | layout)), hardware, progress, hardware.budget
-        ).peak
-        if peak <= hardware.budget:
-            return Advice(_as_overrides(change), hardware.ranks, peak)
+        changed = with_overrides(config, _as_overrides(change | layout))
+        found = simulate(changed, hardware, progress, hardware.budget)
+        if found.peak <= hardware.budget:
+            return Advice(_as_overrides(change), hardware.ranks, found)
     return None
 
 

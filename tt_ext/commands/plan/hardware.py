@@ -25,6 +25,8 @@ GPUS = {
     "l40s": ((8, 9), 44),
     "rtx4090": ((8, 9), 23.5),
     "h100": ((9, 0), 79),
+    "h100_pcie": ((9, 0), 79),
+    "h100_nvl": ((9, 0), 93),
     "h200": ((9, 0), 139),
     "b200": ((10, 0), 178),
     "rtx5090": ((12, 0), 31),
@@ -65,13 +67,15 @@ def listed_gpu(name: str) -> GpuInfo:
         return GpuInfo(
             f"{size[1]} {unit} GPU", _UNLISTED_CAPABILITY, MAX_SHARED_MEMORY[_UNLISTED_CAPABILITY], memory
         )
-    if name.lower() not in GPUS:
+    # The plain names are those of the SXM cards.
+    key = re.sub(r"(?<=rtx)_|_sxm\d?$", "", re.sub(r"[ -]", "_", name.lower()))
+    if key not in GPUS:
         raise UserError(
-            f"The planner does not know the GPU '{name}'. {suggest(name.lower(), GPUS)} "
+            f"The planner does not know the GPU '{name}'. {suggest(key, GPUS)} "
             "For any other, give its memory, as in --gpu 96GB."
         )
-    capability, gib = GPUS[name.lower()]
-    return GpuInfo(name.lower(), capability, MAX_SHARED_MEMORY[capability], int(gib * GIB))
+    capability, gib = GPUS[key]
+    return GpuInfo(key, capability, MAX_SHARED_MEMORY[capability], int(gib * GIB))
 
 
 def hardware_for(config: Config, gpu: str | None = None, ranks: int | None = None) -> Hardware:

@@ -18,7 +18,7 @@ from tt_ext.commands.plan.roofline import Device
 from tt_ext.commands.plan.simulation import Footprint, Progress, no_progress, simulate
 from tt_ext.commands.plan.speed import Speed, estimate_speed
 from tt_ext.commands.plan.workload import DataFacts
-from tt_ext.config.loading import load_config
+from tt_ext.config.loading import load_config, with_overrides
 from tt_ext.config.schema import Config
 from tt_ext.distributed.sharding import describe
 from tt_ext.utils.console import print_error, table
@@ -55,7 +55,13 @@ class Plan:
         if advice.ranks != self.hardware.ranks:
             steps.append(f"run on {advice.ranks} GPUs")
         aim = "To use the spare memory" if self.fits else "To make it fit"
-        return f"{aim} ({_gib(advice.peak)} GiB), {' and '.join(steps)}"
+        hint = f"{aim} ({_gib(advice.footprint.peak)} GiB), {' and '.join(steps)}"
+        if advice.cuts_at is None:
+            return hint
+        return (
+            f"{hint}\nThat changes the training data: no document may then have over {advice.cuts_at:,} tokens. "
+            "To keep longer ones whole, use a larger GPU."
+        )
 
     def __str__(self) -> str:
         footprint = self.footprint
@@ -72,13 +78,14 @@ class Plan:
         return "\n".join(filter(None, lines))
 
     def as_json(self) -> dict[str, Any]:
-        gpu = self.hardware.gpu
+        gpu, advice = self.hardware.gpu, self.advice
         return dataclasses.asdict(self.footprint) | {
             "gpu": gpu and gpu.name,
             "ranks": self.hardware.ranks,
             "budget": self.hardware.budget,
             "fits": self.fits,
-            "advice": self.advice and dataclasses.asdict(self.advice),
+            "advice": advice
+            and {"overrides": advice.overrides, "ranks": advice.ranks, "peak": advice.footprint.peak},
             "speed_estimate": self.speed and dataclasses.asdict(self.speed),
         }
 
@@ -130,8 +137,17 @@ def plan(
         price = total_price[0] / hardware.ranks, total_price[1]
     with _showing_progress() as report:
         found = make_plan(settings, hardware, report=report)
+        footprint, subject = found.footprint, ""
+        if not found.fits and (advice := found.advice):
+            settings, footprint = with_overrides(settings, advice.overrides), advice.footprint
+            hardware, facts = dataclasses.replace(hardware, ranks=advice.ranks), facts.cut_at(advice.cuts_at)
+            subject = "The hours and the cost are those of the run with the changes that make it fit."
+        elif not found.fits:
+            subject = "The hours and the cost are those of a run that does not fit."
         device = Device.of(settings, hardware, tflops, bandwidth)
-        speed = estimate_speed(settings, device, found.footprint, facts, price, report)
+        speed = dataclasses.replace(
+            estimate_speed(settings, device, footprint, facts, price, report), subject=subject
+        )
     found = dataclasses.replace(found, speed=speed)
     print(to_json(found.as_json(), indent=2) if as_json else found)
 

@@ -105,7 +105,7 @@ class Device:
         """The bytes a second that each of so many neighbouring ranks receives in a collective."""
         gpu, per_node = self.hardware.gpu, self.hardware.ranks_per_node
         words = set(re.findall(r"[a-z0-9]+", gpu.name.lower())) if gpu else set()
-        in_node = NVLINK if words & _NVLINK_GPUS and "pcie" not in words else PCIE
+        in_node = NVLINK if words & _NVLINK_GPUS and not words & {"pcie", "nvl"} else PCIE
         return in_node if ranks <= per_node else min(in_node, NETWORK)
 
 

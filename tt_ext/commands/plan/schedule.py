@@ -68,6 +68,8 @@ class Schedule:
         hidden_size = served.checkpoint.hidden_size if served else self.teacher.spec.hidden_size
         self.teacher_kind: TeacherKind = "live"
         self._teacher_head = 2 * hidden_size * run.teacher.profile.vocab_size  # FLOPs for each token
+        top_k = config.teacher_cache_top_k
+        self.cache_bytes_per_token = 8 * top_k + 4 if top_k else hidden_size * device.itemsize
         if not config.has_teacher:
             self.teacher_kind, self._teacher_head = "none", 0
         elif config.teacher_cache or served:

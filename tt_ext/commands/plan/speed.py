@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from tt_ext.commands.plan import roofline
 from tt_ext.commands.plan.known_models import with_known_shapes
+from tt_ext.commands.plan.prequantized import without_library_checks
 from tt_ext.commands.plan.roofline import Device
 from tt_ext.commands.plan.schedule import RunCost, Schedule
 from tt_ext.commands.plan.simulation import Footprint, max_seq_len
 from tt_ext.commands.plan.workload import (
     DataFacts,
-    Workload,
     assumed_workload,
     held_out_fraction,
     read_workload,
@@ -68,11 +69,12 @@ class Speed:
     cost: float | None = None
     cost_per_billion_tokens: float | None = None
 
+    subject: str = ""  # which run this is, if the given one does not fit
     note: str = ""  # what is missing, and how to give it
     assumptions: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = []
+        lines = [self.subject]
         if self.tokens_per_second is not None:
             rows = [
                 (name, _duration(part.hours) if part.hours else "", f"{part.share:.1%}")
@@ -103,7 +105,11 @@ class Speed:
                 f", which is {self._money(price * self.gpus)} for all {self.gpus}" if self.gpus > 1 else ""
             )
             lines.append(f"Estimated cost: {cost}, at {self._money(price)} an hour for one GPU{together}.")
-        lines += [self.note, "\nAssumptions:", *(f"- {line}" for line in self.assumptions)]
+        lines += [
+            self.note,
+            "\nAssumptions:" if self.assumptions else "",
+            *(f"- {line}" for line in self.assumptions),
+        ]
         return printable("\n".join(filter(None, lines)))
 
     def _money(self, amount: float) -> str:
@@ -121,8 +127,16 @@ def estimate_speed(
 ) -> Speed:
     """`price` is the amount for one GPU and one hour, and its currency."""
     ranks, notes = device.hardware.ranks, []
-    with captured_logs():
-        run, workload, unread = _models_and_data(config, device, facts, report)
+    report("reading the models' configs and tokenizers")
+    with captured_logs(), without_library_checks():
+        run, unread = _models(config, device, facts)
+        try:
+            workload = None if facts.document_length or unread else read_workload(run, facts.tokens, report)
+        except UserError as error:
+            return Speed(
+                gpus=ranks,
+                note=f"No estimate of the time or the cost, since the run could not start: {error}",
+            )
     report("adding up the hours")
     schedule = Schedule(run, device, footprint, facts.answer_length)
     # With only a limit on the steps to go by, the data is taken to last that long.
@@ -131,7 +145,16 @@ def estimate_speed(
     tokens = facts.tokens or (most_steps * footprint.tokens or _BILLION) / (1 - held_out_fraction(config))
     workload = workload or assumed_workload(config, tokens, facts)
     found = schedule.cost_of(workload)
-    seconds, has_peak = found.everything.total_seconds, math.isfinite(device.peak)
+    everything = found.everything
+    if _needs_cache_built(config):
+        if schedule.teacher is not schedule.student:
+            everything += schedule.cache_cost(workload).as_part("building the teacher cache")
+        supervised = found.training.counts["supervised_tokens"] * workload.train.tokens / found.tokens
+        size = tqdm.format_sizeof(supervised * schedule.cache_bytes_per_token, "B")
+        notes.append(
+            f"The teacher cache is not built yet. It will take {size}{'' if has_size else ' for each billion tokens'}."
+        )
+    seconds, has_peak = everything.total_seconds, math.isfinite(device.peak)
 
     if not has_peak:
         what = "the time or the cost" if price else "the time"
@@ -154,13 +177,17 @@ def estimate_speed(
             and max_seq_len(config) > (_SHORT_DOCUMENTS.document_length or 0)
         ):
             short = schedule.cost_of(assumed_workload(config, tokens, _SHORT_DOCUMENTS))
-            ratio = short.everything.total_seconds / short.tokens / (seconds / found.tokens)
+            ratio = (
+                short.everything.total_seconds
+                / short.tokens
+                / (found.everything.total_seconds / found.tokens)
+            )
             notes.append(f"Documents of 1,024 tokens, half supervised, would take {ratio:.0%} of this time.")
 
     def if_known(value: float, is_time: bool = True, is_total: bool = True) -> float | None:
         return value if (has_peak or not is_time) and (has_size or not is_total) else None
 
-    everything, per_billion = found.everything, seconds / 3600 * _BILLION / found.tokens
+    per_billion = seconds / 3600 * _BILLION / found.tokens
     parts = {
         name: Part(
             if_known(part / seconds, is_total=False),
@@ -180,7 +207,7 @@ def estimate_speed(
         note="\n".join(notes),
         assumptions=[
             *workload.notes,
-            *(_assumptions(schedule, workload, found, has_size) if has_peak else ()),
+            *(_assumptions(schedule, found) if has_peak else ()),
         ],
     )
     if has_size:
@@ -203,24 +230,26 @@ def estimate_speed(
     )
 
 
-def _models_and_data(
-    config: Config, device: Device, facts: DataFacts, report: Callable[[str], None]
-) -> tuple[Run, Workload | None, str | None]:
-    """The models' shapes, and the data or else why it is not read."""
+def _models(config: Config, device: Device, facts: DataFacts) -> tuple[Run, str | None]:
+    """Their shapes, and why the data cannot be read if it is needed."""
     world, gpu = World(torch.device("cpu")), device.hardware.gpu
     unread = None if facts.document_length else why_not_read(config)
     if not facts.document_length and not unread:
         try:
-            report("loading the tokenizer")
-            run = build_run(config, world, _SHAPES_ONLY, gpu=gpu)
-            return run, read_workload(run, facts.tokens, report), None
-        except UserError as error:
+            return build_run(config, world, _SHAPES_ONLY, gpu=gpu), None
+        except UserError as error:  # A shipped config's models may be gated.
             unread = " ".join(str(error).split("\n")).rstrip(".")
     with tempfile.TemporaryDirectory() as scratch:
-        return build_run(with_known_shapes(config, Path(scratch)), world, _SHAPES_ONLY, gpu=gpu), None, unread
+        return build_run(with_known_shapes(config, Path(scratch)), world, _SHAPES_ONLY, gpu=gpu), unread
 
 
-def _assumptions(schedule: Schedule, workload: Workload, found: RunCost, has_size: bool) -> list[str]:
+def _needs_cache_built(config: Config) -> bool:
+    return config.teacher_cache is not None and not any(
+        Path(config.teacher_cache).expanduser().glob("*.safetensors")
+    )
+
+
+def _assumptions(schedule: Schedule, found: RunCost) -> list[str]:
     config, device, student = schedule.config, schedule.device, schedule.student
     lines = [
         f"No rate has been measured on a GPU. Matrix products reach {roofline.MATMUL_SHARE:.0%} and attention "
@@ -266,11 +295,8 @@ def _assumptions(schedule: Schedule, workload: Workload, found: RunCost, has_siz
     if schedule.teacher_kind == "served":
         lines.append("The teacher's server keeps up with this speed. Its own GPUs are not in the cost.")
     if schedule.teacher_kind == "cached":
-        line = "The teacher cache is built already, and its disk keeps up."
-        if schedule.teacher is not student and has_size:
-            hours = schedule.cache_cost(workload).total_seconds / 3600
-            line += f" Building it for all the data takes another {_duration(hours)} on the same GPUs."
-        lines.append(line)
+        state = "is built on the same GPUs" if _needs_cache_built(config) else "holds all the data"
+        lines.append(f"The teacher cache {state}, and its disk keeps up.")
     if config.resume_from_checkpoint:
         lines.append("The figures are for the whole run, with the steps that a checkpoint already has.")
     return [*lines, _LEFT_OUT]

@@ -19,6 +19,7 @@ from tt_ext.config.schema import Config
 from tt_ext.data import unanswered
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.data.io.readers import Note
+from tt_ext.data.io.sources import is_hub_data
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Document, document
@@ -54,6 +55,13 @@ class DataFacts:
             raise UserError(
                 "--document-length must exceed the answer's length, since it includes the prompt."
             )
+
+    def cut_at(self, limit: int | None) -> "DataFacts":
+        """As if the same tokens were divided into documents of at most `limit`."""
+        if limit is None:
+            return self
+        length, answer = self.document_length, self.answer_length
+        return DataFacts(self.tokens, length and min(length, limit), answer and min(answer, limit - 1))
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,7 @@ def read_workload(run: Run, tokens: int | None, report: Callable[[str], None]) -
 
 def why_not_read(config: Config) -> str | None:
     for block in config.dataset_blocks:
-        if not _is_local(source := block.get("source")):
+        if not _is_local(source := block.get("source")) and (not source or is_hub_data(source)):
             return f"{source or block['_component_']} is not a local file or folder, and the planner downloads no data"
     return None
 
@@ -172,17 +180,11 @@ def assumed_workload(config: Config, tokens: float, facts: DataFacts) -> Workloa
     length = facts.document_length or capacity
     answer = min(length - 1, facts.answer_length or length)
     is_packed = all(block.get("packed") for block in config.dataset_blocks)
-    size = capacity if is_packed else length
-    # Real lengths vary, and so fill a pack. A shorter last document stands for that.
-    lengths = [length] * (size // length) + [size % length] * (size % length > 1)
-
-    pack = [
-        document(np.full(n, index), np.arange(n) >= n - math.ceil(n * answer / length))
-        for index, n in enumerate(lengths)
-    ]
+    count = capacity // length if is_packed else 1
+    pack = [document(np.full(length, index), np.arange(length) >= length - answer) for index in range(count)]
 
     def packs(tokens: float) -> Packs:
-        return Packs(lambda _: pack, 1, math.ceil(tokens / size - 1e-6), tokens)
+        return Packs(lambda _: pack, 1, math.ceil(tokens / (count * length) - 1e-6), tokens)
 
     notes = [f"Each document is taken to have {length:,} tokens, of which {answer:,} are supervised."]
     if isinstance(config.val_data, str):

@@ -39,10 +39,15 @@ def find_parts(source: str, subset: str | None, options: ReadOptions) -> tuple[l
         return [_file_part(file, options) for file in files], left_out
     if path.is_file():
         return [_file_part(path, options)], {}
-    if kind_of(path) or not looks_like_hub_id(source):
+    if not is_hub_data(source):
         raise UserError(f"The data '{source}' is not a file, folder or hub id (owner/name). Check the path.")
     with downloading(source, "dataset", Path(datasets.config.HF_DATASETS_CACHE)):
         return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
+
+
+def is_hub_data(source: str) -> bool:
+    """For a source that is not here. One that ends as a data file does is a mistyped path."""
+    return looks_like_hub_id(source) and not kind_of(Path(source))
 
 
 def _file_part(path: Path, options: ReadOptions) -> Part:
