@@ -70,13 +70,15 @@ def _simulate_other_ranks(module: Any) -> None:
     if (size := os.environ.get("NULL_GPU_RANKS")) is None or "RANK" not in os.environ:
         return
     import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import default_planner
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=str(min(8, int(size))))
     dist.init_process_group("fake", rank=0, world_size=int(size), store=FakeStore())
     _wrap(dist, "new_group", lambda original, *given, **named: original(*given, **named | {"backend": None}))
-    # A checkpoint gets only this rank's shards. So its check is given no tensor, of which none is incomplete.
+    # A checkpoint gets only this rank's shards, so the check that each tensor is whole is given none to check.
+    _wrap(dcp, "save", lambda original, *given, **named: original(*given, **named | {"no_dist": True}))
     _wrap(
         default_planner,
         "_validate_global_plan",
