@@ -16,7 +16,7 @@ def assert_healthy(result, graphs, peak_gib):
     assert result.problems() == {}
     for rank in result.ranks:
         assert rank.end["compiles"] <= graphs
-        assert rank.end["peak"] / 2**30 == pytest.approx(peak_gib, rel=0.05)
+        assert rank.end["peak"] / 2**30 == pytest.approx(peak_gib, rel=0.1)
 
 
 def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_run):

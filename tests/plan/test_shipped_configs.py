@@ -38,8 +38,6 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     planned = plan.footprint.peak / GIB
     # With torch 2.11, varlen attention needs more.
     assert planned == pytest.approx(float(stated), rel=0.01 if _SUPPORTS_GQA else 0.06)
-    if on_null_gpu == "not run":
-        pytest.skip("docs/gpus.md has no peak from the null GPU for it")
     assert float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
 
 

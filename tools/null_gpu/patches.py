@@ -14,8 +14,8 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
 
 
-def _read_head_from_config(module: Any) -> None:
-    """The probe finds a head's scale and soft cap from the values of its logits, which are meaningless here."""
+def _answer_probe_from_config(module: Any) -> None:
+    """It finds a head's scale and soft cap, and whether a model can pack, from values that are meaningless here."""
 
     def measure(original: Callable[..., None], probe: Any) -> None:
         original(probe)
@@ -24,6 +24,11 @@ def _read_head_from_config(module: Any) -> None:
         probe.backbone.soft_cap = getattr(config, "final_logit_softcapping", None)
 
     _wrap(module.Probe, "_measure_head", measure)
+    _wrap(
+        module.Probe,
+        "_documents_are_isolated",
+        lambda original, probe: original(probe) and probe.spec.can_pack,
+    )
 
 
 def _tie_attention_timings(module: Any) -> None:
@@ -87,7 +92,7 @@ def _simulate_other_ranks(module: Any) -> None:
 
 
 PATCHES: dict[str, Callable[[Any], None]] = {
-    "tt_ext.models.hf.probe": _read_head_from_config,
+    "tt_ext.models.hf.probe": _answer_probe_from_config,
     "tt_ext.attention.probe": _tie_attention_timings,
     "tt_ext.models.digests": _mark_models,
     "tt_ext.training.trainer": _record_steps,

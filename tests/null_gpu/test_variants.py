@@ -1,0 +1,31 @@
+"""Options and model types that no shipped config has, each through sampling, the guard's retry and a replay."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from support.processes import REPOSITORY, execute
+
+from tools.null_gpu.environment import environment
+
+PACKED = (
+    "llama dtype=fp16 enable_activation_offloading=True",
+    "llama model.quantize=int8 model.use_dora=True teacher_model.quantize=fp8",
+    "llama teacher_alignment=bytes",
+    "llama teacher_prompt=Briefly model.lora_rank=null",
+    "gemma2",
+    "qwen3_moe",
+    "gpt_oss",
+    "gpt2 dtype=fp32",
+)
+RECURRENT = ("lfm2", "qwen3_5")
+
+
+def test_each_runs_on_the_cuda_path(tmp_path, scratch):
+    command = [sys.executable, Path(__file__).with_name("run_variants.py"), tmp_path, *PACKED, *RECURRENT]
+    variables = environment(scratch)
+    variables["PYTHONPATH"] += os.pathsep + str(REPOSITORY / "tests")
+    found = json.loads(execute(command, **variables).splitlines()[-1])
+    healthy = {"incidents": [None, "fused_loss", None], "replayed": "fused_loss", "refused_calls": 0}
+    assert found == {name: healthy | {"has_graphs": name in PACKED} for name in (*PACKED, *RECURRENT)}
