@@ -20,6 +20,7 @@ from tt_ext.attention.scores import ScoreOptions
 from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
+from tt_ext.utils.versions import installed_version
 
 STAND_INS = Path(__file__).with_name("flash_stand_ins")
 SPEC = AttentionSpec(4, 2, 16, torch.bfloat16, backward=True)
@@ -38,6 +39,7 @@ class OnCpu(torch.library.Library):
 @pytest.fixture
 def kernels(monkeypatch):
     monkeypatch.syspath_prepend(STAND_INS)
+    installed_version.cache_clear()
     for module, name in ((_fa3, "_fa3"), (_fa4, "_fa4")):
         monkeypatch.setattr(module, "Library", OnCpu)
         monkeypatch.setattr(module, f"{name}_common_support_error", lambda *_, **__: None)
@@ -45,6 +47,7 @@ def kernels(monkeypatch):
     found = importlib.import_module("dense_flash")
     found.calls.clear()
     yield found
+    installed_version.cache_clear()
     # transformers must not find these later. FlashAttention 3 stays, since an operator is defined only once.
     for name in ("flash_attn", "flash_attn.cute", "flash_attn.cute.interface"):
         sys.modules.pop(name, None)

@@ -1,7 +1,6 @@
 """A pytest plugin that appends a line of JSON as each test ends, so a run that is cut off keeps what it found."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish(session):
-    if os.environ.get("PYTEST_XDIST_WORKER", "gw0") == "gw0":
+    if getattr(session.config, "workerinput", {}).get("workerid", "gw0") == "gw0":
         append(session.config.getoption("results"), {"collected": [item.nodeid for item in session.items]})
 
 

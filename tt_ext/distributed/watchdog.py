@@ -219,6 +219,6 @@ class _Watch:
             flush_output()
             if self.size > 1:
                 # Give other nodes time to detect the hang too, and to kill their own stopped ranks.
-                time.sleep(3 * self.interval)
+                time.sleep(3 * max(self.interval, 1))
         finally:
             os._exit(1)  # The main thread is stuck, so no exception would reach it.
