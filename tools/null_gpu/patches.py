@@ -44,6 +44,8 @@ def _tie_attention_timings(module: Any) -> None:
 def _mark_models(module: Any) -> None:
     """A teacher cache or a checkpoint from here is then of another model, and so no real run accepts it."""
     _wrap(module, "_combined", lambda original, digests: original({**digests, "null GPU": ""}))
+    # With an equal stamp of the files, a real run would take the stored digest on trust.
+    _wrap(module, "stamp_of", lambda original, paths: f"{original(paths)}-null")
 
 
 def _record_steps(module: Any) -> None:
