@@ -63,7 +63,7 @@ test-null-gpu: install
 test-null-gpu-full: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.null_gpu.sweep $(CONFIGS)
 
-# Each of the two keeps one core busy.
+# Run in parallel, since each uses only one core.
 lint-and-rehearsal: install
 	$(MAKE) -j 2 --output-sync lint gpu-rehearsal
 

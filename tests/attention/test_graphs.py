@@ -70,7 +70,7 @@ def test_a_layer_is_one_graph_for_all_lengths(toys, tmp_path, family, kind, pref
             assert names.count(KERNELS[kind]) == 1
             assert names.count("linear") == 7
             assert "pad" not in names
-            assert ("repeat_interleave" in names) == (kind == "varlen" and not varlen._SUPPORTS_GQA)
+            assert ("repeat_interleave" in names) == (kind == "varlen" and not varlen.SUPPORTS_GQA)
             assert "item" not in names  # That would be a float which comes in as a CPU tensor.
 
 
@@ -118,8 +118,8 @@ def test_the_teacher_and_the_student_share_one_block_mask():
     ],
 )
 def test_a_gpu_shares_a_prefix_only_if_that_pays_for_the_gathers_there(monkeypatch, name, fraction):
-    monkeypatch.setattr("tt_ext.data.batch.gpu_info", lambda _: GpuInfo(name, (8, 0), 0, 0))
     gpu = torch.device("cuda")
+    monkeypatch.setattr("tt_ext.data.batch.gpu_info", {CPU: None, gpu: GpuInfo(name, (8, 0), 0, 0)}.get)
     assert min_shared_fraction(CPU, 896) == min_shared_fraction(gpu, 8192) == 0.05
     assert min_shared_fraction(gpu, 896) == pytest.approx(fraction, abs=0.005)
 

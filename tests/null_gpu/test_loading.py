@@ -24,7 +24,6 @@ def test_the_host_only_sends_the_bytes_of_a_teacher_that_is_quantized(tmp_path, 
         assert load["bytes sent"] == pytest.approx(
             (on_torchtune / "model.safetensors").stat().st_size, rel=1e-3
         )
-        assert (
-            load["host syncs"] <= 2 * load["tensors"]
-        )  # A quantized tensor also has a small buffer to send.
+        # A quantized tensor also has a small buffer to send.
+        assert load["host syncs"] <= 2 * load["tensors"]
         assert 0 < load["temporary bytes"] < 256 * 2**20

@@ -7,7 +7,7 @@ import torch
 from support.processes import REPOSITORY
 from support.runs import CONFIG
 
-from tt_ext.attention.varlen import _SUPPORTS_GQA
+from tt_ext.attention.varlen import SUPPORTS_GQA
 from tt_ext.cli import main
 from tt_ext.commands.drill.toys import write_toy
 from tt_ext.commands.plan.hardware import GIB, hardware_for
@@ -37,7 +37,7 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     on_null_gpu, stated = re.search(rf"`{name}`.*\| ([^|]+) \| ([\d.]+) of ", table).groups()
     planned = plan.footprint.peak / GIB
     # With torch 2.11, varlen attention needs more.
-    assert planned == pytest.approx(float(stated), rel=0.01 if _SUPPORTS_GQA else 0.06)
+    assert planned == pytest.approx(float(stated), rel=0.01 if SUPPORTS_GQA else 0.06)
     assert float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
 
 
@@ -50,7 +50,7 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
         for seed, role in enumerate(("student", "teacher"))
     ]
     rows = [{"question": f"Is {n} odd?", "answer": "It may be."} for n in range(4)]
-    # Tracing is slow, and tests/null_gpu compiles all that the others have.
+    # Compiling is slow, so only fp16 is compiled here. The null GPU compiles the other configs.
     eager = [] if config.dtype == "fp16" else ["compile=False"]
     output = run(*pair, run.data(rows), "device=cpu", "on_policy.max_new_tokens=8", *eager, config=name)
     assert output.column("skipped") == [False, False]

@@ -210,9 +210,8 @@ def main():
     folder = arguments.output_dir or Path(tempfile.mkdtemp(prefix="tt_ext_soak_"))
     os.environ["TT_EXT_CACHE"] = str(folder / "cache")
     charts.CHARTS = ()
-    memory._ask = lambda *_, **__: (
-        None
-    )  # The advice after an overflow takes a new interpreter. The drill gets it.
+    # The advice after running out of memory starts a new interpreter, which is slow. The drill tests it.
+    memory._ask = lambda *_, **__: None
     # Once odd rows have become normal, an injected spike must stand out from their gradients too.
     injection._SPIKE = 1e8
     stop_ignoring_signals()

@@ -42,9 +42,9 @@ def _tie_attention_timings(module: Any) -> None:
 
 
 def _mark_models(module: Any) -> None:
-    """A teacher cache or a checkpoint from here is then of another model, and so no real run accepts it."""
+    """Changes each model's digest, so that a real run refuses a teacher cache or checkpoint from the null GPU."""
     _wrap(module, "_combined", lambda original, digests: original({**digests, "null GPU": ""}))
-    # With an equal stamp of the files, a real run would take the stored digest on trust.
+    # The stamp must differ too, or a real run would skip hashing the files and trust the stored digest.
     _wrap(module, "stamp_of", lambda original, paths: f"{original(paths)}-null")
 
 
@@ -73,7 +73,7 @@ def _record_steps(module: Any) -> None:
 
 
 def _simulate_other_ranks(module: Any) -> None:
-    """With NULL_GPU_RANKS=N, a launcher's only rank is rank 0 of N. Collectives take the others for its copies."""
+    """With NULL_GPU_RANKS=N, a launcher's only rank is rank 0 of N. Collectives treat the others as copies of it."""
     if (size := os.environ.get("NULL_GPU_RANKS")) is None or "RANK" not in os.environ:
         return
     import torch.distributed as dist
@@ -84,7 +84,7 @@ def _simulate_other_ranks(module: Any) -> None:
     os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=str(min(8, int(size))))
     dist.init_process_group("fake", rank=0, world_size=int(size), store=FakeStore())
     _wrap(dist, "new_group", lambda original, *given, **named: original(*given, **named | {"backend": None}))
-    # A checkpoint gets only this rank's shards, so the check that each tensor is whole is given none to check.
+    # A checkpoint gets only this rank's shards, so skip DCP's check that the shards cover each tensor.
     _wrap(dcp, "save", lambda original, *given, **named: original(*given, **named | {"no_dist": True}))
     _wrap(
         default_planner,

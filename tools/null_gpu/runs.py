@@ -69,7 +69,7 @@ class Result:
                 found["refused calls"] = f"a GPU would have refused {rank.end['refused_calls']} calls"
             if rank.end["devices_with_memory"] != 1 << number:
                 found["another rank's GPU"] = f"rank {number} took memory on a GPU that is not its own"
-        # Such as a fall back to a slower kernel. The one about disk space is only about this machine.
+        # A warning may mean a fallback to a slower kernel. The disk space warning depends only on the host.
         if warnings := re.findall(r"(?m)^.*Warning\b(?!: the run may write).*$", self.output):
             found["warnings"] = "\n".join(warnings)
         return found

@@ -90,7 +90,7 @@ def _activated(impl: str) -> Iterator[None]:
 
 def _settings(window: int | None, scale: float | None) -> dict[str, Any]:
     settings: dict[str, Any] = {"dropout_p": 0.0, "is_causal": window is None, "scale": scale}
-    # No window is left unsaid. `varlen_attn` says (-1, 0), which FA4's backward pass refuses in torch 2.11.
+    # With no window, pass no sizes. `varlen_attn` passes (-1, 0), which FA4's backward refuses in torch 2.11.
     return settings if window is None else settings | {"window_size_left": window - 1, "window_size_right": 0}
 
 

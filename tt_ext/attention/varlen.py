@@ -11,7 +11,7 @@ from tt_ext.attention.packed import KernelAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions
 from tt_ext.attention.sdpa import repeat_key_heads
 
-_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
+SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
 
 
 class VarlenAttention(KernelAttention):
@@ -39,7 +39,7 @@ class VarlenAttention(KernelAttention):
         """q: [s, heads, d]; k and v: [s, heads or kv_heads, d]; returns q's shape."""
         # How many keys are visible to the left and to the right of a query; -1 is unlimited.
         settings: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
-        if k.shape[1] < q.shape[1] and _SUPPORTS_GQA:
+        if k.shape[1] < q.shape[1] and SUPPORTS_GQA:
             settings["enable_gqa"] = True
         elif k.shape[1] < q.shape[1]:
             k, v = repeat_key_heads(q, k, v)

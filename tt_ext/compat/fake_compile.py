@@ -165,13 +165,14 @@ def _schedule(graph: fx.GraphModule, inputs: list[Any]) -> _Schedule:
 
 
 def _fuse(calls: list[_Call], stored: set[int]) -> list[_Call]:
-    """A result that is not stored is computed where it is read. One that is joins its readers' kernel if it can.
+    """Groups operations into kernels, as Inductor would.
 
-    No kernel overwrites an input. Inductor's do, but it copies that input while it tunes them, in the first step.
+    A result that is not in `stored` is computed inside each kernel that reads it. A stored one is fused with the
+    kernel that reads it, if both are fusible. No kernel overwrites an input here. Inductor's can, but that saves
+    nothing in the first step, where autotuning copies the input.
     """
-    sources: dict[
-        int, set[int]
-    ] = {}  # for each result that is not stored: the buffers that it is computed from
+    # For each result that is not stored: the buffers that it is computed from.
+    sources: dict[int, set[int]] = {}
     fused: list[_Call] = []
     for call in calls:
         reads = set[int]().union(*(sources.get(buffer, {buffer}) for buffer in call.reads))

@@ -36,9 +36,8 @@ class _ShapeCache:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self.mode = mode
-        self._results: dict[
-            Any, Callable[[Any], Any]
-        ] = {}  # Each makes the result from the call's arguments.
+        # Each function makes a cached call's result from its arguments.
+        self._results: dict[Any, Callable[[Any], Any]] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:

@@ -29,9 +29,9 @@ def allow_recompiles(count: int) -> None:
 def compiling_for_any_length() -> Iterator[None]:
     """Around each call of a function that is compiled with dynamic shapes.
 
-    Python floats are constants. LoRA's scaling, for one, would otherwise be a CPU tensor, and a GPU's graph would
-    need a C++ kernel for it. And two sizes are not taken for one because they are equal in the first batch, as a
-    full pack's length and its length in whole blocks are: the first other batch would compile everything again.
+    It makes Python floats constants. Otherwise LoRA's scaling would be a CPU tensor, which needs a C++ kernel in a
+    GPU's graph. It also turns off duck shaping, which gives one symbol to sizes that are equal in the first batch.
+    A full pack's length equals its length rounded up to whole blocks, so a shorter pack would compile again.
     """
     with (
         torch._dynamo.config.patch(specialize_float=True),

@@ -3,6 +3,7 @@
 docs/config.md is generated from this file, in this order. After changing a key, run `make config-docs`.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import InitVar
 from typing import Annotated, Any, Literal, NamedTuple
@@ -98,6 +99,14 @@ class OnPolicyConfig:
     """The longest completion to sample."""
     batch_size: int = Field(default=64, ge=1)
     """How many prompts each rank samples from at once."""
+
+    def num_due(self, steps: int) -> int:
+        """How many of the first `steps` steps are on-policy."""
+        return math.floor(steps * self.fraction + 1e-9)
+
+    def is_due(self, step: int) -> bool:
+        """Evenly spread, and a function of the step alone, so that all ranks and a resume agree."""
+        return self.num_due(step) > self.num_due(step - 1)
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

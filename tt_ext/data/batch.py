@@ -92,20 +92,20 @@ class Batch:
 
 def min_shared_fraction(device: torch.device, hidden_size: int) -> float:
     """The share of the tokens that sharing prefixes must save, to pay twice over for the gathers that it adds."""
-    return (
-        _min_shared_fraction(gpu_info(device), hidden_size) if device.type == "cuda" else _MIN_SHARED_FRACTION
-    )
+    return _min_shared_fraction(gpu_info(device), hidden_size)
 
 
 def computed_tokens(documents: Sequence[Document], gpu: GpuInfo | None, hidden_size: int) -> int:
     """For the planner: how many `tokens` a batch of these documents has on that GPU, or on the CPU."""
     first_copies = _first_copies(documents)
     unique = int(np.count_nonzero(first_copies == np.arange(len(first_copies))))
-    least = _min_shared_fraction(gpu, hidden_size) if gpu else _MIN_SHARED_FRACTION
+    least = _min_shared_fraction(gpu, hidden_size)
     return len(first_copies) if unique > (1 - least) * len(first_copies) else unique
 
 
 def _min_shared_fraction(gpu: GpuInfo | None, hidden_size: int) -> float:
+    if gpu is None:
+        return _MIN_SHARED_FRACTION
     # For each token and layer: q, k, v and the output are read and written once more, in half precision.
     gathered_bytes, layer_flops = 10 * hidden_size, 24 * hidden_size**2
     gather_flops = gathered_bytes * (flops_per_byte(gpu) or TYPICAL_FLOPS_PER_BYTE)

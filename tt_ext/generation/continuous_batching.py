@@ -34,6 +34,16 @@ _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 _NO_TOKENS = np.zeros(0, np.int64)
 
 
+def min_free_slots(num_slots: int, fixed_shapes: bool) -> int:
+    """A prefill is not graphed and takes as long as many decode steps, so it waits until it has several prompts."""
+    return max(1, num_slots // 8) if fixed_shapes else 1
+
+
+def fixed_width(longest: int, num_steps: int, capacity: int) -> int:
+    """How many cached tokens attention reads in the next `num_steps` decode steps, with fixed shapes."""
+    return min(capacity, max(MIN_WIDTH, 1 << (longest + num_steps - 2).bit_length()))
+
+
 class ContinuousBatcher:
     def __init__(
         self,
@@ -61,8 +71,7 @@ class ContinuousBatcher:
     def run(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Yields each sample when it is no longer running. All must be new, and fit in a slot."""
         waiting, num_slots = deque(samples), self.cache.num_slots
-        # A prefill is not graphed and takes as long as many decode steps, so it waits until it has several prompts.
-        min_free = max(1, num_slots // 8) if self.fixed_shapes else 1
+        min_free = min_free_slots(num_slots, self.fixed_shapes)
         while waiting or self._running:
             self.world.watchdog.progress("sampling")
             if waiting and num_slots - len(self._running) >= min(min_free, len(waiting)):
@@ -119,7 +128,7 @@ class ContinuousBatcher:
         if self.fixed_shapes:
             num_steps = min(STEPS_PER_SYNC, max(sample.limit - len(sample.new_tokens) for sample in samples))
             num_slots = self.cache.num_slots
-            width = min(self.cache.capacity, max(MIN_WIDTH, 1 << (longest + num_steps - 2).bit_length()))
+            width = fixed_width(longest, num_steps, self.cache.capacity)
         else:
             self._move_to_first_slots()
             num_steps, num_slots, width = 1, len(samples), longest

@@ -46,11 +46,6 @@ class Rollouts:
         self.params, self.monitor = replace(params, allow_non_finite=True), monitor
         self._generators: dict[ExecutionMode, Generator] = {}
 
-    def is_due(self, step: int) -> bool:
-        """Evenly spread, and a function of the step alone, so that all ranks and a resume agree."""
-        fraction = self.settings.fraction
-        return math.floor(step * fraction + 1e-9) > math.floor((step - 1) * fraction + 1e-9)
-
     def sample(self, step: int, documents: Sequence[Document], mode: ExecutionMode) -> list[Document]:
         """Each document's prompt with the student's answer, which alone is supervised. Every rank must call it."""
         return self._sample(documents, [self._seed(step, doc) for doc in documents], mode)[0]

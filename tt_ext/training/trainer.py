@@ -107,7 +107,7 @@ class Trainer:
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
         stored = resume_point.state.get("best") if resume_point else None
         self.best = BestCheckpoint(self.history, stored, record.step_of_exports)
-        self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.rollouts.is_due)
+        self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.config.on_policy.is_due)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
         self._last_save_time = time.monotonic()

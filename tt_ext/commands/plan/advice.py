@@ -27,7 +27,7 @@ def to_fit(
     advice = _add_savings(config, hardware, footprint, budget, progress)
     if advice is None or advice.cuts_at is None:
         return advice
-    # Shorter packs come last, and may make earlier savings needless, such as a coarser teacher.
+    # Shorter packs come last, and may make earlier savings needless, such as quantizing the teacher.
     accumulation = config.gradient_accumulation_steps * (max_seq_len(config) // advice.cuts_at)
     shorter: dict[str, object] = {
         "tokenizer.max_seq_len": advice.cuts_at,
@@ -51,7 +51,8 @@ def _add_savings(
 ) -> Advice | None:
     overrides = dict(applied or {})
     # After a run has run out of memory, the layout that the planner chose for it may be the cause.
-    if hardware.ranks > 1 and footprint.frozen_weights == "replicate" and footprint.peak <= hardware.budget:
+    is_replicated = hardware.ranks > 1 and footprint.frozen_weights == "replicate"
+    if is_replicated and budget < footprint.peak <= hardware.budget:
         overrides["frozen_weights"] = "shard"
         config = with_overrides(config, _as_overrides(overrides))
         footprint = simulate(config, hardware, progress, budget)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tt_ext.commands.plan.roofline import Cost, ModelCosts, Shape, total
 from tt_ext.data.samples import common_prefix_length
-from tt_ext.generation.continuous_batching import MIN_WIDTH, PREFILL_TOKENS, STEPS_PER_SYNC
+from tt_ext.generation.continuous_batching import PREFILL_TOKENS, STEPS_PER_SYNC, fixed_width, min_free_slots
 from tt_ext.generation.local import MEMORY_FRACTION
 
 PREFILL, DECODE = "sampling: prefill", "sampling: decode"
@@ -50,7 +50,7 @@ def _continuous_batch(
     running: list[tuple[int, int]] = []  # each one's length, and the tokens that it has yet to draw
     previous, captured = prompts[0][:0], set()
     while waiting or running:
-        if waiting and slots - len(running) >= min(max(1, slots // 8) if is_gpu else 1, len(waiting)):
+        if waiting and slots - len(running) >= min(min_free_slots(slots, is_gpu), len(waiting)):
             lengths, tokens = list[int](), 0
             while waiting and len(running) < slots:
                 prompt, answer = waiting[0]
@@ -69,7 +69,7 @@ def _continuous_batch(
             if is_gpu:
                 # Every slot runs, at one width, and the host sees only after some steps that a sample has ended.
                 steps = min(STEPS_PER_SYNC, latest)
-                width = min(capacity, max(MIN_WIDTH, 1 << (longest + steps - 2).bit_length()))
+                width = fixed_width(longest, steps, capacity)
                 step = _decode_step(student, slots, width)
                 if width not in captured:
                     captured.add(width)

@@ -67,7 +67,7 @@ def listed_gpu(name: str) -> GpuInfo:
         return GpuInfo(
             f"{size[1]} {unit} GPU", _UNLISTED_CAPABILITY, MAX_SHARED_MEMORY[_UNLISTED_CAPABILITY], memory
         )
-    # The plain names are those of the SXM cards.
+    # In GPUS, a name with no suffix is the SXM card, so "h100_sxm5" is "h100".
     key = re.sub(r"(?<=rtx)_|_sxm\d?$", "", re.sub(r"[ -]", "_", name.lower()))
     if key not in GPUS:
         raise UserError(

@@ -95,18 +95,18 @@ def make_plan(
     hardware: Hardware,
     look_for_spare: bool = True,
     overflowed: bool = False,
-    report: Progress = no_progress,
+    progress: Progress = no_progress,
 ) -> Plan:
     """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
-    footprint = simulate(config, hardware, report)
+    footprint = simulate(config, hardware, progress)
     budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
     if footprint.peak > budget:
-        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget, report))
+        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget, progress))
     return Plan(
         hardware,
         footprint,
         True,
-        to_use_spare(config, hardware, footprint, report) if look_for_spare else None,
+        to_use_spare(config, hardware, footprint, progress) if look_for_spare else None,
     )
 
 
@@ -135,8 +135,8 @@ def plan(
     facts.check(settings)
     if total_price:
         price = total_price[0] / hardware.ranks, total_price[1]
-    with _showing_progress() as report:
-        found = make_plan(settings, hardware, report=report)
+    with _showing_progress() as progress:
+        found = make_plan(settings, hardware, progress=progress)
         footprint, subject = found.footprint, ""
         if not found.fits and (advice := found.advice):
             settings, footprint = with_overrides(settings, advice.overrides), advice.footprint
@@ -146,7 +146,7 @@ def plan(
             subject = "The hours and the cost are those of a run that does not fit."
         device = Device.of(settings, hardware, tflops, bandwidth)
         speed = dataclasses.replace(
-            estimate_speed(settings, device, footprint, facts, price, report), subject=subject
+            estimate_speed(settings, device, footprint, facts, price, progress), subject=subject
         )
     found = dataclasses.replace(found, speed=speed)
     print(to_json(found.as_json(), indent=2) if as_json else found)

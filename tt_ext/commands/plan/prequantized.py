@@ -92,14 +92,11 @@ def _stored_bytes(method: str, settings: Settings, shape: torch.Size) -> float |
         return count * ((1 if method == "mxfp8" else 1 / 2) + 1 / 32)
     if method == "bitsandbytes" and settings.get("load_in_8bit"):
         return count + 4 * rows
-    if (
-        method == "bitsandbytes"
-    ):  # 64 codes share a scale, and double quantization stores those in blocks of 256.
+    if method == "bitsandbytes":
+        # 64 codes share a scale, and double quantization stores those in blocks of 256.
         return count * (1 / 2 + (1 + 4 / 256 if settings.get("bnb_4bit_use_double_quant") else 4) / 64)
-    if method in (
-        "gptq",
-        "awq",
-    ):  # A group has a scale and a zero point, and GPTQ stores each column's group.
+    if method in ("gptq", "awq"):
+        # A group has a scale and a zero point, and GPTQ stores each column's group.
         code, group = settings.get("bits", 4) / 8, settings.get("group_size", 128)
         return count * (code + (2 + code) / (group if group > 0 else columns) + 4 / rows)
     return None

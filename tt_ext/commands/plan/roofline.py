@@ -21,10 +21,8 @@ from tt_ext.utils.device import choose_dtypes, memory_bandwidth, peak_flops
 # Every rate here is an assumption. None has been measured on a GPU.
 MATMUL_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.65, 0.35, 0.75  # of the peaks
 FP8_SPEEDUP = 1.5
-LAUNCH_SECONDS, KERNEL_SECONDS = (
-    10e-6,
-    2e-6,
-)  # the host's time to launch a kernel, and the least on the device
+LAUNCH_SECONDS = 10e-6  # the host's time to launch a kernel
+KERNEL_SECONDS = 2e-6  # the device's overhead for each kernel
 NVLINK, PCIE, NETWORK = 200e9, 15e9, 25e9  # bytes a second for each GPU
 _NVLINK_GPUS = {"a100", "h100", "h200", "gh200", "b200", "gb200"}
 _CPU_FLOPS_PER_BYTE = 10
@@ -128,9 +126,8 @@ class ModelCosts:
         assert flops.forward is not None
         assert flops.base_model is not None
         self.forward, self.base_model = flops.forward, flops.base_model
-        self.has_own_cache = (
-            cache_argument(model.module) is not None
-        )  # Only a run can probe that it is exact.
+        # The model's own KV cache is assumed to be exact, since only a real run can check that.
+        self.has_own_cache = cache_argument(model.module) is not None
         self.layers = len(model.blocks())
         self.trained = sum(parameter.numel() for parameter in model.trainable().values())
         self.frozen = sum(p.numel() for p in model.module.parameters() if not p.requires_grad)

@@ -30,9 +30,8 @@ TeacherKind = Literal["live", "base model", "cached", "served", "none"]
 
 # A longer run is estimated from this many of its steps, or of its tokens.
 _MAX_STEPS, _MAX_TOKENS = 128, 2**21
-_GOLDEN_RATIO = (
-    5**0.5 - 1
-) / 2  # Its multiples spread evenly, and keep in step with no period, such as an epoch.
+# Steps picked at its multiples are spread evenly, and never line up with a period such as an epoch.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _BYTES_PER_TRAINED_WEIGHT = 44  # in fp32: the gradient's norm and clipping, and AdamW's reads and writes
 # How often the loss reads or writes a chunk's logits, with the Triton kernel and without it.
 _LOGIT_PASSES_FUSED, _LOGIT_PASSES_EAGER = 6, 16
@@ -102,12 +101,13 @@ class Schedule:
             numbers = [n % train.num_known for n in range(start, min(start + per_step, train.count))]
             return self._by_rank(train, order(epoch)[numbers].tolist(), config.batch_size)
 
-        fraction, limit = config.on_policy.fraction, _how_many(per_step * train.tokens / train.count)
-        training, on_policy_steps = Cost(), math.floor(steps * fraction + 1e-9)
+        limit = _how_many(per_step * train.tokens / train.count)
+        training, on_policy_steps = Cost(), config.on_policy.num_due(steps)
         if steps <= limit:
             for step in range(steps):
-                is_due = math.floor((step + 1) * fraction + 1e-9) > math.floor(step * fraction + 1e-9)
-                training += self._step(batches_of(step), is_due, workload.is_packed)
+                training += self._step(
+                    batches_of(step), config.on_policy.is_due(step + 1), workload.is_packed
+                )
         else:
             # An epoch's last step may be short, so it is counted apart from the others.
             num_short = epochs if per_epoch * per_step > train.count else 0
@@ -156,7 +156,6 @@ class Schedule:
         cost = Cost()
         if is_on_policy or all(doc.is_prompt for doc in itertools.chain(*documents)):
             cost, by_document = self._sample(documents)
-            cost += Cost(counts={"on_policy_steps": 1})
             by_rank = [
                 in_packs(samples, size * max_seq_len(self.config))
                 if is_packed

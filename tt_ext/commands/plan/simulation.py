@@ -200,7 +200,7 @@ def _allocate(run: Run, meter: Meter) -> tuple[ScheduledOptimizer, dict[str, int
     else:
         run.teacher.model.allocate()
         shrink_if_prequantized(run.teacher.model, run.gpu, meter)
-        meter.take_peak()  # It is never there at full size.
+        meter.take_peak()  # Discarded: a real run never holds a pre-quantized teacher at full size.
     parts["teacher"] = meter.allocated - parts["student"]
     optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), total_steps=2)
     for parameter in optimizer.parameters:
@@ -220,7 +220,8 @@ def _run_step(run: Run, microbatches: list[list[Document]], mode: ExecutionMode)
 def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
     """The peak of the guard's retry of a bad step, or 0 where the retry needs less than the step itself."""
     config, student = run.config, run.student
-    # The retry checkpoints activations, which saves more than compile and the Triton loss do, unless both do it.
+    # The retry gives up compile and the Triton loss, but activation checkpointing saves more than they do.
+    # So outside fp16, it can need more than the step only if the step checkpoints activations too.
     checkpoints = config.enable_activation_checkpointing or config.enable_activation_offloading
     if not config.guard.enabled or not (run.mode.precision == "fp16" or (run.gpu and checkpoints)):
         return 0

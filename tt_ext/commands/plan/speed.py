@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from tt_ext.commands.plan.known_models import with_known_shapes
 from tt_ext.commands.plan.prequantized import without_library_checks
 from tt_ext.commands.plan.roofline import Device
 from tt_ext.commands.plan.schedule import RunCost, Schedule
-from tt_ext.commands.plan.simulation import Footprint, max_seq_len
+from tt_ext.commands.plan.simulation import Footprint, Progress, max_seq_len
 from tt_ext.commands.plan.workload import (
     DataFacts,
     assumed_workload,
@@ -123,21 +122,21 @@ def estimate_speed(
     footprint: Footprint,
     facts: DataFacts,
     price: tuple[float, str] | None,
-    report: Callable[[str], None],
+    progress: Progress,
 ) -> Speed:
     """`price` is the amount for one GPU and one hour, and its currency."""
     ranks, notes = device.hardware.ranks, []
-    report("reading the models' configs and tokenizers")
+    progress("reading the models' configs and tokenizers")
     with captured_logs(), without_library_checks():
         run, unread = _models(config, device, facts)
         try:
-            workload = None if facts.document_length or unread else read_workload(run, facts.tokens, report)
+            workload = None if facts.document_length or unread else read_workload(run, facts.tokens, progress)
         except UserError as error:
             return Speed(
                 gpus=ranks,
                 note=f"No estimate of the time or the cost, since the run could not start: {error}",
             )
-    report("adding up the hours")
+    progress("adding up the hours")
     schedule = Schedule(run, device, footprint, facts.answer_length)
     # With only a limit on the steps to go by, the data is taken to last that long.
     most_steps = config.max_steps_per_epoch or config.max_steps or 0

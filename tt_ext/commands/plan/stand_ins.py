@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions
 from tt_ext.attention.sdpa import causal_attention, repeat_key_heads
-from tt_ext.attention.varlen import _SUPPORTS_GQA
+from tt_ext.attention.varlen import SUPPORTS_GQA
 from tt_ext.compat import fake_compile
 from tt_ext.compat.pytorch import allow_recompiles
 from tt_ext.data.batch import Batch
@@ -67,7 +67,7 @@ def with_stand_ins(run: Run) -> Run:
     # Tracing a recurrent layer's loop over the tokens would take hours. Eager code needs at least as much memory.
     compiles = run.mode.compile and all(model.spec.can_pack for model in run.models.values())
     backend = run.config.attention.backend
-    may_repeat = (backend in ("auto", "varlen") and not _SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
+    may_repeat = (backend in ("auto", "varlen") and not SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
     for model in run.models.values():
         model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
     if compiles:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.commands.plan.simulation import max_seq_len
+from tt_ext.commands.plan.simulation import Progress, max_seq_len
 from tt_ext.config.schema import Config
 from tt_ext.data import unanswered
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
@@ -25,9 +25,7 @@ from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Document, document
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError
-from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
-from tt_ext.teacher.alignment.views import ViewTeacher
-from tt_ext.training.preflight.tokens import checked_tokenizer
+from tt_ext.training.preflight.tokens import checked_tokenizer, teacher_data_options
 from tt_ext.training.setup import Run
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 5000, 2**23
@@ -66,7 +64,7 @@ class DataFacts:
 
 @dataclass(frozen=True)
 class Packs:
-    """`count` packs, or unpacked documents, for which `known` stand in turn. Every pack may be known."""
+    """A data set of `count` packs, or unpacked documents. `known` gives `num_known` of them, reused for the rest."""
 
     known: Callable[[int], list[Document]]
     num_known: int
@@ -111,9 +109,9 @@ class Workload:
     notes: tuple[str, ...]  # where the lengths come from
 
 
-def read_workload(run: Run, tokens: int | None, report: Callable[[str], None]) -> Workload:
+def read_workload(run: Run, tokens: int | None, progress: Progress) -> Workload:
     """Prepares local data as the run would. With `tokens`, that data stands for a data set of so many."""
-    config, teacher, sampler, notes = run.config, run.teacher, _RowSampler(report), []
+    config, teacher, sampler, notes = run.config, run.teacher, _RowSampler(progress), []
     if isinstance(config.val_data, str) and not _is_local(config.val_data):
         notes.append(f"Validation is left out, since {config.val_data} is not a local file or folder.")
         config = dataclasses.replace(config, val_data=None)
@@ -125,9 +123,7 @@ def read_workload(run: Run, tokens: int | None, report: Callable[[str], None]) -
             tokenizer,
             Path(scratch) / "tokens",
             run.world,
-            teacher_tokenizer=teacher.tokenizer if isinstance(teacher, AlignedTeacher) else None,
-            teacher_max_positions=teacher.profile.max_positions if config.has_teacher else None,
-            templates=teacher.templates if isinstance(teacher, ViewTeacher) else None,
+            **teacher_data_options(config, teacher),
             choose_rows=sampler,
         )
     (sampled, rows), (val_sampled, val_rows) = sampler.sizes[0], sampler.sizes[-1]
@@ -143,9 +139,8 @@ def read_workload(run: Run, tokens: int | None, report: Callable[[str], None]) -
         def packs_of(corpus: Corpus | None) -> PackedDataset | None:
             if not corpus:
                 return None
-            rows = (
-                corpus.row_starts().cumsum() - 1
-            )  # A row's documents stay together, as they share a prefix.
+            # A row's documents stay together, as they share a prefix.
+            rows = corpus.row_starts().cumsum() - 1
             shuffled = corpus.select(np.argsort(permutation(rows[-1] + 1, 0)[rows], kind="stable"))
             return PackedDataset(shuffled, train.capacity, False, config.on_policy.max_new_tokens)
 
@@ -197,8 +192,8 @@ def assumed_workload(config: Config, tokens: float, facts: DataFacts) -> Workloa
 class _RowSampler:
     """Reads every row once, to count them, and leaves a random sample of large data to be tokenised."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        self.report = report
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
         self.sizes: list[tuple[int, int]] = []  # for each call: the rows of the sample, and all rows
 
     def __call__(self, jobs: list[Job]) -> list[Job]:
@@ -215,7 +210,7 @@ class _RowSampler:
             for sample, count in zip(samples, counts, strict=True)
         )
         self.sizes.append((sum(map(len, samples)), rows))
-        self.report(f"tokenising {self.sizes[-1][0]:,} rows")
+        self.progress(f"tokenising {self.sizes[-1][0]:,} rows")
         # Whole jobs keep their fingerprints, and so fill the cache that the run then uses.
         return jobs if self.sizes[-1][0] == rows else list(map(_with_only, jobs, samples))
 
@@ -230,7 +225,7 @@ class _RowSampler:
                     if not isinstance(value, Note):
                         count += 1
                         if count % _ROWS_PER_REPORT == 0:
-                            self.report(f"counting the data's rows, {count:,} so far")
+                            self.progress(f"counting the data's rows, {count:,} so far")
                         yield index, number, value
 
         return heapq.nsmallest(_SAMPLE_ROWS, rows(), key=lambda _: draw()), count

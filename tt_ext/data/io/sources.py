@@ -46,7 +46,7 @@ def find_parts(source: str, subset: str | None, options: ReadOptions) -> tuple[l
 
 
 def is_hub_data(source: str) -> bool:
-    """For a source that is not here. One that ends as a data file does is a mistyped path."""
+    """For a source that is not a local path. One with a data file's extension is a mistyped path, not a hub id."""
     return looks_like_hub_id(source) and not kind_of(Path(source))
 
 

@@ -57,7 +57,7 @@ class Backbone(nn.Module):
         head = model.get_output_embeddings()
         self._head_forward, head.forward = head.forward, self._record_head_input
         self._trained_names = {id(m): _trained_names(m) for m in (model, head, *blocks)}
-        self._has_auto_experts = False  # whether compiled blocks leave their experts' kernels to transformers
+        self._has_auto_experts = False  # whether the blocks are compiled, with experts_implementation="auto"
         embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
         # For fp32, a frozen embedding is looked up first and cast afterwards, which is far less to cast.
         frozen = [embedding for embedding in embeddings if not embedding.weight.requires_grad]

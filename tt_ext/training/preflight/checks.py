@@ -23,7 +23,6 @@ from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
-from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.build import build_teacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.served.served_teacher import served_teacher_in
@@ -187,15 +186,12 @@ class Preflight:
         self.memory_plan = plan_memory(self.config, self.world)
 
     def _check_data(self) -> None:
-        aligned = self.teacher if isinstance(self.teacher, AlignedTeacher) else None
         self.data = data = prepare_data(
             self.config,
             self.tokenizer,
             self.scratch,
             self.world,
-            teacher_tokenizer=aligned.tokenizer if aligned else None,
-            teacher_max_positions=self.teacher.profile.max_positions if self.config.has_teacher else None,
-            templates=self.teacher.templates if isinstance(self.teacher, ViewTeacher) else None,
+            **tokens.teacher_data_options(self.config, self.teacher),
             for_training=self.purpose.uses_training_data,
             recorded=self.recorded.data,
         )
@@ -211,8 +207,8 @@ class Preflight:
             )
         corpora = data.corpora if self.purpose.uses_training_data else data.corpora[1:]
         tokens.check_tokens(corpora, self.vocab, self.student, self.teacher)
-        if aligned and corpora:
-            alignment.check_data(aligned, corpora[0])
+        if isinstance(self.teacher, AlignedTeacher) and corpora:
+            alignment.check_data(self.teacher, corpora[0])
         self.teacher.check_data(self.tokenizer, corpora)
 
     def _check_resume(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -171,3 +172,12 @@ def check_lengths(corpora: Sequence[Corpus], models: Mapping[str, CausalLM]) -> 
                 f"A document has {longest:,} tokens, but the {role} takes {model.spec.max_positions:,}. "
                 "Lower tokenizer.max_seq_len."
             )
+
+
+def teacher_data_options(config: Config, teacher: Teacher) -> dict[str, Any]:
+    """The arguments of `prepare_data` that say how the teacher tokenises a document."""
+    return {
+        "teacher_tokenizer": teacher.tokenizer if isinstance(teacher, AlignedTeacher) else None,
+        "teacher_max_positions": teacher.profile.max_positions if config.has_teacher else None,
+        "templates": teacher.templates if isinstance(teacher, ViewTeacher) else None,
+    }
