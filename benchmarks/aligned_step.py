@@ -19,7 +19,7 @@ from benchmarks.common import DEVICE, TEACHER, in_child, machine, reply, wait
 from benchmarks.cross_tokenizer import STUDENT, TEMPLATE
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.setup import build_run
 from tt_ext.training.step import TrainingStep, count_tokens

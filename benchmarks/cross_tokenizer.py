@@ -21,9 +21,9 @@ import torch
 import transformers
 
 from benchmarks.common import TEACHER, machine, read_lines, write_lines
+from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
 from tt_ext.training import distill
 from tt_ext.training.trainer import Trainer
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
 
 STUDENT = "distilbert/distilgpt2"
 TEMPLATE = (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.common import DEVICE, read_lines, write_lines
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.setup import build_run
 

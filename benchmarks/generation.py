@@ -16,12 +16,12 @@ import transformers
 
 from benchmarks.common import DEVICE, STUDENT, wait
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 # On a CPU that is shared with other work, only the process's own time can be compared.

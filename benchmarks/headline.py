@@ -4,14 +4,14 @@ import itertools
 
 import numpy as np
 
-from tt_ext.commands.plan.known_models import KNOWN
 from tt_ext.config.loading import load_config
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.data.samples import document
+from tt_ext.planner.known_models import KNOWN
+from tt_ext.runtime.files import write_json
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.prefetch import StepPrefetcher, wait_for_teacher
 from tt_ext.training.step import TrainingStep
-from tt_ext.utils.files import write_json
 
 CONFIG = "h100_8B_to_3B"
 DOCUMENTS_PER_PACK = 8

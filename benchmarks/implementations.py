@@ -7,8 +7,8 @@ from unittest import mock
 
 from benchmarks.common import DEVICE, agree, read_lines, wait, write_lines
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.models.build import FORCE_TRANSFORMERS
+from tt_ext.runtime.world import World
 from tt_ext.training.setup import build_run
 from tt_ext.training.step import TrainingStep, count_tokens
 

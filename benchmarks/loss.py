@@ -13,8 +13,8 @@ from tt_ext.losses.fused import FusedObjective
 from tt_ext.losses.objective import HiddenStates, LossWeights
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
-from tt_ext.utils.device import tensor_peak
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.runtime.device import tensor_peak
+from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
 
 _ROWS, _VOCABULARY, _WIDTHS = 2048, 128_256, (576, 960)
 

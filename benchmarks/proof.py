@@ -2,10 +2,10 @@
 
 from benchmarks import recipes
 from benchmarks.common import DEVICE, read_lines, write_lines
-from tt_ext.commands.evaluate.scores import score
-from tt_ext.commands.evaluate.trained_run import exported_student
+from tt_ext.answers.token_scores import score
+from tt_ext.answers.trained_run import exported_student
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.training.preflight.purposes import EVALUATION
 from tt_ext.training.setup import build_run
 

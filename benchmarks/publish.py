@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import HERE
 from tt_ext.report.evaluation import SCORE_COLUMNS, score_rows
-from tt_ext.utils.console import table
+from tt_ext.runtime.console import table
 
 DOCS = HERE.parent / "docs"
 

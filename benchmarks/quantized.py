@@ -10,11 +10,11 @@ from benchmarks.common import DEVICE, read_lines, wait, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
 from tt_ext.losses.reference import Divergence, divergence_by_token
 from tt_ext.models.interface import LoadOptions
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher.live import LiveTeacher
-from tt_ext.utils.execution_mode import ExecutionMode
 
 
 def measure(data, scratch: Path):

@@ -4,7 +4,7 @@ import re
 import sys
 
 from benchmarks.common import DEVICE, HERE, STUDENT, TEACHER, TUNE, read_lines, run
-from tt_ext.utils.hub import model_folder
+from tt_ext.runtime.hub import model_folder
 
 _TUNE_WITHOUT_ONEDNN = [
     sys.executable,

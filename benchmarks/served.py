@@ -22,10 +22,10 @@ import torch
 import transformers
 
 from benchmarks.common import machine, read_lines, write_lines
-from tt_ext.commands.cache import cache_teacher
-from tt_ext.commands.drill.toys import TOKENS, write_toy
 from tt_ext.config.loading import load_config
+from tt_ext.guard.drill.toys import TOKENS, write_toy
 from tt_ext.training import distill
+from tt_ext.training.cache_teacher import cache_teacher
 
 _CONFIG = "cpu_360M_to_135M"
 _STEPS, _WARM_UP_STEPS, _DOCUMENTS_PER_STEP, _LENGTH = 16, 4, 4, 256

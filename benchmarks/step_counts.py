@@ -19,18 +19,18 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import headline
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.varlen import VarlenAttention
-from tt_ext.commands.plan.hardware import listed_gpu
-from tt_ext.commands.plan.stand_ins import as_on_gpu
-from tt_ext.compat.fake_run import fake_mesh
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
 from tt_ext.losses.components import Objectives
 from tt_ext.models.interface import forward
+from tt_ext.planner.hardware import listed_gpu
+from tt_ext.planner.stand_ins import as_on_gpu
+from tt_ext.runtime.console import table
+from tt_ext.runtime.fake_run import fake_mesh
+from tt_ext.runtime.logging import captured_logs
+from tt_ext.runtime.world import World
 from tt_ext.training.preflight.purposes import PLANNING
 from tt_ext.training.setup import build_run
-from tt_ext.utils.console import table
-from tt_ext.utils.logging import captured_logs
 
 _CPU = torch.device("cpu")
 # Each collective's name, and the position of the argument that has its unsharded size.

@@ -10,9 +10,9 @@ import transformers
 from benchmarks import recipes
 from benchmarks.common import DEVICE, STUDENT, TEACHER, agree, in_child, read_lines, wait, write_lines
 from tt_ext import models
-from tt_ext.compat import onednn
 from tt_ext.data import auto_dataset, hf_tokenizer
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.runtime import onednn
+from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
 
 _ROWS, _STEPS, _ROUNDS = 54, 3, 2  # The first step of each run is a warm-up.
 _PACKS = "tokenizer.max_seq_len=2048"

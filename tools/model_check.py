@@ -15,9 +15,9 @@ import transformers
 from tools.tiny_checkpoints import tiny_config, write_tiny
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import Document, document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.models.hf.architecture import auto_class
+from tt_ext.runtime.world import World
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.step import TrainingStep, count_tokens
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import gguf
 from safetensors import safe_open
 
+from tt_ext.runtime.files import read_json
+from tt_ext.runtime.hub import model_folder
 from tt_ext.teacher.tokenizer_files import read_chat_template, read_vocabulary
-from tt_ext.utils.files import read_json
-from tt_ext.utils.hub import model_folder
 
 
 def write_gguf(folder: Path, target: Path, pre_tokenizer: str = "smollm") -> Path:

@@ -1,9 +1,9 @@
 """Run the teacher once over all of the data: tune run tt_ext/cache_teacher --config NAME teacher_cache=DIR"""
 
-from tt_ext.commands.cache import cache_teacher
+from tt_ext.cli.recipe_arguments import parse_recipe_arguments
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.exits import plain_errors
-from tt_ext.utils.recipe_arguments import parse_recipe_arguments
+from tt_ext.runtime.exits import plain_errors
+from tt_ext.training.cache_teacher import cache_teacher
 
 if __name__ == "__main__":
     with plain_errors():

@@ -1,9 +1,9 @@
 """Score the student before and after against the teacher: tune run tt_ext/evaluate --config NAME [key=value ...]"""
 
-from tt_ext.commands.evaluate.command import evaluate
+from tt_ext.answers.evaluate import evaluate
+from tt_ext.cli.recipe_arguments import parse_recipe_arguments
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.exits import plain_errors
-from tt_ext.utils.recipe_arguments import parse_recipe_arguments
+from tt_ext.runtime.exits import plain_errors
 
 if __name__ == "__main__":
     with plain_errors():

@@ -1,9 +1,9 @@
 """The teacher answers the prompts: tune run tt_ext/generate --config NAME data=PROMPTS generate.output=FILE.jsonl"""
 
-from tt_ext.commands.generate.command import generate
+from tt_ext.answers.generate import generate
+from tt_ext.cli.recipe_arguments import parse_recipe_arguments
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.exits import plain_errors
-from tt_ext.utils.recipe_arguments import parse_recipe_arguments
+from tt_ext.runtime.exits import plain_errors
 
 if __name__ == "__main__":
     with plain_errors():

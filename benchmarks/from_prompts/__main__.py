@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.common import STUDENT, TEACHER, read_lines, write_lines
 from benchmarks.from_prompts import methods, task
-from tt_ext.utils.console import table
+from tt_ext.runtime.console import table
 
 SECONDS = 60  # of CPU time for each run, the teacher's answering included
 ANSWERED_PROMPTS = 80

@@ -17,9 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.common import HERE, STUDENT, TEACHER, read_lines
 from benchmarks.from_prompts.task import MAX_NEW_TOKENS
+from tt_ext.runtime.hub import model_folder
 from tt_ext.training import distill
 from tt_ext.training.trainer import Trainer
-from tt_ext.utils.hub import model_folder
 
 BATCH_SIZE, LEARNING_RATE = 8, 1e-3
 _ENDLESS = 10_000  # steps or epochs

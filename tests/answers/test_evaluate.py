@@ -10,13 +10,13 @@ from support.answers import MAX_NEW_TOKENS, greedy
 from support.runs import CONFIG, Output, chat, demo_chats, edit_json, edit_weights
 from support.templates import system, template_text, toy_for, user
 
+from tt_ext.answers.evaluate import evaluate
+from tt_ext.answers.held_out import wilson_interval
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import TOKENS, write_toy
-from tt_ext.commands.evaluate.answers import wilson_interval
-from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.utils.ownership import FolderLost
+from tt_ext.guard.drill.toys import TOKENS, write_toy
+from tt_ext.runtime.files import FolderLost
 
 CHATS = [row["messages"][:1] for row in demo_chats(6)]
 QUESTIONS = [messages[0]["content"] for messages in CHATS]
@@ -244,7 +244,7 @@ def test_no_file_of_the_users_or_of_another_process_is_replaced(run):
         return {}
 
     with (
-        mock.patch("tt_ext.commands.evaluate.command.generate_answers", meanwhile),
+        mock.patch("tt_ext.answers.evaluate.generate_answers", meanwhile),
         pytest.raises(FolderLost),
     ):
         scored(run, folder, "val_data=0.02")

@@ -11,13 +11,13 @@ from support.answers import MAX_NEW_TOKENS, greedy, scripted
 from support.runs import CONFIG, chat, demo_chats, edit_json, read_lines, write_lines
 from support.templates import TOOLS, answer, system, template_text, user
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.generate.command import generate
-from tt_ext.commands.generate.responses import ResponseParser
+from tt_ext.answers.generate import generate
+from tt_ext.answers.responses import ResponseParser
 from tt_ext.config.loading import load_config
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.errors import UserError
-from tt_ext.utils.ownership import FolderLost
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.runtime.files import FolderLost
 
 PROMPTS = [{"messages": row["messages"][:1]} for row in demo_chats(8)]
 GREEDY, KEEP = "generate.temperature=0", "generate.keep_unfinished=True"
@@ -122,7 +122,7 @@ def test_a_folder_that_keeps_losing_answers_gives_no_output(run, answered):
 
 
 def test_rows_are_encoded_as_they_are_needed_and_not_again_on_resume(run, answered, monkeypatch):
-    monkeypatch.setattr("tt_ext.commands.generate.prompts._READ_FIRST", 2)
+    monkeypatch.setattr("tt_ext.answers.prompts._READ_FIRST", 2)
     rows, settings = [chat(f"Q{n}?") for n in range(100)], (KEEP, "generate.batch_size=1")
     monkeypatch.setattr("tt_ext.generation.local._READ_AHEAD", 4)
 
@@ -143,7 +143,7 @@ def test_rows_are_encoded_as_they_are_needed_and_not_again_on_resume(run, answer
 
 
 def test_a_late_bad_row_loses_no_answer(run, answered, monkeypatch, capsys):
-    monkeypatch.setattr("tt_ext.commands.generate.prompts._READ_FIRST", 2)
+    monkeypatch.setattr("tt_ext.answers.prompts._READ_FIRST", 2)
     rows = [*PROMPTS[:3], {"text": "Prose."}, PROMPTS[4]]
     with pytest.raises(UserError, match=r"(?s)row 4: it holds plain text.*The 4 answers so far are kept"):
         answered(rows, KEEP)

@@ -1,6 +1,6 @@
 import pytest
 
-from tt_ext.commands.generate.matching import AnswerPattern
+from tt_ext.answers.matching import AnswerPattern
 
 NUMBER_PATTERNS = [r"\d+", r"-?\d+", r"-?\d+(?:[.,]\d+)*", r"-?[\d,.]*\d"]
 HUGE = "9" * 5000  # past the limit of Python's int()

@@ -8,7 +8,7 @@ import pytest
 from support.templates import NAMES, answer, encode, template_text, toy_for, user
 from trl.chat_template_utils import add_response_schema
 
-from tt_ext.commands.generate.responses import ResponseParser
+from tt_ext.answers.responses import ResponseParser
 from tt_ext.data.chat.tool_calls import call_format
 from tt_ext.data.samples import BadRow
 from tt_ext.generation.interface import Completion

@@ -10,8 +10,8 @@ from triton.runtime.errors import OutOfResources
 from tools import offline_flex, tile_table
 from tt_ext.attention import candidates, flex, kernel_options, selection
 from tt_ext.attention.bounds import DocumentBounds
-from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
+from tt_ext.planner.hardware import listed_gpu
 
 GPU = listed_gpu("a6000")
 OVERSIZED = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64, "num_stages": 3}

@@ -10,7 +10,7 @@ from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.cli import main
-from tt_ext.utils.device import tensor_peak
+from tt_ext.runtime.device import tensor_peak
 
 DOCUMENT_LENGTHS = [[5], [127], [128], [129], [1, 1, 2], [130, 1, 257, 40], [200] * 5 + [25]]
 CPU = torch.device("cpu")

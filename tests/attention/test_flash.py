@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from tt_ext.attention import flash, probe, selection
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate, candidates
 from tt_ext.attention.scores import ScoreOptions
-from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
-from tt_ext.utils.versions import installed_version
+from tt_ext.planner.hardware import listed_gpu
+from tt_ext.runtime.versions import installed_version
 
 STAND_INS = Path(__file__).with_name("flash_stand_ins")
 SPEC = AttentionSpec(4, 2, 16, torch.bfloat16, backward=True)

@@ -17,9 +17,9 @@ from tt_ext.attention.sdpa import packed_sdpa
 from tt_ext.data.batch import Batch, min_shared_fraction
 from tt_ext.data.samples import document
 from tt_ext.models.interface import forward
+from tt_ext.runtime.device import GpuInfo
+from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.training.preflight.purposes import REPLAY
-from tt_ext.utils.device import GpuInfo
-from tt_ext.utils.execution_mode import ExecutionMode
 
 CPU = torch.device("cpu")
 KERNELS = {"sdpa": "packed_sdpa", "varlen": "_varlen_attn", "flex": "flex_attention"}

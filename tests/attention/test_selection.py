@@ -19,9 +19,9 @@ from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.scores import explicit_attention
 from tt_ext.attention.selection import choose
-from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
+from tt_ext.planner.hardware import listed_gpu
 
 SPEC = AttentionSpec(2, 1, 192, torch.bfloat16, backward=True)
 OVERFLOW = OutOfResources(131_074, 101_376, "shared memory")

@@ -15,15 +15,15 @@ from support.processes import PATIENCE, REPOSITORY
 from support.runs import ALL_WEIGHTS, CONFIG, Touches, assert_same_weights, demo_chats, edit_json, inject
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from tt_ext.answers.evaluate import evaluate
 from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
-from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
+from tt_ext.runtime import files
+from tt_ext.runtime.exits import Stopped
 from tt_ext.training import distill
 from tt_ext.training.optimizer import ScheduledOptimizer
-from tt_ext.utils import files
 
 RESUME = "resume_from_checkpoint=True"
 

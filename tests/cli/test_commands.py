@@ -13,13 +13,13 @@ from support.runs import CONFIG, Output, chat
 from torchtune._cli.tune import main as tune_main
 
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import DEMO_CHATS
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import DEMO_CHATS
+from tt_ext.runtime import hub
+from tt_ext.runtime import versions as compatibility
 from tt_ext.training import distill
-from tt_ext.utils import hub
-from tt_ext.utils import versions as compatibility
 
 
 def check(capsys, *overrides):

@@ -9,7 +9,7 @@ from support.runs import CONFIG
 from tt_ext.config.loading import load_config
 from tt_ext.config.revisions import with_pinned_revisions, with_students_tokenizer_revision
 from tt_ext.errors import UserError
-from tt_ext.utils import hub
+from tt_ext.runtime import hub
 
 OLD, NEW = "a" * 40, "b" * 40
 

@@ -5,7 +5,7 @@ from support.runs import CONFIG, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.prepare import prepare_data
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from tt_ext.data.identity import DataIdentity, compare, held_out_change
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Encoded, document
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 
 ROWS = [chat(f"Question {n}", "yes " * (1 + n % 7)) for n in range(40)]
 START = Cursor()

@@ -16,7 +16,7 @@ from tt_ext.data.chat.template import ChatTemplate
 from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import MOST_SPLIT_ANSWERS, BadRow, answer_spans
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 
 END = "<|im_end|>"
 TURNS = [user("One?"), answer("First"), user("Two?"), answer("Second")]

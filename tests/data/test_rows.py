@@ -28,9 +28,9 @@ from tt_ext.data.io.sources import Part
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import LONGEST_CHAT, Encoded, document
 from tt_ext.data.tokenising import Job, tokenise
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.utils import text_files
+from tt_ext.runtime import text_files
+from tt_ext.runtime.world import World
 
 END = "<|im_end|>"
 RENDERED = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from support.runs import read_lines
 
 from tt_ext.cli import main
-from tt_ext.distributed.exits import StopRequest, plain_errors
 from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
-from tt_ext.utils import launcher
+from tt_ext.runtime import launcher
+from tt_ext.runtime.exits import StopRequest, plain_errors
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import torch
 from support.runs import Output, read_lines, write_lines
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tt_ext.commands.cache import cache_teacher
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.training import distill
+from tt_ext.training.cache_teacher import cache_teacher
 
 FORMATS = Path(__file__).parent
 

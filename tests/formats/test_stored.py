@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from support.runs import Output, assert_same_weights, read_lines
 
+from tt_ext.answers.generate import generate
 from tt_ext.cli import main
-from tt_ext.commands.generate.command import generate
 from tt_ext.config.loading import load_config
 from tt_ext.training import distill
 

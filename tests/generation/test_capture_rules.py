@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tt_ext.compat.fsdp_hooks import without_fsdp_hooks
 from tt_ext.generation.cuda_graphs import CudaGraphBackend
+from tt_ext.runtime.torch_internals import without_fsdp_hooks
 
 
 def test_fsdps_hooks_are_off_only_inside_and_other_hooks_stay():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tt_ext.generation.collapse import CollapseMonitor
-from tt_ext.utils.logging import captured_logs
+from tt_ext.runtime.logging import captured_logs
 
 
 def line(step, lengths, limit=256):

@@ -14,7 +14,6 @@ from support.graphs import RecordedGraphs, Recorder
 from support.runs import CONFIG
 from support.stock import stock_config
 
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation import continuous_batching, local, slot_cache
@@ -22,11 +21,12 @@ from tt_ext.generation.cuda_graphs import GraphedSteps
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
 from tt_ext.generation.sampling import NON_FINITE, TokenSampler
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
 from tt_ext.models.merged import mergeable_layers, running_merged
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import captured_logs
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import captured_logs
 
 GREEDY = SamplingParams(temperature=0)
 PATHS = ("cpu", "graphs")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tt_ext.losses import closed_form
-from tt_ext.utils.device import versions
+from tt_ext.runtime.device import versions
 
 HERE = Path(__file__).parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

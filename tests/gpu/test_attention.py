@@ -9,17 +9,17 @@ from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.probe import probe
 from tt_ext.attention.selection import choose
 from tt_ext.attention.tiles import DTYPES
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.interface import forward
+from tt_ext.runtime.device import gpu_info
+from tt_ext.runtime.execution_mode import safe_mode
+from tt_ext.runtime.world import World
 from tt_ext.training.preflight.purposes import REPLAY
 from tt_ext.training.setup import build_run
-from tt_ext.utils.device import gpu_info
-from tt_ext.utils.execution_mode import safe_mode
 
 LENGTHS = [130, 1, 257, 40]
 # tests/attention/test_selection.py covers the selection on a fake GPU.

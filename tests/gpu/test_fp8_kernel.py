@@ -3,12 +3,12 @@ import torch
 
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
 from tt_ext.models import fp8
 from tt_ext.models.interface import forward
+from tt_ext.runtime.execution_mode import safe_mode
+from tt_ext.runtime.world import World
 from tt_ext.training.fp8 import kernel_failure, start_fp8
 from tt_ext.training.setup import build_run
-from tt_ext.utils.execution_mode import safe_mode
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),

@@ -7,14 +7,14 @@ from support.families import write_tiny
 from support.graphs import graphed
 from support.runs import CONFIG
 
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])

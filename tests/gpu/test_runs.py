@@ -7,8 +7,8 @@ from support.processes import TUNE, execute
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, chat, inject, weights_in
 from support.stock import KD, stock_config, swaps
 
-from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
+from tt_ext.guard.replay.command import replay
 from tt_ext.training.preflight import memory
 
 ROWS = [chat("Name a colour", "Red, for one."), chat("Hi", "Hello", "And?", "Bye")]

@@ -18,10 +18,10 @@ from support.runs import (
 )
 
 from tt_ext.data.loader import Cursor
-from tt_ext.distributed.exits import Stopped
 from tt_ext.errors import UserError
 from tt_ext.guard.divergence import Losses, ReferenceStep, ReferenceSteps, Score, rollback_target
 from tt_ext.guard.health import StepMetrics
+from tt_ext.runtime.exits import Stopped
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.training.step import TrainingStep
 

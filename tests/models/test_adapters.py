@@ -13,13 +13,13 @@ from support.peft_oracle import write_adapter
 from support.runs import CONFIG, PLAIN_SGD, assert_same_weights, demo_chats, edit_json, inject, weights_in
 
 from tt_ext import teacher
+from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.evaluate.command import evaluate
-from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.utils import hub
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.replay.command import replay
+from tt_ext.runtime import hub
 
 ROWS = demo_chats(2)
 ONE_STEP = (*PLAIN_SGD, "max_steps=1", "model.train_tokens=null")

@@ -13,20 +13,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torchtune.modules import peft
 from transformers.pytorch_utils import Conv1D
 
-from tt_ext.commands.plan.hardware import listed_gpu
-from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.distributed.sharding import Sharding
 from tt_ext.errors import UserError
+from tt_ext.guard.replay.command import replay
 from tt_ext.models import fp8
 from tt_ext.models.interface import forward
 from tt_ext.models.lora import LoRALinear, LoraSettings
+from tt_ext.planner.hardware import listed_gpu
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.sharding import Sharding
 from tt_ext.training import distill
 from tt_ext.training import fp8 as start
 from tt_ext.training.preflight.purposes import REPLAY
-from tt_ext.utils.execution_mode import ExecutionMode
 
 FP8 = ExecutionMode(fp8_matmul=True)
 SHARDED = Sharding(mesh=None)

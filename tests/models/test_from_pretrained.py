@@ -6,10 +6,10 @@ from support import oracle
 from support.runs import Touches, edit_json, edit_weights, weights_in
 
 from tt_ext import models
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.compat import onednn
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.weights import HFWeights
+from tt_ext.runtime import onednn
 
 LLAMA3 = {
     "rope_type": "llama3",

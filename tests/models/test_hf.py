@@ -25,10 +25,10 @@ from support.runs import (
     weights_in,
 )
 
-from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
+from tt_ext.guard.replay.command import replay
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
 from tt_ext.models.hf.lora_targets import lora_targets
 

@@ -4,11 +4,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchao.dtypes.nf4tensor import NF4Tensor, to_nf4
 from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
 
-from tt_ext.compat.ao import to_float8
 from tt_ext.errors import UserError
 from tt_ext.models import loading
 from tt_ext.models.quantize import Quantizer
 from tt_ext.models.weights import shapes_in
+from tt_ext.runtime.torchtune_internals import to_float8
 
 ON_CPU = loading.Devices(torch.device("cpu"), torch.device("cpu"))
 LEVELS = to_nf4(torch.arange(4.0), 2, 2).nf4

@@ -12,12 +12,12 @@ from support.building import built
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, Toys, demo_chats, edit_json, edit_weights
 
-from tt_ext.commands.plan import prequantized as planning
-from tt_ext.commands.plan.hardware import Hardware, listed_gpu
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.models.hf import prequantized
+from tt_ext.planner import prequantized as planning
+from tt_ext.planner.hardware import Hardware, listed_gpu
+from tt_ext.planner.simulation import simulate
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
 loads_fp8 = pytest.mark.skipif(transformers.__version__.startswith("5.16."), reason="5.16 cannot load FP8")

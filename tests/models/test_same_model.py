@@ -10,13 +10,13 @@ from support.peft_oracle import write_adapter
 from support.runs import CONFIG, edit_json, edit_weights, weights_in
 from support.stock import stock_config
 
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models import digests, identity, weights
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
+from tt_ext.runtime.world import World
 
 WORLD = World(torch.device("cpu"))
 

@@ -10,11 +10,11 @@ from support.building import built
 from support.runs import PLAIN_SGD, chat, demo_chats, edit_weights, weights_in
 
 from tt_ext import models
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.models.weights import HFWeights
+from tt_ext.runtime.world import World
 from tt_ext.training.preflight.purposes import Recorded
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tools.null_gpu import runs
-from tt_ext.commands.plan.hardware import hardware_for
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
+from tt_ext.planner.hardware import hardware_for
+from tt_ext.planner.simulation import simulate
 
 # The first layer has a graph of its own. The third would show a graph for each layer.
 LAYERS = 3

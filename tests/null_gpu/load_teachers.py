@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from tools.null_gpu import counters
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
+from tt_ext.runtime.world import World
 
 
 class HostWork(TorchDispatchMode):

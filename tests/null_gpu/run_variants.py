@@ -10,7 +10,7 @@ from support.families import write_tiny
 from support.runs import Runner, Toys
 
 from tools.null_gpu import counters
-from tt_ext.commands.replay.command import replay
+from tt_ext.guard.replay.command import replay
 from tt_ext.report import charts
 from tt_ext.training.step import TrainingStep
 

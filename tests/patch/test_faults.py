@@ -17,9 +17,9 @@ from torchtune.datasets import PackedDataset
 from torchtune.models.gemma2 import gemma2
 from torchtune.modules import attention_utils, loss
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.patch.fixes import FIXES, NEW_FILES
-from tt_ext.commands.patch.new_files import tiny_kd
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.stock.patch.fixes import FIXES, NEW_FILES
+from tt_ext.stock.patch.new_files import tiny_kd
 
 fault = pytest.mark.xfail(strict=True, raises=(AssertionError, pytest.fail.Exception))
 

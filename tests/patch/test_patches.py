@@ -8,9 +8,9 @@ import pytest
 from support.processes import execute
 from support.stock import RECIPES
 
-from tt_ext.commands.patch.command import patch
-from tt_ext.commands.patch.fixes import FIXES
 from tt_ext.errors import UserError
+from tt_ext.stock.patch.command import patch
+from tt_ext.stock.patch.fixes import FIXES
 
 
 def git(checkout, *arguments):

@@ -7,10 +7,10 @@ from support.peaks import measured_peak
 from support.processes import TORCHRUN, execute
 from support.runs import ALL_WEIGHTS, CONFIG, Toys, write_lines
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.plan.hardware import Hardware
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.planner.hardware import Hardware
+from tt_ext.planner.simulation import simulate
 
 CASES = list(itertools.product(["model.lora_rank=16", ALL_WEIGHTS], [False, True]))
 

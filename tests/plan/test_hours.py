@@ -13,11 +13,11 @@ from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, edit_json, write
 from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.plan import plan as command
-from tt_ext.commands.plan import schedule, workload
-from tt_ext.commands.plan.simulation import Footprint, max_seq_len
 from tt_ext.generation import continuous_batching, local, rollouts, sampling
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.planner import plan as command
+from tt_ext.planner import schedule, workload
+from tt_ext.planner.simulation import Footprint, max_seq_len
 from tt_ext.training import step as training_step
 from tt_ext.training import validation
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from support.runs import CONFIG
 
-from tt_ext.commands.plan import for_recipe, simulation
-from tt_ext.commands.plan.hardware import GIB, Hardware, listed_gpu
-from tt_ext.compat.fake_run import fake_mesh
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World, pick_device
 from tt_ext.errors import UserError
+from tt_ext.planner import for_recipe, simulation
+from tt_ext.planner.hardware import GIB, Hardware, listed_gpu
+from tt_ext.runtime.fake_run import fake_mesh
+from tt_ext.runtime.world import World, pick_device
 from tt_ext.training.preflight import memory
 
 CPU = torch.device("cpu")

@@ -5,10 +5,10 @@ import torch
 from support.peaks import measured_peak
 from support.runs import CONFIG, Toys, inject, write_lines
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.plan.hardware import Hardware
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.planner.hardware import Hardware
+from tt_ext.planner.simulation import simulate
 
 
 @pytest.mark.parametrize(("dtype", "checkpointing"), [("fp16", False), ("fp16", True), ("bf16", True)])

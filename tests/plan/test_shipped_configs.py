@@ -9,13 +9,13 @@ from support.runs import CONFIG
 
 from tt_ext.attention.varlen import SUPPORTS_GQA
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.plan.hardware import GIB, hardware_for
-from tt_ext.commands.plan.known_models import KNOWN
-from tt_ext.commands.plan.plan import make_plan
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.planner.hardware import GIB, hardware_for
+from tt_ext.planner.known_models import KNOWN
+from tt_ext.planner.plan import make_plan
 from tt_ext.training.step import TrainingStep
 
 # A plan takes 10 to 20 seconds.

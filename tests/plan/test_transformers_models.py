@@ -4,10 +4,10 @@ from support.families import write_tiny
 from support.peaks import measured_peak
 from support.runs import CONFIG, Toys, write_lines
 
-from tt_ext.commands.plan.hardware import Hardware
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.planner.hardware import Hardware
+from tt_ext.planner.simulation import simulate
 
 
 @pytest.mark.parametrize(("family", "most"), [("qwen3_moe", 1.1), ("lfm2", 1.2)])

@@ -4,8 +4,8 @@ import pytest
 from support.runs import ALL_WEIGHTS, chat, edit_json, inject
 
 from tt_ext.cli import main
-from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
+from tt_ext.guard.replay.command import replay
 
 
 def incident(run, fault, *overrides, step=2):

@@ -7,8 +7,8 @@ from support import oracle
 from support.processes import TUNE, execute
 from support.runs import CONFIG, chat, demo_chats, inject
 
+from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
-from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.report.charts import CHARTS, COLOURS

@@ -27,10 +27,10 @@ from support.processes import stop_ignoring_signals
 from support.runs import ALL_WEIGHTS, CONFIG, Output, Runner, Toys, chat, demo_chats, inject, skipping
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.distributed.exits import plain_errors
 from tt_ext.guard import injection
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.report import charts
+from tt_ext.runtime.exits import plain_errors
 from tt_ext.training import distill
 from tt_ext.training.preflight import memory
 from tt_ext.training.trainer import Trainer

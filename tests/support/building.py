@@ -4,7 +4,7 @@ import torch
 
 from support.runs import CONFIG
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.training.preflight.purposes import NOTHING_RECORDED, TRAINING
 from tt_ext.training.setup import build_run
 

@@ -23,16 +23,16 @@ from torchtune.modules import loss, peft
 from benchmarks import headline
 from support.stock import builder_sizes
 from tt_ext.attention.tiles import DTYPES
-from tt_ext.commands.patch.new_files.tiny_kd import recipe_globals
 from tt_ext.config.loading import load_config
 from tt_ext.data.stock import as_pack
-from tt_ext.distributed import shards
-from tt_ext.distributed.world import join_world
 from tt_ext.models.torchtune import loading
+from tt_ext.runtime import sharding
+from tt_ext.runtime.device import peak_flops
+from tt_ext.runtime.files import write_json
+from tt_ext.runtime.world import join_world
+from tt_ext.stock.patch.new_files.tiny_kd import recipe_globals
 from tt_ext.training.preflight.purposes import PLANNING
 from tt_ext.training.setup import build_run
-from tt_ext.utils.device import peak_flops
-from tt_ext.utils.files import write_json
 
 # The first step compiles. The second has other lengths, so it would show any second compile.
 WARM_UP, TIMED = (2, 3) if torch.cuda.is_available() else (1, 1)
@@ -53,7 +53,7 @@ def packs_for(config, ranks=1, **options):
 
 def _randomise(module):
     for parameter in module.parameters():
-        values = shards.local(parameter)
+        values = sharding.local(parameter)
         values.normal_(std=0.02) if values.dim() > 1 else values.fill_(1)
 
 

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tt_ext.generation.cuda_graphs import GraphedSteps
 from tt_ext.generation.local import LocalGenerator, local_generator
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 aten = torch.ops.aten
 

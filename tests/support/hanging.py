@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from huggingface_hub import constants, hf_hub_download
 
-from tt_ext.distributed.exits import Stopped, StopRequest, plain_errors
-from tt_ext.distributed.world import join_world
-from tt_ext.utils import console, hub
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import console, hub
+from tt_ext.runtime.exits import Stopped, StopRequest, plain_errors
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import join_world
 
 TIMEOUT = 3  # seconds
 

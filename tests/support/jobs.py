@@ -8,17 +8,17 @@ from unittest import mock
 
 import torch
 
+from tt_ext.answers.evaluate import evaluate
+from tt_ext.answers.generate import generate
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import Choice
-from tt_ext.commands.cache import cache_teacher
-from tt_ext.commands.evaluate.command import evaluate
-from tt_ext.commands.generate.command import generate
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import join_world
 from tt_ext.errors import UserError
 from tt_ext.report import charts
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import join_world
 from tt_ext.training import distill
-from tt_ext.utils.logging import logger
+from tt_ext.training.cache_teacher import cache_teacher
 
 
 def expect_stop(config, overrides):

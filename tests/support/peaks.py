@@ -9,11 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 from support.runs import CONFIG
-from tt_ext.distributed.world import join_world
 from tt_ext.report import charts
+from tt_ext.runtime.device import tensor_peak
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import join_world
 from tt_ext.training import distill
-from tt_ext.utils.device import tensor_peak
-from tt_ext.utils.logging import logger
 
 
 class FreeingOnMainThread(ThreadPoolExecutor):

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from tt_ext.commands.cache import cache_teacher
-from tt_ext.commands.drill.toys import DEMO_CHATS
 from tt_ext.config.loading import load_config
+from tt_ext.guard.drill.toys import DEMO_CHATS
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.training import distill
+from tt_ext.training.cache_teacher import cache_teacher
 
 CONFIG = "cpu_360M_to_135M"
 # With these, one step subtracts exactly the gradient from the weights.

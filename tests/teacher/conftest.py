@@ -6,7 +6,7 @@ import torch
 from support.runs import CONFIG, edit_json, edit_weights
 
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.teacher.served import pool
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 

@@ -19,13 +19,15 @@ from support.processes import TUNE, free_port, output_of, started
 from support.runs import CONFIG, Output, chat, demo_chats, read_lines, write_lines
 
 from tools.write_gguf import write_gguf
-from tt_ext.commands.generate.command import generate
+from tt_ext.answers.generate import generate
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.served import teacher_generator
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.hub import model_folder
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served import probes, proof
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
@@ -35,8 +37,6 @@ from tt_ext.teacher.served.replies import checked_states
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.teacher.tokenizer_files import read_vocabulary
 from tt_ext.training import distill
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.hub import model_folder
 
 PROGRAMS = Path(os.environ["LLAMA_CPP"]) / "bin"
 TEACHER, SMALL, SMALL_BASE = (
@@ -49,7 +49,9 @@ STATES = ("--embeddings", "--pooling", "none")
 def _download_models():
     """conftest.py turns the hub off, so another process fetches what is missing."""
     online = os.environ | {"HF_HUB_OFFLINE": "0"}
-    script = "import sys; from tt_ext.utils.hub import model_folder; model_folder(sys.argv[1], weights=True)"
+    script = (
+        "import sys; from tt_ext.runtime.hub import model_folder; model_folder(sys.argv[1], weights=True)"
+    )
     for model in (TEACHER, SMALL, SMALL_BASE):
         if not isinstance(try_to_load_from_cache(model, "model.safetensors"), str):
             subprocess.run([sys.executable, "-c", script, model], env=online, check=True)

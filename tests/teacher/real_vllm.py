@@ -19,8 +19,8 @@ from support.runs import CONFIG
 
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.connection import launch_for, start_command
@@ -42,7 +42,9 @@ ENVIRONMENT = {
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """The model in bf16 and in fp32. conftest.py turns the hub off, so another process fetches it."""
-    script = "import sys; from tt_ext.utils.hub import model_folder; model_folder(sys.argv[1], weights=True)"
+    script = (
+        "import sys; from tt_ext.runtime.hub import model_folder; model_folder(sys.argv[1], weights=True)"
+    )
     subprocess.run(
         [sys.executable, "-c", script, MODEL], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True
     )

@@ -9,14 +9,14 @@ import pytest
 from support.runs import Output, demo_chats, edit_json, edit_weights, read_lines, write_lines
 from support.servers import Vllm
 
-from tt_ext.commands.cache import cache_teacher
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.runtime.files import FolderLost
 from tt_ext.teacher.cache import builder
 from tt_ext.teacher.cache.storage import Shards
 from tt_ext.training import distill
-from tt_ext.utils.ownership import FolderLost
+from tt_ext.training.cache_teacher import cache_teacher
 
 ROWS = demo_chats(6)
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -10,8 +10,8 @@ from support.servers import Vllm
 from support.templates import template_text
 from transformers import AutoTokenizer
 
-from tt_ext.commands.replay.command import replay
 from tt_ext.generation.rollouts import Rollouts
+from tt_ext.guard.replay.command import replay
 from tt_ext.teacher.alignment.views import ViewTeacher
 
 ROW = chat("Name a colour", "Red, for one.")

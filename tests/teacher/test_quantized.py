@@ -5,11 +5,11 @@ from support.building import built
 from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.plan.hardware import listed_gpu
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.quantize import full_parameter
-from tt_ext.utils.device import tensor_peak
+from tt_ext.planner.hardware import listed_gpu
+from tt_ext.runtime.device import tensor_peak
 
 
 @pytest.mark.parametrize(("scheme", "most"), [("int8", 2e-4), ("fp8", 4e-3), ("nf4", 4e-2)])

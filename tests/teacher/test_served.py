@@ -23,9 +23,9 @@ from support.runs import (
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
 from tools.write_gguf import write_gguf
-from tt_ext.commands.check import check
-from tt_ext.commands.evaluate.command import evaluate
-from tt_ext.commands.generate.command import generate
+from tt_ext.answers.evaluate import evaluate
+from tt_ext.answers.generate import generate
+from tt_ext.cli.check import check
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE

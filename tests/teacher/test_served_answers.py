@@ -6,8 +6,8 @@ import pytest
 from support.runs import CONFIG, demo_chats, read_lines
 from support.servers import Vllm
 
-from tt_ext.commands.generate.command import generate
-from tt_ext.commands.generate.responses import ResponseParser
+from tt_ext.answers.generate import generate
+from tt_ext.answers.responses import ResponseParser
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 

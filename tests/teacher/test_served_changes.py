@@ -11,7 +11,7 @@ import torch
 from support.runs import CONFIG, PLAIN_SGD, Output, assert_same_weights, demo_chats, read_lines
 from support.servers import LlamaCpp, Sglang, Vllm
 
-from tt_ext.commands.generate.command import generate
+from tt_ext.answers.generate import generate
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError

@@ -15,22 +15,22 @@ from support.runs import chat
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
 from tools.write_gguf import write_gguf
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.served import teacher_generator
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.losses.objective import TopK
 from tt_ext.models.weights import shapes_in
+from tt_ext.runtime import hub
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher import prefetch
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served import proof
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
 from tt_ext.teacher.served.replies import top_k_tensors
-from tt_ext.utils import hub
-from tt_ext.utils.execution_mode import ExecutionMode
 
 WORLD = World(torch.device("cpu"))
 DOC = document(range(10, 30), np.arange(20) % 3 > 0)

@@ -21,11 +21,11 @@ from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.served import teacher_generator
+from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.teacher.served import connection
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE, Endpoint, Rejected, TooLong, Unreachable
 from tt_ext.teacher.served.protocols import Sampling
-from tt_ext.utils.execution_mode import ExecutionMode
 
 GENERATING = {"task": "generate"}
 

@@ -6,8 +6,8 @@ import tokenizers
 from support.runs import chat, edit_json
 from support.stock import as_tiktoken, stock_config
 
-from tt_ext.commands.drill.toys import DEMO_CHATS
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import DEMO_CHATS
 from tt_ext.teacher.tokenizer_files import read_vocabulary
 from tt_ext.teacher.vocabulary import compare
 from tt_ext.training import distill

@@ -25,12 +25,12 @@ from support.runs import (
 )
 from support.servers import LlamaCpp, Vllm
 
-from tt_ext.commands.check import check
-from tt_ext.commands.plan.hardware import hardware_for
-from tt_ext.commands.plan.simulation import simulate
-from tt_ext.commands.replay.command import replay
+from tt_ext.cli.check import check
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.guard.replay.command import replay
+from tt_ext.planner.hardware import hardware_for
+from tt_ext.planner.simulation import simulate
 from tt_ext.teacher.alignment.terms import document_terms
 from tt_ext.training.preflight.purposes import CHECKING
 
@@ -188,7 +188,7 @@ def test_data_that_hardly_aligns_is_refused_and_a_little_is_counted(run, tmp_pat
 
 
 def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch):
-    monkeypatch.setattr("tt_ext.commands.check._check_memory", lambda *_: None)  # slow, and tested below
+    monkeypatch.setattr("tt_ext.cli.check._check_memory", lambda *_: None)  # slow, and tested below
     check(
         CONFIG,
         other.settings(run.root / "unused", BYTES, run.data([chat("Hi", "2019 🎉\x1b")])),
@@ -212,7 +212,7 @@ def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch)
 
 
 def test_check_does_not_run_a_teacher_that_is_the_unloaded_student(other, run, capsys, monkeypatch):
-    monkeypatch.setattr("tt_ext.commands.check._check_memory", lambda *_: None)
+    monkeypatch.setattr("tt_ext.cli.check._check_memory", lambda *_: None)
     settings = BYTES, run.data(ROWS), f"teacher={other.student}", "teacher_prompt=Rhyme."
     check(CONFIG, other.settings(run.root / "unused", *settings), 1, as_json=False)
     assert "not loaded: 100.0% of the teacher's probability" in capsys.readouterr().out

@@ -8,8 +8,8 @@ import pytest
 from support import oracle
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, demo_chats, edit_json, inject
 
+from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
-from tt_ext.commands.evaluate.command import evaluate
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import find_config
 from tt_ext.errors import UserError

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from support import oracle
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, assert_same_weights, chat, inject, write_lines
 
-from tt_ext.commands.replay.command import replay
 from tt_ext.errors import UserError
+from tt_ext.guard.replay.command import replay
 from tt_ext.models.build import FORCE_TRANSFORMERS
 from tt_ext.teacher import build
 

@@ -10,9 +10,9 @@ from support.runs import PLAIN_SGD, Output, demo_chats, weights_in, write_lines
 from support.stock import RECIPES, as_tiktoken, builder_sizes, model_block, stock_config
 from torchao.dtypes.nf4tensor import NF4Tensor
 
-from tt_ext.commands.drill.toys import write_toy
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.training import distill
 from tt_ext.training.trainer import Trainer
 

@@ -11,14 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.compat import onednn
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
+from tt_ext.guard.drill.toys import write_toy
 from tt_ext.models.flops import ModelFlops
+from tt_ext.runtime import onednn
+from tt_ext.runtime.device import GpuInfo, peak_flops
+from tt_ext.runtime.world import World
 from tt_ext.training import trainer
 from tt_ext.training.step import TrainingStep, count_tokens
-from tt_ext.utils.device import GpuInfo, peak_flops
 
 LENGTHS = (40, 24)
 DOCUMENTS = [

@@ -26,13 +26,13 @@ from support.runs import (
 )
 from support.stock import stock_config
 
+from tt_ext.answers.evaluate import evaluate
+from tt_ext.answers.generate import generate
 from tt_ext.cli import main
-from tt_ext.commands.drill.toys import write_toy
-from tt_ext.commands.evaluate.command import evaluate
-from tt_ext.commands.generate.command import generate
-from tt_ext.commands.replay.command import replay
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
+from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.replay.command import replay
 from tt_ext.training import distill
 
 ROWS = demo_chats(7)

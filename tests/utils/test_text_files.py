@@ -1,7 +1,7 @@
 import pytest
 
 from tt_ext.errors import UserError
-from tt_ext.utils.text_files import detect_encoding, open_text
+from tt_ext.runtime.text_files import detect_encoding, open_text
 
 
 def csv(answer):

@@ -98,5 +98,5 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.attention.probe": _tie_attention_timings,
     "tt_ext.models.digests": _mark_models,
     "tt_ext.training.trainer": _record_steps,
-    "tt_ext.distributed.world": _simulate_other_ranks,
+    "tt_ext.runtime.world": _simulate_other_ranks,
 }

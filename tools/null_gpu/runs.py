@@ -13,9 +13,9 @@ from typing import Any
 
 from tools.null_gpu.environment import environment
 from tools.null_gpu.inputs import write_chats, write_model
-from tt_ext.commands.plan.known_models import KNOWN
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
+from tt_ext.planner.known_models import KNOWN
 
 _TUNE = Path(sys.executable).with_name("tune")
 _SHORT_DOCUMENTS = 16  # in a pack

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from tools.null_gpu.environment import SCRATCH
 from tools.null_gpu.runs import RunFailed, train, with_inputs
-from tt_ext.commands.plan.hardware import GIB
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
+from tt_ext.planner.hardware import GIB
 
 _STEPS = 4  # Each kind of step comes twice, so also once the optimizer has its state.
 _MOST_ABOVE = 0.1

@@ -13,7 +13,7 @@ from tt_ext.attention.tiles import KernelOptions, kernel_options, uniform_tiles
 from tt_ext.attention.varlen import VarlenAttention
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError, suggest
-from tt_ext.utils.device import GpuInfo
+from tt_ext.runtime.device import GpuInfo
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from torch.nn.attention import (
 )
 
 from tt_ext.attention.varlen import VarlenAttention
-from tt_ext.utils.versions import installed_version
+from tt_ext.runtime.versions import installed_version
 
 
 class FlashPackage(NamedTuple):

@@ -13,7 +13,7 @@ from tt_ext.attention.bounds import BLOCK_SIZE, BlockTables
 from tt_ext.attention.packed import KernelAttention
 from tt_ext.attention.scores import PLAIN, ScoreOptions, share_beside_sinks
 from tt_ext.attention.tiles import KernelOptions
-from tt_ext.compat.pytorch import allow_recompiles, compiling_for_any_length
+from tt_ext.runtime.torch_internals import allow_recompiles, compiling_for_any_length
 
 
 class FlexAttention(KernelAttention):

@@ -14,9 +14,9 @@ from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.scores import ScoreOptions
 from tt_ext.attention.sdpa import without_cudnn_attention
-from tt_ext.compat.pytorch import allow_recompiles, compiling_for_any_length, kernel_limit_errors
 from tt_ext.errors import first_line
-from tt_ext.utils.execution_mode import without_tf32
+from tt_ext.runtime.execution_mode import without_tf32
+from tt_ext.runtime.torch_internals import allow_recompiles, compiling_for_any_length, kernel_limit_errors
 
 # These span several 128-token blocks, end inside them, and include a document of one token.
 _LENGTHS = (129, 1, 300, 37)

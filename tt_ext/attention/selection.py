@@ -13,8 +13,8 @@ from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.probe import probe, seconds_per_pass
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils import files
-from tt_ext.utils.device import gpu_info, versions
+from tt_ext.runtime import files
+from tt_ext.runtime.device import gpu_info, versions
 
 _CACHE_VERSION = 3
 _MIN_GAIN = 0.05  # A later candidate must be this much faster, so that noise does not decide.

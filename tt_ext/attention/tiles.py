@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tt_ext.errors import UserError
-from tt_ext.utils.device import gpu_info
+from tt_ext.runtime.device import gpu_info
 
 Capability = tuple[int, int]
 KernelOptions = dict[str, Any]

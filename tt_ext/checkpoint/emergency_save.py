@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
-from tt_ext.distributed.world import World, launcher_store
+from tt_ext.runtime.world import World, launcher_store
 
 _POLL_SECONDS = 0.2
 

@@ -14,11 +14,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from tt_ext.checkpoint.integrity import find_damage
 from tt_ext.checkpoint.safe_reader import SafeReader
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.stats import GuardStats
-from tt_ext.utils import files, ownership
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 FORMAT_VERSION = 3
 _OWN_FILES = re.compile(r"state\.json|checksums\.json|\.metadata|__\d+_\d+\.distcp")
@@ -76,7 +76,7 @@ class Checkpoints:
     def set_aside(self, step: int, cause: str) -> None:
         """Renames a damaged checkpoint, so that it is neither loaded nor counted, and nothing is deleted."""
         source = self.path(step)
-        target = self.world.on_main(lambda: ownership.unused_name(source.with_name(f"damaged_{source.name}")))
+        target = self.world.on_main(lambda: files.unused_name(source.with_name(f"damaged_{source.name}")))
         logger.warning(
             f"the checkpoint {source} is damaged ({cause}), so it is passed over and renamed {target.name}."
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.errors import first_line
-from tt_ext.utils.ownership import checksum
+from tt_ext.runtime.files import checksum
 
 CHECKSUMS_FILE = "checksums.json"
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.utils import files, ownership
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 EXPORTS = ("final", "adapter")
 _OWNER = ".tt_ext_owner_"  # and a random id
@@ -22,7 +22,7 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
         def claim() -> Path:
             with files.writing(folder, "Choose another folder."):
                 # A lock does not exclude the process that holds it.
-                if ownership.is_claimed_here(folder) or not stack.enter_context(
+                if files.is_claimed_here(folder) or not stack.enter_context(
                     files.locked(folder / ".lock", wait=False)
                 ):
                     raise UserError(f"Another run is using {folder}. Stop it, or choose another folder.")
@@ -39,7 +39,7 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
             raise UserError(
                 f"Rank {seen.index(False)} cannot see {folder}. Use a folder that all nodes share."
             )
-        with ownership.owning(owner_file):
+        with files.owning(owner_file):
             yield
         world.barrier()  # No rank may still be writing when the claim ends.
         if world.is_main:
@@ -79,13 +79,13 @@ def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | N
 def rename_unlisted_cards(folder: Path, step: int | None) -> None:
     """An export with no manifest cannot show that its model card is unedited, so that would stay, and be wrong."""
     for card in (folder / name / "README.md" for name in EXPORTS):
-        if card.is_file() and not ownership.read_manifest(card.parent) and b"- tt_ext\n" in card.read_bytes():
+        if card.is_file() and not files.read_manifest(card.parent) and b"- tt_ext\n" in card.read_bytes():
             rename_as_of(card, step)
 
 
 def rename_as_of(path: Path, step: int | None) -> None:
     suffix = "earlier" if step is None else f"step_{step}"
-    target = ownership.unused_name(path.with_stem(f"{path.stem}_{suffix}"))
+    target = files.unused_name(path.with_stem(f"{path.stem}_{suffix}"))
     with files.writing(target, "Check the folder's permissions."):
         files.check_claim(path)
         path.rename(target)

@@ -12,12 +12,12 @@ from tt_ext.config.schema import Component, Config
 from tt_ext.data.identity import Comparison, DataIdentity, compare
 from tt_ext.data.loader import Cursor
 from tt_ext.data.prepare import Data
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
-from tt_ext.utils import files
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 _MUST_MATCH = {"shuffle": "shuffle", "seed": "seed", "optimizer": "optimizer._component_"}
 

@@ -10,13 +10,12 @@ from tt_ext.checkpoint.folder import Checkpoints, remove_checkpoint
 from tt_ext.checkpoint.resume_point import ResumePoint, trained_shapes
 from tt_ext.checkpoint.writer import CheckpointWriter, SaveFailed
 from tt_ext.data.loader import Cursor
-from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
 from tt_ext.models.interface import CausalLM
-from tt_ext.utils import files
-from tt_ext.utils.logging import logger
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime import files, sharding
+from tt_ext.runtime.device import is_finite
+from tt_ext.runtime.logging import logger
 
 _MAX_FAILED_SAVES = 3  # in a row
 
@@ -93,7 +92,7 @@ class TrainState:
         return all(self._writer.world.gather(can_save))
 
     def non_finite_tensor(self) -> str | None:
-        local_names = [name for name, p in self.trainable.items() if not is_finite(shards.local(p))]
+        local_names = [name for name, p in self.trainable.items() if not is_finite(sharding.local(p))]
         return next((names[0] for names in self.world.gather(local_names) if names), None)
 
     def load_weights(self, step: int, with_optimizer: bool) -> None:

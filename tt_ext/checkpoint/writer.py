@@ -22,11 +22,10 @@ from tt_ext.checkpoint.folder import (
     tensors_to_store,
 )
 from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
-from tt_ext.distributed import shards
-from tt_ext.distributed.world import gloo_group
-from tt_ext.utils import files
-from tt_ext.utils.ownership import FolderLost
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime import files, sharding
+from tt_ext.runtime.device import is_finite
+from tt_ext.runtime.files import FolderLost
+from tt_ext.runtime.world import gloo_group
 
 T = TypeVar("T")
 
@@ -68,7 +67,7 @@ class CheckpointWriter:
     ) -> None:
         world, target = self.world, self.checkpoints.path(step)
         draft = files.draft_of(target)
-        weights = {name: shards.local(x) for name, x in tensors.items() if name.startswith("model.")}
+        weights = {name: sharding.local(x) for name, x in tensors.items() if name.startswith("model.")}
         if bad := next(filter(None, world.gather([n for n, x in weights.items() if not is_finite(x)])), None):
             raise SaveFailed(f"No checkpoint at step {step}: {bad[0].removeprefix('model.')} is not finite.")
         try:

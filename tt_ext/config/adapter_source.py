@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tt_ext.errors import UserError
-from tt_ext.utils import hub
-from tt_ext.utils.files import read_json
+from tt_ext.runtime import hub
+from tt_ext.runtime.files import read_json
 
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")

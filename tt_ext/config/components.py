@@ -8,10 +8,10 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from tt_ext.compat.tune import find_component
 from tt_ext.config.schema import Component
 from tt_ext.config.validation import validate_argument
 from tt_ext.errors import UserError, first_line, suggest
+from tt_ext.runtime.torchtune_internals import find_component
 
 # The arguments that the recipe passes itself: the number of positional ones, and the names of the others.
 _POSITIONAL_FROM_RECIPE = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}

@@ -24,7 +24,7 @@ from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.config.teacher_prompt import with_teacher_prompt_read
 from tt_ext.config.validation import config_keys, unknown_key_error, validate
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.text_files import detect_encoding, open_text
+from tt_ext.runtime.text_files import detect_encoding, open_text
 
 _SHORT_NAMES = {"student": "model", "teacher": "teacher_model", "data": "dataset"}
 _KEYS = set(config_keys(Config))

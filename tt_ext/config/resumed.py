@@ -18,7 +18,7 @@ from tt_ext.config.schema import Config, Origin
 from tt_ext.config.secrets import REMOVED, without_secrets
 from tt_ext.config.validation import config_keys
 from tt_ext.errors import UserError
-from tt_ext.utils import files
+from tt_ext.runtime import files
 
 # These say where and how one launch runs, or serve other commands, so each launch has its own.
 _PER_LAUNCH = re.compile(

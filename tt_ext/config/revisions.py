@@ -6,8 +6,8 @@ from contextlib import suppress
 from tt_ext.config.adapter_source import adapter_base
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
 from tt_ext.errors import UserError
-from tt_ext.utils import hub
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import hub
+from tt_ext.runtime.logging import logger
 
 _BLOCKS = ("model", "teacher_model", "tokenizer")
 

@@ -23,7 +23,7 @@ def find_config(name: str) -> Path:
     if stem in shipped:
         return shipped[stem]
     # Imported here: it is slow, and `tt-ext cp` rarely needs it.
-    from tt_ext.compat.tune import stock_configs
+    from tt_ext.runtime.torchtune_internals import stock_configs
 
     if stem in (stock := stock_configs()):
         return stock[stem]

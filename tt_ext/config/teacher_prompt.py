@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.text_files import detect_encoding, open_text
+from tt_ext.runtime.text_files import detect_encoding, open_text
 
 _LONGEST_FILE = 2**22  # characters, as for a chat
 _TEXT_SUFFIX = re.compile(

@@ -14,7 +14,7 @@ from tt_ext.data.samples import Document
 from tt_ext.data.store import Counts
 from tt_ext.data.tokenising import Job, tokenise
 from tt_ext.errors import UserError
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 _MAX_SPAN_CHARACTERS = 300
 _MAX_SPANS = 6

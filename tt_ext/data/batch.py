@@ -13,7 +13,7 @@ from torch import Tensor
 from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.packed import PackedAttention, SharedPrefix
 from tt_ext.data.samples import Document, document
-from tt_ext.utils.device import GpuInfo, flops_per_byte, gpu_info
+from tt_ext.runtime.device import GpuInfo, flops_per_byte, gpu_info
 
 # A rank with no data still joins every collective of the forward and backward pass.
 _FILLER = document([0, 0], [False, False])

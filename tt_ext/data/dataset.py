@@ -23,7 +23,7 @@ from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tt_ext.compat.tune import dataset_columns, dataset_row
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
 from tt_ext.data import mixing, torchtune_datasets, unanswered
@@ -22,10 +21,11 @@ from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import VALIDATION_SPLITS
 from tt_ext.data.tokenising import Job
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
-from tt_ext.utils import files
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.torchtune_internals import dataset_columns, dataset_row
+from tt_ext.runtime.world import World
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document
-from tt_ext.utils.files import read_json, write_json
+from tt_ext.runtime.files import read_json, write_json
 
 VERSION = 6  # Part of the cache key: increase it when a code change alters the stored files.
 

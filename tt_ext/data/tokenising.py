@@ -25,9 +25,9 @@ from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import BadRow, Document, Encoded
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
-from tt_ext.utils.console import progress
-from tt_ext.utils.files import atomic_folder, cache_root, locked, writing
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.console import progress
+from tt_ext.runtime.files import atomic_folder, cache_root, locked, writing
+from tt_ext.runtime.logging import logger
 
 Task = tuple[int, list[tuple[int, Any]]]  # the index of a source file, and some of its numbered rows
 

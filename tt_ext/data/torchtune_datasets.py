@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tt_ext.compat.tune import dataset_fingerprint
 from tt_ext.config import components
 from tt_ext.config.schema import Component
 from tt_ext.config.secrets import without_credentials
@@ -21,6 +20,7 @@ from tt_ext.data.io.sources import Part
 from tt_ext.data.samples import IGNORE, BadRow, Document, Encoded, from_token_ids, with_supervised_inputs
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError, first_line
+from tt_ext.runtime.torchtune_internals import dataset_fingerprint
 
 
 def instantiate(block: Component, tokenizer: Tokenizer) -> tuple[Any, list[Call]]:

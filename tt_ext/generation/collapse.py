@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 _MIN_STEPS = 3  # of the recent steps, and of the earlier ones
 # In completions. A small window sees a sharp fall soon, and a large one sees through noise.

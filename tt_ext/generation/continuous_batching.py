@@ -17,12 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import common_prefix_length
-from tt_ext.distributed.world import World
 from tt_ext.generation.cuda_graphs import GraphedSteps
 from tt_ext.generation.sampling import Sample, TokenSampler
 from tt_ext.generation.slot_cache import DecodeAttention, KVCache, Prefill, PrefillAttention
 from tt_ext.models.interface import CausalLM
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 PREFILL_TOKENS = 4096  # in one forward pass, unless a single prompt is longer
 STEPS_PER_SYNC = 16  # with fixed shapes

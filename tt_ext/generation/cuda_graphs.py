@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.errors import first_line
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 Step = Callable[[], Tensor]
 """Reads its inputs from tensors that stay in place, and returns logits. Running it twice changes nothing more."""

@@ -10,9 +10,7 @@ from typing import Any, cast
 import psutil
 import torch
 
-from tt_ext.compat.fsdp_hooks import without_fsdp_hooks
 from tt_ext.data.batch import Batch
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.continuous_batching import ContinuousBatcher
 from tt_ext.generation.cuda_graphs import CudaGraphBackend, GraphedSteps
@@ -22,8 +20,10 @@ from tt_ext.generation.slot_cache import KVCache, LayerShape, ShapeRecorder, byt
 from tt_ext.generation.static_batching import run_static_batch
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.merged import mergeable_layers, merged_bytes, running_merged
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.torch_internals import without_fsdp_hooks
+from tt_ext.runtime.world import World
 
 # In batches of requests. One KV cache is sized for them, and runs empty before the next are read.
 _READ_AHEAD = 64

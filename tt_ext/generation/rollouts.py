@@ -13,16 +13,16 @@ from tt_ext.config.schema import Config
 from tt_ext.data.corpus import in_packs
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document, prompt_document
-from tt_ext.distributed.world import World
 from tt_ext.generation.collapse import CollapseMonitor
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
 from tt_ext.models.interface import CausalLM
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.cache.storage import key_of
 from tt_ext.teacher.interface import Teacher
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 
 class Rollouts:

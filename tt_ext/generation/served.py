@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
 from tt_ext.generation.local import local_generator
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.served.connection import SPARE_CONTEXT
 from tt_ext.teacher.served.endpoint import BadReply
 from tt_ext.teacher.served.protocols import Sampling, Server
 from tt_ext.teacher.served.served_teacher import ServedTeacher, served_teacher_in
-from tt_ext.utils.execution_mode import ExecutionMode
 
 
 def teacher_generator(

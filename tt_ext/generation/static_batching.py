@@ -10,10 +10,10 @@ from torch import Tensor
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.distributed.world import World
 from tt_ext.generation.sampling import Sample, TokenSampler
 from tt_ext.models.interface import CausalLM, Decoder, WithOwnCache
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 
 def run_static_batch(

@@ -6,7 +6,7 @@ from typing import Any
 
 from tt_ext.guard.health import Fault, StepMetrics
 from tt_ext.guard.tracing import FirstBadModule
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 COMPONENTS = {
     "fast_attention": "the fast attention path",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from tt_ext.data.loader import Cursor
 from tt_ext.guard.diagnosis import HUGE_WEIGHT
 from tt_ext.guard.health import StepMetrics
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 DEFAULT_SPIKE_FACTOR = 10.0
 _TREND_STEPS = 6

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tt_ext.compat.pytorch import norms
-from tt_ext.distributed import shards
+from tt_ext.runtime import sharding
+from tt_ext.runtime.torch_internals import norms
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [shard for p in parameters if p.grad is not None and (shard := shards.local(p.grad)).numel()]
+    return [shard for p in parameters if p.grad is not None and (shard := sharding.local(p.grad)).numel()]
 
 
 def squared_norm(gradients: list[Tensor], device: torch.device) -> Tensor:

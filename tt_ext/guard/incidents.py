@@ -16,14 +16,13 @@ from torch import Tensor
 
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
-from tt_ext.distributed import shards
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.models.identity import ModelIdentity
-from tt_ext.utils import files, ownership
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files, sharding
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 FORMAT_VERSION = 4
 
@@ -84,7 +83,7 @@ class IncidentWriter:
             return None
         with_weights = needed <= free_bytes - _RECORD_BYTES
         wanted = trainable if with_weights and not same_weights else {}
-        tensors = ((name, shards.whole(parameter)) for name, parameter in wanted.items())
+        tensors = ((name, sharding.whole(parameter)) for name, parameter in wanted.items())
         written = self.world.is_main and self._store(
             target, record, microbatches_by_rank, tensors, same_weights, with_weights
         )
@@ -143,7 +142,7 @@ class IncidentWriter:
                 _write_weights(draft, tensors)
                 for file in same_weights.glob("weights-*") if same_weights else ():
                     _link(file, draft / file.name)
-        except ownership.FolderLost:
+        except files.FolderLost:
             raise
         except UserError as error:
             logger.warning(str(error))
@@ -152,7 +151,7 @@ class IncidentWriter:
 
 
 def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
-    for number, shard in enumerate(shards.in_batches(tensors, _SHARD_BYTES), 1):
+    for number, shard in enumerate(sharding.in_batches(tensors, _SHARD_BYTES), 1):
         save_tensors(shard, folder / f"weights-{number:05}.safetensors")
 
 

@@ -13,12 +13,12 @@ from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.schema import Injection
 from tt_ext.data.batch import Batch
 from tt_ext.data.loader import Microbatches
-from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.guard.gradients import local_gradients
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.tracing import map_hidden_states
 from tt_ext.models.interface import CausalLM
+from tt_ext.runtime import sharding
 
 _SPIKE = 1e4
 _DRIFT = 0.1  # of a slow divergence: the noise that each step adds to the trained weights
@@ -57,10 +57,10 @@ class FaultInjector(StepHook):
         # The faults below apply to every rank.
         if self.plan.fault == "divergence":
             for parameter in self.student.trainable().values():
-                shards.local(parameter).fill_(1e30)
+                sharding.local(parameter).fill_(1e30)
         if self.plan.fault == "slow_divergence":
             generator = torch.Generator().manual_seed(self.plan.step + rank)
-            for weight in map(shards.local, self.student.trainable().values()):
+            for weight in map(sharding.local, self.student.trainable().values()):
                 weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=_DRIFT)
         if self.plan.fault == "no_labels":
             return [[d._replace(supervised=d.supervised & False) for d in batch] for batch in microbatches]

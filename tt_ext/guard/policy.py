@@ -21,8 +21,8 @@ from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.guard.scaler import LossScaler
 from tt_ext.guard.stats import GuardStats
 from tt_ext.guard.tracing import FirstBadModule
-from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
+from tt_ext.runtime.logging import logger
 
 _MAX_WAITS = 3  # times `rollback_after`: how long gradient spikes on every batch are skipped
 

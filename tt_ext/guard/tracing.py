@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tt_ext.data.batch import Batch
 from tt_ext.guard.hooks import StepHook
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime.device import is_finite
 
 
 @dataclass(frozen=True)

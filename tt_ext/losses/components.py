@@ -23,7 +23,7 @@ from tt_ext.losses.objective import (
     teacher_logits,
 )
 from tt_ext.losses.reference import Divergence
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 Loss = Callable[..., Tensor]
 

@@ -10,7 +10,7 @@ from tt_ext.losses import closed_form
 from tt_ext.losses.aligned import ChunkLoss
 from tt_ext.losses.objective import ChunkResult, LossWeights
 from tt_ext.losses.reference import Divergence
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 
 def loss_and_gradient(

@@ -11,7 +11,7 @@ from tt_ext.models.adapters import PEFT_PREFIX, PEFT_SUFFIXES, AdaptedWeights, P
 from tt_ext.models.lora import lora_scaling
 from tt_ext.models.quantize import is_transposed
 from tt_ext.models.weights import Weights
-from tt_ext.utils.files import write_json
+from tt_ext.runtime.files import write_json
 
 TokenIndices = list[int] | dict[str, list[int]] | None
 """PEFT's `trainable_token_indices`. A list means the embeddings, and with them a tied head."""

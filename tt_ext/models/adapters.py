@@ -20,9 +20,9 @@ from tt_ext.errors import UserError
 from tt_ext.models.lora import LoraSettings, add_lora, is_adapter, merge
 from tt_ext.models.quantize import is_linear
 from tt_ext.models.weights import HFWeights, Shape, read_tensor, shapes_in
-from tt_ext.utils import hub
-from tt_ext.utils.files import read_json
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime import hub
+from tt_ext.runtime.device import is_finite
+from tt_ext.runtime.files import read_json
 
 PEFT_PREFIX = "base_model.model."
 PEFT_SUFFIXES = {

@@ -18,8 +18,8 @@ from torch import Tensor
 from tt_ext.errors import UserError, first_line
 from tt_ext.models.torchtune.names import without_wrappers
 from tt_ext.models.weights import Shape, Weights, read_tensor, shapes_in
-from tt_ext.utils.console import progress
-from tt_ext.utils.files import cache_root
+from tt_ext.runtime.console import progress
+from tt_ext.runtime.files import cache_root
 
 _CHUNK_VALUES = 2**24  # Stored digests depend on it.
 _READERS = 4  # threads, so that a network file system's latency overlaps

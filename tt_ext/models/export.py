@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tt_ext.distributed.shards import in_batches
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.lora import merged_parameter
 from tt_ext.models.quantize import full_parameter
 from tt_ext.models.rounding import round_stochastically, without_dither
 from tt_ext.models.token_rows import TokenRows
-from tt_ext.utils.files import atomic_folder, write_json
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime.device import is_finite
+from tt_ext.runtime.files import atomic_folder, write_json
+from tt_ext.runtime.sharding import in_batches
+from tt_ext.runtime.world import World
 
 Named = Iterator[tuple[str, Tensor]]
 

@@ -15,7 +15,7 @@ from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.tokenizer_loading import config_corrections
 from tt_ext.data.interface import Tokenizer
 from tt_ext.models.rounding import HALF_DTYPES
-from tt_ext.utils.files import copy_matching, read_json, write_json
+from tt_ext.runtime.files import copy_matching, read_json, write_json
 
 _TOKENIZER_FILES = (
     "tokenizer*",

@@ -17,14 +17,14 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8.inference import addmm_float8_unwrapped_inference
 from torchtune.modules import peft
 
-from tt_ext.compat.ao import to_float8
 from tt_ext.config.schema import Config
-from tt_ext.distributed.sharding import Sharding
 from tt_ext.errors import UserError
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import QuantizableLinear, is_linear, is_transposed, must_stay_exact, quantizer_of
-from tt_ext.utils.device import GpuInfo
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.device import GpuInfo
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.torchtune_internals import to_float8
 
 _ALIGNMENT = 16  # The kernel needs both dimensions of a weight to be multiples of this.
 

@@ -17,15 +17,15 @@ from huggingface_hub import try_to_load_from_cache
 
 from tt_ext.config.adapter_source import is_adapter_folder
 from tt_ext.config.schema import Config
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models import digests
 from tt_ext.models.adapters import AdaptedWeights, PeftAdapter
 from tt_ext.models.torchtune.identity import builder_identity
 from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
 from tt_ext.models.weights import HFWeights, Weights, gguf_parts
-from tt_ext.utils import files
-from tt_ext.utils.hub import downloaded_folder, is_gguf, looks_like_hub_id
+from tt_ext.runtime import files
+from tt_ext.runtime.hub import downloaded_folder, is_gguf, looks_like_hub_id
+from tt_ext.runtime.world import World
 
 Role = Literal["student", "teacher"]
 

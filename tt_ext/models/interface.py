@@ -14,13 +14,13 @@ from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.sharding import Sharding
-from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.flops import ModelFlops
 from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.weights import Weights
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.world import World
 
 
 @dataclass(frozen=True)

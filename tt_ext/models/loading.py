@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tt_ext.errors import UserError
 from tt_ext.models.quantize import Quantizer
-from tt_ext.utils.tensors import is_finite
+from tt_ext.runtime.device import is_finite
 
 _BLOCK_VALUES = 2**23  # converted at a time, which keeps the temporaries under 256 MiB
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torchtune.modules import peft
 
-from tt_ext.distributed import shards
 from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed
+from tt_ext.runtime import sharding
 
 _BLOCK_VALUES = 2**22  # A weight is merged in blocks, so that its float64 copies stay small.
 
@@ -141,7 +141,7 @@ def init_dora_magnitudes(root: nn.Module) -> None:
     for module in lora_modules(root).values():
         if isinstance(magnitude := getattr(module, "magnitude", None), Tensor):
             norms = full_parameter(module, "weight").float().norm(dim=0 if is_transposed(module) else 1)
-            shards.local(magnitude).copy_(norms[shards.local_rows(magnitude)])
+            sharding.local(magnitude).copy_(norms[sharding.local_rows(magnitude)])
 
 
 def merge(
@@ -172,8 +172,8 @@ def merged_parameter(
 
     `base` is that parameter's `full_parameter`. This is a collective: every rank must call it.
     """
-    a, b = (shards.whole(module.get_parameter(f"lora_{half}.weight")) for half in "ab")
-    magnitude = shards.whole(module.get_parameter("magnitude")) if hasattr(module, "magnitude") else None
+    a, b = (sharding.whole(module.get_parameter(f"lora_{half}.weight")) for half in "ab")
+    magnitude = sharding.whole(module.get_parameter("magnitude")) if hasattr(module, "magnitude") else None
     merge_into = partial(merge, a=a, b=b, scaling=lora_scaling(module), compute_dtype=compute_dtype)
     if kind == "weight":
         if is_transposed(module):

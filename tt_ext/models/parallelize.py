@@ -15,9 +15,9 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from tt_ext.compat.pytorch import allow_recompiles, compile_as_unsharded, compiling_for_any_length
 from tt_ext.config.schema import Config
-from tt_ext.distributed.sharding import Sharding
+from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.torch_internals import allow_recompiles, compile_as_unsharded, compiling_for_any_length
 
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:

@@ -19,10 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from torchao.dtypes.nf4tensor import to_nf4
 from torchao.quantization import quantize_affine
 
-from tt_ext.compat.ao import quantize_to_float8
-from tt_ext.distributed import shards
 from tt_ext.errors import UserError
-from tt_ext.utils.device import GpuInfo
+from tt_ext.runtime import sharding
+from tt_ext.runtime.device import GpuInfo
+from tt_ext.runtime.torchtune_internals import quantize_to_float8
 
 Scheme = Literal["nf4", "int8", "fp8"]
 
@@ -169,7 +169,7 @@ def quantizer_of(root: nn.Module, parameter_name: str) -> Quantizer | None:
 
 def full_parameter(root: nn.Module, name: str) -> Tensor:
     """Gathered and dequantized, in the checkpoint's layout. This is a collective: every rank must call it."""
-    stored, quantizer = shards.whole(root.get_parameter(name)), quantizer_of(root, name)
+    stored, quantizer = sharding.whole(root.get_parameter(name)), quantizer_of(root, name)
     return stored if quantizer is None else quantizer.unpack(stored)
 
 

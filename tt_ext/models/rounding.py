@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from tt_ext.distributed import shards
 from tt_ext.models.interface import CausalLM
+from tt_ext.runtime import sharding
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _BLOCK_VALUES = 2**22  # Work on a large tensor is done in blocks, so that its temporaries stay small.
@@ -38,8 +38,8 @@ def dither_master_weights(student: CausalLM) -> None:
     if (dtype := _dither_dtype(student)) is None:
         return
     for name, parameter in student.trainable().items():
-        shard = shards.local(parameter)
-        first = (shards.local_rows(parameter).start or 0) * math.prod(parameter.shape[1:])
+        shard = sharding.local(parameter)
+        first = (sharding.local_rows(parameter).start or 0) * math.prod(parameter.shape[1:])
         for place, block in _dithered_blocks(shard, dtype, name, first):
             shard.view(-1)[place] = block
 

@@ -10,7 +10,7 @@ from tt_ext.models.lora import LoraSettings
 from tt_ext.models.quantize import Scheme
 from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.weights import HFWeights
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
 
 _DEFAULT_ATTENTION_TARGETS = ("q_proj", "v_proj", "output_proj")
 

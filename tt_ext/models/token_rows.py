@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tt_ext.distributed import shards
 from tt_ext.models.weights import Weights
-from tt_ext.utils.files import read_json
+from tt_ext.runtime import sharding
+from tt_ext.runtime.files import read_json
 
 TrainTokens = Literal["auto"] | list[str | int] | None
 
@@ -51,7 +51,7 @@ class TokenRows(nn.Module):
 
     def trained_rows(self, matrix: Tensor) -> Tensor:
         """The new values of those rows of the whole `matrix`, in fp32. This is a collective."""
-        return matrix[self.ids].float() + shards.whole(self.delta).T
+        return matrix[self.ids].float() + sharding.whole(self.delta).T
 
 
 def unlearned_tokens(weights: Weights, candidates: Sequence[int]) -> list[int]:

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from tt_ext.errors import UserError, first_line
 from tt_ext.models.torchtune.names import hf_name, without_wrappers
-from tt_ext.utils.files import read_json
-from tt_ext.utils.hub import downloaded_folder, model_folder
+from tt_ext.runtime.files import read_json
+from tt_ext.runtime.hub import downloaded_folder, model_folder
 
 Shape = tuple[int, ...]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.errors import first_line
-from tt_ext.utils import files
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
 
 Line = dict[str, Any]
 

@@ -12,11 +12,11 @@ from tt_ext.config import components
 from tt_ext.config.loading import escaped
 from tt_ext.config.schema import Config
 from tt_ext.config.secrets import without_credentials, without_secrets
-from tt_ext.distributed.world import World
 from tt_ext.errors import first_line
 from tt_ext.report.metrics import Line, MetricsFile
-from tt_ext.utils.console import progress
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.console import progress
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 # Beside the progress bar.
 _SHOWN = {

@@ -11,11 +11,11 @@ from tt_ext.errors import UserError
 from tt_ext.models.hf.architecture import auto_class
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.run import RUN_FORMAT_VERSION
-from tt_ext.utils import files
-from tt_ext.utils.console import printable
-from tt_ext.utils.hub import is_hub_model
-from tt_ext.utils.logging import logger
-from tt_ext.utils.ownership import FolderLost
+from tt_ext.runtime import files
+from tt_ext.runtime.console import printable
+from tt_ext.runtime.files import FolderLost
+from tt_ext.runtime.hub import is_hub_model
+from tt_ext.runtime.logging import logger
 
 _USAGE = """\
 ```python

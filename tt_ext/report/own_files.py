@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tt_ext.errors import UserError
-from tt_ext.utils import files
+from tt_ext.runtime import files
 
 # Every released format has these keys.
 _KEYS = {

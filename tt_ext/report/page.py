@@ -8,8 +8,8 @@ import jinja2
 
 from tt_ext.report import evaluation, own_files
 from tt_ext.report.run import Run
-from tt_ext.utils import files
-from tt_ext.utils.console import escape_controls
+from tt_ext.runtime import files
+from tt_ext.runtime.console import escape_controls
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:

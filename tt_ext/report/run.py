@@ -9,7 +9,7 @@ from tt_ext.errors import UserError
 from tt_ext.guard.incidents import Incident
 from tt_ext.report import own_files
 from tt_ext.report.metrics import Line, MetricsFile
-from tt_ext.utils.files import read_versioned
+from tt_ext.runtime.files import read_versioned
 
 RUN_FORMAT_VERSION = 3
 EVALUATION_FORMAT_VERSION = 2

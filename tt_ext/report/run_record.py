@@ -10,16 +10,16 @@ from tt_ext.config.schema import Config
 from tt_ext.config.secrets import safe_settings, without_secrets
 from tt_ext.config.validation import config_keys
 from tt_ext.data.identity import Comparison
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import UpdateCounts, best_validation, validation_warning
 from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.served.probes import servers_difference
-from tt_ext.utils import files, ownership
-from tt_ext.utils.logging import logger
 
 # Losses from before a change of one of these cannot be compared with losses after it.
 _OBJECTIVE = (
@@ -164,7 +164,7 @@ class RunRecord:
             # The checkpoint holds all that a resume needs, so a requeued job must not stop here.
             logger.warning(f"{self.file} is missing or damaged, so changes of settings cannot be announced.")
             if self.file.is_file():
-                self.file.replace(ownership.unused_name(self.file.with_name("damaged_run.json")))
+                self.file.replace(files.unused_name(self.file.with_name("damaged_run.json")))
             return {}
         return record
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.world import World
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import ModelProfile, NoPrefetch
-from tt_ext.utils.execution_mode import ExecutionMode
 
 
 class NoTeacher(NoPrefetch):

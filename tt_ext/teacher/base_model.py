@@ -12,7 +12,6 @@ from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.identity import ModelIdentity, identify
@@ -20,9 +19,10 @@ from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.models.lora import is_adapter, lora_modules
 from tt_ext.models.settings import model_settings
 from tt_ext.models.token_rows import TokenRows
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import ModelProfile, NoPrefetch
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 
 def is_students_base_model(config: Config, student: CausalLM) -> bool:

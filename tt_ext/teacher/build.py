@@ -3,9 +3,11 @@
 import torch
 
 from tt_ext.config.schema import Config
-from tt_ext.distributed.world import World
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
+from tt_ext.runtime.device import GpuInfo
+from tt_ext.runtime.hub import is_gguf
+from tt_ext.runtime.world import World
 from tt_ext.teacher.absent import NoTeacher
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.alignment.views import ViewTeacher
@@ -14,8 +16,6 @@ from tt_ext.teacher.cache.cached_teacher import CachedTeacher
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.live import LiveTeacher
 from tt_ext.teacher.served.served_teacher import ServedTeacher
-from tt_ext.utils.device import GpuInfo
-from tt_ext.utils.hub import is_gguf
 
 _ALONE = World(torch.device("cpu"))
 

@@ -9,13 +9,13 @@ from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 
 class TeacherUnavailable(UserError):

@@ -8,13 +8,13 @@ from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions, forward
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import ModelProfile, NoPrefetch
-from tt_ext.utils.execution_mode import ExecutionMode
 
 
 class LiveTeacher(NoPrefetch):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.data.samples import Document
-from tt_ext.distributed.world import World
+from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.storage import key_of
 from tt_ext.teacher.interface import Teacher, TeacherUnavailable
 

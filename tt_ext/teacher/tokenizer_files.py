@@ -12,7 +12,7 @@ import sentencepiece
 import tokenizers
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.files import read_json
+from tt_ext.runtime.files import read_json
 
 _CANDIDATES = ("tokenizer.json", "vocab.json", "tokenizer.model", "*.tiktoken", "original/tokenizer.model")
 # An empty file that marks a tokenizer.json as converted from a GGUF file.

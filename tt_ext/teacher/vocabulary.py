@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tt_ext.errors import UserError
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_vocabulary
-from tt_ext.utils.logging import logger
 
 _PROBES = (
     "The quick brown fox doesn't jump; I'LL say it's 1234567890 o'clock, or 3.14159 in 2024.",

@@ -12,6 +12,7 @@ from typing import Any
 from tt_ext.data.loader import Microbatches
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import best_validation
+from tt_ext.runtime.logging import logger
 from tt_ext.training.paired_scores import (
     Objective,
     is_notably_above,
@@ -21,7 +22,6 @@ from tt_ext.training.paired_scores import (
     validation_packs,
 )
 from tt_ext.training.weight_history import CheckpointHistory
-from tt_ext.utils.logging import logger
 
 _VALIDATION_PACKS, TRAINING_PACKS = 128, 16  # for a comparison
 _MAX_CHECKPOINTS = 10

@@ -10,18 +10,17 @@ import torch
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.loader import Cursor, Microbatches
-from tt_ext.distributed import shards
 from tt_ext.guard import incidents
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.policy import Outcome
 from tt_ext.guard.tracing import FirstBadModule, Tracer, earliest
+from tt_ext.runtime import sharding
+from tt_ext.runtime.device import is_finite, largest_magnitude, versions
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
 from tt_ext.training.setup import Run
 from tt_ext.training.step import TrainingStep, seed_of
-from tt_ext.utils.device import versions
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
-from tt_ext.utils.tensors import is_finite, largest_magnitude
 
 _NAMES_SHOWN = 8
 _CONSEQUENCES = {
@@ -53,12 +52,14 @@ class DiagnosableStep(TrainingStep):
 
     def symptoms(self) -> Symptoms:
         trainable = self.run.student.trainable()
-        gradients = {name: shards.local(p.grad) for name, p in trainable.items() if p.grad is not None}
+        gradients = {name: sharding.local(p.grad) for name, p in trainable.items() if p.grad is not None}
         bad = [name for name, gradient in gradients.items() if not is_finite(gradient)]
         sizes = [
             (largest_magnitude(gradient), name) for name, gradient in gradients.items() if name not in bad
         ]
-        huge = [name for name, p in trainable.items() if not largest_magnitude(shards.local(p)) < HUGE_WEIGHT]
+        huge = [
+            name for name, p in trainable.items() if not largest_magnitude(sharding.local(p)) < HUGE_WEIGHT
+        ]
         is_loss_bad = not is_finite(torch.stack(list(self.local_terms.values())))
         by_rank = self.run.world.gather((is_loss_bad, bad, max(sizes, default=(0, None)), huge))
         bad_losses, bad_gradients, largest, huge_weights = zip(*by_rank, strict=True)

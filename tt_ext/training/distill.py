@@ -18,7 +18,6 @@ from tt_ext.checkpoint.resume_point import find_resume_point
 from tt_ext.config import components
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
-from tt_ext.distributed.world import World, join_world
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.report import own_files
@@ -26,6 +25,10 @@ from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
 from tt_ext.report.page import write_report
 from tt_ext.report.run_record import RunRecord
+from tt_ext.runtime.files import FolderLost, check_claim
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.versions import version_problems
+from tt_ext.runtime.world import World, join_world
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
@@ -33,9 +36,6 @@ from tt_ext.training.preflight.memory import advising_on_overflow
 from tt_ext.training.preflight.purposes import TRAINING, Recorded
 from tt_ext.training.setup import Run, build_run
 from tt_ext.training.trainer import Trainer
-from tt_ext.utils.logging import logger
-from tt_ext.utils.ownership import FolderLost, check_claim
-from tt_ext.utils.versions import version_problems
 
 
 @dataclasses.dataclass(frozen=True)

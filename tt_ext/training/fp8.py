@@ -14,9 +14,9 @@ from tt_ext.data.samples import Document, document
 from tt_ext.errors import first_line
 from tt_ext.models import fp8
 from tt_ext.models.interface import CausalLM, forward
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
 from tt_ext.training.setup import Run
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 _MICROBATCHES = 2  # on each rank
 _CHUNK_SIZE = 256  # tokens whose logits exist at once

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from tt_ext.compat.pytorch import multiply_
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
 from tt_ext.guard.gradients import local_gradients
-from tt_ext.swaps.optimizers import Skipping
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.torch_internals import multiply_
+from tt_ext.stock.optimizers import Skipping
 
 _WARMUP_ARGUMENTS = ("num_warmup_steps", "warmup_steps")
 

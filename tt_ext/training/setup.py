@@ -15,23 +15,23 @@ from tt_ext.attention.packed import PackedAttention
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data
-from tt_ext.distributed.sharding import Sharding
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.injection import FaultInjector
 from tt_ext.losses.components import Objectives
 from tt_ext.models.identity import identify
 from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.runtime.device import GpuInfo, gpu_info
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.vocabulary import VocabMatch
 from tt_ext.training.preflight.checks import Preflight, running_models
 from tt_ext.training.preflight.findings import Finding, log_or_raise
 from tt_ext.training.preflight.memory import choose_sharding
 from tt_ext.training.preflight.purposes import NOTHING_RECORDED, TRAINING, Purpose, Recorded
-from tt_ext.utils.device import GpuInfo, gpu_info
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 
 @dataclass(frozen=True)

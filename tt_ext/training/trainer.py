@@ -17,7 +17,6 @@ from tt_ext.config.resumed import origin_record
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.identity import Comparison
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
-from tt_ext.distributed.exits import Stopped, StopRequest
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
@@ -26,6 +25,9 @@ from tt_ext.models.identity import identify
 from tt_ext.report.metrics_logger import MetricsLogger
 from tt_ext.report.outcome import since_baseline
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
+from tt_ext.runtime.device import peak_flops, peak_memory_gib, versions
+from tt_ext.runtime.exits import Stopped, StopRequest
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.served_teacher import served_teacher_in
@@ -37,8 +39,6 @@ from tt_ext.training.prefetch import StepPrefetcher, UnavailableToAllRanks, wait
 from tt_ext.training.setup import Run
 from tt_ext.training.validation import validation_losses
 from tt_ext.training.weight_history import CheckpointHistory
-from tt_ext.utils.device import peak_flops, peak_memory_gib, versions
-from tt_ext.utils.logging import logger
 
 FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_steps`
 

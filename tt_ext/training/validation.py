@@ -13,11 +13,11 @@ from tt_ext.data.loader import DistributedBatchSampler, Microbatches
 from tt_ext.data.samples import Document
 from tt_ext.generation.rollouts import Rollouts
 from tt_ext.losses.objective import LossWeights
+from tt_ext.runtime.console import progress
+from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
 from tt_ext.training.prefetch import with_teacher_outputs
 from tt_ext.training.setup import Run
 from tt_ext.training.step import compute_loss
-from tt_ext.utils.console import progress
-from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
 
 _FIXED_STEP = 0  # Samples are seeded by their step. No training step has this number.
 MICROBATCHES_PER_SAMPLING = 64  # A stop signal waits for no more than these.

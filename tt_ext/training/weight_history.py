@@ -10,17 +10,17 @@ from tt_ext.checkpoint.state import TrainState
 from tt_ext.data.batch import Batch
 from tt_ext.data.loader import DataLoader, Microbatches
 from tt_ext.data.samples import Document, document, without_prompts
-from tt_ext.distributed import shards
 from tt_ext.generation.rollouts import Rollouts
 from tt_ext.guard.divergence import Losses, ReferenceStep, Score
 from tt_ext.losses.objective import HiddenStates
+from tt_ext.runtime import sharding
+from tt_ext.runtime.device import largest_magnitude
+from tt_ext.runtime.execution_mode import safe_mode
 from tt_ext.teacher.alignment.views import unwrapped
 from tt_ext.training.prefetch import wait_for_teacher, with_teacher_outputs
 from tt_ext.training.setup import Run
 from tt_ext.training.step import TrainingStep
 from tt_ext.training.validation import mean_losses, with_samples
-from tt_ext.utils.execution_mode import safe_mode
-from tt_ext.utils.tensors import largest_magnitude
 
 _NEWEST_CHECKPOINTS = 3  # scored beside the last good one and the initial weights
 _PROMPTS_PER_STEP = 6  # on each rank, so that those of all reference steps are sampled in about one batch
@@ -38,7 +38,7 @@ class CheckpointHistory:
 
     def score_current(self, steps: Sequence[ReferenceStep], whole_steps: bool = False) -> Score:
         largest = max(
-            largest_magnitude(shards.local(parameter)) for parameter in self.state.trainable.values()
+            largest_magnitude(sharding.local(parameter)) for parameter in self.state.trainable.values()
         )
         unanswered = [step for step in steps if not self.loader.has_answers(step.cursor)]
         prompts = [self.loader.take(step.cursor)[0][0][:_PROMPTS_PER_STEP] for step in unanswered]
@@ -57,7 +57,7 @@ class CheckpointHistory:
             candidates = world.on_main(
                 lambda: {*checkpoints.steps()[-_NEWEST_CHECKPOINTS:], checkpoints.last_good_step() or 0, 0}
             )
-            current = {name: shards.local(p).to("cpu", copy=True) for name, p in state.trainable.items()}
+            current = {name: sharding.local(p).to("cpu", copy=True) for name, p in state.trainable.items()}
             self.holds_earlier_weights, scores = True, {}
             for number in sorted(candidates):
                 if number and (cause := checkpoints.damage(number)):
@@ -66,7 +66,7 @@ class CheckpointHistory:
                 state.load_weights(number, with_optimizer=False)
                 scores[number] = self.score_current(steps)
             for name, parameter in state.trainable.items():
-                shards.local(parameter).copy_(current[name])
+                sharding.local(parameter).copy_(current[name])
             self.holds_earlier_weights = False
         return scores
 

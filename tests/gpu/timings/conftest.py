@@ -8,8 +8,8 @@ from support import full_size
 
 from benchmarks import headline
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
-from tt_ext.utils.device import gpu_info
+from tt_ext.runtime.device import gpu_info
+from tt_ext.runtime.world import World
 
 
 class Timings:

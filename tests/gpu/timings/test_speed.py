@@ -14,16 +14,16 @@ from support import full_size
 from support.graphs import graphed
 
 from benchmarks import headline
-from tt_ext.commands.plan.hardware import GIB, Hardware
-from tt_ext.commands.plan.simulation import simulate
 from tt_ext.config.loading import load_config
-from tt_ext.distributed.world import World
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
-from tt_ext.utils.device import gpu_info, tensor_peak
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.planner.hardware import GIB, Hardware
+from tt_ext.planner.simulation import simulate
+from tt_ext.runtime.device import gpu_info, tensor_peak
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 GOAL_MS = 5
 

@@ -18,9 +18,9 @@ from tt_ext.data.chat.tool_calls import call_end
 from tt_ext.data.chat.turns import RenderedDocument, render_chat, render_prompt
 from tt_ext.data.samples import BadRow, Chat, Encoded, prompt_document, with_rendered_prompts
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.files import read_json
-from tt_ext.utils.hub import model_folder
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.files import read_json
+from tt_ext.runtime.hub import model_folder
+from tt_ext.runtime.logging import logger
 
 DEFAULT_MAX_SEQ_LEN = 2048
 _PREFILL_TOKENS = 24

@@ -6,8 +6,8 @@ from typing import Any
 import tokenizers
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.logging import logger
-from tt_ext.utils.versions import installed_version
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.versions import installed_version
 
 # Ordinary text only. Sound tokenizer classes differ from their files in rare places, such as a space after a special
 # token (Llama) or several spaces before a digit (SmolLM2), and there the student should see what it will at inference.

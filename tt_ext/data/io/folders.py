@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tt_ext.data.io.readers import kind_of
 from tt_ext.errors import UserError
-from tt_ext.utils.logging import logger
-from tt_ext.utils.text_files import COMPRESSED_SUFFIXES
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.text_files import COMPRESSED_SUFFIXES
 
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),

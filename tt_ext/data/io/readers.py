@@ -19,7 +19,7 @@ from tt_ext.data.io.json_rows import TOO_DEEP, Cell, JsonText, from_json, wrappe
 from tt_ext.data.io.spreadsheets import open_sheets
 from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.text_files import (
+from tt_ext.runtime.text_files import (
     COMPRESSED_SUFFIXES,
     READ_ERRORS,
     detect_encoding,

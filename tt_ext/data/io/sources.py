@@ -9,12 +9,12 @@ from typing import Any
 import datasets
 import xxhash
 
-from tt_ext.compat.tune import arrow_fingerprint
 from tt_ext.data.io.arrow_rows import arrow_rows
 from tt_ext.data.io.folders import choose_files
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.errors import UserError, first_line, suggest
-from tt_ext.utils.hub import downloading, looks_like_hub_id
+from tt_ext.runtime.hub import downloading, looks_like_hub_id
+from tt_ext.runtime.torchtune_internals import arrow_fingerprint
 
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")

@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.errors import UserError
 from tt_ext.models.torchtune.architecture import context_length
-from tt_ext.utils.files import read_json
+from tt_ext.runtime.files import read_json
 
 # The first that knows a model type builds it. transformers lists some audio models as sequence-to-sequence only.
 _AUTO_CLASSES = (

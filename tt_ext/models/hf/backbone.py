@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.config.schema import Config
-from tt_ext.distributed.sharding import Sharding
 from tt_ext.models import parallelize
 from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.hf.architecture import is_tied, parts_without_router, text_config_of
@@ -23,7 +22,8 @@ from tt_ext.models.hf.passes import Pass
 from tt_ext.models.interface import Head, scale_and_cap
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.token_rows import TokenRows
-from tt_ext.utils.execution_mode import ExecutionMode, Precision, computing_on
+from tt_ext.runtime.execution_mode import ExecutionMode, Precision, computing_on
+from tt_ext.runtime.sharding import Sharding
 
 
 class BackboneOutput(NamedTuple):

@@ -15,9 +15,6 @@ from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed import shards
-from tt_ext.distributed.sharding import Sharding
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models import flops, parallelize
 from tt_ext.models.adapters import AttachedAdapter
@@ -38,9 +35,12 @@ from tt_ext.models.rounding import dither_master_weights
 from tt_ext.models.settings import ModelSettings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.weights import Weights
-from tt_ext.utils.execution_mode import ExecutionMode, without_tf32
-from tt_ext.utils.hub import model_folder
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import sharding
+from tt_ext.runtime.execution_mode import ExecutionMode, without_tf32
+from tt_ext.runtime.hub import model_folder
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.world import World
 
 
 class HFCausalLM:
@@ -169,7 +169,9 @@ class HFCausalLM:
         self.backbone.parallelize(self._sharding, is_fully_trained, self.spec.router_loss_coef is not None)
 
     def allocate(self) -> None:
-        loading.assign_parameters(self.model, lambda _, p: torch.empty(shards.local(p).shape, dtype=p.dtype))
+        loading.assign_parameters(
+            self.model, lambda _, p: torch.empty(sharding.local(p).shape, dtype=p.dtype)
+        )
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             architecture.set_tensor(self.model, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         # The planner runs no probe, so it assumes the attention that the probe would choose.

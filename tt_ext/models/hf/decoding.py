@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tt_ext.models.hf.backbone import Backbone
 from tt_ext.models.hf.passes import Pass
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 # The newest transformers has one name for every model's cache. Older versions have one of the other two.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed import shards
-from tt_ext.distributed.world import World
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, Named, exported_parameter, write_folders, write_shards
 from tt_ext.models.export_config import export_dtype, write_model_config, write_tokenizer
@@ -19,7 +17,9 @@ from tt_ext.models.interface import CausalLM
 from tt_ext.models.lora import is_adapter, lora_modules
 from tt_ext.models.quantize import full_parameter
 from tt_ext.models.token_rows import TokenRows
-from tt_ext.utils.files import copy_matching
+from tt_ext.runtime import sharding
+from tt_ext.runtime.files import copy_matching
+from tt_ext.runtime.world import World
 
 # A multimodal export keeps the source's other towers, and so needs their processors' settings.
 _PROCESSOR_FILES = ("*processor_config.json",)
@@ -95,7 +95,7 @@ def _adapter_tensors(model: Any) -> Named:
     """Trained token rows come whole, as PEFT stores them, and not as a difference."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not name.endswith("_rows.delta"):
-            yield name, shards.whole(parameter)
+            yield name, sharding.whole(parameter)
     for owner, rows in _token_rows(model).items():
         yield f"{owner}.token_rows", rows.trained_rows(full_parameter(model, f"{owner}.weight"))
 

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tt_ext.distributed import shards
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.hf.architecture import set_tensor
 from tt_ext.models.hf.checkpoint import Checkpoint
 from tt_ext.models.loading import Devices, converted
 from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
 from tt_ext.models.quantize import quantizer_of
+from tt_ext.runtime import sharding
 
 
 class Loader:
@@ -30,7 +30,7 @@ class Loader:
 
     def reset(self, trainable: dict[str, nn.Parameter], seed: int) -> None:
         for name, parameter in trainable.items():
-            shard = shards.local(parameter)
+            shard = sharding.local(parameter)
             shard.copy_(self._initial_shard(name, Devices(shard.device, shard.device), seed))
         self._finish()
 
@@ -41,7 +41,7 @@ class Loader:
 
     def _initial_shard(self, name: str, devices: Devices, seed: int) -> Tensor:
         parameter = self.model.get_parameter(name)
-        rows = shards.local_rows(parameter)
+        rows = sharding.local_rows(parameter)
         if is_adapter(name) and not (self.adapter and self.adapter.has(name)):
             return initial_value(name, parameter.shape, seed)[rows].to(
                 devices.storage, parameter.dtype, copy=True
@@ -56,7 +56,7 @@ def assign_parameters(model: nn.Module, local_shard: Callable[[str, Tensor], Ten
     """Replaces each parameter, and keeps tied ones tied."""
     new = {
         parameter: nn.Parameter(
-            shards.sharded_like(parameter, local_shard(name, parameter)), parameter.requires_grad
+            sharding.sharded_like(parameter, local_shard(name, parameter)), parameter.requires_grad
         )
         for name, parameter in model.named_parameters()
     }

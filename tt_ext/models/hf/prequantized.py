@@ -14,8 +14,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 from transformers.utils import is_accelerate_available, is_kernels_available
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.logging import logger
-from tt_ext.utils.versions import installed_version
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.versions import installed_version
 
 # What each method needs besides accelerate. transformers reports only the first package that it misses.
 _PACKAGES = {

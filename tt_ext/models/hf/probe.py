@@ -17,7 +17,6 @@ from torch import Tensor
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Document, document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.hf.architecture import (
     has_sparse_attention,
@@ -31,7 +30,8 @@ from tt_ext.models.hf.backbone import Backbone, BackboneOutput
 from tt_ext.models.hf.decoding import OwnCacheDecoder
 from tt_ext.models.hf.passes import Pass, packed_pass, padded_pass
 from tt_ext.models.interface import ModelSpec, scale_and_cap
-from tt_ext.utils.execution_mode import ExecutionMode
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 
 _LENGTHS = (14, 23, 17)
 _FP32_TOLERANCE = 1e-4  # of each token's hidden state

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.utils.files import read_json
+from tt_ext.runtime.files import read_json
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",

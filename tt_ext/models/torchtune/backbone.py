@@ -13,13 +13,13 @@ from torchtune.modules import TiedLinear, TransformerDecoder
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.sdpa import without_cudnn_attention
 from tt_ext.config.schema import Config
-from tt_ext.distributed.sharding import Sharding
 from tt_ext.models import parallelize
 from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.interface import Head
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.models.torchtune.layers import fuse_norms
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
+from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
+from tt_ext.runtime.sharding import Sharding
 
 
 class Backbone(nn.Module):

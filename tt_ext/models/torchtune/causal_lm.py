@@ -17,9 +17,6 @@ from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed import shards
-from tt_ext.distributed.sharding import Sharding
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models import flops, parallelize
 from tt_ext.models.interface import Head, LoadOptions, ModelSpec
@@ -39,8 +36,10 @@ from tt_ext.models.torchtune.stock_attention import accept_packed_attention
 from tt_ext.models.torchtune.stock_checks import check_against_config
 from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
 from tt_ext.models.weights import HFWeights, Weights
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.sharding import Sharding, is_nf4, local, sharded_like
+from tt_ext.runtime.world import World
 
 _CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpointer"}
 
@@ -115,7 +114,7 @@ class TorchtuneCausalLM:
         loading.place_buffers(self.decoder, options.world.device)
         self._sharding = sharding = parallelize.sharding_of(self.decoder, options.sharding)
         shards_frozen_with_hsdp = sharding and sharding.replicas > 1 and not sharding.replicates_frozen
-        if shards_frozen_with_hsdp and any(map(shards.is_nf4, self.decoder.parameters())):
+        if shards_frozen_with_hsdp and any(map(is_nf4, self.decoder.parameters())):
             raise UserError(
                 f"torchtune cannot shard the NF4 tensors of `{self.key}` under HSDP. "
                 "Add frozen_weights=replicate, or fsdp_shard_size=null."
@@ -125,17 +124,17 @@ class TorchtuneCausalLM:
     def allocate(self) -> None:
         state = {}
         for name, parameter in self.decoder.named_parameters():
-            if shards.is_nf4(parameter):
+            if is_nf4(parameter):
                 raise UserError(
                     f"The planner cannot simulate the NF4 tensors of `{self.key}`. Plan without quantize_base."
                 )
-            shard = torch.empty(shards.local(parameter).shape, dtype=parameter.dtype)
-            state[name] = shards.sharded_like(parameter, shard)
+            shard = torch.empty(local(parameter).shape, dtype=parameter.dtype)
+            state[name] = sharded_like(parameter, shard)
         self.decoder.load_state_dict(state, strict=False, assign=True)
 
     def reset(self, seed: int) -> None:
         for name, parameter in self.trainable().items():
-            shard = shards.local(parameter)
+            shard = local(parameter)
             devices = Devices(shard.device, shard.device)
             shard.copy_(loading.initial_shard(self.decoder, name, self.weights, devices, seed))
         loading.init_dora(self.decoder)

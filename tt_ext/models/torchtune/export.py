@@ -11,7 +11,6 @@ from torchtune.modules import TiedLinear
 from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.world import World
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, write_folders, write_shards
 from tt_ext.models.export_config import export_dtype, with_dtype, write_model_config, write_tokenizer
@@ -21,8 +20,8 @@ from tt_ext.models.torchtune import merging
 from tt_ext.models.torchtune.architecture import FAMILIES
 from tt_ext.models.torchtune.names import hf_module_name, hf_name
 from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
-from tt_ext.utils.files import read_json, write_json
-from tt_ext.utils.ownership import MANIFEST
+from tt_ext.runtime.files import MANIFEST, read_json, write_json
+from tt_ext.runtime.world import World
 
 _EPOCH = "epoch_0"  # the folder that torchtune's checkpointers write
 

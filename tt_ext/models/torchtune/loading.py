@@ -9,13 +9,13 @@ from torchao.dtypes.nf4tensor import to_nf4
 from torchtune.modules import TiedLinear, TransformerDecoder
 from torchtune.training import load_from_full_model_state_dict
 
-from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AttachedAdapter
 from tt_ext.models.loading import Devices, converted
 from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
 from tt_ext.models.quantize import quantizer_of
 from tt_ext.models.weights import Weights
+from tt_ext.runtime import sharding
 
 
 def check_names_and_shapes(decoder: TransformerDecoder, weights: Weights) -> None:
@@ -42,8 +42,10 @@ def match_checkpoint(decoder: TransformerDecoder, weights: Weights) -> None:
 def load_weights(decoder: TransformerDecoder, weights: Weights, devices: Devices, seed: int) -> None:
     state, sharded_nf4 = {}, {}
     for name, parameter in decoder.named_parameters():
-        if not shards.is_nf4(parameter):
-            state[name] = shards.sharded_like(parameter, initial_shard(decoder, name, weights, devices, seed))
+        if not sharding.is_nf4(parameter):
+            state[name] = sharding.sharded_like(
+                parameter, initial_shard(decoder, name, weights, devices, seed)
+            )
         elif isinstance(parameter, DTensor):
             to_host = Devices(devices.compute, torch.device("cpu"))
             sharded_nf4[name] = _read(decoder, name, slice(None), to_host, weights)
@@ -72,7 +74,7 @@ def place_buffers(decoder: nn.Module, device: torch.device) -> None:
 def initial_shard(decoder: nn.Module, name: str, weights: Weights, devices: Devices, seed: int) -> Tensor:
     """This rank's shard of a parameter, before any training."""
     parameter, adapter = decoder.get_parameter(name), attached_adapter(decoder)
-    rows = shards.local_rows(parameter)
+    rows = sharding.local_rows(parameter)
     if is_adapter(name) and not (adapter and adapter.has(name)):
         return initial_value(name, parameter.shape, seed)[rows].to(
             devices.storage, parameter.dtype, copy=True

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torchtune.modules import TiedLinear, TransformerDecoder
 
-from tt_ext.distributed import shards
 from tt_ext.models.export import exported_parameter
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.token_rows import TokenRows
+from tt_ext.runtime import sharding
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -32,9 +32,9 @@ def adapter_tensors(decoder: TransformerDecoder) -> NamedTensors:
     """Every trained tensor. Token rows are given as PEFT stores them: their new values, not their change."""
     for name, parameter in decoder.named_parameters():
         if parameter.requires_grad and not name.endswith("_rows.delta"):
-            yield name, shards.whole(parameter)
+            yield name, sharding.whole(parameter)
     for owner, rows in _token_rows(decoder).items():
-        matrix = shards.whole(decoder.get_parameter(f"{owner}.weight"))
+        matrix = sharding.whole(decoder.get_parameter(f"{owner}.weight"))
         yield f"{owner}.token_rows", rows.trained_rows(matrix)
 
 

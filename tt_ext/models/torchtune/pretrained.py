@@ -17,7 +17,7 @@ from tt_ext.models.torchtune.identity import architecture_identity
 from tt_ext.models.torchtune.loading import load_weights, match_checkpoint, place_buffers
 from tt_ext.models.torchtune.names import hf_name
 from tt_ext.models.torchtune.stock_checks import check_loaded_state_dicts
-from tt_ext.utils.device import gpu_info
+from tt_ext.runtime.device import gpu_info
 
 
 def build_pretrained(settings: ModelSettings) -> TransformerDecoder:

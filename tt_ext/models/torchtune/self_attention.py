@@ -9,7 +9,7 @@ from torchtune.modules import MultiHeadAttention
 
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.sdpa import causal_attention, repeat_key_heads, sdpa
-from tt_ext.compat.tune import attention_call
+from tt_ext.runtime.torchtune_internals import attention_call
 
 
 class Rope(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.compat.tune import wrap_attention_call
+from tt_ext.runtime.torchtune_internals import wrap_attention_call
 
 
 class _PackedAttentionCall:

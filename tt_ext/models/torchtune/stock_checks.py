@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torchtune.modules import TransformerDecoder
 
-from tt_ext.distributed import shards
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.torchtune.architecture import read_architecture
 from tt_ext.models.weights import Weights
-from tt_ext.utils.logging import logger
+from tt_ext.runtime import sharding
+from tt_ext.runtime.logging import logger
 
 
 def check_against_config(decoder: TransformerDecoder, weights: Weights, key: str) -> None:
@@ -64,7 +64,7 @@ def _check_row_order(
         )
     if given.shape != weights.shapes[name]:
         return  # Either load_state_dict refuses the shape, or these are a quantized model's packed bytes.
-    given, plain = shards.whole(given).float().cpu(), weights.read(name).float()
+    given, plain = sharding.whole(given).float().cpu(), weights.read(name).float()
     reordered = plain.unflatten(0, (-1, 2, attention.head_dim // 2)).transpose(1, 2)
     plain_similarity, reordered_similarity = (
         float(torch.cosine_similarity(given.flatten(), rows.flatten(), dim=0)) for rows in (plain, reordered)

@@ -15,14 +15,14 @@ from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
 from tt_ext.losses.alignment import Vocabularies
 from tt_ext.losses.objective import AlignedStates, HiddenStates
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.alignment.samples import SampleTranslator
 from tt_ext.teacher.alignment.terms import DocumentTerms, batch_alignment, document_terms
 from tt_ext.teacher.alignment.views import ViewTeacher, teacher_views
 from tt_ext.teacher.alignment.vocabularies import VocabularyPair
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.tokenizer_files import find_tokenizer_file
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 MIN_ALIGNED = 0.5  # With a smaller share of the student's tokens aligned, a run is mostly not distillation.
 

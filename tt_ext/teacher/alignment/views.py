@@ -12,12 +12,12 @@ from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document, document
-from tt_ext.distributed.world import World
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import LoadOptions
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import Teacher
-from tt_ext.utils.execution_mode import ExecutionMode
 
 
 class ViewTeacher:

@@ -25,12 +25,16 @@ from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
-from tt_ext.distributed import shards
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TopK
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, forward
+from tt_ext.runtime import files, sharding
+from tt_ext.runtime.console import progress, size_in_words
+from tt_ext.runtime.device import is_finite
+from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.cached_teacher import describe_data, keys_of, refusal
 from tt_ext.teacher.cache.storage import (
     FORMAT_VERSION,
@@ -46,11 +50,6 @@ from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.prefetch import prefetching
 from tt_ext.teacher.served.probes import servers_difference
 from tt_ext.teacher.served.served_teacher import served_teacher_in
-from tt_ext.utils import files, ownership
-from tt_ext.utils.console import progress, size_in_words
-from tt_ext.utils.execution_mode import ExecutionMode, safe_mode
-from tt_ext.utils.logging import logger
-from tt_ext.utils.tensors import is_finite
 
 _CONFIG_AND_TOKENIZER_FILES = (
     "config.json",
@@ -74,7 +73,7 @@ def check_is_cache_or_empty(folder: Path) -> None:
     if is_foreign and (names := sorted(path.name for path in folder.iterdir() if path.name[0] != ".")):
         raise UserError(
             f"teacher_cache is {folder}, which holds other files, such as {names[0]}. "
-            f"Choose a new or empty folder, as in teacher_cache={ownership.unused_name(folder / 'cache')}"
+            f"Choose a new or empty folder, as in teacher_cache={files.unused_name(folder / 'cache')}"
         )
 
 
@@ -183,7 +182,7 @@ class CacheBuilder:
     def _save_head(self, mode: ExecutionMode) -> None:
         head = self.served.checkpoint.head if self.served else self._model.head(mode)
         tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-        gathered = {name: shards.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
+        gathered = {name: sharding.whole(tensor).cpu().contiguous() for name, tensor in tensors.items()}
         if self.served:
             gathered = {name: tensor.to(self.dtype) for name, tensor in gathered.items()}
         for name, value in {"scale": head.scale, "soft_cap": head.soft_cap}.items():
@@ -321,13 +320,13 @@ class CacheBuilder:
         return (num_tokens + self.teacher.profile.vocab_size) * hidden_size * self.dtype.itemsize
 
     def _state_size(self) -> None:
-        shards, size = self.shards, self._size()
-        is_missing = np.isin(shards.shard_of, self._missing)
+        sharding, size = self.shards, self._size()
+        is_missing = np.isin(sharding.shard_of, self._missing)
         logger.info(
-            f"Teacher cache: {len(shards.keys):,} documents and {shards.num_tokens.sum():,} supervised tokens take "
+            f"Teacher cache: {len(sharding.keys):,} documents and {sharding.num_tokens.sum():,} supervised tokens take "
             f"{size_in_words(size)} in {self.folder}. {(~is_missing).sum():,} documents are there already."
         )
-        needed = size * shards.num_tokens[is_missing].sum() / shards.num_tokens.sum()
+        needed = size * sharding.num_tokens[is_missing].sum() / sharding.num_tokens.sum()
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise UserError(
                 f"The teacher cache needs {size_in_words(needed)} more, but the disk has {size_in_words(free)} free. "
@@ -342,7 +341,7 @@ class CacheBuilder:
         patterns = _CONFIG_AND_TOKENIZER_FILES
         names = {file.name for pattern in patterns for file in source.glob(pattern) if file.is_file()}
         same, _, _ = filecmp.cmpfiles(source, copies, names, shallow=False)
-        if set(same) != names | ownership.read_manifest(copies).keys():
+        if set(same) != names | files.read_manifest(copies).keys():
             with files.atomic_folder(copies, REBUILD) as draft:
                 files.copy_matching(source, patterns, draft)
 

@@ -16,18 +16,18 @@ from tt_ext.data.chat.tokenizer_loading import has_tokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import Document
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
+from tt_ext.runtime.hub import downloaded_folder
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked, read_record
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
 from tt_ext.teacher.tokenizer_files import read_chat_template
-from tt_ext.utils.execution_mode import ExecutionMode, computing_on
-from tt_ext.utils.hub import downloaded_folder
-from tt_ext.utils.logging import logger
 
 _VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
 _READERS = 4  # threads, so that a network file system's latency overlaps

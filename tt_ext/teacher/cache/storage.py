@@ -15,8 +15,8 @@ from torch import Tensor
 
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
+from tt_ext.runtime import files
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.utils import files
 
 FORMAT_VERSION = 4
 REBUILD = "Run `tune run tt_ext/cache_teacher` with the same config: it keeps what is intact."

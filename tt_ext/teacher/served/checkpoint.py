@@ -18,9 +18,9 @@ from torch import Tensor
 from tt_ext.config.adapter_source import is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models.weights import read_tensor, shapes_in
+from tt_ext.runtime import hub
+from tt_ext.runtime.files import read_json
 from tt_ext.teacher.interface import ModelProfile
-from tt_ext.utils import hub
-from tt_ext.utils.files import read_json
 
 # Tensors are found by name, so that a server can run a model that transformers does not know.
 _HEAD = re.compile(r"(.+\.)?(lm_head|embed_out|output|head)\.weight")

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from tt_ext.config.schema import TeacherServerConfig
 from tt_ext.errors import UserError
+from tt_ext.runtime.console import rank_name
+from tt_ext.runtime.hub import is_gguf
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.served import pool, probes, proof
 from tt_ext.teacher.served.checkpoint import FinalNorm, TeacherCheckpoint
 from tt_ext.teacher.served.endpoint import (
@@ -38,9 +41,6 @@ from tt_ext.teacher.served.protocols import (
 )
 from tt_ext.teacher.served.replies import checked_states, checked_top_tokens
 from tt_ext.teacher.tokenizer_files import FROM_GGUF, read_vocabulary
-from tt_ext.utils.console import rank_name
-from tt_ext.utils.hub import is_gguf
-from tt_ext.utils.logging import logger
 
 T = TypeVar("T")
 

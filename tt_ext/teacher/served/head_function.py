@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tt_ext.errors import UserError
 from tt_ext.models.hf import architecture
 from tt_ext.models.interface import scale_and_cap
-from tt_ext.utils.files import read_json
+from tt_ext.runtime.files import read_json
 
 _CHANGES_LOGITS = re.compile(
     r"(?<!attn_)(?<!router_)logits?_(scal|soft)|(lm_head|output)_mult|dim_model_base|mup"

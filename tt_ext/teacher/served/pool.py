@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.endpoint import BadReply, Rejected, ServerError, Unreachable, WrongModel
 from tt_ext.teacher.served.protocols import Server
-from tt_ext.utils.logging import logger
 
 T = TypeVar("T")
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from tt_ext.runtime.hub import is_gguf
 from tt_ext.teacher.served.endpoint import BadReply, Endpoint, Rejected, ServerError, Unreachable
-from tt_ext.utils.hub import is_gguf
 
 TopTokens = dict[int, float]
 """Log-probabilities by token id, at one position."""

@@ -15,13 +15,16 @@ from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
 from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data, prepare_data
-from tt_ext.distributed.world import World
 from tt_ext.losses.components import Objectives, choose_objectives, fine_tuning_objectives
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.models.build import build_model
 from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import check_gpu
+from tt_ext.runtime.device import GpuInfo, choose_dtypes
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.build import build_teacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
@@ -33,9 +36,6 @@ from tt_ext.training.preflight.findings import Finding, run_check
 from tt_ext.training.preflight.memory import MemoryPlan, plan_memory
 from tt_ext.training.preflight.purposes import Purpose, Recorded
 from tt_ext.training.preflight.train_tokens import choose_train_tokens
-from tt_ext.utils.device import GpuInfo, choose_dtypes
-from tt_ext.utils.execution_mode import ExecutionMode
-from tt_ext.utils.logging import logger
 
 # Each check's prerequisites. A check is skipped if one of them did not pass.
 _BUILDS_ON = {

@@ -14,8 +14,8 @@ from tt_ext.models.interface import CausalLM
 from tt_ext.models.weights import HFWeights
 from tt_ext.report import own_files
 from tt_ext.report.metrics import MetricsFile
-from tt_ext.utils.console import size_in_words
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.console import size_in_words
+from tt_ext.runtime.logging import logger
 
 _COPIES = 3  # in a checkpoint: the weights, and Adam's two moments
 _WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPORTS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tt_ext.errors import UserError
-from tt_ext.utils.logging import captured_logs, logger
+from tt_ext.runtime.logging import captured_logs, logger
 
 
 @dataclass(frozen=True)

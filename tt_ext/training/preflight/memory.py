@@ -14,12 +14,12 @@ import psutil
 from tt_ext.checkpoint.emergency_save import is_out_of_memory
 from tt_ext.config.loading import values_of
 from tt_ext.config.schema import Config
-from tt_ext.distributed.sharding import Sharding, describe
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError, first_line
 from tt_ext.models.interface import CausalLM
-from tt_ext.utils.device import GpuInfo, gpu_info
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.device import GpuInfo, gpu_info
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.sharding import Sharding, describe
+from tt_ext.runtime.world import World
 
 _ADVICE_SECONDS = 180  # The run has failed by then, and its GPUs are still paid for.
 # Where the planner is not asked, weights are replicated if they take at most this share of a rank's memory.
@@ -132,7 +132,7 @@ def _ask(
     alone = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
     try:
         result = subprocess.run(
-            [sys.executable, "-m", "tt_ext.commands.plan.for_recipe"],
+            [sys.executable, "-m", "tt_ext.planner.for_recipe"],
             input=json.dumps(request | {"overflowed": overflowed}),
             env=alone | {"CUDA_VISIBLE_DEVICES": ""},
             capture_output=True,

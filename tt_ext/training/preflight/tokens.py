@@ -16,12 +16,12 @@ from tt_ext.data.interface import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
+from tt_ext.runtime.logging import logger
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
 from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
 from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare, warn_if_smaller
-from tt_ext.utils.logging import logger
 
 _BLOCK_TOKENS = 2**24
 

@@ -7,11 +7,11 @@ import numpy as np
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.interface import Tokenizer
-from tt_ext.distributed.world import World
 from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.token_rows import unlearned_tokens
-from tt_ext.utils.logging import logger
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
 
 _BLOCK_TOKENS = 2**24
 

@@ -1,0 +1,1 @@
+"""Generating, scoring and evaluating answers: `tune run tt_ext/generate` and `tt_ext/evaluate`."""

@@ -1,0 +1,172 @@
+"""The run in `output_dir`: which of its weights are scored, which student it began with, and what it held out."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tt_ext.checkpoint.folder import Checkpoints
+from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.config.schema import Config
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.identity import DataIdentity, held_out_change
+from tt_ext.errors import UserError
+from tt_ext.models.build import build_model
+from tt_ext.models.identity import ModelIdentity, identify
+from tt_ext.models.interface import CausalLM
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
+from tt_ext.training.setup import Run
+
+_OR_A_FILE = "give val_data a file that the run did not train on"
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    folder: Path
+    record: dict[str, Any]  # its run.json, or empty if that is lost
+    newest: ResumePoint | None  # its newest intact checkpoint
+    weights: ResumePoint | Path  # the checkpoint or the export to score
+
+    @classmethod
+    def read(cls, folder: Path, world: World) -> "TrainedRun":
+        file, checkpoints = folder / "run.json", Checkpoints(folder, world)
+        record = world.on_main(
+            lambda: files.read_versioned(file, RUN_FORMAT_VERSION) if file.is_file() else {}
+        )
+
+        def point_at(step: int) -> ResumePoint:
+            return ResumePoint(checkpoints.path(step), checkpoints.state(step), record)
+
+        last, damaged = checkpoints.newest_intact()
+        for number, cause in damaged.items():
+            logger.warning(
+                f"the checkpoint {checkpoints.path(number)} is damaged ({cause}), so it is skipped."
+            )
+        newest, exported = None if last is None else point_at(last), record.get("exported_step")
+        # A run that has ended may have exported its best step. One that has not has left its export behind.
+        has_ended = record and max([last or 0, *damaged]) >= record["total_steps"]
+        if newest and (exported is None or (exported < newest.step and not has_ended)):
+            return cls(folder, record, newest, newest)
+
+        settings = record.get("config", {})
+        export = folder / ("adapter" if settings.get("save_adapter_weights_only") else "final")
+        # Loaded in the run's dtype, an export in another dtype would be rounded a second time.
+        is_exact = export.name == "final" and export.is_dir() and not settings.get("export_dtype")
+        if is_exact and world.on_main(lambda: _has_other_weights(export)):
+            logger.warning(f"the weights in {export} are not those that the run wrote.")
+            is_exact = False
+        if not is_exact and exported in world.on_main(checkpoints.steps) and not checkpoints.damage(exported):
+            return cls(folder, record, newest, point_at(exported))
+        if not export.is_dir():
+            raise no_student_error(folder)
+        return cls(folder, record, newest, export)
+
+    @property
+    def data(self) -> DataIdentity | None:
+        if self.newest is not None:
+            return self.newest.data
+        return DataIdentity.from_run(self.record) if self.record else None
+
+    def val_data_for(self, config: Config) -> str | float | None:
+        """For a fraction, the run's own: `held_out` then takes the part of it that the config asks for."""
+        if not isinstance(config.val_data, float):
+            return config.val_data
+        if self.data is None:
+            raise UserError(
+                f"{self.folder} has neither run.json nor a checkpoint, so which rows the run held out is not known. "
+                f"Restore one, or {_OR_A_FILE}."
+            )
+        in_training = self.data.settings.get("val_data", config.val_data)
+        if in_training is None or in_training < config.val_data:
+            raise UserError(
+                f"val_data is {config.val_data}, but the run held out {in_training or 'no fraction'}, so it trained "
+                f"on some of those rows. Use the run's own value, or {_OR_A_FILE}."
+            )
+        return in_training
+
+    def held_out(self, run: Run, val_data: str | float | None) -> Corpus:
+        now, corpus = run.data.identity, run.data.held_out
+        recorded = self.data
+        if recorded is not None and (cause := held_out_change(recorded, now) or _other_order(recorded, now)):
+            raise UserError(
+                f"The rows that the run held out cannot be found: {cause}. Put it back as it was, or {_OR_A_FILE}."
+            )
+        if corpus is not None and now.holdout is not None and isinstance(val_data, float):
+            # A smaller fraction draws some of the same rows.
+            rows = dataclasses.replace(now.holdout, fraction=val_data).held_rows()
+            corpus = corpus.select(np.isin(corpus.source_rows, rows))
+        if corpus is None or not len(corpus):
+            raise UserError(f"No held-out row is left to score on, so {_OR_A_FILE}.")
+        return corpus
+
+    def check_base(self, run: Run) -> None:
+        """Another base would be scored as "before", and a checkpoint's adapters would not fit it."""
+        stored = self.record.get("student_identity")
+        if stored:
+            known = ModelIdentity.from_json(stored)
+        elif self.newest is not None:
+            known = self.newest.student
+        else:
+            return  # The first two releases recorded it only in their checkpoints.
+        now = identify(run.config, "student", run.world, run.student.weights, known)
+        if differences := known.differences(now, "student"):
+            raise UserError(
+                f"The run in {self.folder} began with another model ({'; '.join(differences)}). "
+                "Put it back as it was, or name a copy of the run's own: student=PATH"
+            )
+
+    def teacher_differences(self, run: Run) -> list[str]:
+        if not (stored := self.record.get("teacher_identity") or self.record.get("teacher_weights")):
+            return []
+        known = ModelIdentity.from_json(stored)
+        now = run.teacher.identity(run.world, known)
+        return [] if now is None else known.differences(now, "teacher")
+
+    def load_student(self, run: Run) -> CausalLM:
+        point = self.weights
+        if isinstance(point, Path):
+            step = self.record.get("exported_step")
+            logger.info(f"After: {point}" + (f", of step {step:,}" if step else ""))
+            return exported_student(run, point)
+        logger.info(f"After: {point.path}")
+        model = build_model(run.config, "model", run.student.dtype)
+        train_token_ids = point.state["run"].get("train_token_ids", [])
+        model.load(dataclasses.replace(run.load_options("student"), train_token_ids=train_token_ids))
+        point.check_student(run.config, model, run.world)
+        Checkpoints(self.folder, run.world).load(point.step, model.trainable(), optimizer=None)
+        return model
+
+
+def _has_other_weights(export: Path) -> bool:
+    listed = files.read_manifest(export)
+    return bool(listed) and any(x.endswith(".safetensors") for x in files.users_files(export, listed))
+
+
+def _other_order(recorded: DataIdentity, now: DataIdentity) -> str | None:
+    """For a run with no hash of its rows. `supervised_tokens` counts all rows, and `tokens` only the trained ones.
+
+    A change of rules can look the same. A resume gives it the benefit of the doubt, but a score must not.
+    """
+    old, new = recorded.summary, now.summary
+    if recorded.rows is not None or now.holdout is None or not old or old.get("mix") or new["prompts"]:
+        return None
+    if old["supervised_tokens"] == new["supervised_tokens"] and old["tokens"] != new["tokens"]:
+        return "the data seems to be in another order, and the run is too old to have recorded its rows"
+    return None
+
+
+def no_student_error(folder: Path) -> UserError:
+    return UserError(f"{folder} holds no trained student. Train first, or set output_dir to the run's.")
+
+
+def exported_student(run: Run, source: Path) -> CausalLM:
+    block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
+    config = dataclasses.replace(run.config, model=block, checkpointer=None)
+    model = build_model(config, "model", run.student.dtype, frozen=True)
+    model.load(run.load_options("student"))
+    return model

@@ -1,0 +1,3 @@
+from tt_ext.cli import main
+
+main()

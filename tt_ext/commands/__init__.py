@@ -1,1 +1,0 @@
-"""What each `tt-ext` command and each recipe other than training does."""

@@ -1,1 +1,0 @@
-"""The ranks of a job: their collectives, sharded tensors, signals and hangs."""

@@ -1,0 +1,171 @@
+"""`tt-ext plan`: the memory of a run, whether it fits, what to change, how long it may take, and its cost."""
+
+import dataclasses
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from tt_ext.config.loading import load_config, with_overrides
+from tt_ext.config.schema import Config
+from tt_ext.planner.advice import Advice, to_fit, to_use_spare
+from tt_ext.planner.hardware import GIB, Hardware, hardware_for
+from tt_ext.planner.roofline import Device
+from tt_ext.planner.simulation import Footprint, Progress, no_progress, simulate
+from tt_ext.planner.speed import Speed, estimate_speed
+from tt_ext.planner.workload import DataFacts
+from tt_ext.runtime.console import print_error, table
+from tt_ext.runtime.files import to_json
+from tt_ext.runtime.sharding import describe
+
+_SECONDS_BETWEEN_REPORTS = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    footprint: Footprint
+    fits: bool
+    advice: Advice | None
+    speed: Speed | None = None  # Only `tt-ext plan` estimates it.
+
+    @property
+    def verdict(self) -> str:
+        hardware = self.hardware
+        owner = "the GPU's" if hardware.gpu else "each rank's"
+        return (
+            f"An estimated peak of {_gib(self.footprint.peak)} GiB per rank {'fits' if self.fits else 'does not fit'} "
+            f"on {hardware}. Budget: {_gib(hardware.budget)} GiB of {owner} {_gib(hardware.memory)}, after headroom."
+        )
+
+    @property
+    def hint(self) -> str:
+        advice = self.advice
+        if advice is None:
+            return "" if self.fits else "No override makes it fit. Use a larger GPU, a teacher_cache or LoRA."
+        steps = []
+        if advice.overrides:
+            steps.append(f"add {' '.join(advice.overrides)}")
+        if advice.ranks != self.hardware.ranks:
+            steps.append(f"run on {advice.ranks} GPUs")
+        aim = "To use the spare memory" if self.fits else "To make it fit"
+        hint = f"{aim} ({_gib(advice.footprint.peak)} GiB), {' and '.join(steps)}"
+        if advice.cuts_at is None:
+            return hint
+        return (
+            f"{hint}\nThat changes the training data: no document may then have over {advice.cuts_at:,} tokens. "
+            "To keep longer ones whole, use a larger GPU."
+        )
+
+    def __str__(self) -> str:
+        footprint = self.footprint
+        rows = [(name, _gib(size)) for name, size in (footprint.parts | {"peak": footprint.peak}).items()]
+        ranks, replicates = self.hardware.ranks, footprint.frozen_weights == "replicate"
+        lines = [
+            table(("part", "GiB per rank"), rows) + "\n",
+            self.verdict,
+            self.hint,
+            describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
+            "Not estimated: the CUDA context and fragmentation, which the headroom covers, and what offloading saves.",
+            f"\n{self.speed}" if self.speed else "",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def as_json(self) -> dict[str, Any]:
+        gpu, advice = self.hardware.gpu, self.advice
+        return dataclasses.asdict(self.footprint) | {
+            "gpu": gpu and gpu.name,
+            "ranks": self.hardware.ranks,
+            "budget": self.hardware.budget,
+            "fits": self.fits,
+            "advice": advice
+            and {"overrides": advice.overrides, "ranks": advice.ranks, "peak": advice.footprint.peak},
+            "speed_estimate": self.speed and dataclasses.asdict(self.speed),
+        }
+
+
+def make_plan(
+    config: Config,
+    hardware: Hardware,
+    look_for_spare: bool = True,
+    overflowed: bool = False,
+    progress: Progress = no_progress,
+) -> Plan:
+    """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
+    footprint = simulate(config, hardware, progress)
+    budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
+    if footprint.peak > budget:
+        return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget, progress))
+    return Plan(
+        hardware,
+        footprint,
+        True,
+        to_use_spare(config, hardware, footprint, progress) if look_for_spare else None,
+    )
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f}"
+
+
+def plan(
+    config: str,
+    overrides: list[str],
+    gpu: str | None,
+    ranks: int | None,
+    as_json: bool,
+    tokens: int | None = None,
+    tflops: float | None = None,
+    bandwidth: float | None = None,
+    document_length: int | None = None,
+    answer_length: int | None = None,
+    price: tuple[float, str] | None = None,
+    total_price: tuple[float, str] | None = None,
+) -> None:
+    """Each price is an amount for an hour and its currency: `price` for one GPU, `total_price` for all."""
+    settings = load_config(config, overrides)
+    hardware = hardware_for(settings, gpu, ranks)
+    facts = DataFacts(tokens, document_length, answer_length)
+    facts.check(settings)
+    if total_price:
+        price = total_price[0] / hardware.ranks, total_price[1]
+    with _showing_progress() as progress:
+        found = make_plan(settings, hardware, progress=progress)
+        footprint, subject = found.footprint, ""
+        if not found.fits and (advice := found.advice):
+            settings, footprint = with_overrides(settings, advice.overrides), advice.footprint
+            hardware, facts = dataclasses.replace(hardware, ranks=advice.ranks), facts.cut_at(advice.cuts_at)
+            subject = "The hours and the cost are those of the run with the changes that make it fit."
+        elif not found.fits:
+            subject = "The hours and the cost are those of a run that does not fit."
+        device = Device.of(settings, hardware, tflops, bandwidth)
+        speed = dataclasses.replace(
+            estimate_speed(settings, device, footprint, facts, price, progress), subject=subject
+        )
+    found = dataclasses.replace(found, speed=speed)
+    print(to_json(found.as_json(), indent=2) if as_json else found)
+
+
+@contextmanager
+def _showing_progress() -> Iterator[Progress]:
+    """Yields a function that takes the current stage. Whole lines are printed, since a log shows no others."""
+    stages, started, done = deque(["simulating a step"], maxlen=1), time.monotonic(), threading.Event()
+
+    def show() -> None:
+        while not done.wait(_SECONDS_BETWEEN_REPORTS):
+            with tqdm.external_write_mode(sys.stderr):
+                print_error(f"Planning: {stages[-1]} ({time.monotonic() - started:.0f} s)")
+
+    thread = threading.Thread(target=show, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield stages.append
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,484 @@
+"""Adds up what the trainer does in a run: its steps, sampling, validations and scoring of checkpoints."""
+
+import functools
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tt_ext.data.batch import in_parts, supervised_count
+from tt_ext.data.corpus import in_packs, permutation
+from tt_ext.data.loader import Microbatches
+from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document, without_prompts
+from tt_ext.generation.continuous_batching import PREFILL_TOKENS, STEPS_PER_SYNC, fixed_width, min_free_slots
+from tt_ext.generation.local import MEMORY_FRACTION
+from tt_ext.planner.roofline import PCIE, Cost, Device, ModelCosts, Shape, in_parallel, total
+from tt_ext.planner.simulation import Footprint, max_seq_len
+from tt_ext.planner.workload import Packs, Workload
+from tt_ext.teacher.alignment.views import unwrapped
+from tt_ext.teacher.base_model import BaseModelTeacher
+from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.training.best_checkpoint import FEW_DOCUMENTS, SAMPLE_PACKS, STEPS_BETWEEN_SAMPLES, TRAINING_PACKS
+from tt_ext.training.setup import Run
+from tt_ext.training.step import CPU_TOKENS
+from tt_ext.training.trainer import FIRST_EARLY_SAVE
+from tt_ext.training.validation import MICROBATCHES_PER_SAMPLING
+
+PREFILL, DECODE = "sampling: prefill", "sampling: decode"
+_KERNELS_PER_PROMPT = 7  # in each layer of a prefill, which attends to one prompt at a time
+_PASSES_PER_CAPTURE = 4  # that the host launches to capture a CUDA graph and to check it
+_BYTES_PER_LOGIT = 48  # to draw a token: softmax in fp32, and its running sum in float64
+_BYTES_PER_MERGED_WEIGHT = 40  # to add an adapter in fp32, and round the sum
+
+
+def sampling_cost(
+    student: ModelCosts,
+    prompts: Sequence[np.ndarray],
+    answers: Sequence[int],
+    max_new_tokens: int,
+    batch_size: int,
+    free_bytes: float,
+) -> Cost:
+    """One rank's. `answers` has each sample's length, and `free_bytes` is what weights and optimizer leave."""
+    if not prompts:
+        return Cost()
+    cost = Cost(counts={"samples": len(prompts), "sampled_tokens": sum(answers)})
+    if student.spec.has_adapters or student.packed_bytes:
+        cost += student.device.work(PREFILL, traffic=student.spec.num_params * _BYTES_PER_MERGED_WEIGHT)
+    if not student.spec.can_pack:
+        lengths, new = np.array([len(prompt) for prompt in prompts]), np.array(answers)
+        batches = (slice(start, start + batch_size) for start in range(0, len(prompts), batch_size))
+        return cost + total(_static_batch(student, lengths[batch], new[batch]) for batch in batches)
+    capacity, slots = max(map(len, prompts)) + max_new_tokens, min(batch_size, len(prompts))
+    while slots > 1 and slots * capacity * student.cache_bytes_per_token > MEMORY_FRACTION * free_bytes:
+        slots //= 2
+    return cost + _continuous_batch(student, prompts, answers, slots, capacity)
+
+
+def _continuous_batch(
+    student: ModelCosts, prompts: Sequence[np.ndarray], answers: Sequence[int], slots: int, capacity: int
+) -> Cost:
+    device, cost = student.device, Cost()
+    is_gpu = device.hardware.gpu is not None
+    waiting = deque(zip(prompts, answers, strict=True))
+    running: list[tuple[int, int]] = []  # each one's length, and the tokens that it has yet to draw
+    previous, captured = prompts[0][:0], set()
+    while waiting or running:
+        if waiting and slots - len(running) >= min(min_free_slots(slots, is_gpu), len(waiting)):
+            lengths, tokens = list[int](), 0
+            while waiting and len(running) < slots:
+                prompt, answer = waiting[0]
+                # The previous prompt stands for all that are cached, which finds a common system prompt.
+                uncached = len(prompt) - common_prefix_length(prompt[:-1], previous)
+                if lengths and tokens + uncached > PREFILL_TOKENS:
+                    break
+                previous, tokens = waiting.popleft()[0], tokens + uncached
+                lengths.append(len(prompt))
+                running.append((len(prompt) + 1, answer - 1))
+            apart = device.work(PREFILL, kernels=len(lengths) * student.layers * _KERNELS_PER_PROMPT)
+            prefill = _forward(student, Shape(tokens, len(lengths), lengths)) + apart
+            cost += device.launched(prefill).as_part(PREFILL)
+        else:
+            longest, (soonest, latest) = max(running)[0], (f(n for _, n in running) for f in (min, max))
+            if is_gpu:
+                # Every slot runs, at one width, and the host sees only after some steps that a sample has ended.
+                steps = min(STEPS_PER_SYNC, latest)
+                width = fixed_width(longest, steps, capacity)
+                step = _decode_step(student, slots, width)
+                if width not in captured:
+                    captured.add(width)
+                    cost += Cost(device.launched(step).as_part(DECODE).seconds) * _PASSES_PER_CAPTURE
+            else:
+                steps = soonest
+                step = device.launched(_decode_step(student, len(running), longest + steps // 2))
+            cost += step.as_part(DECODE) * steps
+            running = [(length + steps, left - steps) for length, left in running]
+        running = [(length, left) for length, left in running if left > 0]
+    return cost
+
+
+def _static_batch(student: ModelCosts, lengths: np.ndarray, answers: np.ndarray) -> Cost:
+    """For a model that cannot use our cache. It has no CUDA graph, and the batch waits for its longest answer."""
+    launched = student.device.launched
+    cost, drawn = launched(_forward(student, _padded(lengths))).as_part(PREFILL), 1
+    for end in np.unique(answers[answers > 1]).tolist():
+        halfway = lengths[answers >= end] + (drawn + end) // 2
+        if student.has_own_cache:
+            step = _decode_step(student, len(halfway), int(halfway.max()))
+        else:
+            step = _forward(student, _padded(halfway)) + Cost(counts={"decode_steps": 1})
+        cost += launched(step).as_part(DECODE) * (end - drawn)
+        drawn = end
+    return cost
+
+
+def _padded(lengths: np.ndarray) -> Shape:
+    width, rows = int(lengths.max()), len(lengths)
+    return Shape(rows * width, rows, [width] * rows)
+
+
+def _decode_step(student: ModelCosts, rows: int, width: int) -> Cost:
+    """A sliding window saves nothing here: it is a mask over all `width` cached tokens."""
+    flops, traffic = student.base_model.of_attention([1]), student.cache_bytes_per_token
+    cache = student.device.work(DECODE, flops, traffic) * (rows * width)
+    return _forward(student, Shape(rows, rows, [])) + cache + Cost(counts={"decode_steps": 1})
+
+
+def _forward(student: ModelCosts, shape: Shape) -> Cost:
+    """Eager, with the adapters merged into the weights. It draws a token for each of the outputs."""
+    flops, spec, device = student.base_model, student.spec, student.device
+    head_traffic = spec.vocab_size * (spec.hidden_size * device.itemsize + shape.outputs * _BYTES_PER_LOGIT)
+    return (
+        student.run_layers(DECODE, shape, flops, compiled=False)
+        + student.attend(DECODE, shape.lengths, flops)
+        + device.work(DECODE, flops.per_supervised_token * shape.outputs, head_traffic)
+    )
+
+
+TeacherKind = Literal["live", "base model", "cached", "served", "none"]
+
+# A longer run is estimated from this many of its steps, or of its tokens.
+_MAX_STEPS, _MAX_TOKENS = 128, 2**21
+# Steps picked at its multiples are spread evenly, and never line up with a period such as an epoch.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_BYTES_PER_TRAINED_WEIGHT = 44  # in fp32: the gradient's norm and clipping, and AdamW's reads and writes
+# How often the loss reads or writes a chunk's logits, with the Triton kernel and without it.
+_LOGIT_PASSES_FUSED, _LOGIT_PASSES_EAGER = 6, 16
+
+
+@dataclass(frozen=True)
+class RunCost:
+    steps: int
+    tokens: int  # of the training data, supervised or not, over all epochs
+    training: Cost
+    validations: int
+    validation: Cost
+    scoring: Cost
+
+    @property
+    def everything(self) -> Cost:
+        return self.training + self.validation + self.scoring
+
+
+class Schedule:
+    def __init__(self, run: Run, device: Device, footprint: Footprint, answer_length: int | None) -> None:
+        """`run` has models that are not yet loaded or sharded. `answer_length` is that of every sample."""
+        config = run.config
+        self.config, self.device, self.footprint = config, device, footprint
+        self.answer_length, self.ranks = answer_length, device.hardware.ranks
+        uses_fp8 = config.fp8_matmul if device.hardware.gpu else None
+        has_frozen_layers = run.student.spec.has_adapters
+        self.student = ModelCosts(run.student, config.model, device, uses_fp8 == "both" and has_frozen_layers)
+        self.teacher = self.student
+        if run.teacher.model is not None:
+            self.teacher = ModelCosts(run.teacher.model, config.teacher_model, device, uses_fp8 is not None)
+        served = served_teacher_in(run.teacher)
+        hidden_size = served.checkpoint.hidden_size if served else self.teacher.spec.hidden_size
+        self.teacher_kind: TeacherKind = "live"
+        self._teacher_head = 2 * hidden_size * run.teacher.profile.vocab_size  # FLOPs for each token
+        top_k = config.teacher_cache_top_k
+        self.cache_bytes_per_token = 8 * top_k + 4 if top_k else hidden_size * device.itemsize
+        if not config.has_teacher:
+            self.teacher_kind, self._teacher_head = "none", 0
+        elif config.teacher_cache or served:
+            self.teacher_kind = "cached" if config.teacher_cache else "served"
+            if config.teacher_cache_top_k if config.teacher_cache else config.teacher_server.top_k:
+                self._teacher_head = 0
+        elif isinstance(unwrapped(run.teacher), BaseModelTeacher):
+            self.teacher_kind = "base model"
+        self._runs_teacher = self.teacher_kind in ("live", "base model")
+        self._widest = max(self.student.spec.hidden_size, hidden_size if self._runs_teacher else 0)
+
+    def cost_of(self, workload: Workload) -> RunCost:
+        config, train = self.config, workload.train
+        per_step = config.batch_size * config.gradient_accumulation_steps * self.ranks
+        per_epoch = min(math.ceil(train.count / per_step), config.max_steps_per_epoch or math.inf)
+        by_epochs = (
+            math.inf if config.epochs is None and config.max_steps else per_epoch * (config.epochs or 1)
+        )
+        steps, per_epoch = int(min(by_epochs, config.max_steps or math.inf)), int(per_epoch)
+        epochs, rest = divmod(steps, per_epoch)
+        packs_read = epochs * min(train.count, per_epoch * per_step) + rest * per_step
+
+        @functools.cache
+        def order(epoch: int) -> np.ndarray:
+            count = train.num_known
+            return permutation(count, config.seed or 0, epoch) if config.shuffle else np.arange(count)
+
+        def batches_of(step: int) -> list[Microbatches]:
+            epoch, start = step // per_epoch, step % per_epoch * per_step
+            numbers = [n % train.num_known for n in range(start, min(start + per_step, train.count))]
+            return self._by_rank(train, order(epoch)[numbers].tolist(), config.batch_size)
+
+        limit = _how_many(per_step * train.tokens / train.count)
+        training, on_policy_steps = Cost(), config.on_policy.num_due(steps)
+        if steps <= limit:
+            for step in range(steps):
+                training += self._step(
+                    batches_of(step), config.on_policy.is_due(step + 1), workload.is_packed
+                )
+        else:
+            # An epoch's last step may be short, so it is counted apart from the others.
+            num_short = epochs if per_epoch * per_step > train.count else 0
+            per_full = per_epoch - bool(num_short)
+            spread = [int(n * _GOLDEN_RATIO % 1 * (steps - num_short)) for n in range(limit) if per_full]
+            full = [n // per_full * per_epoch + n % per_full for n in spread]
+            short = [epoch * per_epoch + per_epoch - 1 for epoch in range(min(num_short, limit // 4 + 1))]
+            for chosen, count in ((full, steps - num_short), (short, num_short)):
+                for is_due, share in ((False, 1 - on_policy_steps / steps), (True, on_policy_steps / steps)):
+                    if share and count:
+                        costs = (self._step(batches_of(step), is_due, workload.is_packed) for step in chosen)
+                        training += total(costs) * (share * count / len(chosen))
+
+        every = config.run_val_every_n_steps
+        has_validation = workload.validation or workload.validation_prompts
+        validations = 1 + math.ceil(steps / (every or steps)) if has_validation else 0
+        validation = self._evaluate(workload.validation, config.batch_size, on_samples=False)
+        validation += self._evaluate(workload.validation_prompts, config.batch_size, on_samples=True)
+        return RunCost(
+            steps,
+            round(train.tokens * packs_read / train.count),
+            training,
+            validations,
+            (validation * validations).as_part("validation"),
+            self._scoring(workload, steps, training.total_seconds / steps).as_part("scoring checkpoints"),
+        )
+
+    def cache_cost(self, workload: Workload) -> Cost:
+        """Of `cache_teacher`, which runs the teacher once over the training and validation data."""
+
+        def run(documents: list[Document]) -> Cost:
+            return self.device.launched(self._teacher_layers(documents))
+
+        def on_ranks(by_rank: list[Microbatches]) -> Cost:
+            return in_parallel([total(map(run, batches)) for batches in by_rank])
+
+        return total(self._over(packs, 1, 1, on_ranks) for packs in (workload.train, workload.validation))
+
+    def _by_rank(self, packs: Packs, numbers: Sequence[int], batch_size: int) -> list[Microbatches]:
+        size = batch_size * self.ranks
+        groups = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+        return [packs.take(group[rank :: self.ranks] for group in groups) for rank in range(self.ranks)]
+
+    def _step(self, by_rank: list[Microbatches], is_on_policy: bool, is_packed: bool) -> Cost:
+        documents, size = [list(itertools.chain(*batches)) for batches in by_rank], self.config.batch_size
+        cost = Cost()
+        if is_on_policy or all(doc.is_prompt for doc in itertools.chain(*documents)):
+            cost, by_document = self._sample(documents)
+            by_rank = [
+                in_packs(samples, size * max_seq_len(self.config))
+                if is_packed
+                else [samples[start : start + size] for start in range(0, len(samples), size)]
+                for samples in by_document
+            ]
+        by_rank = [without_prompts(batches) for batches in by_rank]
+        if (
+            self.device.hardware.gpu is None
+            and self.ranks == 1
+            and self.student.spec.router_loss_coef is None
+        ):
+            by_rank = [[part for batch in by_rank[0] for part in in_parts(batch, CPU_TOKENS)]]
+        cost += in_parallel(
+            [total(self._microbatch(batch, True) for batch in batches) for batches in by_rank]
+        )
+        return cost + self._update()
+
+    def _microbatch(self, documents: list[Document], is_training: bool) -> Cost:
+        config, student, device = self.config, self.student, self.device
+        shape, flops = (
+            student.shape(documents, self._widest),
+            student.spec.flops if is_training else student.forward,
+        )
+        recomputes = is_training and (
+            config.enable_activation_checkpointing or config.enable_activation_offloading
+        )
+        cost = self._teacher_layers(documents) if self._runs_teacher else Cost()
+        cost += student.run_layers("student's layers", shape, flops, config.compile, fp8=True)
+        cost += student.attend("attention", shape.lengths, flops)
+        cost += student.dequantize(shape.passes * (1 + is_training + recomputes), config.compile)
+        if recomputes:
+            cost += student.run_layers("recomputation", shape, student.forward, config.compile, fp8=True)
+            cost += student.attend("recomputation", shape.lengths, student.forward)
+        if is_training and config.enable_activation_offloading and device.hardware.gpu:
+            inputs = student.layers * shape.tokens * student.spec.hidden_size * device.itemsize
+            cost += Cost({"offloading": 2 * inputs / PCIE})
+        teacher_outputs = supervised_count([doc.for_teacher for doc in documents])
+        heads = flops.per_supervised_token * shape.outputs + self._teacher_head * teacher_outputs
+        is_fused = device.hardware.gpu and not config.teacher_alignment
+        logits = shape.outputs * student.spec.vocab_size * device.itemsize
+        passes = _LOGIT_PASSES_FUSED if is_fused else _LOGIT_PASSES_EAGER
+        cost += device.work("heads and loss", heads, logits * passes)
+        cost = device.launched(cost)
+        # FSDP gathers the next layer while this one runs, so only the excess is waited for.
+        waiting = self._gathering_seconds(shape, is_training) - cost.total_seconds
+        counts = {"supervised_tokens": float(shape.outputs)} if is_training else {}
+        return cost + Cost({"communication": max(0.0, waiting)}, counts=counts)
+
+    def _teacher_layers(self, documents: list[Document]) -> Cost:
+        teacher, compiled = self.teacher, self.config.compile
+        shape = teacher.shape([doc.for_teacher for doc in documents], self._widest)
+        flops = teacher.base_model if teacher is self.student else teacher.forward
+        return (
+            teacher.run_layers("teacher's layers", shape, flops, compiled, fp8=True)
+            + teacher.attend("attention", shape.lengths, flops)
+            + teacher.dequantize(shape.passes, compiled)
+        )
+
+    def _gathering_seconds(self, shape: Shape, is_training: bool) -> float:
+        """Of one micro-batch's collectives: the weights that are sharded, and full gradients."""
+        config, student, shard_size = self.config, self.student, self.footprint.fsdp_shard_size
+        gradients = 4 * student.trained if is_training and not student.spec.has_adapters else 0
+        weights = 0.0
+        if self.footprint.frozen_weights == "shard":
+            gathers = 1 + (is_training and config.fsdp_reshard_after_forward)
+            weights = gathers * (student.frozen_bytes + student.trained * self.device.itemsize)
+            weights += self.teacher.frozen_bytes if self._runs_teacher else 0
+        size = shape.passes * weights + gradients
+        from_host = size / shard_size / PCIE if config.fsdp_cpu_offload and self.ranks > 1 else 0
+        return size * (1 - 1 / shard_size) / self.device.link(shard_size) + from_host
+
+    def _update(self) -> Cost:
+        """The optimizer, and the collectives that run once a step, which little can overlap."""
+        device, student, shard_size = self.device, self.student, self.footprint.fsdp_shard_size
+        gathered = student.trained * device.itemsize if self.footprint.frozen_weights == "replicate" else 0
+        reduced = 4 * student.trained if student.spec.has_adapters else 0
+        seconds = (gathered + reduced) * (1 - 1 / shard_size) / device.link(shard_size)
+        # An all-reduce between the replicas sends each shard twice.
+        between_replicas = 2 * 4 * student.trained / shard_size * (1 - shard_size / self.ranks)
+        seconds += between_replicas / device.link(self.ranks)
+        update = device.work("optimizer", traffic=student.trained * _BYTES_PER_TRAINED_WEIGHT / shard_size)
+        return update + Cost({"communication": seconds if self.ranks > 1 else 0})
+
+    def _sample(self, by_rank: list[list[Document]]) -> tuple[Cost, list[list[Document]]]:
+        """The cost of answering each rank's documents, and stand-ins for the samples."""
+        settings, parts, costs = self.config.on_policy, self.footprint.parts, []
+        free = self.device.hardware.memory - sum(
+            parts.get(name, 0) for name in ("student", "teacher", "optimizer")
+        )
+        samples = [list(itertools.starmap(self._as_sampled, enumerate(documents))) for documents in by_rank]
+        for own in samples:
+            prompts, answers = (
+                [doc.tokens[~doc.supervised] for doc in own],
+                [int(doc.supervised.sum()) for doc in own],
+            )
+            costs.append(
+                sampling_cost(
+                    self.student, prompts, answers, settings.max_new_tokens, settings.batch_size, free
+                )
+            )
+        return in_parallel(costs), samples
+
+    def _as_sampled(self, number: int, doc: Document) -> Document:
+        """Its prompt as `Rollouts` finds it, with an answer as long as its own, or else as long as may be."""
+        limit, prompt = self.config.on_policy.max_new_tokens, doc.prompt
+        spans = answer_spans(doc)
+        answer = spans[-1].stop - spans[-1].start if spans else limit
+        if not doc.is_prompt and len(prompt) <= 1:
+            prompt = doc.tokens[: max(1, len(doc.tokens) // 2)]
+            answer = len(doc.tokens) - len(prompt)
+        answer = max(1, min(self.answer_length or answer, limit, max_seq_len(self.config) - len(prompt)))
+
+        def answered(prompt: np.ndarray) -> Document:
+            tokens = np.concatenate([prompt, np.full(answer, -1 - number)])  # No two samples are alike.
+            return document(tokens, np.arange(len(tokens)) >= len(prompt))
+
+        return answered(prompt)._replace(teacher_view=doc.teacher_view and answered(doc.teacher_view.prompt))
+
+    def _evaluate(self, packs: Packs | None, batch_size: int, on_samples: bool) -> Cost:
+        """Forward passes over all the packs, with their own answers or with the student's."""
+
+        def on_ranks(by_rank: list[Microbatches]) -> Cost:
+            cost = Cost()
+            if on_samples:
+                cost, by_document = self._sample([list(itertools.chain(*batches)) for batches in by_rank])
+                by_rank = [
+                    [list(itertools.islice(samples, len(batch))) for batch in batches]
+                    for batches, samples in zip(by_rank, map(iter, by_document), strict=True)
+                ]
+            return cost + in_parallel(
+                [total(self._microbatch(b, False) for b in batches) for batches in by_rank]
+            )
+
+        return self._over(packs, batch_size, MICROBATCHES_PER_SAMPLING if on_samples else 1, on_ranks)
+
+    def _over(
+        self,
+        packs: Packs | None,
+        batch_size: int,
+        microbatches: int,
+        cost_of: Callable[[list[Microbatches]], Cost],
+    ) -> Cost:
+        """Sums `cost_of` over rounds of so many micro-batches on each rank, or estimates the sum from some."""
+        if packs is None:
+            return Cost()
+        size = batch_size * microbatches * self.ranks
+
+        def one(index: int) -> Cost:
+            numbers = range(index * size, min((index + 1) * size, packs.count))
+            return cost_of(self._by_rank(packs, numbers, batch_size))
+
+        full = packs.count // size
+        chosen = min(full, _how_many(size * packs.tokens / packs.count))
+        cost = total(one(n * full // chosen) for n in range(chosen)) * (full / max(1, chosen))
+        return cost + one(full) if packs.count % size else cost
+
+    def _scoring(self, workload: Workload, steps: int, step_seconds: float) -> Cost:
+        """What a healthy run scores as it saves. One that ends worse also compares its checkpoints."""
+        config, train = self.config, workload.train
+        held_out = [packs for packs in (workload.validation, workload.validation_prompts) if packs]
+        every, val_every = (
+            config.save_every_n_steps or steps,
+            (config.run_val_every_n_steps if held_out else None),
+        )
+        # Each validation is taken to be the best so far, which is saved.
+        periods = [every, val_every or steps]
+        saves = sum((steps - 1) // period for period in periods) - (steps - 1) // math.lcm(*periods)
+        if config.guard.enabled and config.save_every_n_steps:
+            saves += sum(FIRST_EARLY_SAVE <= 2**n < min(every, steps) for n in range(every.bit_length()))
+        if config.save_every_n_minutes:
+            gap = min(*periods, steps)
+            between = math.ceil(60 * config.save_every_n_minutes / step_seconds)
+            saves += steps // gap * ((gap - 1) // between)
+
+        cost = Cost()
+        if config.guard.enabled:
+            # One micro-batch on each rank for each save, and two more for the last weights.
+            first = _at_most(train, config.batch_size * self.ranks)
+            has_answers = not all(doc.is_prompt for doc in train.known(0))
+            cost += self._evaluate(first, config.batch_size, on_samples=not has_answers) * (saves + 3)
+        times = min(saves, steps // STEPS_BETWEEN_SAMPLES)
+        if times and (val_every or math.inf) > STEPS_BETWEEN_SAMPLES:
+            for packs in held_out:
+                sample = _at_most(packs, math.ceil(packs.count / math.ceil(packs.count / SAMPLE_PACKS)))
+                cost += self._score(sample, 1) * (times + 1)  # and once more at the end
+        if sum(packs.count * len(packs.known(0)) for packs in held_out) >= FEW_DOCUMENTS:
+            return cost
+        # Validation cannot tell which checkpoint is best, so the run asks the training data.
+        size = config.batch_size * self.ranks
+        per_step = size * config.gradient_accumulation_steps
+        if config.guard.enabled and config.on_policy.fraction < 1:
+            for _ in range(1 + (steps > 2)):
+                cost += self._evaluate(_at_most(train, per_step), config.batch_size, on_samples=False)
+            return cost
+        earlier = min(saves, 1 if held_out else config.keep_last_n_checkpoints or saves)
+        sample = _at_most(train, min(steps * per_step, TRAINING_PACKS * size))
+        return cost + self._score(sample, config.batch_size) * (2 + earlier)
+
+    def _score(self, packs: Packs, batch_size: int) -> Cost:
+        """On the run's own objective: the given answers, the student's samples, or both."""
+        share = 1 if all(doc.is_prompt for doc in packs.known(0)) else self.config.on_policy.fraction
+        terms = [False] * (share < 1) + [True] * (share > 0)
+        return total(self._evaluate(packs, batch_size, on_samples) for on_samples in terms)
+
+
+def _at_most(packs: Packs, limit: int) -> Packs:
+    count = min(packs.count, limit)
+    return Packs(packs.known, packs.num_known, count, packs.tokens * count / packs.count)
+
+
+def _how_many(tokens_of_each: float) -> int:
+    return max(2, min(_MAX_STEPS, int(_MAX_TOKENS / tokens_of_each)))

@@ -1,0 +1,295 @@
+"""The recipe's own step, on fake tensors, at the largest batch that the config allows."""
+
+import dataclasses
+import gc
+import math
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.config import components
+from tt_ext.config.schema import Config
+from tt_ext.data.batch import Batch
+from tt_ext.data.chat.tokenizer import DEFAULT_MAX_SEQ_LEN
+from tt_ext.data.samples import Document, document
+from tt_ext.errors import UserError
+from tt_ext.generation.continuous_batching import PREFILL_TOKENS
+from tt_ext.generation.interface import SamplingParams
+from tt_ext.generation.local import MEMORY_FRACTION, gather_and_find_cache_shapes, merged_dtype
+from tt_ext.generation.sampling import TokenSampler
+from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention, bytes_per_token
+from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, TeacherOutput
+from tt_ext.models.merged import mergeable_layers, merged_bytes
+from tt_ext.planner.hardware import Hardware
+from tt_ext.planner.known_models import with_known_shapes
+from tt_ext.planner.prequantized import shrink_if_prequantized, without_library_checks
+from tt_ext.planner.stand_ins import replacing_kernels, with_stand_ins
+from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
+from tt_ext.runtime.fake_run import Meter, TooManyOperators, fake_mesh, metered_fakes
+from tt_ext.runtime.logging import captured_logs
+from tt_ext.runtime.sharding import local
+from tt_ext.runtime.world import World
+from tt_ext.training.optimizer import ScheduledOptimizer
+from tt_ext.training.preflight.memory import open_layouts
+from tt_ext.training.preflight.purposes import PLANNING, Recorded
+from tt_ext.training.setup import Run, build_run
+from tt_ext.training.step import TrainingStep, count_tokens
+
+Progress = Callable[[str], None]
+"""Gets a short phrase before each simulation."""
+
+_CPU = torch.device("cpu")
+# torch gives cuBLAS up to 32 MiB for each thread and stream: the forward pass, the backward pass, and sampling's two.
+_WORKSPACE_BYTES = 4 * 32 * 2**20
+# The allocator hands out blocks that are up to 1 MiB too large, and Inductor orders and fuses kernels in its own way.
+_MARGIN = 0.02
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One rank's bytes. The parts peak at different times, so they can sum to more than `peak`."""
+
+    parts: dict[str, int]
+    peak: int
+    tokens: int  # per step, over all ranks
+    operations: int  # FLOPs of matrix multiplications per step, over all ranks
+    frozen_weights: str  # "replicate" or "shard", as simulated
+    fsdp_shard_size: int
+
+
+def no_progress(_text: str) -> None:
+    pass
+
+
+def max_seq_len(config: Config) -> int:
+    has_default = config.tokenizer["_component_"].startswith("tt_ext.")
+    length = config.tokenizer.get("max_seq_len", DEFAULT_MAX_SEQ_LEN if has_default else None)
+    if length is None:
+        raise UserError(
+            "Without tokenizer.max_seq_len, memory depends on the longest row. Set it to get a plan."
+        )
+    return length
+
+
+def simulate(
+    config: Config, hardware: Hardware, progress: Progress = no_progress, limit: float = math.inf
+) -> Footprint:
+    """With the layout that a run would choose. It may stop once the peak is over `limit`, with a lower bound."""
+    layout, footprint = choose_layout(config, hardware, progress)
+    if footprint is None:
+        progress(_describe(layout, hardware))
+        footprint = _simulate(layout, hardware, limit)
+    return footprint
+
+
+def choose_layout(
+    config: Config, hardware: Hardware, progress: Progress = no_progress, max_operators: float = math.inf
+) -> tuple[Config, Footprint | None]:
+    """The first of `open_layouts` that fits, with its footprint. Or else the last, which is not simulated."""
+    if hardware.ranks == 1 or hardware.gpu is None:
+        return config, None  # A run on the CPU does not ask the planner.
+    *faster, smallest = (
+        dataclasses.replace(config, frozen_weights=layout.frozen_weights, fsdp_shard_size=layout.shard_size)
+        for layout in open_layouts(config, hardware.ranks, hardware.ranks_per_node)
+    )
+    for layout in faster:
+        progress(_describe(layout, hardware))
+        footprint = _simulate(layout, hardware, hardware.budget, max_operators)
+        if footprint.peak <= hardware.budget:
+            return layout, footprint
+    return smallest, None
+
+
+def _describe(config: Config, hardware: Hardware) -> str:
+    text = f"simulating a micro-batch of {config.batch_size} x {max_seq_len(config):,} tokens on {hardware}"
+    return text if hardware.ranks == 1 else f"{text}, with frozen_weights={config.frozen_weights}"
+
+
+def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: float = math.inf) -> Footprint:
+    if not gc.get_freeze_count():
+        gc.freeze()  # Each full collection would otherwise walk all that torch and transformers have imported.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        captured_logs(),
+        warnings.catch_warnings(action="ignore"),
+        fake_mesh(hardware.ranks) as mesh,
+        replacing_kernels(is_gpu=hardware.gpu is not None),
+        without_library_checks(),
+    ):
+        compiles = config.compile and hardware.gpu is not None
+        config = dataclasses.replace(config, compile=compiles, seed=0, optimizer=_optimizer(config, hardware))
+        tokens = config.model.get("train_tokens")
+        recorded = Recorded(
+            train_token_ids=list(range(len(tokens)))
+            if isinstance(tokens, list) and config.model.get("lora_rank")
+            else []
+        )
+        world = World(_CPU, size=hardware.ranks, mesh=mesh)
+        run = build_run(with_known_shapes(config, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
+        try:
+            with metered_fakes(max_operators) as meter:
+                return _measure(with_stand_ins(run), meter, limit)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise UserError(
+                f"The planner cannot size these models: one of them chooses what to compute from its tensors' "
+                f"values ({error.func}), and the planner's tensors have none. Try a run with max_steps=2 instead."
+            ) from error
+        except TooManyOperators as error:
+            raise UserError(
+                f"A step of these models calls over {max_operators:,} operators. `tt-ext plan` has no such limit."
+            ) from error
+
+
+def _measure(run: Run, meter: Meter, limit: float) -> Footprint:
+    config, world, sharding = run.config, run.world, run.sharding
+    length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
+    optimizer, parts = _allocate(run, meter)
+    resident = peak = sum(parts.values())
+    if run.gpu is None:
+        # Saving a checkpoint frees the gradients, and copies the trained weights and the optimizer's state.
+        gradients = sum(local(parameter).nbytes for parameter in optimizer.parameters)
+        peak += parts["optimizer"] - gradients
+    # Two are enough: later micro-batches need no more memory than the second.
+    microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
+    loss, operations, extra = _MeteredLoss(run.objectives.fast, meter), 0, 0
+    if peak <= limit:
+        before = meter.operations
+        _run_step(
+            dataclasses.replace(run, objectives=run.objectives._replace(fast=loss)), microbatches, run.mode
+        )
+        operations = (meter.operations - before) // len(microbatches) * accumulation * world.size
+        optimizer.update(0.0)
+        optimizer.advance()
+    outside = max(loss.peak_outside, meter.take_peak())
+    parts |= {"activations": max(0, outside - resident), "loss": loss.own}
+    peak = max(peak, outside, loss.peak)
+    if config.on_policy.fraction and peak <= limit:
+        _sample(run, meter, length)
+        parts["sampling"] = meter.take_peak() - resident
+        peak = max(peak, resident + parts["sampling"])
+    if peak <= limit:
+        extra = max(0, _safe_path_peak(run, meter, microbatches) - peak)
+    parts["extra for the guard's safe path"] = extra
+    if run.gpu:
+        parts["workspaces and margin"] = _WORKSPACE_BYTES + int(_MARGIN * (peak + extra))
+    return Footprint(
+        parts,
+        peak + extra + parts.get("workspaces and margin", 0),
+        length * config.batch_size * accumulation * world.size,
+        operations,
+        "replicate" if sharding is None or sharding.replicates_frozen else "shard",
+        sharding.shard_size if sharding else 1,
+    )
+
+
+def _allocate(run: Run, meter: Meter) -> tuple[ScheduledOptimizer, dict[str, int]]:
+    """What stays in memory between steps, and its bytes by part."""
+    run.student.allocate()
+    parts = {"student": meter.allocated}
+    if run.teacher.model is None:
+        run.teacher.load(run.load_options("teacher"))
+    else:
+        run.teacher.model.allocate()
+        shrink_if_prequantized(run.teacher.model, run.gpu, meter)
+        meter.take_peak()  # Discarded: a real run never holds a pre-quantized teacher at full size.
+    parts["teacher"] = meter.allocated - parts["student"]
+    optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), total_steps=2)
+    for parameter in optimizer.parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.update(0.0)  # Allocates the optimizer's state, which every step after the first has.
+    parts["optimizer"] = meter.allocated - sum(parts.values())
+    optimizer.advance()
+    return optimizer, parts
+
+
+def _run_step(run: Run, microbatches: list[list[Document]], mode: ExecutionMode) -> None:
+    TrainingStep(run, 1, {0: microbatches}, count_tokens(microbatches), has_labels=True).accumulate_gradients(
+        mode
+    )
+
+
+def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) -> int:
+    """The peak of the guard's retry of a bad step, or 0 where the retry needs less than the step itself."""
+    config, student = run.config, run.student
+    # The retry gives up compile and the Triton loss, but activation checkpointing saves more than they do.
+    # So outside fp16, it can need more than the step only if the step checkpoints activations too.
+    checkpoints = config.enable_activation_checkpointing or config.enable_activation_offloading
+    if not config.guard.enabled or not (run.mode.precision == "fp16" or (run.gpu and checkpoints)):
+        return 0
+    _run_step(run, microbatches[:1], safe_mode(run.mode))
+    # Later micro-batches also hold the accumulated gradients, which for adapters are not sharded yet.
+    gradients = sum(
+        4 * (p if student.spec.has_adapters else local(p)).numel() for p in student.trainable().values()
+    )
+    return meter.take_peak() + (gradients if len(microbatches) > 1 else 0)
+
+
+def _sample(run: Run, meter: Meter, length: int) -> None:
+    """With a KV cache for a full batch of the longest sequences: the largest prefill, and a draw for each slot."""
+    student, batch_size = run.student, run.config.on_policy.batch_size
+    mode = dataclasses.replace(run.mode, compile=False, fp8_matmul=False)
+    with student.evaluating(), student.gathered():
+        shapes = gather_and_find_cache_shapes(student, mode, _CPU)
+        merged = _merged_weights(run, meter, batch_size * length * bytes_per_token(shapes))
+        if student.spec.can_pack:
+            batch = Batch.of(_documents([length] * min(batch_size, max(1, PREFILL_TOKENS // length))), _CPU)
+            prompts = [Prefill(slot, doc.tokens) for slot, doc in enumerate(batch.documents)]
+            attention: PackedAttention = PrefillAttention(KVCache(shapes, batch_size, length, _CPU), prompts)
+        else:  # It has no KV cache, and runs the whole sequences again for each new token.
+            batch = Batch.of(_documents([length] * batch_size), _CPU)
+            attention = PackedAttention(batch.lengths)
+        last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
+        hidden = student.hidden_states(last_only, attention, mode)[:1].expand(batch_size, -1)
+        sampler = TokenSampler(
+            SamplingParams(run.config.on_policy.temperature), student.spec.vocab_size, _CPU
+        )
+        sampler.draw(student.head(mode).logits(hidden), torch.zeros(batch_size, dtype=torch.float64))
+        del merged
+
+
+def _merged_weights(run: Run, meter: Meter, cache_bytes: int) -> Tensor | None:
+    """The sampler makes these copies if they fit beside the cache, in its share of the GPU's free memory."""
+    if run.gpu is None:
+        return None
+    size = merged_bytes(mergeable_layers(run.student.module), merged_dtype(run.student, run.mode))
+    share = MEMORY_FRACTION * (run.gpu.memory - meter.allocated)
+    return torch.empty(size, dtype=torch.uint8) if size + cache_bytes <= share else None
+
+
+def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
+    """On a GPU, torch's optimizers default to `foreach`, which takes more memory."""
+    block = config.optimizer
+    uses_default = "foreach" in components.parameters("optimizer", block) and not block.keys() & {
+        "foreach",
+        "fused",
+    }
+    return block | {"foreach": True} if hardware.gpu and uses_default else block
+
+
+def _documents(lengths: list[int]) -> list[Document]:
+    """Worst-case documents: they share no prefix, and all of their tokens are supervised."""
+    return [document(np.full(length, number), np.ones(length)) for number, length in enumerate(lengths)]
+
+
+class _MeteredLoss:
+    def __init__(self, objective: Objective, meter: Meter) -> None:
+        self.objective, self.meter = objective, meter
+        self.own = self.peak = self.peak_outside = 0
+
+    def __call__(
+        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
+    ) -> LossOutput:
+        self.peak_outside, allocated = max(self.peak_outside, self.meter.take_peak()), self.meter.allocated
+        output = self.objective(student, teacher, targets, weights)
+        peak = self.meter.take_peak()
+        self.own, self.peak = max(self.own, peak - allocated), max(self.peak, peak)
+        return output

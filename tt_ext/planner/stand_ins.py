@@ -1,0 +1,218 @@
+"""Parts of a run that cannot run on fake CPU tensors, replaced by parts that take the same memory."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.scores import PLAIN, ScoreOptions
+from tt_ext.attention.sdpa import causal_attention, repeat_key_heads
+from tt_ext.attention.varlen import SUPPORTS_GQA
+from tt_ext.data.batch import Batch
+from tt_ext.data.corpus import Corpus
+from tt_ext.data.interface import Tokenizer
+from tt_ext.losses import closed_form
+from tt_ext.losses.aligned import ChunkLoss
+from tt_ext.losses.alignment import NUM_SYMBOLS, Alignment, SortedVocabulary, Vocabularies
+from tt_ext.losses.components import LogitsObjective, Objectives
+from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
+from tt_ext.losses.objective import AlignedStates, ChunkResult, HiddenStates, LossWeights, Objective
+from tt_ext.losses.reference import Divergence
+from tt_ext.models import fp8
+from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.runtime import fake_compile
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.torch_internals import allow_recompiles
+from tt_ext.runtime.world import World
+from tt_ext.teacher.alignment.views import ViewTeacher, unwrapped
+from tt_ext.teacher.cache.cached_teacher import with_head
+from tt_ext.teacher.interface import NoPrefetch, Teacher
+from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.training.setup import Run
+
+
+@contextmanager
+def replacing_kernels(is_gpu: bool) -> Iterator[None]:
+    """Around building a run and running it."""
+    # Past this limit Dynamo would run a layer eagerly, and one process may plan many models.
+    allow_recompiles(256)
+    with (
+        mock.patch.dict(os.environ, TORCH_COMPILE_BACKEND=fake_compile.BACKEND),
+        mock.patch.object(F, "grouped_mm", _as_one_expert),
+        mock.patch.object(torch, "bincount", _count_for_each_expert),
+        mock.patch.object(fp8, "emulated_matmul", fp8.scaled_matmul) if is_gpu else nullcontext(),
+    ):
+        yield
+
+
+def with_stand_ins(run: Run) -> Run:
+    is_fetched = run.config.teacher_cache or served_teacher_in(run.teacher)
+    teacher = _CacheStandIn(run) if is_fetched else run.teacher
+    if run.config.teacher_alignment and run.config.has_teacher:
+        teacher = AlignedStandIn(unwrapped(teacher), run.student.spec.vocab_size)
+    elif (size := teacher.profile.vocab_size) != run.student.spec.vocab_size:
+        # A run takes the shared vocabulary from the tokenizers, which the planner does not have.
+        shared = min(size, run.student.spec.vocab_size)
+        run = dataclasses.replace(run, objectives=Objectives(*(_over(shared, x) for x in run.objectives)))
+    if run.gpu is None:
+        return dataclasses.replace(run, teacher=teacher)
+    # Tracing a recurrent layer's loop over the tokens would take hours. Eager code needs at least as much memory.
+    compiles = run.mode.compile and all(model.spec.can_pack for model in run.models.values())
+    backend = run.config.attention.backend
+    may_repeat = (backend in ("auto", "varlen") and not SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
+    for model in run.models.values():
+        model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
+    if compiles:
+        run.student.blocks()[0].register_forward_pre_hook(_as_a_later_block)
+    fast, safe = (as_on_gpu(objective, _as_triton_loss) for objective in run.objectives)
+    return dataclasses.replace(
+        run,
+        teacher=teacher,
+        mode=dataclasses.replace(run.mode, compile=compiles),
+        objectives=Objectives(fast, _TwoChunks(**vars(safe)) if isinstance(safe, FusedObjective) else safe),
+    )
+
+
+def _over(shared_vocab_size: int, objective: Objective) -> Objective:
+    if isinstance(objective, FusedObjective):
+        divergence = dataclasses.replace(objective.divergence, shared_vocab_size=shared_vocab_size)
+        return dataclasses.replace(objective, divergence=divergence)
+    assert isinstance(objective, LogitsObjective)
+    return dataclasses.replace(objective, shared_vocab_size=shared_vocab_size)
+
+
+def _as_a_later_block(_block: nn.Module, args: tuple[Any, ...]) -> None:
+    """An input with no gradient would need a graph of its own, which takes seconds to trace and saves little memory."""
+    if args and torch.is_grad_enabled():
+        args[0].requires_grad_()
+
+
+def _as_one_expert(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """The memory and FLOPs of `grouped_mm`, which do not depend on the routing. Its fake kernel takes no fp32."""
+    return tokens @ experts[0]
+
+
+def _count_for_each_expert(chosen: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """The shape of `bincount` in the router loss of older transformers, where no value reaches `minlength`."""
+    return (chosen if weights is None else weights).new_zeros(minlength)
+
+
+def as_on_gpu(objective: Objective, fastest: ChunkLoss = closed_form.loss_and_gradient) -> Objective:
+    """Gives the loss its GPU chunk size, and `fastest` in place of the CPU's own chunk loss."""
+    if not isinstance(objective, FusedObjective):
+        return objective
+    chunk_loss = fastest if objective.chunk_loss is closed_form.by_blocks else objective.chunk_loss
+    return dataclasses.replace(
+        objective, chunk_size=objective.chunk_size or GPU_CHUNK_SIZE, chunk_loss=chunk_loss
+    )
+
+
+def _as_triton_loss(
+    student: Tensor, teacher: Tensor, targets: Tensor, divergence: Divergence, weights: LossWeights | None
+) -> ChunkResult:
+    """The kernel allocates two numbers for each token, and writes the gradient over the student's logits."""
+    class_losses, kd_losses = student.new_empty(2, len(targets), dtype=torch.float32)
+    return class_losses, kd_losses, None if weights is None else student
+
+
+class _TwoChunks(FusedObjective):
+    """Later chunks need no more memory than the second, and the guard's safe path has hundreds."""
+
+    def _chunks(self, *args: Any) -> Iterator[Any]:
+        return itertools.islice(super()._chunks(*args), 2)
+
+
+class _AsOneKernel(PackedAttention):
+    """Keeps for the backward pass what flex and varlen do: q, k, v and the output.
+
+    Flex applies a window, a soft cap and sinks inside its kernel, so they take no memory.
+    """
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scores: ScoreOptions = PLAIN,
+    ) -> Tensor:
+        return causal_attention(q.to(v.dtype), k.to(v.dtype), v, 0.0, None)
+
+
+class _RepeatingKeyHeads(_AsOneKernel):
+    """For a kernel that needs a key head for each query head."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().attend(q, *repeat_key_heads(q, k, v), *args, **kwargs)
+
+
+class _CacheStandIn(NoPrefetch):
+    """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
+
+    model: CausalLM | None = None
+    top_k_vocab_size: int | None = None
+
+    def __init__(self, run: Run) -> None:
+        self.profile, self.dtype, served = (
+            run.teacher.profile,
+            run.compute_dtype,
+            served_teacher_in(run.teacher),
+        )
+        self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
+
+    def identity(self, world: World, known: object = None) -> None:
+        return None
+
+    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
+        pass
+
+    def load(self, options: LoadOptions) -> None:
+        self._head = torch.empty(self.profile.vocab_size, self.hidden_size, dtype=self.dtype)
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
+        hidden = torch.empty(len(batch.loss_indices), self.hidden_size, dtype=self.dtype)
+        return with_head(hidden, [self._head], mode)
+
+
+class AlignedStandIn(ViewTeacher):
+    """The teacher has as many tokens as the student, and every position has a term of each kind."""
+
+    def __init__(self, inner: Teacher, student_vocab_size: int) -> None:
+        super().__init__(inner)
+        self.vocab_sizes = student_vocab_size, inner.profile.vocab_size
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> AlignedStates:
+        states, count = self.inner.output(batch, mode), len(batch.targets)
+        assert isinstance(states, HiddenStates)
+        positions = np.arange(count).repeat(2).reshape(count, 2)
+        # The widest prefix is a space, which begins over half of a vocabulary. At most every other token is one.
+        range_sizes = np.broadcast_to(np.array(self.vocab_sizes) // 3, positions.shape)
+        zeros = np.zeros_like(positions)
+        student, teacher = map(_vocabulary, self.vocab_sizes)
+        alignment = Alignment.of(
+            Vocabularies(student, teacher, _indices(min(self.vocab_sizes) + 1)),
+            count,
+            positions,
+            np.zeros((count, NUM_SYMBOLS), bool),
+            np.stack([positions, positions, zeros, range_sizes, zeros], axis=-1),
+            np.zeros((count, NUM_SYMBOLS + 1), bool),
+        )
+        return AlignedStates(states, batch.targets, alignment)
+
+
+def _vocabulary(size: int) -> SortedVocabulary:
+    return SortedVocabulary(*map(_indices, (size, size, 2 * size, size, size, NUM_SYMBOLS)))
+
+
+def _indices(size: int) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.long)

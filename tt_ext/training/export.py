@@ -1,0 +1,152 @@
+"""`tt-ext export`: any checkpoint of a run, as a Hugging Face model folder."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tt_ext.checkpoint.folder import Checkpoints
+from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.config.loading import config_from_values
+from tt_ext.config.schema import Config
+from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.interface import Tokenizer
+from tt_ext.errors import UserError
+from tt_ext.report.metrics import MetricsFile
+from tt_ext.report.model_card import write_model_card
+from tt_ext.report.outcome import best_validation, since_baseline
+from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.runtime import files
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
+from tt_ext.teacher.build import build_teacher
+from tt_ext.training.preflight.findings import Finding, log_or_raise
+from tt_ext.training.preflight.purposes import Purpose, Recorded
+from tt_ext.training.preflight.tokens import checked_tokenizer
+from tt_ext.training.setup import Run, build_run
+
+_EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
+_SETTINGS = (
+    "model",
+    "checkpointer",
+    "tokenizer",
+    "export_dtype",
+    "teacher_model",
+    "teacher_checkpointer",
+    "teacher_cache",
+    "teacher_url",
+    "teacher_alignment",
+    "kd_ratio",
+)
+
+
+def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -> None:
+    """Exports one checkpoint. This runs on the CPU, and is safe while the job is still training."""
+    if not (folder / "run.json").is_file():
+        raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already. Choose a new or empty folder for --to.")
+    if target.resolve() == Path.cwd():  # It would be replaced, and leave the shell in a deleted folder.
+        raise UserError("--to is the current folder. Name a new one, as in --to my_model.")
+    record, world = files.read_versioned(folder / "run.json", RUN_FORMAT_VERSION), World(torch.device("cpu"))
+    checkpoints = Checkpoints(folder, world)
+    number = _choose_step(step, checkpoints, record)
+    if cause := checkpoints.damage(number):
+        raise UserError(
+            f"The checkpoint {checkpoints.path(number)} is damaged ({cause}). Choose another --step."
+        )
+    point = ResumePoint(checkpoints.path(number), checkpoints.state(number), record)
+
+    with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
+        config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
+        alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
+        run = build_run(alone, world, _EXPORT, Recorded.of(point), report=_log_unless_loss)
+        tokenizer = _tokenizer_of(run, config, has_chats)
+        if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):
+            _check_same_template(point, tokenizer)
+        run.student.load(run.load_options("student"))
+        point.check_student(run.config, run.student, world)
+        checkpoints.load(number, run.student.trainable(), optimizer=None)
+        exported = run.student.export(draft, tokenizer, has_chats, world)
+        for written in exported:
+            write_model_card(written, folder, number)
+        model_folder = exported[0]
+        # adapter/ stays beside the merged model's files.
+        for file in list(model_folder.iterdir()):
+            file.rename(draft / file.name)
+        model_folder.rmdir()
+    logger.info(f"The student of step {number} is in {target}")
+    if (verdict := record.get("outcome", {}).get("verdict")) and number != record["exported_step"]:
+        logger.warning(f"the run did not export this step. {verdict}")
+    elif step is None and (earlier := record.get("step_of_exports")) not in (None, number):
+        logger.warning(
+            f"the run has not ended, so it has not compared this step with step {earlier}, which it exported before. "
+            f"For that one, add --step {earlier}."
+        )
+
+
+def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:
+    if point.data.has_other_tokenizer(tokenizer):
+        raise UserError(
+            "The student's tokenizer or chat template is not the one that the run trained with. Put it back as it "
+            "was, or name the template to export: tokenizer.chat_template=FILE"
+        )
+
+
+def _log_unless_loss(finding: Finding) -> None:
+    """The loss that is built here is never used, and is not the run's."""
+    if finding.name != "loss":
+        log_or_raise(finding)
+
+
+def _tokenizer_of(run: Run, config: Config, has_chats: bool) -> Tokenizer:
+    """The teacher may be on another machine by now, so it is looked up only if it decided the chat template."""
+    tokenizer, _ = checked_tokenizer(run.config, run.student, run.teacher)
+    if has_chats and isinstance(tokenizer, HFTokenizer) and tokenizer.template is None:
+        teacher = build_teacher(config, run.student, run.compute_dtype, None)
+        tokenizer, _ = checked_tokenizer(config, run.student, teacher)
+    return tokenizer
+
+
+def _choose_step(step: str | None, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
+    steps, number = checkpoints.steps(), None
+    if not steps:
+        raise UserError(f"{checkpoints.folder} holds no checkpoint yet.")
+    if step is None and record["format_version"] > 2 and record["exported_step"] in steps:
+        number = record["exported_step"]
+    elif step in (None, "last"):
+        number = steps[-1]
+    elif step == "best":
+        # A run that is still going, or was killed, has recorded no outcome.
+        lines = [x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x]
+        best = best_validation([x for x in since_baseline(lines) if x["step"] in steps])
+        number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
+        if not number:
+            raise UserError(
+                "No checkpoint of this run has a validation loss, so none is best. Use --step last."
+            )
+    elif step and step.isdigit():
+        number = int(step)
+    if number not in steps:
+        raise UserError(f"--step is {step}, but the choices are best, last, {', '.join(map(str, steps))}.")
+    return int(number)
+
+
+def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -> Config:
+    stored = record["config"]
+    values = {key: stored[key] for key in _SETTINGS if key in stored}
+    # Format versions 1 and 2 do not record it. With none set, most GPUs compute in bf16, and the CPU in fp32.
+    values["dtype"] = (
+        record.get("dtype") or stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
+    )
+    # A relative path means nothing outside the folder in which the run was started.
+    source, found_at = values["model"].get("source"), record.get("student_identity", {}).get("name", "")
+    if source and Path(found_at).is_absolute() and not Path(source).expanduser().exists():
+        for key in ("model", "tokenizer"):
+            values[key] = values[key] | ({"source": found_at} if values[key].get("source") == source else {})
+    values |= {"output_dir": str(output_dir), "dataset": {"source": "unused"}}
+    config = config_from_values(values, overrides)
+    if config.checkpointer is None:
+        return config
+    return dataclasses.replace(config, checkpointer=config.checkpointer | {"output_dir": str(output_dir)})

@@ -1,1 +1,0 @@
-"""Logging, files, the hub and the device."""
