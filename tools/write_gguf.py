@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from tt_ext.runtime.files import read_json
 from tt_ext.runtime.hub import model_folder
-from tt_ext.teacher.tokenizer_files import read_chat_template, read_vocabulary
+from tt_ext.teacher.vocabulary import read_chat_template, read_vocabulary
 
 
 def write_gguf(folder: Path, target: Path, pre_tokenizer: str = "smollm") -> Path:

@@ -9,7 +9,7 @@ from triton.runtime.errors import OutOfResources
 
 from tools import offline_flex, tile_table
 from tt_ext.attention import candidates, flex, kernel_options, selection
-from tt_ext.attention.bounds import DocumentBounds
+from tt_ext.attention.packed import DocumentBounds
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.planner.hardware import listed_gpu
 

@@ -6,9 +6,8 @@ from support.compiling import gpu_kernels_on_cpu
 from torch.nn.attention.flex_attention import create_block_mask
 
 from tt_ext.attention import flex
-from tt_ext.attention.bounds import DocumentBounds
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
-from tt_ext.attention.packed import PackedAttention
+from tt_ext.attention.packed import DocumentBounds, PackedAttention
 from tt_ext.cli import main
 from tt_ext.runtime.device import tensor_peak
 

@@ -14,9 +14,9 @@ from torch.nn import attention as registry
 from torch.nn.attention import _fa3, _fa4
 from torch.utils.checkpoint import checkpoint
 
-from tt_ext.attention import flash, probe, selection
+from tt_ext.attention import selection, varlen
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate, candidates
-from tt_ext.attention.scores import ScoreOptions
+from tt_ext.attention.sdpa import ScoreOptions
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
 from tt_ext.planner.hardware import listed_gpu
@@ -138,9 +138,9 @@ def test_the_fastest_is_chosen_and_another_version_is_timed_again(kernels, milli
     assert "flash_attention_3 1.00 ms, flash_attention_4 1.50 ms, sdpa 2.00 ms" in chosen().reason
     milliseconds["FA4"] = 0.5
     assert chosen().candidate.kind == "flash_attention_3"
-    installed = flash.installed_version
+    installed = varlen.installed_version
     monkeypatch.setattr(
-        flash, "installed_version", lambda name: "9" if "cutlass" in name else installed(name)
+        varlen, "installed_version", lambda name: "9" if "cutlass" in name else installed(name)
     )
     assert chosen().candidate.kind == "flash_attention_4"
     assert chosen(keep="FlashAttention 3").candidate.kind == "flash_attention_3"
@@ -185,7 +185,7 @@ def test_where_it_cannot_run_it_is_not_tried(kernels, milliseconds, monkeypatch,
 
 
 def test_without_the_package_it_is_no_candidate_and_its_name_says_how_to_get_it(milliseconds, monkeypatch):
-    monkeypatch.setattr(flash, "installed_version", lambda _: None)
+    monkeypatch.setattr(varlen, "installed_version", lambda _: None)
     assert not {each.kind for each in candidates(SPEC, listed_gpu("h100"), AttentionConfig())} & set(KINDS)
     assert chosen(keep="FlashAttention 4").candidate.kind == "sdpa"
     with pytest.raises(UserError, match=r"not installed: pip install .*flash-attn-4"):
@@ -201,7 +201,7 @@ def test_a_run_trains_and_resumes_with_it_and_the_safe_path_does_not_use_it(
     backward = kernels.backward
 
     def fails_after_the_probe(impl, grad, *rest):
-        return backward(impl, grad if len(grad) == sum(probe._LENGTHS) else grad * torch.nan, *rest)
+        return backward(impl, grad if len(grad) == sum(selection._LENGTHS) else grad * torch.nan, *rest)
 
     monkeypatch.setattr(kernels, "backward", fails_after_the_probe)
     resumed = run(

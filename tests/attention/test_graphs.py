@@ -11,9 +11,8 @@ from support.runs import ALL_WEIGHTS
 from tt_ext.attention import varlen
 from tt_ext.attention.candidates import AttentionSpec, BackendCandidate
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.probe import seconds_per_pass
-from tt_ext.attention.scores import ScoreOptions
-from tt_ext.attention.sdpa import packed_sdpa
+from tt_ext.attention.sdpa import ScoreOptions, packed_sdpa
+from tt_ext.attention.selection import seconds_per_pass
 from tt_ext.data.batch import Batch, min_shared_fraction
 from tt_ext.data.samples import document
 from tt_ext.models.interface import forward
@@ -161,7 +160,7 @@ def test_the_sdpa_operator_and_the_timing_never_attend_through_cudnn(cudnn_allow
     q = torch.randn(1, 2, 7, 8, requires_grad=True)
     packed_sdpa(q, q, q, torch.tensor([0, 7]), 0.0, None, ScoreOptions()).sum().backward()
     assert cudnn_allowed == [False, False]
-    monkeypatch.setattr("tt_ext.attention.probe._TIMED_LENGTHS", (5, 3))
+    monkeypatch.setattr("tt_ext.attention.selection._TIMED_LENGTHS", (5, 3))
     seconds_per_pass(PackedAttention, AttentionSpec(2, 2, 8, torch.float32, backward=True), CPU)
     assert len(cudnn_allowed) > 2
     assert not any(cudnn_allowed)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tt_ext.attention import flex, packed, sdpa
-from tt_ext.attention.bounds import DocumentBounds
-from tt_ext.attention.scores import ScoreOptions
+from tt_ext.attention.packed import DocumentBounds
+from tt_ext.attention.sdpa import ScoreOptions
 
 LENGTHS = [70, 1, 57]
 OPTIONS = {

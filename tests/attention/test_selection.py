@@ -14,10 +14,10 @@ from torch._inductor.select_algorithm import NoValidChoicesError
 from torch.nn.attention.varlen import varlen_attn
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tt_ext.attention import flex, kernel_options, probe, selection, varlen
+from tt_ext.attention import flex, kernel_options, selection, varlen
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.scores import explicit_attention
+from tt_ext.attention.sdpa import explicit_attention
 from tt_ext.attention.selection import choose
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
@@ -175,8 +175,8 @@ def test_the_probe_reaches_the_window_and_soft_cap_of_gemma2(mistake, dtype):
             return super().attend(q, k, v, dropout, *mistake(window, scores))
 
     spec = AttentionSpec(8, 4, 32, dtype, backward=True, window=4096, soft_cap=50.0)
-    assert probe.probe(PackedAttention, spec, torch.device("cpu")) is None
-    assert "a wrong result" in probe.probe(Mistaken, spec, torch.device("cpu"))
+    assert selection.probe(PackedAttention, spec, torch.device("cpu")) is None
+    assert "a wrong result" in selection.probe(Mistaken, spec, torch.device("cpu"))
 
 
 def test_flex_passes_with_a_window_and_a_soft_cap(gpu):
@@ -244,11 +244,11 @@ def test_a_damaged_or_unwritable_cache_is_harmless(gpu, tmp_path, text):
 
 
 def test_a_compiled_model_has_its_back_ends_probed_and_timed_in_a_graph(monkeypatch):
-    monkeypatch.setattr(probe, "_TIMED_LENGTHS", (40, 9, 9))
+    monkeypatch.setattr(selection, "_TIMED_LENGTHS", (40, 9, 9))
     spec, device = AttentionSpec(2, 1, 16, torch.float32, True), torch.device("cpu")
     with recorded_graphs() as graphs:
-        assert probe.probe(PackedAttention, spec, device, compiled=True) is None
-        assert probe.seconds_per_pass(PackedAttention, spec, device, compiled=True) > 0
+        assert selection.probe(PackedAttention, spec, device, compiled=True) is None
+        assert selection.seconds_per_pass(PackedAttention, spec, device, compiled=True) > 0
         assert ["packed_sdpa" in operations(graph) for graph in graphs] == [True]
 
 

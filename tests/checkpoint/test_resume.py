@@ -16,8 +16,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, Touches, assert_same_weights, demo
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tt_ext.answers.evaluate import evaluate
-from tt_ext.checkpoint.integrity import find_damage
-from tt_ext.checkpoint.safe_reader import SafeReader
+from tt_ext.checkpoint.folder import SafeReader, find_damage
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.runtime import files

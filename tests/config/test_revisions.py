@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from support.runs import CONFIG
 
 from tt_ext.config.loading import load_config
-from tt_ext.config.revisions import with_pinned_revisions, with_students_tokenizer_revision
+from tt_ext.config.sources import with_pinned_revisions, with_students_tokenizer_revision
 from tt_ext.errors import UserError
 from tt_ext.runtime import hub
 

@@ -12,8 +12,8 @@ from torchtune.datasets import PackedDataset, chat_dataset
 
 from tt_ext.config.loading import load_config
 from tt_ext.data import hf_tokenizer
+from tt_ext.data.chat.pairing import TemplatePair
 from tt_ext.data.chat.template import ChatTemplate
-from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import MOST_SPLIT_ANSWERS, BadRow, answer_spans
 from tt_ext.runtime.world import World

@@ -5,8 +5,8 @@ from support.runs import chat, write_lines
 
 from tt_ext.data import auto_dataset, hf_tokenizer, tokenising
 from tt_ext.data.batch import Batch
-from tt_ext.data.holdout import Holdout
-from tt_ext.data.packing import pack
+from tt_ext.data.corpus import pack
+from tt_ext.data.row_selection import Holdout
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 

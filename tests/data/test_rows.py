@@ -22,10 +22,10 @@ from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.chat import layouts, text_rows
 from tt_ext.data.corpus import Corpus, PackedDataset
-from tt_ext.data.holdout import Holdout
 from tt_ext.data.io import readers
 from tt_ext.data.io.sources import Part
 from tt_ext.data.prepare import prepare_data
+from tt_ext.data.row_selection import Holdout
 from tt_ext.data.samples import LONGEST_CHAT, Encoded, document
 from tt_ext.data.tokenising import Job, tokenise
 from tt_ext.errors import UserError

@@ -5,7 +5,7 @@ from support.runs import edit_json
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
-from tt_ext.data.chat.tokenizer_loading import config_corrections, load_tokenizer
+from tt_ext.data.chat.tokenizer import config_corrections, load_tokenizer
 
 TEXT = "The answer is  the number 42, isn't it?"
 

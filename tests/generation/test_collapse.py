@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tt_ext.generation.collapse import CollapseMonitor
+from tt_ext.generation.rollouts import CollapseMonitor
 from tt_ext.runtime.logging import captured_logs
 
 

@@ -5,10 +5,9 @@ import torch
 from support.attention_cases import assert_matches_dense
 
 from tt_ext.attention.candidates import AttentionSpec, candidates
-from tt_ext.attention.flash import FLASH_PACKAGES
-from tt_ext.attention.probe import probe
-from tt_ext.attention.selection import choose
+from tt_ext.attention.selection import choose, probe
 from tt_ext.attention.tiles import DTYPES
+from tt_ext.attention.varlen import FLASH_PACKAGES
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.data.batch import Batch

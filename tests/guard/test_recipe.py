@@ -24,8 +24,8 @@ from tt_ext.guard import policy
 from tt_ext.guard.drill.command import drill
 from tt_ext.guard.drill.run import SCENARIOS
 from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.health import LossScaler
 from tt_ext.guard.injection import FaultInjector
-from tt_ext.guard.scaler import LossScaler
 from tt_ext.losses import closed_form
 from tt_ext.runtime.world import World
 

@@ -25,8 +25,13 @@ from tt_ext.losses.objective import AlignedStates, HiddenStates, LossWeights
 from tt_ext.losses.reference import Divergence
 from tt_ext.teacher.alignment.matching import find_matches
 from tt_ext.teacher.alignment.terms import batch_alignment, document_terms
-from tt_ext.teacher.alignment.token_bytes import STOP_SYMBOL, SpecialSymbols, shown, to_symbols
-from tt_ext.teacher.alignment.vocabularies import VocabularyPair
+from tt_ext.teacher.alignment.vocabularies import (
+    STOP_SYMBOL,
+    SpecialSymbols,
+    VocabularyPair,
+    shown,
+    to_symbols,
+)
 
 NAMES = ("forward_kl", "reverse_kl", "jsd", "tvd")
 WEIGHTS = LossWeights(0.3, 0.7)

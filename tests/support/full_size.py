@@ -24,7 +24,7 @@ from benchmarks import headline
 from support.stock import builder_sizes
 from tt_ext.attention.tiles import DTYPES
 from tt_ext.config.loading import load_config
-from tt_ext.data.stock import as_pack
+from tt_ext.data.dataset import as_pack
 from tt_ext.models.torchtune import loading
 from tt_ext.runtime import sharding
 from tt_ext.runtime.device import peak_flops

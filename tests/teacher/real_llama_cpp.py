@@ -29,13 +29,12 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.hub import model_folder
 from tt_ext.runtime.world import World
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.teacher.served import probes, proof
+from tt_ext.teacher.served import verification
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
-from tt_ext.teacher.served.protocols import Launch, LlamaCpp, detect
-from tt_ext.teacher.served.replies import checked_states
+from tt_ext.teacher.served.protocols import Launch, LlamaCpp, checked_states, detect
 from tt_ext.teacher.served.served_teacher import ServedTeacher
-from tt_ext.teacher.tokenizer_files import read_vocabulary
+from tt_ext.teacher.vocabulary import read_vocabulary
 from tt_ext.training import distill
 
 PROGRAMS = Path(os.environ["LLAMA_CPP"]) / "bin"
@@ -240,7 +239,7 @@ def test_a_restart_passes_with_the_same_file_and_with_no_other(gguf):
             print(f"\n{model} {kind}: {refusal.value}")
             if model == SMALL:  # At the start of a command, any quantization will do.
                 later = connected(SMALL, url).server_signatures()
-                assert probes.servers_difference(teacher.server_signatures(), later)
+                assert verification.servers_difference(teacher.server_signatures(), later)
     with llama_server(gguf(SMALL, "Q8_0"), (*options, "-t", "2"), port):
         teacher.fetch(doc)
 
@@ -261,7 +260,7 @@ def test_the_printed_command_generates_in_several_slots_and_stays_the_same_model
 def test_the_final_norm_tells_a_quantized_copy_from_the_base_model(gguf):
     """Prints the table in docs/served_teachers.md."""
     checkpoint = HFCheckpoint(SMALL, None)
-    tokens = read_vocabulary(checkpoint.folder).encode(probes.PROBE_TEXT)[:64]
+    tokens = read_vocabulary(checkpoint.folder).encode(verification.PROBE_TEXT)[:64]
 
     def in_transformers(model, dtype):
         decoder = transformers.AutoModel.from_pretrained(model, dtype=dtype).requires_grad_(False)
@@ -272,17 +271,19 @@ def test_the_final_norm_tells_a_quantized_copy_from_the_base_model(gguf):
             return checked_states(detect(Endpoint(url, 60), None), tokens, checkpoint.hidden_size)
 
     exact = in_transformers(SMALL, torch.float32)
-    expected = proof.log_probs_of(checkpoint.head, exact).double()
+    expected = verification.log_probs_of(checkpoint.head, exact).double()
     for model, kinds in {
         SMALL: ("F32", "bf16", "Q8_0", "Q4_K_M", "Q4_0"),
         SMALL_BASE: ("bf16", "Q8_0"),
     }.items():
         for kind in kinds:
             states = in_transformers(model, torch.bfloat16) if kind == "bf16" else in_llama_cpp(model, kind)
-            error = proof.final_norm_error(states, checkpoint.final_norm(), is_trained=True)
-            found = proof.log_probs_of(checkpoint.head, states).double().log_softmax(-1)
+            error = verification.final_norm_error(states, checkpoint.final_norm(), is_trained=True)
+            found = verification.log_probs_of(checkpoint.head, states).double().log_softmax(-1)
             kl = F.kl_div(found, expected.log_softmax(-1), log_target=True, reduction="batchmean")
-            print(f"\n{model} {kind}: {error:.2g} | {probes.state_distance(states, exact):.1%} | {kl:.2g}")
+            print(
+                f"\n{model} {kind}: {error:.2g} | {verification.state_distance(states, exact):.1%} | {kl:.2g}"
+            )
             assert (error < 1) == (model == SMALL)
 
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tt_ext.generation.rollouts import Rollouts
 from tt_ext.guard.replay.command import replay
-from tt_ext.teacher.alignment.views import ViewTeacher
+from tt_ext.teacher.views import ViewTeacher
 
 ROW = chat("Name a colour", "Red, for one.")
 # It ends a turn with <|endoftext|>, where the student's ends it with <|im_end|>.

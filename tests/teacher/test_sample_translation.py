@@ -10,7 +10,7 @@ from support import other_tokenizers as toys
 
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Chat, document, prompt_document
-from tt_ext.teacher.alignment.samples import SampleTranslator
+from tt_ext.teacher.alignment.aligned_teacher import SampleTranslator
 from tt_ext.teacher.alignment.vocabularies import VocabularyPair
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

@@ -17,7 +17,7 @@ from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.served.pool import ServerPool
-from tt_ext.teacher.served.probes import servers_difference
+from tt_ext.teacher.served.verification import servers_difference
 
 DOC = document(range(10, 30), np.arange(20) % 3 > 0)
 GENERATING = {"task": "generate"}

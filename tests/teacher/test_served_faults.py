@@ -27,10 +27,10 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
 from tt_ext.teacher import prefetch
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.teacher.served import proof
+from tt_ext.teacher.served import verification
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import Endpoint
-from tt_ext.teacher.served.replies import top_k_tensors
+from tt_ext.teacher.served.protocols import top_k_tensors
 
 WORLD = World(torch.device("cpu"))
 DOC = document(range(10, 30), np.arange(20) % 3 > 0)
@@ -126,7 +126,7 @@ def test_a_model_that_differs_only_in_its_layers_is_told_by_its_files_or_its_nam
     ],
 )
 def test_names(served, teacher, is_same):
-    assert proof.is_same_name(served, teacher) == is_same
+    assert verification.is_same_name(served, teacher) == is_same
 
 
 @pytest.mark.parametrize(
@@ -145,10 +145,10 @@ def test_the_head_and_final_norm_of_other_families(tmp_path, family, fields):
     for dtype in (torch.bfloat16, torch.float32):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
         states = model.base_model(tokens).last_hidden_state[0].float()
-        assert proof.final_norm_error(states, checkpoint.final_norm(), is_trained=False) < 1
-        assert proof.final_norm_error(1.1 * states, checkpoint.final_norm(), is_trained=False) > 1
+        assert verification.final_norm_error(states, checkpoint.final_norm(), is_trained=False) < 1
+        assert verification.final_norm_error(1.1 * states, checkpoint.final_norm(), is_trained=False) > 1
     expected = model(tokens).logits[0].log_softmax(-1)
-    torch.testing.assert_close(proof.log_probs_of(checkpoint.head, states), expected)
+    torch.testing.assert_close(verification.log_probs_of(checkpoint.head, states), expected)
 
 
 def test_of_a_hub_model_only_the_heads_file_is_downloaded(toys, tmp_path, monkeypatch):

@@ -11,9 +11,8 @@ from support.runs import ALL_WEIGHTS, Output, Runner, Toys, demo_chats, inject, 
 
 from tt_ext.cli import main
 from tt_ext.errors import UserError
-from tt_ext.training.best_checkpoint import decide
+from tt_ext.training.best_checkpoint import Objective, decide
 from tt_ext.training.optimizer import ScheduledOptimizer
-from tt_ext.training.paired_scores import Objective
 
 KNOWN = demo_chats(8)
 RESUME = "resume_from_checkpoint=True"

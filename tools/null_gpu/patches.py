@@ -95,7 +95,7 @@ def _simulate_other_ranks(module: Any) -> None:
 
 PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.models.hf.probe": _answer_probe_from_config,
-    "tt_ext.attention.probe": _tie_attention_timings,
+    "tt_ext.attention.selection": _tie_attention_timings,
     "tt_ext.models.digests": _mark_models,
     "tt_ext.training.trainer": _record_steps,
     "tt_ext.runtime.world": _simulate_other_ranks,

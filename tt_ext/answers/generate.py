@@ -17,8 +17,8 @@ from tt_ext.answers.prompts import Prompt, PromptReader
 from tt_ext.answers.responses import ResponseParser
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import components
-from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
+from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.chat.tokenizer import HFTokenizer, hf_tokenizer
 from tt_ext.errors import UserError, first_line
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
@@ -32,8 +32,8 @@ from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, join_world
 from tt_ext.teacher.build import standalone_teacher
 from tt_ext.teacher.interface import Teacher
-from tt_ext.teacher.served.probes import servers_difference
 from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.served.verification import servers_difference
 from tt_ext.training.preflight.memory import choose_sharding
 
 _ROUNDS = 3  # Each after the first answers what was lost from the journal meanwhile.

@@ -25,7 +25,7 @@ from tt_ext.generation.local import local_generator
 from tt_ext.generation.served import teacher_generator
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime.console import progress
-from tt_ext.teacher.alignment.views import tokenizer_of
+from tt_ext.teacher.views import tokenizer_of
 from tt_ext.training.setup import Run
 
 

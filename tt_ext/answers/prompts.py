@@ -20,10 +20,9 @@ from tt_ext.data.chat.messages import EMPTY_ANSWER, quote
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.dataset import AutoDataset, auto_dataset
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.io import folders
+from tt_ext.data.io import sources
 from tt_ext.data.io.readers import Note
-from tt_ext.data.samples import LONGEST_CHAT, BadRow, Chat
+from tt_ext.data.samples import LONGEST_CHAT, BadRow, Chat, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
@@ -120,7 +119,7 @@ class PromptReader:
                     "'~dataset' data=FILE_OR_HUB_ID, which reads them with tt_ext.data.auto_dataset."
                 )
             job = dataset.job()
-            folders.log_files("Prompts", [part.name for part in job.parts], job.left_out)
+            sources.log_files("Prompts", [part.name for part in job.parts], job.left_out)
             self._jobs.append((dataset, job))
 
     def differences(self, stored: Index) -> list[str]:

@@ -20,7 +20,7 @@ from tt_ext.data.chat.template import (
     without_nulls,
 )
 from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.generation.interface import Completion
 
 _THOUGHT = marker("reasoning")

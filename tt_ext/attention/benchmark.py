@@ -13,9 +13,9 @@ from torch import Tensor
 from torchtune.modules.attention_utils import create_block_causal_mask
 
 from tt_ext.attention.candidates import SDPA, AttentionSpec, BackendCandidate
-from tt_ext.attention.flash import FLASH_PACKAGES
 from tt_ext.attention.sdpa import repeat_key_heads
 from tt_ext.attention.selection import NoUsableBackend, choose
+from tt_ext.attention.varlen import FLASH_PACKAGES
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import table

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.attention.flex_attention import FlexKernelOptions
 
-from tt_ext.attention.flash import FLASH_PACKAGES, FlashAttention
 from tt_ext.attention.flex import FlexAttention
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.attention.tiles import KernelOptions, kernel_options, uniform_tiles
-from tt_ext.attention.varlen import VarlenAttention
+from tt_ext.attention.varlen import FLASH_PACKAGES, FlashAttention, VarlenAttention
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.errors import UserError, suggest
 from tt_ext.runtime.device import GpuInfo

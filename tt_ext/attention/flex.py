@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from tt_ext.attention.bounds import BLOCK_SIZE, BlockTables
-from tt_ext.attention.packed import KernelAttention
-from tt_ext.attention.scores import PLAIN, ScoreOptions, share_beside_sinks
+from tt_ext.attention.packed import BLOCK_SIZE, BlockTables, KernelAttention
+from tt_ext.attention.sdpa import PLAIN, ScoreOptions, share_beside_sinks
 from tt_ext.attention.tiles import KernelOptions
 from tt_ext.runtime.torch_internals import allow_recompiles, compiling_for_any_length
 

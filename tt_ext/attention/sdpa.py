@@ -1,4 +1,4 @@
-"""Causal attention by SDPA, for one document and for each document of a packed sequence.
+"""Causal attention without a special kernel: by SDPA, or by formula for scores that SDPA cannot compute.
 
 torch.compile would unroll the loop over documents, and compile again for every new set of lengths. A compiled
 layer therefore calls `packed_sdpa`, a custom operator that takes the documents' bounds as a tensor.
@@ -8,14 +8,50 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
+
+class ScoreOptions(NamedTuple):
+    scale: float | None = None  # None is 1 / sqrt(head_dim).
+    soft_cap: float | None = None  # Scores become soft_cap * tanh(score / soft_cap).
+    sinks: Tensor | None = None  # [heads]: one more logit in each softmax, with no value
+
+    @property
+    def fits_sdpa(self) -> bool:
+        return self.soft_cap is None and self.sinks is None
+
+
+PLAIN = ScoreOptions()
+
+
+def explicit_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, dropout: float, scores: ScoreOptions
+) -> Tensor:
+    """q: [b, heads, s, d]; k and v: [b, kv_heads, keys, d]; `visible` broadcasts to [b, heads, s, keys]."""
+    batch, heads, length, head_dim = q.shape
+    # The query heads that share a key head are stacked as one long sequence, so that no key is copied.
+    by_key_head = (batch, k.shape[1], heads // k.shape[1] * length, -1)
+    logits = (q.reshape(by_key_head) @ k.mT).view(batch, heads, length, -1).float()
+    logits = logits * (head_dim**-0.5 if scores.scale is None else scores.scale)
+    if scores.soft_cap is not None:
+        logits = scores.soft_cap * torch.tanh(logits / scores.soft_cap)
+    logits = logits.masked_fill(~visible, -torch.inf)
+    weights = logits.softmax(-1)
+    if scores.sinks is not None:
+        weights = weights * share_beside_sinks(logits.logsumexp(-1), scores.sinks)
+    weights = torch.dropout(weights, dropout, train=True).to(v.dtype)
+    return (weights.view(by_key_head) @ v).view(batch, heads, length, -1)
+
+
+def share_beside_sinks(logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """The probability that the real keys keep: from [b, heads, s] and [heads] to [b, heads, s, 1]."""
+    return torch.sigmoid(logsumexp - sinks.float()[:, None])[..., None]
+
 
 _EXPLICIT_QUERIES = 512
 

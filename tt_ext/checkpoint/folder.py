@@ -1,8 +1,12 @@
-"""Finds, checks and loads checkpoints/step_N/. docs/checkpoints.md has the format."""
+"""Finds checkpoints/step_N/, checks it for damage, and loads it. docs/checkpoints.md has the format."""
 
+import io
+import json
 import pickle
 import re
 import warnings
+import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,15 +14,88 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint import FileSystemReader, Metadata
 from torch.distributed.checkpoint.api import CheckpointException
 
-from tt_ext.checkpoint.integrity import find_damage
-from tt_ext.checkpoint.safe_reader import SafeReader
 from tt_ext.errors import UserError, first_line
-from tt_ext.guard.stats import GuardStats
+from tt_ext.guard.policy import GuardStats
 from tt_ext.runtime import files
+from tt_ext.runtime.files import checksum
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
+
+# BytesStorageMetadata is left out: torch would unpickle such an entry without limits.
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(
+                f"its index names {module}.{name}, which no checkpoint of ours holds"
+            )
+        return super().find_class(module, name)
+
+
+class SafeReader(FileSystemReader):
+    def read_metadata(self, *_args: Any, **_kwargs: Any) -> Metadata:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            return _Unpickler(file).load()
+
+
+CHECKSUMS_FILE = "checksums.json"
+
+
+def checksums_of(files: Iterable[Path]) -> dict[str, str]:
+    return {file.name: checksum(file) for file in files}
+
+
+def find_damage(folder: Path, rank: int, world_size: int) -> str | None:
+    """What is wrong with this rank's share of the files, or None."""
+    try:
+        if (folder / CHECKSUMS_FILE).exists():
+            return _check_files(folder, rank, world_size)
+        if json.loads((folder / "state.json").read_bytes())["format_version"] != 1:
+            return f"{CHECKSUMS_FILE} is missing"
+        return _check_version_1(folder, rank, world_size)
+    except Exception as error:  # Damaged JSON, pickles and archives raise almost any type.
+        return first_line(error)
+
+
+def _check_files(folder: Path, rank: int, world_size: int) -> str | None:
+    stored = json.loads((folder / CHECKSUMS_FILE).read_bytes())
+    for name in sorted({"state.json", ".metadata", *stored})[rank::world_size]:
+        if checksum(folder / name) != stored.get(name):
+            return f"the checksum of {name} is wrong"
+    return None
+
+
+def _check_version_1(folder: Path, rank: int, world_size: int) -> str | None:
+    """Version 1 has no checksums.json, but torch stores each tensor as a zip archive with a CRC."""
+    locations = list(SafeReader(folder).read_metadata().storage_data.values())
+    for location in locations[rank::world_size]:
+        with (folder / location.relative_path).open("rb") as file:
+            file.seek(location.offset)
+            archive = zipfile.ZipFile(io.BytesIO(file.read(location.length)))
+        if archive.testzip() is not None:
+            return f"a checksum in {location.relative_path} is wrong"
+    return None
+
 
 FORMAT_VERSION = 3
 _OWN_FILES = re.compile(r"state\.json|checksums\.json|\.metadata|__\d+_\d+\.distcp")

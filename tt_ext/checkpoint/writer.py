@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 
 from tt_ext.checkpoint.folder import (
+    CHECKSUMS_FILE,
     FORMAT_VERSION,
     Checkpoints,
     cause_of,
+    checksums_of,
     remove_checkpoint,
     tensors_to_store,
 )
-from tt_ext.checkpoint.integrity import CHECKSUMS_FILE, checksums_of
 from tt_ext.runtime import files, sharding
 from tt_ext.runtime.device import is_finite
 from tt_ext.runtime.files import FolderLost

@@ -52,7 +52,7 @@ def check(key: str, block: Component) -> None:
     path = block["_component_"]
     for name, value in _arguments(block).items():
         if (key, name) == ("dataset", "weight") and name not in named:
-            continue  # Any data set may have a share of a mix. data/mixing.py checks it.
+            continue  # Any data set may have a share of a mix. data/row_selection.py checks it.
         if name not in named and not takes_kwargs:
             hint = suggest(name, named) if named else "It takes no arguments."
             raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {hint}")

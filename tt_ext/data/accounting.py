@@ -8,9 +8,8 @@ import numpy as np
 
 from tt_ext.data.chat.messages import quote
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.io import folders
-from tt_ext.data.samples import Document
+from tt_ext.data.io import sources
+from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.data.store import Counts
 from tt_ext.data.tokenising import Job, tokenise
 from tt_ext.errors import UserError
@@ -38,7 +37,7 @@ class Notice(NamedTuple):
 def load_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
     """Tokenises each job, or finds it in the cache, and logs the counts under `title`."""
     for job in jobs:
-        folders.log_files(title, [part.name for part in job.parts], job.left_out)
+        sources.log_files(title, [part.name for part in job.parts], job.left_out)
     corpus = Corpus([tokenise(job, scratch / str(number)) for number, job in enumerate(jobs)])
     _log_counts(title, jobs, corpus)
     return corpus

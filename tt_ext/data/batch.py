@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tt_ext.attention.bounds import DocumentBounds
-from tt_ext.attention.packed import PackedAttention, SharedPrefix
+from tt_ext.attention.packed import DocumentBounds, PackedAttention, SharedPrefix
 from tt_ext.data.samples import Document, document
 from tt_ext.runtime.device import GpuInfo, flops_per_byte, gpu_info
 

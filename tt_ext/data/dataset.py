@@ -9,21 +9,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torchtune.datasets import PackedDataset as StockPackedDataset
 
-from tt_ext.data import stock
 from tt_ext.data.accounting import load_corpus, only_prompts_error
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.encoder import RowEncoder, encoder_for
 from tt_ext.data.chat.pairing import Overlong
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.corpus import PackedDataset
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
+from tt_ext.data.samples import IGNORE, Document, Tokenizer, document
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
+
+
+def as_sample(doc: Document) -> dict[str, Any]:
+    """An item as torchtune's recipes take it. They shift the labels themselves."""
+    return {
+        "tokens": doc.tokens.tolist(),
+        "labels": np.where(doc.supervised, doc.tokens, IGNORE).tolist(),
+    }
+
+
+def as_pack(documents: list[Document], length: int, pad_id: int) -> dict[str, torch.Tensor]:
+    """An item of torchtune's `PackedDataset`, in which the padding counts as a last document."""
+    if padding := length - sum(len(doc.tokens) for doc in documents):
+        documents = [*documents, document([pad_id] * padding, [False] * padding)]
+    samples, lengths = [as_sample(doc) for doc in documents], [len(doc.tokens) for doc in documents]
+    pack = {key: torch.tensor([n for sample in samples for n in sample[key]]) for key in ("tokens", "labels")}
+    return pack | {
+        "input_pos": torch.cat([torch.arange(n) for n in lengths]),
+        "seq_lens": torch.tensor(lengths),
+    }
 
 
 @dataclass(frozen=True)
@@ -76,8 +97,8 @@ class AutoDataset:
         documents = self.packs[range(len(self))[index]]
         if self.packed:
             assert self.tokenizer.max_seq_len is not None  # See `check_packing`.
-            return stock.as_pack(documents, self.tokenizer.max_seq_len, self.tokenizer.pad_id)
-        return stock.as_sample(documents[0])
+            return as_pack(documents, self.tokenizer.max_seq_len, self.tokenizer.pad_id)
+        return as_sample(documents[0])
 
     @functools.cached_property
     def packs(self) -> PackedDataset:

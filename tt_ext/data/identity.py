@@ -21,9 +21,9 @@ from tt_ext.config.secrets import safe_settings, without_secrets
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
-from tt_ext.data.holdout import Holdout
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.loader import Cursor
+from tt_ext.data.row_selection import Holdout
+from tt_ext.data.samples import Tokenizer
 
 # These say where something lies. What it holds is compared instead.
 _PLACES = ("source", "revision", "data_files", "data_dir", "path", "merges_file")

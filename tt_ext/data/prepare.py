@@ -10,16 +10,16 @@ from typing import Any
 
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
-from tt_ext.data import mixing, torchtune_datasets, unanswered
+from tt_ext.data import row_selection, torchtune_datasets
 from tt_ext.data.accounting import Notice, load_corpus, preview, without_training_rows
+from tt_ext.data.chat.pairing import TemplatePair
 from tt_ext.data.chat.teacher_view import TeacherRenderer
-from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.chat.tokenizer import Call, HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import VALIDATION_SPLITS
+from tt_ext.data.samples import Tokenizer
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
@@ -40,7 +40,9 @@ class Data:
     @property
     def corpora(self) -> list[Corpus]:
         """The documents that any epoch trains on, and then any held-out ones."""
-        train = self.train.all_epochs if isinstance(self.train, mixing.MixedDataset) else self.train.corpus
+        train = (
+            self.train.all_epochs if isinstance(self.train, row_selection.MixedDataset) else self.train.corpus
+        )
         return [train] + ([] if self.held_out is None else [self.held_out])
 
     @property
@@ -107,7 +109,7 @@ def _prepare(
 
     # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
     blocks, weights = zip(*map(_split_weight, blocks), strict=True)
-    shares = mixing.shares_of(weights)
+    shares = row_selection.shares_of(weights)
     built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
     datasets = [(dataset, block) for dataset, _, block in built]
     jobs = choose_rows([_job(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built])
@@ -133,10 +135,10 @@ def _prepare(
     notes: list[Notice] = []
     overlap, drawn = 0, held_out
     if held_out is not None:
-        trained = mixing.with_a_share(train, shares) if shares else train
+        trained = row_selection.with_a_share(train, shares) if shares else train
         held_out, overlap, notes = without_training_rows(held_out, trained)
     if for_training:
-        train, prompt_notes = unanswered.training_documents(train, config)
+        train, prompt_notes = row_selection.training_documents(train, config)
         notes += prompt_notes
 
     # Packs. Mixing comes after holding out, so that no repeated row is also a validation row.
@@ -147,14 +149,14 @@ def _prepare(
 
     train_packs: PackedDataset
     if shares and for_training:
-        train_packs = mixing.MixedDataset(train, shares, capacity, config.shuffle, answer_length)
+        train_packs = row_selection.MixedDataset(train, shares, capacity, config.shuffle, answer_length)
         train, mix = train_packs.all_epochs, train_packs.summary
-        notes += map(Notice, mixing.describe(mix))
+        notes += map(Notice, row_selection.describe(mix))
     else:
         train_packs, mix = packs_of(train, config.shuffle), None
     validation_packs, validation_prompts = None, None
     if held_out is not None:
-        prompts, validation_notes = unanswered.validation_prompts(held_out, config)
+        prompts, validation_notes = row_selection.validation_prompts(held_out, config)
         notes += validation_notes if for_training else []
         validation_packs = packs_of(answered) if len(answered := held_out.answered()) else None
         validation_prompts = None if prompts is None else packs_of(prompts)

@@ -1,10 +1,10 @@
-"""The forms that a row takes on its way to tokens, and the limits on its size."""
+"""The forms that a row takes on its way to tokens, the limits on its size, and what a tokenizer must provide."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -211,3 +211,15 @@ def text_with_calls(message: Mapping[str, Any]) -> str:
     """The message's text with each tool call as a line of JSON, for templates with no tool syntax."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
     return "\n".join(filter(None, [message["content"], *calls]))
+
+
+class Tokenizer(Protocol):
+    max_seq_len: int | None
+    pad_id: int
+
+    def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]: ...
+
+    def decode(self, token_ids: list[int]) -> str: ...
+
+    def __call__(self, sample: Mapping[str, Any], inference: bool = False) -> dict[str, Any]:
+        """Turns `sample["messages"]`, a list of torchtune's `Message`, into `tokens` and `mask`."""

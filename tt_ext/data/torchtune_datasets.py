@@ -15,9 +15,16 @@ from tt_ext.data.chat.pairing import Overlong
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import ONLY_LAST_DOCUMENT, Call, HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import without_truncation
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.io.sources import Part
-from tt_ext.data.samples import IGNORE, BadRow, Document, Encoded, from_token_ids, with_supervised_inputs
+from tt_ext.data.samples import (
+    IGNORE,
+    BadRow,
+    Document,
+    Encoded,
+    Tokenizer,
+    from_token_ids,
+    with_supervised_inputs,
+)
 from tt_ext.data.tokenising import Job
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.torchtune_internals import dataset_fingerprint

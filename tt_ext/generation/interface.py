@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 
 
 @dataclass(frozen=True)

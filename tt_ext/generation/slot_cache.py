@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.scores import PLAIN, ScoreOptions, explicit_attention
-from tt_ext.attention.sdpa import attend_block, causal_attention
+from tt_ext.attention.sdpa import PLAIN, ScoreOptions, attend_block, causal_attention, explicit_attention
 
 _QUERY_BLOCK = 512  # queries that attend at once where a mask is needed
 

@@ -1,9 +1,38 @@
-"""Is a step healthy? Pure arithmetic on numbers that every rank has, so every rank gives the same answer."""
+"""Is a step healthy? Its gradient norm, and arithmetic on numbers that all ranks share, so that they agree."""
 
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tt_ext.runtime import sharding
+from tt_ext.runtime.torch_internals import norms
+
+
+def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [shard for p in parameters if p.grad is not None and (shard := sharding.local(p.grad)).numel()]
+
+
+def squared_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """float64 [1], to be summed over the ranks. No host sync."""
+    if not gradients:
+        return torch.zeros(1, dtype=torch.float64, device=device)
+    if gradients[0].is_cuda:
+        parts = torch.stack(norms(gradients, torch.float32))
+    else:
+        # Along the last dimension first: the CPU sums fp32 squares in sequence, which is inexact for a large tensor.
+        parts = torch.cat(
+            [torch.linalg.vector_norm(g, dim=-1, dtype=torch.float32).flatten() for g in gradients]
+        )
+    total = parts.double().square().sum()
+    # Cast through fp32 on purpose: a sum that overflows there would overflow Adam's second moment too.
+    return total.float().double().to(device)[None]
+
 
 Fault = Literal[
     "non-finite loss", "non-finite gradient", "loss spike", "gradient spike", "rising loss", "changed teacher"
@@ -111,3 +140,35 @@ class SpikeDetector:
         self.recent.extend(StepMetrics.from_json(record) for record in state["recent"])
         self.opening = [StepMetrics.from_json(record) for record in state["opening"]]
         self.adopted = [StepMetrics.from_json(record) for record in state.get("adopted", ())]
+
+
+_HIGHEST = 2.0**16
+_GROW_AFTER = 1000  # steps with no overflow
+
+
+@dataclass
+class LossScaler:
+    scale: float = _HIGHEST
+    steps_without_overflow: int = 0
+
+    def to_json(self) -> dict[str, float]:
+        return {"scale": self.scale, "calm_steps": self.steps_without_overflow}
+
+    @classmethod
+    def from_json(cls, record: dict[str, float]) -> "LossScaler":
+        return cls(record["scale"], int(record["calm_steps"]))
+
+    def run(self, attempt: Callable[[float], StepMetrics]) -> StepMetrics:
+        """Lowers the scale until the gradient is finite. If no scale helps, that is a real fault."""
+        scale = self.scale
+        while True:
+            metrics = attempt(scale)
+            if math.isfinite(metrics.grad_norm) or not math.isfinite(metrics.loss) or scale == 1:
+                break
+            scale = max(1.0, scale / 4)
+        if math.isfinite(metrics.grad_norm):
+            self.steps_without_overflow = self.steps_without_overflow + 1 if scale == self.scale else 0
+            self.scale = scale
+            if self.steps_without_overflow >= _GROW_AFTER:
+                self.scale, self.steps_without_overflow = min(_HIGHEST, 2 * scale), 0
+        return metrics

@@ -14,7 +14,7 @@ from tt_ext.config.schema import Injection
 from tt_ext.data.batch import Batch
 from tt_ext.data.loader import Microbatches
 from tt_ext.errors import UserError
-from tt_ext.guard.gradients import local_gradients
+from tt_ext.guard.health import local_gradients
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.tracing import map_hidden_states
 from tt_ext.models.interface import CausalLM

@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from tt_ext.config.adapter_source import base_of, has_tokenizer, is_adapter_folder
+from tt_ext.config.sources import base_of, has_tokenizer, is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models.lora import LoraSettings, add_lora, is_adapter, merge
 from tt_ext.models.quantize import is_linear

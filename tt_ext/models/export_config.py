@@ -11,9 +11,8 @@ import torch
 
 from tt_ext.attention.tiles import DTYPES
 from tt_ext.config.schema import Config
-from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.chat.tokenizer_loading import config_corrections
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.chat.tokenizer import HFTokenizer, config_corrections
+from tt_ext.data.samples import Tokenizer
 from tt_ext.models.rounding import HALF_DTYPES
 from tt_ext.runtime.files import copy_matching, read_json, write_json
 

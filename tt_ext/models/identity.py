@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 from huggingface_hub import try_to_load_from_cache
 
-from tt_ext.config.adapter_source import is_adapter_folder
 from tt_ext.config.schema import Config
+from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models import digests
 from tt_ext.models.adapters import AdaptedWeights, PeftAdapter

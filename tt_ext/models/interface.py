@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.data.batch import Batch
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.flops import ModelFlops
 from tt_ext.models.token_rows import TrainTokens

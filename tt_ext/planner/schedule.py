@@ -19,9 +19,9 @@ from tt_ext.generation.local import MEMORY_FRACTION
 from tt_ext.planner.roofline import PCIE, Cost, Device, ModelCosts, Shape, in_parallel, total
 from tt_ext.planner.simulation import Footprint, max_seq_len
 from tt_ext.planner.workload import Packs, Workload
-from tt_ext.teacher.alignment.views import unwrapped
-from tt_ext.teacher.base_model import BaseModelTeacher
+from tt_ext.teacher.live import BaseModelTeacher
 from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.views import unwrapped
 from tt_ext.training.best_checkpoint import FEW_DOCUMENTS, SAMPLE_PACKS, STEPS_BETWEEN_SAMPLES, TRAINING_PACKS
 from tt_ext.training.setup import Run
 from tt_ext.training.step import CPU_TOKENS

@@ -14,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.scores import PLAIN, ScoreOptions
-from tt_ext.attention.sdpa import causal_attention, repeat_key_heads
+from tt_ext.attention.sdpa import PLAIN, ScoreOptions, causal_attention, repeat_key_heads
 from tt_ext.attention.varlen import SUPPORTS_GQA
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.losses import closed_form
 from tt_ext.losses.aligned import ChunkLoss
 from tt_ext.losses.alignment import NUM_SYMBOLS, Alignment, SortedVocabulary, Vocabularies
@@ -33,10 +32,10 @@ from tt_ext.runtime import fake_compile
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.torch_internals import allow_recompiles
 from tt_ext.runtime.world import World
-from tt_ext.teacher.alignment.views import ViewTeacher, unwrapped
 from tt_ext.teacher.cache.cached_teacher import with_head
 from tt_ext.teacher.interface import NoPrefetch, Teacher
 from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.views import ViewTeacher, unwrapped
 from tt_ext.training.setup import Run
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tt_ext.config.schema import Config
-from tt_ext.data import unanswered
+from tt_ext.data import row_selection
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import is_hub_data
@@ -144,7 +144,7 @@ def read_workload(run: Run, tokens: int | None, progress: Progress) -> Workload:
             shuffled = corpus.select(np.argsort(permutation(rows[-1] + 1, 0)[rows], kind="stable"))
             return PackedDataset(shuffled, train.capacity, False, config.on_policy.max_new_tokens)
 
-        prompts = unanswered.validation_prompts(train.corpus, config)[0]
+        prompts = row_selection.validation_prompts(train.corpus, config)[0]
         held_out = packs_of(train.corpus.answered()), packs_of(prompts)
         val_scale = scale * fraction / (1 - fraction)
     which = f"all {rows:,}" if sampled == rows else f"a random {sampled:,} of the {rows:,}"

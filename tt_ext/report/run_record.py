@@ -19,7 +19,7 @@ from tt_ext.report.run import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
-from tt_ext.teacher.served.probes import servers_difference
+from tt_ext.teacher.served.verification import servers_difference
 
 # Losses from before a change of one of these cannot be compared with losses after it.
 _OBJECTIVE = (

@@ -6,12 +6,11 @@ from typing import Any
 
 from tt_ext.config import components
 from tt_ext.errors import UserError
-from tt_ext.losses.distill_loss import REAL_TOKENS
+from tt_ext.losses.components import REAL_TOKENS
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.files import read_json
 from tt_ext.teacher.interface import ModelProfile
-from tt_ext.teacher.tokenizer_files import read_vocabulary
-from tt_ext.teacher.vocabulary import check_pair
+from tt_ext.teacher.vocabulary import check_pair, read_vocabulary
 
 
 class VocabCheckedCheckpointer:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchtune.modules import loss as stock
 
-from tt_ext.losses.distill_loss import Logits, in_chunks
+from tt_ext.losses.components import Logits, in_chunks
 from tt_ext.losses.reference import at_least_fp32
 
 

@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from tt_ext.config import components
 from tt_ext.errors import UserError
-from tt_ext.guard.gradients import local_gradients, squared_norm
-from tt_ext.guard.health import SpikeDetector, StepMetrics
+from tt_ext.guard.health import SpikeDetector, StepMetrics, local_gradients, squared_norm
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import is_in_backward
 

@@ -8,14 +8,12 @@ from tt_ext.models.quantize import check_gpu
 from tt_ext.runtime.device import GpuInfo
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.world import World
-from tt_ext.teacher.absent import NoTeacher
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
-from tt_ext.teacher.alignment.views import ViewTeacher
-from tt_ext.teacher.base_model import BaseModelTeacher, is_students_base_model
 from tt_ext.teacher.cache.cached_teacher import CachedTeacher
 from tt_ext.teacher.interface import Teacher
-from tt_ext.teacher.live import LiveTeacher
+from tt_ext.teacher.live import BaseModelTeacher, LiveTeacher, NoTeacher, is_students_base_model
 from tt_ext.teacher.served.served_teacher import ServedTeacher
+from tt_ext.teacher.views import ViewTeacher
 
 _ALONE = World(torch.device("cpu"))
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput
 from tt_ext.models.adapters import AdaptedWeights

@@ -11,7 +11,7 @@ from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.config.loading import config_from_values
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card

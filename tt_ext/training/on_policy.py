@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from tt_ext.generation.collapse import CollapseMonitor
 from tt_ext.generation.interface import SamplingParams, stop_ids_of
-from tt_ext.generation.rollouts import Rollouts
+from tt_ext.generation.rollouts import CollapseMonitor, Rollouts
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.training.setup import Run
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
-from tt_ext.guard.gradients import local_gradients
+from tt_ext.guard.health import local_gradients
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import multiply_
 from tt_ext.stock.optimizers import Skipping

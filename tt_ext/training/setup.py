@@ -13,8 +13,8 @@ import torch
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.config.schema import Config
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.prepare import Data
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.injection import FaultInjector

@@ -14,15 +14,14 @@ from torch import Tensor
 
 from tt_ext.data.batch import Batch, in_parts, supervised_count
 from tt_ext.data.loader import Microbatches
-from tt_ext.guard.gradients import local_gradients, squared_norm
-from tt_ext.guard.health import StepMetrics
+from tt_ext.guard.health import StepMetrics, local_gradients, squared_norm
 from tt_ext.losses.objective import AlignedStates, HiddenStates, LossOutput, LossWeights, TeacherOutput
 from tt_ext.models.flops import ModelFlops
 from tt_ext.models.interface import MixtureOfExperts, forward
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.torch_internals import multiply_
-from tt_ext.teacher.alignment.views import teacher_views, unwrapped
-from tt_ext.teacher.base_model import BaseModelTeacher
+from tt_ext.teacher.live import BaseModelTeacher
+from tt_ext.teacher.views import teacher_views, unwrapped
 from tt_ext.training.setup import Run
 
 # On a CPU, micro-batches are split into parts of about this many tokens: it saves memory and costs no speed.

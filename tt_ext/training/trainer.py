@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.attention.tiles import DTYPES
-from tt_ext.checkpoint.emergency_save import saving_on_out_of_memory
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint, settings_to_keep
-from tt_ext.checkpoint.state import TrainState
+from tt_ext.checkpoint.state import TrainState, saving_on_out_of_memory
 from tt_ext.config.resumed import origin_record
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.identity import Comparison
@@ -22,7 +21,7 @@ from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.models.identity import identify
-from tt_ext.report.metrics_logger import MetricsLogger
+from tt_ext.report.metrics import MetricsLogger
 from tt_ext.report.outcome import since_baseline
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.runtime.device import peak_flops, peak_memory_gib, versions

@@ -16,7 +16,7 @@ from tt_ext.losses.objective import HiddenStates
 from tt_ext.runtime import sharding
 from tt_ext.runtime.device import largest_magnitude
 from tt_ext.runtime.execution_mode import safe_mode
-from tt_ext.teacher.alignment.views import unwrapped
+from tt_ext.teacher.views import unwrapped
 from tt_ext.training.prefetch import wait_for_teacher, with_teacher_outputs
 from tt_ext.training.setup import Run
 from tt_ext.training.step import TrainingStep

@@ -14,13 +14,13 @@ from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.text_rows import HFEncoder, foreign_marker_warnings
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
-from tt_ext.data.interface import Tokenizer
 from tt_ext.data.samples import (
     LONGEST_CHAT,
     BadRow,
     Chat,
     Document,
     Encoded,
+    Tokenizer,
     with_supervised_inputs,
 )
 

@@ -7,16 +7,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from tt_ext.data.chat import control_text, omissions
-from tt_ext.data.chat.pairing import Pairing
+from tt_ext.data.chat import chat_tokens, turns
+from tt_ext.data.chat.pairing import Pairing, TemplatePair
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.template import PROBE_QUESTION, Message, without_nulls
-from tt_ext.data.chat.template_pair import TemplatePair
 from tt_ext.data.chat.text_rows import HFEncoder
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, with_rendered_prompts
+from tt_ext.data.samples import BadRow, Chat, Document, Encoded, Tokenizer, document, with_rendered_prompts
 
 UNPAIRED = (
     "hold an answer that the teacher's rendering does not hold, so it is not trained. To keep it, give the chat "
@@ -32,15 +30,15 @@ READ_AS_THE_STUDENT_DOES = (
     "template and not in its own. Give messages and train on the answers, or set one template for both with "
     "tokenizer.chat_template=FILE."
 )
-_SYSTEM_LEFT_OUT = omissions.MESSAGE.format(kind="system message")
-_USER_LEFT_OUT = omissions.MESSAGE.format(kind="user message")
+_SYSTEM_LEFT_OUT = turns.MESSAGE.format(kind="system message")
+_USER_LEFT_OUT = turns.MESSAGE.format(kind="user message")
 # The teacher's template may give these warnings although it leaves nothing out.
 _HARMLESS = (
-    control_text.WARNING,
-    omissions.UNREAD_KWARGS,
-    omissions.NO_PROMPT,
-    omissions.CALLS_AS_TEXT,
-    omissions.THINKING_TURNED_ON.partition("{")[0],
+    chat_tokens.WARNING,
+    turns.UNREAD_KWARGS,
+    turns.NO_PROMPT,
+    turns.CALLS_AS_TEXT,
+    turns.THINKING_TURNED_ON.partition("{")[0],
 )
 
 
@@ -126,7 +124,7 @@ class TeacherRenderer:
         prompt = row_prompt or self._prompt
         try:
             teacher = self._render(self._encoder.encode_chat, chat, prompt)
-            if omissions.REASONING in set(teacher.warnings) - set(student.warnings):
+            if turns.REASONING in set(teacher.warnings) - set(student.warnings):
                 # The student trains this reasoning, so the teacher must read it too.
                 teacher = self._render(
                     self._encoder.encode_chat, _with_trained_reasoning_inline(chat), prompt
@@ -184,7 +182,7 @@ class TeacherRenderer:
 
     def _warnings(self, student: Encoded, teacher: Encoded) -> tuple[str, ...]:
         # A template variable may be meant for only one of the two templates.
-        unread = omissions.UNREAD_KWARGS
+        unread = turns.UNREAD_KWARGS
         warnings = tuple(each for each in student.warnings if each != unread or each in teacher.warnings)
         is_lossy = any(each not in warnings and not each.startswith(_HARMLESS) for each in teacher.warnings)
         return (*warnings, LEFT_OUT_FOR_TEACHER) if is_lossy else warnings

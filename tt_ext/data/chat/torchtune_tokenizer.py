@@ -10,8 +10,16 @@ from datasets.fingerprint import Hasher
 from torchtune.data import Message
 
 from tt_ext.data.chat.text_rows import foreign_marker_warnings
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, prompt_document, text_with_calls
+from tt_ext.data.samples import (
+    BadRow,
+    Chat,
+    Document,
+    Encoded,
+    Tokenizer,
+    document,
+    prompt_document,
+    text_with_calls,
+)
 from tt_ext.errors import first_line
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tt_ext.data.io.arrow_rows import scalar_as_json
+from tt_ext.data.io.tables import scalar_as_json
 from tt_ext.data.samples import DEEPEST_NESTING, BadRow
 
 

@@ -1,6 +1,10 @@
-"""What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id."""
+"""What `data=` may name: a file, a folder of files, a `save_to_disk` folder or a hub id.
 
-from collections.abc import Callable
+docs/data.md states which files of a folder belong to a split.
+"""
+
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,12 +13,103 @@ from typing import Any
 import datasets
 import xxhash
 
-from tt_ext.data.io.arrow_rows import arrow_rows
-from tt_ext.data.io.folders import choose_files
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
+from tt_ext.data.io.tables import arrow_rows
 from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.runtime.hub import downloading, looks_like_hub_id
+from tt_ext.runtime.logging import logger
+from tt_ext.runtime.text_files import COMPRESSED_SUFFIXES
 from tt_ext.runtime.torchtune_internals import arrow_fingerprint
+
+_SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val"), "validation"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "dev": "dev",
+}
+_SPLIT = "|".join(_SPLIT_OF)
+# The split is the last word, ignoring words such as "set" and numbers: val, valset, gsm8k_test, test_data_01.
+_ENDS_IN_SPLIT = re.compile(
+    rf"(?:^|[^a-z])({_SPLIT})(?:[^a-z]|set|data|split|part|shard|(?<=\d)[kv]|v(?=\d))*$"
+)
+_HUB_SHARD = re.compile(rf"^({_SPLIT})[^a-z](?:.*-)?\d+-of-\d+")  # test_sft-00000-of-00001-f7dfac4afe5b93f4
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({_SPLIT})(?![a-z])")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|citation|authors|requirements)([^a-z].*)?\.txt"
+    r"|(dataset_infos?|dataset-metadata|metadata|config|croissant)\.json|~\$.*"
+)
+_MOST_LISTED = 20
+
+
+def choose_files(folder: Path, splits: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
+    """The files of the first of `splits` that has any, and why each other file is left out."""
+    names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*"))}
+    visible = [path for path, name in names.items() if "/." not in f"/{name}" and not path.is_dir()]
+    reasons = {
+        path: "not a data file"
+        for path in visible
+        if not kind_of(path) or _NOT_DATA.fullmatch(path.name.lower())
+    }
+    stems = {path: _without_suffixes(names[path]) for path in visible if path not in reasons}
+    if not stems:
+        raise UserError(
+            f"{folder} holds no JSON, JSONL, CSV, Excel, Parquet, Arrow or text file. Check the path."
+        )
+    patterns = {_SPLIT_WORD.sub("*", stem) for stem in stems.values() if "train" in _SPLIT_WORD.findall(stem)}
+    split_of = {path: _split_of(stem, patterns) for path, stem in stems.items()}
+    taken = next(filter(None, (_files_of(split, split_of, stems, len(splits) == 1) for split in splits)), [])
+    if not taken and "train" not in splits:
+        raise UserError(f"No file in {folder} has '{splits[0]}' in its name. Check dataset.split.")
+    if not taken:
+        held_out = sorted(set(split_of.values()))
+        raise UserError(
+            f"Every data file in {folder} is named as held out ({', '.join(held_out)}). To read such files all the "
+            f"same, set dataset.split={held_out[0]}, or name one file."
+        )
+    reasons |= {path: f"of the {split_of[path]} split" for path in stems.keys() - taken}
+    return taken, {str(path): reasons[path] for path in visible if path in reasons}
+
+
+def log_files(title: str, taken: Sequence[str], left_out: dict[str, str]) -> None:
+    if len(taken) > 1 or left_out:
+        logger.info(f"{title}: files taken: {_listed(taken)}.")
+    if left_out:
+        logger.info(
+            f"{title}: files left out: {_listed([f'{name} ({why})' for name, why in left_out.items()])}."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _without_suffixes(name: str) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return stem.rpartition(".")[0] if f".{suffix}" in COMPRESSED_SUFFIXES else stem
+
+
+def _split_of(stem: str, training_patterns: set[str]) -> str:
+    """The split that the file's name ends in, or else that of the nearest folder that names one."""
+    for name in reversed(stem.split("/")):
+        if found := _HUB_SHARD.search(name) or _ENDS_IN_SPLIT.search(name):
+            return _SPLIT_OF[found[1]]
+    # A split word elsewhere in the name counts only beside a training file of the same pattern:
+    # test_questions is held out beside train_questions, but dev_tools alone is trained on.
+    if _SPLIT_WORD.sub("*", stem) in training_patterns:
+        return _SPLIT_OF[_SPLIT_WORD.findall(stem)[-1]]
+    return "train"
+
+
+def _files_of(split: str, split_of: dict[Path, str], stems: dict[Path, str], is_explicit: bool) -> list[Path]:
+    split = split.lower()
+    files = [path for path in stems if split_of[path] == _SPLIT_OF.get(split)]
+    if files or not is_explicit or split == "train":
+        return files
+    word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])")
+    return [path for path, stem in stems.items() if word.search(stem)]
+
 
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")

@@ -21,7 +21,7 @@ from tt_ext.runtime import files
 from tt_ext.runtime.device import versions
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, pick_device
-from tt_ext.teacher.alignment.views import ViewTeacher
+from tt_ext.teacher.views import ViewTeacher
 from tt_ext.training.diagnostics import DiagnosableStep
 from tt_ext.training.preflight.purposes import REPLAY, Recorded
 from tt_ext.training.setup import Run, build_run

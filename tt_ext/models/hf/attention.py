@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.attention.scores import ScoreOptions
+from tt_ext.attention.sdpa import ScoreOptions
 
 PACKED = "tt_ext_packed"
 

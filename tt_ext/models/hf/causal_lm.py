@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models import flops, parallelize
 from tt_ext.models.adapters import AttachedAdapter

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tt_ext.config.schema import Config
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, Named, exported_parameter, write_folders, write_shards
 from tt_ext.models.export_config import export_dtype, write_model_config, write_tokenizer

@@ -10,7 +10,7 @@ from torchtune.modules import TiedLinear
 
 from tt_ext.config.components import instantiate
 from tt_ext.config.schema import Config
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, write_folders, write_shards
 from tt_ext.models.export_config import export_dtype, with_dtype, write_model_config, write_tokenizer

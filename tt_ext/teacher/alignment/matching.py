@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from tt_ext.teacher.alignment.token_bytes import STOP_SYMBOL
+from tt_ext.teacher.alignment.vocabularies import STOP_SYMBOL
 
 _MIN_MATCH = 8  # symbols. Two unrelated texts have shorter stretches in common by chance.
 _WORD = re.compile(r"[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)

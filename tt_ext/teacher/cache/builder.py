@@ -23,8 +23,7 @@ from tt_ext.attention.tiles import dtype_name
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TopK
 from tt_ext.models.identity import ModelIdentity
@@ -48,8 +47,8 @@ from tt_ext.teacher.cache.storage import (
 )
 from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.prefetch import prefetching
-from tt_ext.teacher.served.probes import servers_difference
 from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.served.verification import servers_difference
 
 _CONFIG_AND_TOKENIZER_FILES = (
     "config.json",

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
-from tt_ext.data.chat.tokenizer_loading import has_tokenizer
+from tt_ext.data.chat.tokenizer import has_tokenizer
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity, identify
@@ -27,7 +26,7 @@ from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.storage import FORMAT_VERSION, REBUILD, Shards, key_of, load_checked, read_record
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
-from tt_ext.teacher.tokenizer_files import read_chat_template
+from tt_ext.teacher.vocabulary import read_chat_template
 
 _VERIFY_AT_START = 8e9  # bytes. In a larger cache each sample is checked as it is read.
 _READERS = 4  # threads, so that a network file system's latency overlaps

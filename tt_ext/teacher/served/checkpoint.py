@@ -15,7 +15,7 @@ from huggingface_hub import HfFileSystem
 from safetensors import safe_open
 from torch import Tensor
 
-from tt_ext.config.adapter_source import is_adapter_folder
+from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models.weights import read_tensor, shapes_in
 from tt_ext.runtime import hub

@@ -18,7 +18,7 @@ from tt_ext.errors import UserError
 from tt_ext.runtime.console import rank_name
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.logging import logger
-from tt_ext.teacher.served import pool, probes, proof
+from tt_ext.teacher.served import pool, verification
 from tt_ext.teacher.served.checkpoint import FinalNorm, TeacherCheckpoint
 from tt_ext.teacher.served.endpoint import (
     BadReply,
@@ -29,7 +29,6 @@ from tt_ext.teacher.served.endpoint import (
     Unreachable,
     WrongModel,
 )
-from tt_ext.teacher.served.probes import Probe, Signature
 from tt_ext.teacher.served.protocols import (
     SERVER_TYPES,
     VLLM_MAX_LOG_PROBS,
@@ -37,10 +36,12 @@ from tt_ext.teacher.served.protocols import (
     LlamaCpp,
     Sampling,
     Server,
+    checked_states,
+    checked_top_tokens,
     detect,
 )
-from tt_ext.teacher.served.replies import checked_states, checked_top_tokens
-from tt_ext.teacher.tokenizer_files import FROM_GGUF, read_vocabulary
+from tt_ext.teacher.served.verification import Probe, Signature
+from tt_ext.teacher.vocabulary import FROM_GGUF, read_vocabulary
 
 T = TypeVar("T")
 
@@ -194,12 +195,12 @@ class Connection:
         values = server.hidden_states(tokens)
         if server.hidden_states_obstacle:
             raise BadReply(server.hidden_states_obstacle)
-        return proof.probe_states(values, len(tokens), self.checkpoint.hidden_size)
+        return verification.probe_states(values, len(tokens), self.checkpoint.hidden_size)
 
     def _probe_tokens(self) -> list[int]:
         vocabulary, vocab_size = self._vocabulary, self.checkpoint.profile.vocab_size
         if vocabulary is not None and vocabulary.encode is not None:
-            tokens = [token for token in vocabulary.encode(probes.PROBE_TEXT) if token < vocab_size]
+            tokens = [token for token in vocabulary.encode(verification.PROBE_TEXT) if token < vocab_size]
             # A model such as Gemma predicts badly without its BOS token.
             bos = ("<bos>", "<s>", "<|begin_of_text|>")
             tokens = [n for n in sorted(vocabulary.special) if vocabulary.tokens[n] in bos][:1] + tokens
@@ -211,7 +212,9 @@ class Connection:
         return tokens[: max(4, min([_PROBE_TOKENS, self.length - 1, *contexts]))]
 
     def _check_vocabulary(self, server: Server) -> list[str]:
-        is_compared = proof.check_vocabulary(server, self._vocabulary, self.checkpoint.profile.vocab_size)
+        is_compared = verification.check_vocabulary(
+            server, self._vocabulary, self.checkpoint.profile.vocab_size
+        )
         return ["vocabulary"] if is_compared else []
 
     def check_text_splits_alike(self) -> None:
@@ -219,7 +222,7 @@ class Connection:
         folder = self.checkpoint.profile.folder
         if not (folder / FROM_GGUF).is_file() or self._vocabulary is None or self._vocabulary.encode is None:
             return
-        text = probes.PROBE_TEXT + " It's  12345 o'clock.\n\n  OK!"
+        text = verification.PROBE_TEXT + " It's  12345 o'clock.\n\n  OK!"
         with suppress(ServerError):
             if self.servers[0].tokenize(text) not in (None, self._vocabulary.encode(text)):
                 raise UserError(
@@ -231,12 +234,12 @@ class Connection:
     def _check_states(self, server: Server, tokens: list[int]) -> list[str]:
         """Returns what could be compared."""
         states = self._probe_states(server, tokens)
-        log_probs = proof.log_probs_of(self.checkpoint.head, states)
-        is_trained, compared = proof.predicts_text(log_probs, tokens), []
-        if proof.check_head(server, tokens, log_probs):
+        log_probs = verification.log_probs_of(self.checkpoint.head, states)
+        is_trained, compared = verification.predicts_text(log_probs, tokens), []
+        if verification.check_head(server, tokens, log_probs):
             compared.append("head")
         if self._final_norm is not None:
-            proof.check_final_norm(states, self._final_norm, is_trained)
+            verification.check_final_norm(states, self._final_norm, is_trained)
             compared.append("final norm")
         if not is_trained and "head" not in compared:
             if not compared:
@@ -255,11 +258,11 @@ class Connection:
         name, confirm = server.model_name, shlex.quote(f"teacher_server.model={server.model_id}")
         if self.settings.model is None:
             folder = self.checkpoint.profile.folder
-            is_copy = proof.has_same_weights(name, folder) if server.endpoint.is_local else None
+            is_copy = verification.has_same_weights(name, folder) if server.endpoint.is_local else None
             # Every run's export is called `final`, whereas a quantized copy has that in its name.
             if is_copy is False and PurePosixPath(name).name == PurePosixPath(self.label).name:
                 raise WrongModel(f"has other weights, from {name}. If they are a copy, set {confirm}")
-            if not (is_copy or proof.is_same_name(name, self.label)):
+            if not (is_copy or verification.is_same_name(name, self.label)):
                 raise ServerError(
                     f"calls its model {name}, not {self.label}, and another fine-tune may share all that can be "
                     f"checked. If it is the teacher, set {confirm}"

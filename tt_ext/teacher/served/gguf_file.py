@@ -16,7 +16,7 @@ from tt_ext.models.weights import gguf_parts
 from tt_ext.runtime import files
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.served.checkpoint import FinalNorm, StoredHead
-from tt_ext.teacher.tokenizer_files import FROM_GGUF
+from tt_ext.teacher.vocabulary import FROM_GGUF
 
 # These architectures divide their logits by `logit_scale`. The others multiply.
 _DIVIDES_LOGITS = ("granite", "minicpm")

@@ -12,8 +12,7 @@ from torch import Tensor
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import Document
+from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity, identify
@@ -22,7 +21,6 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
-from tt_ext.teacher.alignment.views import unwrapped
 from tt_ext.teacher.cache.cached_teacher import with_head
 from tt_ext.teacher.cache.storage import checksum
 from tt_ext.teacher.interface import Teacher
@@ -31,8 +29,14 @@ from tt_ext.teacher.served.checkpoint import HFCheckpoint, TeacherCheckpoint
 from tt_ext.teacher.served.connection import Connection, launch_for, start_command
 from tt_ext.teacher.served.endpoint import BadReply
 from tt_ext.teacher.served.pool import ServerPool
-from tt_ext.teacher.served.protocols import LlamaCpp, Server
-from tt_ext.teacher.served.replies import checked_states, checked_top_tokens, top_k_tensors
+from tt_ext.teacher.served.protocols import (
+    LlamaCpp,
+    Server,
+    checked_states,
+    checked_top_tokens,
+    top_k_tensors,
+)
+from tt_ext.teacher.views import unwrapped
 
 _DEFAULT_LENGTH = 4096  # for a start command, if the config sets no max_seq_len
 _MASS_DOCUMENTS = 4  # on which the top k's share of the probability is measured

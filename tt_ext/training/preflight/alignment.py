@@ -19,8 +19,8 @@ from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
 from tt_ext.runtime.logging import logger
 from tt_ext.teacher.alignment.aligned_teacher import MIN_ALIGNED, AlignedTeacher
 from tt_ext.teacher.alignment.terms import document_terms
-from tt_ext.teacher.alignment.token_bytes import shown
-from tt_ext.teacher.base_model import BaseModelTeacher
+from tt_ext.teacher.alignment.vocabularies import shown
+from tt_ext.teacher.live import BaseModelTeacher
 
 _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS = 1000, 200_000
 _WELL_ALIGNED = 0.95

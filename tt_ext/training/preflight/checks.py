@@ -11,10 +11,10 @@ import torch
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import choose
 from tt_ext.config import components
-from tt_ext.config.revisions import with_pinned_revisions
 from tt_ext.config.schema import Config
-from tt_ext.data.interface import Tokenizer
+from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.prepare import Data, prepare_data
+from tt_ext.data.samples import Tokenizer
 from tt_ext.losses.components import Objectives, choose_objectives, fine_tuning_objectives
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.models.build import build_model

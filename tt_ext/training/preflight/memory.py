@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from tt_ext.checkpoint.emergency_save import is_out_of_memory
+from tt_ext.checkpoint.state import is_out_of_memory
 from tt_ext.config.loading import values_of
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError, first_line

@@ -8,20 +8,26 @@ import numpy as np
 
 from tt_ext.config import components
 from tt_ext.config.schema import Component, Config
-from tt_ext.data.chat.template_pair import TemplatePair
-from tt_ext.data.chat.tokenizer import HFTokenizer
-from tt_ext.data.chat.tokenizer_loading import has_tokenizer
+from tt_ext.data.chat.pairing import TemplatePair
+from tt_ext.data.chat.tokenizer import HFTokenizer, has_tokenizer
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime.logging import logger
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
-from tt_ext.teacher.alignment.views import ViewTeacher
 from tt_ext.teacher.interface import ModelProfile, Teacher
-from tt_ext.teacher.tokenizer_files import Vocabulary, read_chat_template, read_vocabulary
-from tt_ext.teacher.vocabulary import VocabMatch, check_pair, compare, warn_if_smaller
+from tt_ext.teacher.views import ViewTeacher
+from tt_ext.teacher.vocabulary import (
+    VocabMatch,
+    Vocabulary,
+    check_pair,
+    compare,
+    read_chat_template,
+    read_vocabulary,
+    warn_if_smaller,
+)
 
 _BLOCK_TOKENS = 2**24
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.token_rows import unlearned_tokens

@@ -1,14 +1,107 @@
-"""Mixes several data sets by `weight`: each one's share of the rows of an epoch."""
+"""Which rows an epoch has: those not held out, with or without the prompts, and each data set's share of them.
 
+The draw is among the rows that give a document. Which rows do depends on the rules and settings of the day, so a run
+records those that did not. Any later draw leaves out the same ones, and so gives the same rows.
+
+Each function also returns the notices that tell the user.
+"""
+
+import base64
 import functools
 import math
+import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tt_ext.config.schema import Config
+from tt_ext.data.accounting import Notice, only_prompts_error
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.errors import UserError
+
+
+@dataclass(frozen=True)
+class Holdout:
+    fraction: float
+    rows: int  # of the sources, when it was drawn
+    excluded: str  # a compressed bit for each row, set for those that took no part in the draw
+
+    @classmethod
+    def among(cls, candidates: np.ndarray, rows: int, fraction: float) -> "Holdout":
+        """`candidates` are positions among the sources' rows, as in `Corpus.source_rows`."""
+        is_excluded = np.ones(rows, dtype=bool)
+        is_excluded[candidates] = False
+        return cls(
+            fraction, rows, base64.b64encode(zlib.compress(np.packbits(is_excluded).tobytes())).decode()
+        )
+
+    @classmethod
+    def draw(cls, corpus: Corpus, fraction: float) -> "Holdout":
+        candidates = np.unique(corpus.source_rows)
+        if len(candidates) < 2:
+            raise UserError("The data has one row, so none can be held out. Add rows, or set val_data=null.")
+        return cls.among(candidates, corpus.counts.rows, fraction)
+
+    def held_rows(self) -> np.ndarray:
+        """Their positions, in order. The draw ignores the run's seed, so that runs are comparable."""
+        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.excluded)), dtype=np.uint8)
+        candidates = np.flatnonzero(np.unpackbits(bits, count=self.rows) == 0)
+        count = min(len(candidates) - 1, max(1, round(len(candidates) * self.fraction)))
+        return np.sort(candidates[permutation(len(candidates), 0)[:count]])
+
+    def split(self, corpus: Corpus) -> tuple[Corpus, Corpus]:
+        """The training documents, and the held-out ones."""
+        is_held = np.isin(corpus.source_rows, self.held_rows())
+        if is_held.all():
+            raise UserError(
+                "Only rows that the run holds out are left, so there is none to train on. "
+                "Put the data and its settings back as they were."
+            )
+        return corpus.select(~is_held), corpus.select(is_held)
+
+
+def training_documents(corpus: Corpus, config: Config) -> tuple[Corpus, list[Notice]]:
+    is_prompt, fraction = corpus.is_prompt, config.on_policy.fraction
+    if not (count := int(is_prompt.sum())):
+        return corpus, []
+    start = f"{count:,} prompts have no answer"
+    if fraction == 1:
+        # A chat that ends with a user turn is answered there. Its earlier answers are often few-shot examples.
+        rows = corpus.row_starts().cumsum()
+        kept = corpus.select(is_prompt | ~np.isin(rows, rows[is_prompt]))
+        return kept, [Notice(f"{start}. The student answers them, since every step is on-policy.")]
+    if is_prompt.all():
+        raise only_prompts_error("The training data", corpus)
+    if fraction == 0:
+        text = (
+            f"{start}, and are left out, since no step is on-policy. To use them, set on_policy.fraction, or have "
+            "the teacher answer them with `tune run tt_ext/generate`."
+        )
+        return corpus.answered(), [Notice(text, "warning")]
+    text = (
+        f"{start}. On-policy steps use them. An off-policy step skips its prompts and trains on its answered rows; "
+        "if it has none, it becomes an on-policy step."
+    )
+    return corpus, [Notice(text)]
+
+
+def validation_prompts(held_out: Corpus, config: Config) -> tuple[Corpus | None, list[Notice]]:
+    """The held-out prompts that validation has the student answer, if any."""
+    prompts = held_out.prompts()
+    if not len(prompts):
+        return None, []
+    start = f"{len(prompts):,} validation prompts have no answer"
+    if not config.has_teacher or config.teacher_cache:
+        text = f"{start}, and no teacher runs that could score the student's. Only evaluation uses them."
+        return None, [Notice(text)]
+    if not config.on_policy.fraction and len(prompts) < len(held_out):
+        text = f"{start}. Validation uses the answered rows, and only evaluation uses the prompts."
+        return None, [Notice(text)]
+    text = f"{start}. Validation takes the KD loss on the student's own answers, under fixed seeds."
+    return prompts, [Notice(text)]
+
 
 _EPOCHS_KEPT = 4
 

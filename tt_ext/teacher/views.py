@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from tt_ext.data.batch import Batch
-from tt_ext.data.chat.template_pair import TemplatePair
+from tt_ext.data.chat.pairing import TemplatePair
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.interface import Tokenizer
-from tt_ext.data.samples import Document, document
+from tt_ext.data.samples import Document, Tokenizer, document
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import LoadOptions
