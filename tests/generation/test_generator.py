@@ -14,6 +14,7 @@ from support.graphs import RecordedGraphs, Recorder
 from support.runs import CONFIG
 from support.stock import stock_config
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation import continuous_batching, local, slot_cache
@@ -62,7 +63,7 @@ def folder_of(tmp_path_factory):
 
 def load(folder, *overrides, dtype=torch.float32, **options):
     settings = [f"student={folder}", f"teacher={folder}", "output_dir=unused", *overrides]
-    model = build_model(load_config(CONFIG, settings), "model", dtype)
+    model = build_model(model_config(load_config(CONFIG, settings)), dtype)
     model.load(LoadOptions(WORLD, **options))
     return model
 
@@ -244,7 +245,7 @@ def test_merged_weights_sample_as_the_adapters_do_and_change_nothing(
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_torchtunes_own_builders_sample_as_their_forward_pass_does(toys, tmp_path, use_dora):
     config = load_config(str(stock_config(tmp_path, toys)), [f"model.use_dora={use_dora}"])
-    model = build_model(config, "model", torch.float32)
+    model = build_model(model_config(config), torch.float32)
     model.load(LoadOptions(WORLD))
     train_a_little(model)
     for request, tokens in zip(REQUESTS, tokens_of(generator(model, "graphs")), strict=True):

@@ -7,6 +7,7 @@ from support.families import write_tiny
 from support.graphs import graphed
 from support.runs import CONFIG
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
@@ -21,7 +22,7 @@ from tt_ext.runtime.world import World
 def test_graphs_sample_as_eager_decoding_does(device, tmp_path, family, record_property):
     folder = write_toy(tmp_path / "model") if family == "llama" else write_tiny(tmp_path / "model", family, 0)
     model, world = (
-        build_model(load_config(CONFIG, [f"student={folder}"]), "model", torch.float32),
+        build_model(model_config(load_config(CONFIG, [f"student={folder}"])), torch.float32),
         World(device),
     )
     model.load(LoadOptions(world))

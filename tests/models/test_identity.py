@@ -6,12 +6,13 @@ import torch
 from support.runs import CONFIG, edit_json
 from support.stock import stock_config
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.models.build import build_model
 
 
 def identity(config, overrides):
-    found = build_model(load_config(config, overrides), "model", torch.float32).identity()
+    found = build_model(model_config(load_config(config, overrides)), torch.float32).identity()
     assert json.loads(json.dumps(found)) == found
     return found
 

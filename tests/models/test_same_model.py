@@ -10,6 +10,7 @@ from support.peft_oracle import write_adapter
 from support.runs import CONFIG, edit_json, edit_weights, weights_in
 from support.stock import stock_config
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.guard.drill.toys import write_toy
@@ -23,7 +24,7 @@ WORLD = World(torch.device("cpu"))
 
 def of(source, *overrides, known=None):
     config = load_config(CONFIG, [f"teacher={source}", *overrides])
-    found = identify(config, "teacher", WORLD, known=known)
+    found = identify(model_config(config, "teacher"), WORLD, known=known)
     return ModelIdentity.from_json(json.loads(json.dumps(found.to_json())))
 
 
@@ -167,7 +168,9 @@ def test_a_hub_model_that_is_not_on_this_disk_is_known_by_its_name_and_commit(to
 def test_a_stock_builder_has_the_same_weights_and_its_arguments_count(toys, tmp_path):
     def student(config, *overrides):
         config = load_config(config, list(overrides))
-        return identify(config, "student", WORLD, build_model(config, "model", torch.float32).weights)
+        return identify(
+            model_config(config, "student"), WORLD, build_model(model_config(config), torch.float32).weights
+        )
 
     config = stock_config(tmp_path, toys)
     stock, plain = student(config), student(CONFIG, f"student={toys.student}")

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tools.null_gpu import counters
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
@@ -37,7 +38,7 @@ found = []
 for argument in sys.argv[1:]:
     folder, _, scheme = argument.rpartition(":")
     config = load_config("h100_8B_to_3B", [f"teacher={folder}", f"teacher_model.quantize={scheme}"])
-    model = build_model(config, "teacher_model", torch.bfloat16, frozen=True)
+    model = build_model(model_config(config, "teacher"), torch.bfloat16, frozen=True)
     model._probe = lambda _world: None  # On transformers' modules it follows the load, and runs the model.
     torch.cuda.reset_peak_memory_stats()
     before = counters.totals()

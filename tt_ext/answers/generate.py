@@ -17,6 +17,7 @@ from tt_ext.answers.prompts import Prompt, PromptReader
 from tt_ext.answers.responses import ResponseParser
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import components
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import Config
 from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.chat.tokenizer import HFTokenizer, hf_tokenizer
@@ -142,7 +143,9 @@ def _checked_record(
         "teacher_prompt": xxhash.xxh3_64_hexdigest(repr(config.teacher_prompt).encode()),
     }
     known = ModelIdentity.from_json(earlier["teacher"]) if earlier else None
-    identity = identify(config, "teacher", world, teacher.model.weights if teacher.model else None, known)
+    identity = identify(
+        model_config(config, "teacher"), world, teacher.model.weights if teacher.model else None, known
+    )
     if known is None:
         return {"settings": settings, "teacher": identity.to_json()}
     differences = known.differences(identity, "teacher")

@@ -113,7 +113,7 @@ class TrainedRun:
             known = self.newest.student
         else:
             return  # The first two releases recorded it only in their checkpoints.
-        now = identify(run.config, "student", run.world, run.student.weights, known)
+        now = identify(run.student.config, run.world, run.student.weights, known)
         if differences := known.differences(now, "student"):
             raise UserError(
                 f"The run in {self.folder} began with another model ({'; '.join(differences)}). "
@@ -134,10 +134,10 @@ class TrainedRun:
             logger.info(f"After: {point}" + (f", of step {step:,}" if step else ""))
             return exported_student(run, point)
         logger.info(f"After: {point.path}")
-        model = build_model(run.config, "model", run.student.dtype)
+        model = build_model(run.student.config, run.student.dtype)
         train_token_ids = point.state["run"].get("train_token_ids", [])
         model.load(dataclasses.replace(run.load_options("student"), train_token_ids=train_token_ids))
-        point.check_student(run.config, model, run.world)
+        point.check_student(model, run.world)
         Checkpoints(self.folder, run.world).load(point.step, model.trainable(), optimizer=None)
         return model
 
@@ -166,7 +166,7 @@ def no_student_error(folder: Path) -> UserError:
 
 def exported_student(run: Run, source: Path) -> CausalLM:
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
-    config = dataclasses.replace(run.config, model=block, checkpointer=None)
-    model = build_model(config, "model", run.student.dtype, frozen=True)
+    config = dataclasses.replace(run.student.config, component=block, checkpointer=None)
+    model = build_model(config, run.student.dtype, frozen=True)
     model.load(run.load_options("student"))
     return model

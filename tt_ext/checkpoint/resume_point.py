@@ -46,16 +46,16 @@ class ResumePoint:
         for key, description in _MUST_MATCH.items():
             if recorded[key] != now[key]:
                 raise self._refusal(f"{description} has changed")
-        self._check_model_settings(config, student)
+        self._check_model_settings(student)
 
-    def check_student(self, config: Config, student: CausalLM, world: World) -> None:
+    def check_student(self, student: CausalLM, world: World) -> None:
         """Refuses a loaded student on which the checkpoint's tensors would mean something else."""
-        self._check_model_settings(config, student)
+        self._check_model_settings(student)
         if self.state["run"]["trained"] != trained_shapes(student):
             raise self._refusal(
                 "the set of trained tensors (model.lora_rank, or LoRA's target modules) has changed"
             )
-        now = identify(config, "student", world, student.weights, known=self.student)
+        now = identify(student.config, world, student.weights, known=self.student)
         if differences := self.student.differences(now, "student"):
             raise self._refusal(f"the student's pretrained model has changed ({'; '.join(differences)})")
 
@@ -66,7 +66,7 @@ class ResumePoint:
             raise self._refusal(comparison.message, self._how_to_keep_the_training())
         return comparison
 
-    def _check_model_settings(self, config: Config, student: CausalLM) -> None:
+    def _check_model_settings(self, student: CausalLM) -> None:
         recorded, now = self.state["run"].get("model", {}), json.loads(files.to_json(student.identity()))
         for key, value in recorded.items():
             # The identity compares config.json better: it accepts a model that transformers has saved again.
@@ -75,10 +75,10 @@ class ResumePoint:
                 values = f": it was {value}, and is {now[key]}" if len(str(value)) < 80 else ""
                 raise self._refusal(f"{key} has changed{values}")
         # A checkpoint that does not record the setting is older than QLoRA.
-        if config.model.get("quantize") and "model.quantize" not in recorded:
+        if student.config.component.get("quantize") and "model.quantize" not in recorded:
             raise self._refusal("it was trained without model.quantize")
         if self.state["format_version"] == 1 and self.record:
-            self._check_lora_scale(self.record["config"]["model"], config.model)
+            self._check_lora_scale(self.record["config"]["model"], student.config.component)
 
     def _check_lora_scale(self, earlier: Component, now: Component) -> None:
         """A checkpoint of format version 1 does not describe its model, so run.json has to."""

@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import replace
-from typing import Literal
 
 import torch
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.settings import model_settings
@@ -18,12 +17,10 @@ from tt_ext.models.weights import Weights
 FORCE_TRANSFORMERS = "_TT_EXT_FORCE_TRANSFORMERS"
 
 
-def build_model(
-    config: Config, key: Literal["model", "teacher_model"], dtype: torch.dtype, frozen: bool = False
-) -> CausalLM:
-    settings = model_settings(config, key)
+def build_model(config: ModelConfig, dtype: torch.dtype, frozen: bool = False) -> CausalLM:
+    settings = model_settings(config.component)
     if settings is None or not _needs_transformers(settings.weights):
-        return TorchtuneCausalLM(config, key, dtype, frozen, settings)
+        return TorchtuneCausalLM(config, dtype, frozen, settings)
     from tt_ext.models.hf.causal_lm import HFCausalLM  # transformers' modeling code is slow to import.
 
     return HFCausalLM(config, replace(settings, frozen=frozen or settings.frozen), dtype)

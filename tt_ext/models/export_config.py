@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tt_ext.attention.tiles import DTYPES
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.data.chat.tokenizer import HFTokenizer, config_corrections
 from tt_ext.data.samples import Tokenizer
 from tt_ext.models.rounding import HALF_DTYPES
@@ -31,7 +31,7 @@ _PAD_TOKENS = ("<|finetune_right_pad_id|>", "<pad>", "<|pad|>", "[PAD]")
 
 
 def export_dtype(
-    config: Config, student_dtype: torch.dtype, source_dtype: torch.dtype = torch.float32
+    config: ModelConfig, student_dtype: torch.dtype, source_dtype: torch.dtype = torch.float32
 ) -> torch.dtype:
     """By default the narrower of the two. Without `source_dtype`, the result is an upper bound on the size.
 

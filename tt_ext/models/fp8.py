@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8.inference import addmm_float8_unwrapped_inference
 from torchtune.modules import peft
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import QuantizableLinear, is_linear, is_transposed, must_stay_exact, quantizer_of
@@ -29,17 +29,17 @@ from tt_ext.runtime.torchtune_internals import to_float8
 _ALIGNMENT = 16  # The kernel needs both dimensions of a weight to be multiples of this.
 
 
-def check_fp8_matmul(config: Config, gpu: GpuInfo | None) -> None:
-    if config.fp8_matmul is None or gpu is None:
+def check_fp8_matmul(fp8_matmul: str | None, dtype: str | None, gpu: GpuInfo | None) -> None:
+    if fp8_matmul is None or gpu is None:
         return
     if gpu.capability < (8, 9):
         raise UserError(
-            f"fp8_matmul is {config.fp8_matmul}, but {gpu.name} cannot multiply in fp8: that needs capability 8.9 "
+            f"fp8_matmul is {fp8_matmul}, but {gpu.name} cannot multiply in fp8: that needs capability 8.9 "
             "or later (L40S, RTX 4090, H100). Set fp8_matmul=null."
         )
-    if config.dtype not in (None, "bf16"):
+    if dtype not in (None, "bf16"):
         raise UserError(
-            f"fp8_matmul gives results in bf16, but dtype is {config.dtype}. Set dtype=bf16 or fp8_matmul=null."
+            f"fp8_matmul gives results in bf16, but dtype is {dtype}. Set dtype=bf16 or fp8_matmul=null."
         )
 
 
@@ -135,11 +135,10 @@ class Fp8Layers:
         self._awaiting_copy: list[Any] = []
 
     def convert(
-        self, model: nn.Module, blocks: Sequence[nn.Module], config: Config, sharding: Sharding | None
+        self, model: nn.Module, blocks: Sequence[nn.Module], config: ModelConfig, sharding: Sharding | None
     ) -> None:
         """Does nothing unless `fp8_matmul` covers this model. Call it before compiling and sharding."""
-        is_teacher = not any(p.requires_grad for p in model.parameters())
-        if config.fp8_matmul != "both" and not (config.fp8_matmul == "teacher" and is_teacher):
+        if not config.fp8_matmul:
             return
         for module, shape in _frozen_linears(blocks):
             module.fp8 = Fp8Weight(self._switch, shape[0] * shape[1])

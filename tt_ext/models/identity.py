@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig, Role
 from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models import digests
@@ -27,9 +27,6 @@ from tt_ext.runtime import files
 from tt_ext.runtime.hub import downloaded_folder, is_gguf, looks_like_hub_id
 from tt_ext.runtime.world import World
 
-Role = Literal["student", "teacher"]
-
-_BLOCKS = {"student": ("model", "checkpointer"), "teacher": ("teacher_model", "teacher_checkpointer")}
 # The fields of config.json that do not change a model's logits.
 _NO_EFFECT = re.compile(
     r"_.*|.*(_version|_token_id|dropout|drop)|(torch_)?dtype|architectures|auto_map|initializer_range"
@@ -69,9 +66,9 @@ class ModelIdentity:
             stored = stored | {"fingerprint": stored["weights"], "quantize": stored["quantize"] or "none"}
         return cls(**{field.name: stored.get(field.name) for field in dataclasses.fields(cls)})
 
-    def differences(self, now: "ModelIdentity", role: Role) -> list[str]:
+    def differences(self, now: "ModelIdentity", role: Role, key: str | None = None) -> list[str]:
         """How `now` differs from this stored identity, a phrase each. Empty if they are the same model."""
-        key = _BLOCKS[role][0]
+        key = key or ("model" if role == "student" else "teacher_model")
         if other := self._other_weights(now, key):
             found = [f"the {role}: {other}"]
         else:
@@ -108,13 +105,12 @@ class ModelIdentity:
 
 
 def identify(
-    config: Config,
-    role: Role,
+    config: ModelConfig,
     world: World,
     weights: Weights | None = None,
     known: ModelIdentity | None = None,
 ) -> ModelIdentity:
-    """The identity of the config's student or teacher. Every rank calls it, and rank 0 reads the files.
+    """Every rank calls it, and rank 0 reads the files.
 
     Args:
         weights: those of a model that runs here, which are downloaded if need be. With None, only what is on this
@@ -123,18 +119,15 @@ def identify(
             on a machine whose `TT_EXT_CACHE` is empty.
     """
     with world.watchdog.paused():
-        return world.on_main(lambda: _identify(config, role, weights, known))
+        return world.on_main(lambda: _identify(config, weights, known))
 
 
-def _identify(
-    config: Config, role: Role, weights: Weights | None, known: ModelIdentity | None
-) -> ModelIdentity:
-    key, checkpointer_key = _BLOCKS[role]
-    block, checkpointer = getattr(config, key), getattr(config, checkpointer_key)
+def _identify(config: ModelConfig, weights: Weights | None, known: ModelIdentity | None) -> ModelIdentity:
+    block, checkpointer = config.component, config.checkpointer
     stock = (
         None
         if block.get("source") or not checkpointer
-        else CheckpointerWeights(checkpointer_key, checkpointer)
+        else CheckpointerWeights(config.checkpointer_key, checkpointer)
     )
     source = stock.label if stock else str(block.get("source"))
     path = Path(source).expanduser()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Tokenizer
 from tt_ext.losses.objective import HiddenStates
@@ -76,6 +77,7 @@ class LoadOptions:
 class CausalLM(Protocol):
     """It is built on the meta device, which takes no memory and reads no weight. Call `load` before running it."""
 
+    config: ModelConfig
     spec: ModelSpec
     weights: Weights  # the pretrained checkpoint
     dtype: torch.dtype  # of compute and of frozen weights. Trainable weights are always fp32.

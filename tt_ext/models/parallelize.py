@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.runtime.sharding import Sharding
 from tt_ext.runtime.torch_internals import allow_recompiles, compile_as_unsharded, compiling_for_any_length
 
@@ -55,7 +55,7 @@ def shard(
     root: nn.Module,
     units: Sequence[nn.Module],
     sharding: Sharding,
-    config: Config,
+    config: ModelConfig,
     cast_to: torch.dtype | None,
 ) -> None:
     """`root` stays gathered after its forward pass, so that the loss can use the head that it holds.
@@ -81,7 +81,7 @@ def shard(
         compile_as_unsharded(root)
 
 
-def _reshards_after_forward(sharding: Sharding | None, config: Config) -> bool:
+def _reshards_after_forward(sharding: Sharding | None, config: ModelConfig) -> bool:
     return config.fsdp_reshard_after_forward and not (sharding is not None and sharding.keeps_gathered)
 
 
@@ -101,7 +101,7 @@ def set_gradient_sync(root: nn.Module, sharding: Sharding | None, has_adapters: 
         root.set_reshard_after_backward(is_last)
 
 
-def offloading_activations(config: Config, device: torch.device) -> AbstractContextManager[Any]:
+def offloading_activations(config: ModelConfig, device: torch.device) -> AbstractContextManager[Any]:
     """Around a checkpointed block, whose inputs are all that it saves."""
     if not config.enable_activation_offloading:
         return nullcontext()
@@ -122,7 +122,7 @@ def evaluating(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_gathered(root: nn.Module, sharding: Sharding | None, config: Config) -> Iterator[None]:
+def keeping_gathered(root: nn.Module, sharding: Sharding | None, config: ModelConfig) -> Iterator[None]:
     units = [module for module in root.modules() if isinstance(module, FSDPModule) and module is not root]
     for unit in units:
         unit.set_reshard_after_forward(False, recurse=False)

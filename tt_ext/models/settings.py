@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.schema import DEFAULT_COMPONENTS, Component
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights, PeftAdapter, open_weights
 from tt_ext.models.lora import LoraSettings
@@ -50,9 +50,9 @@ class ModelSettings:
         return identity
 
 
-def model_settings(config: Config, key: str) -> ModelSettings | None:
-    """For the block `model` or `teacher_model`. None if it names another component, such as a torchtune builder."""
-    arguments = dict(getattr(config, key))
+def model_settings(block: Component) -> ModelSettings | None:
+    """None if the block names another component than `from_pretrained`, such as a torchtune builder."""
+    arguments = dict(block)
     component = arguments.pop("_component_")
     if component == DEFAULT_COMPONENTS["model"]["_component_"]:
         return student_settings(**arguments)

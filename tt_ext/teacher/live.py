@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
@@ -32,12 +33,12 @@ class LiveTeacher(NoPrefetch):
 
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
         self._config = config
-        self._model = build_model(config, "teacher_model", dtype, frozen=True)
+        self._model = build_model(model_config(config, "teacher"), dtype, frozen=True)
         self.model: CausalLM | None = self._model
         self.profile = ModelProfile.of(self._model)
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return identify(self._config, "teacher", world, self._model.weights, known)
+        return identify(model_config(self._config, "teacher"), world, self._model.weights, known)
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """It can run on any tokens that pass the vocabulary check."""
@@ -59,7 +60,7 @@ def is_students_base_model(config: Config, student: CausalLM) -> bool:
         return False
     if config.model["_component_"] != DEFAULT_COMPONENTS["model"]["_component_"]:
         return False
-    teacher = model_settings(config, "teacher_model")
+    teacher = model_settings(config.teacher_model)
     return (
         teacher is not None
         and teacher.adapter is None
@@ -80,7 +81,7 @@ class BaseModelTeacher(NoPrefetch):
         self.profile = ModelProfile.of(student)
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return identify(self._config, "teacher", world, self._student.weights, known)
+        return identify(model_config(self._config, "teacher"), world, self._student.weights, known)
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """It can run on any tokens that the student can."""

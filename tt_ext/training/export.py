@@ -66,7 +66,7 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
         if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):
             _check_same_template(point, tokenizer)
         run.student.load(run.load_options("student"))
-        point.check_student(run.config, run.student, world)
+        point.check_student(run.student, world)
         checkpoints.load(number, run.student.trainable(), optimizer=None)
         exported = run.student.export(draft, tokenizer, has_chats, world)
         for written in exported:

@@ -12,6 +12,7 @@ import torch
 
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.packed import PackedAttention
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import Config
 from tt_ext.data.prepare import Data
 from tt_ext.data.samples import Tokenizer
@@ -133,7 +134,7 @@ def build_run(
         return run
     run.student.load(run.load_options("student"))
     if recorded.checkpoint is not None:
-        recorded.checkpoint.check_student(run.config, run.student, world)
+        recorded.checkpoint.check_student(run.student, world)
     run.teacher.load(run.load_options("teacher"))
     _warn_if_teacher_is_a_copy(run)
     if config.guard.inject.fault is None:
@@ -150,7 +151,7 @@ def _warn_if_teacher_is_a_copy(run: Run) -> None:
     may_be_copy = teacher.shapes == student.shapes and teacher.folder.resolve() != student.folder.resolve()
     if not may_be_copy or (identity := run.teacher.identity(run.world)) is None:
         return
-    if not identity.differences(identify(run.config, "student", run.world, student), "teacher"):
+    if not identity.differences(identify(model_config(run.config, "student"), run.world, student), "teacher"):
         logger.warning(
             f"the teacher {teacher.name} is a copy of the student's own checkpoint, so it has nothing to teach."
         )

@@ -69,7 +69,7 @@ class Trainer:
         self.guard = Guard(config.guard, run.mode)
         # Taken now, since the files may change or go while the run lasts.
         known = resume_point.student if resume_point else None
-        self.student_identity = identify(config, "student", world, run.student.weights, known)
+        self.student_identity = identify(run.student.config, world, run.student.weights, known)
         self.teacher_identity = run.teacher.identity(world, record.earlier_teacher)
         settings = settings_to_keep(config, run.student, run.seed)
         settings |= {"data": run.data.identity.to_json(), "student": self.student_identity.to_json()}

@@ -14,6 +14,7 @@ from support import full_size
 from support.graphs import graphed
 
 from benchmarks import headline
+from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
@@ -72,7 +73,7 @@ def test_the_time_of_a_token(device, tmp_path, role, key, record_property):
         pytest.skip("needs bf16 and a 40 GB GPU")
     models = headline.model_overrides(tmp_path, **({} if gpu else full_size.TINY))
     config = load_config(headline.CONFIG, [*models, "compile=False"])
-    model = build_model(config, key, torch.bfloat16, frozen=role == "teacher")
+    model = build_model(model_config(config, role), torch.bfloat16, frozen=role == "teacher")
     model.prepare(LoadOptions(world))
     with device:
         model.allocate()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tt_ext.config.blocks import Role
 from tt_ext.data.loader import Microbatches
 from tt_ext.errors import UserError
 from tt_ext.guard.diagnosis import Diagnosis
@@ -15,7 +16,7 @@ from tt_ext.guard.policy import Guard
 from tt_ext.guard.replay import bug_report
 from tt_ext.guard.replay.recorded_config import recorded_config
 from tt_ext.guard.replay.trials import investigate
-from tt_ext.models.identity import ModelIdentity, Role, identify
+from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime import files
 from tt_ext.runtime.device import versions
@@ -86,7 +87,7 @@ def _check_same_models(run: Run, incident: Incident) -> None:
 
     with incident.reading():
         student, teacher = incident.identities()
-        check("student", student, identify(run.config, "student", run.world, run.student.weights))
+        check("student", student, identify(run.student.config, run.world, run.student.weights))
         check("teacher", teacher, teacher and run.teacher.identity(run.world))
 
 

@@ -13,7 +13,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from tt_ext.attention.sdpa import without_cudnn_attention
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.models import parallelize
 from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.hf.architecture import is_tied, parts_without_router, text_config_of
@@ -40,7 +40,7 @@ class Backbone(nn.Module):
     """
 
     def __init__(
-        self, model: Any, blocks: Sequence[nn.Module], dtype: torch.dtype, head_dim: int, config: Config
+        self, model: Any, blocks: Sequence[nn.Module], dtype: torch.dtype, head_dim: int, config: ModelConfig
     ) -> None:
         super().__init__()
         self.model, self.blocks, self.dtype = model, list(blocks), dtype

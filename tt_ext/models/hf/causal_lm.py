@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
@@ -48,7 +48,7 @@ class HFCausalLM:
 
     backbone: Backbone  # from `prepare` on
 
-    def __init__(self, config: Config, settings: ModelSettings, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, settings: ModelSettings, dtype: torch.dtype) -> None:
         self.config, self.settings, self.dtype = config, settings, dtype
         self.weights: Weights = settings.weights
         label = self.weights.label

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.data.samples import Tokenizer
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, Named, exported_parameter, write_folders, write_shards
@@ -28,7 +28,7 @@ _PROCESSOR_FILES = ("*processor_config.json",)
 def export(
     student: CausalLM,
     checkpoint: Checkpoint,
-    config: Config,
+    config: ModelConfig,
     tokenizer: Tokenizer,
     trained_on_chats: bool,
     output_dir: Path,

@@ -12,7 +12,7 @@ from torchtune.modules import TiedLinear, TransformerDecoder
 
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.sdpa import without_cudnn_attention
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.models import parallelize
 from tt_ext.models.fp8 import Fp8Layers
 from tt_ext.models.interface import Head
@@ -29,7 +29,7 @@ class Backbone(nn.Module):
     MixedPrecisionPolicy makes those copies. On one rank `_casts` makes them, so both compute the same values.
     """
 
-    def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype, config: Config) -> None:
+    def __init__(self, decoder: TransformerDecoder, dtype: torch.dtype, config: ModelConfig) -> None:
         super().__init__()
         self.decoder, self.dtype, self.config = decoder, dtype, config
         fuse_norms(decoder)

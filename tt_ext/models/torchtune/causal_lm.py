@@ -13,8 +13,8 @@ from torchtune.training import set_default_dtype
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.config.components import instantiate
-from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
@@ -41,24 +41,23 @@ from tt_ext.runtime.logging import logger
 from tt_ext.runtime.sharding import Sharding, is_nf4, local, sharded_like
 from tt_ext.runtime.world import World
 
-_CHECKPOINTER_OF = {"model": "checkpointer", "teacher_model": "teacher_checkpointer"}
-
 
 class TorchtuneCausalLM:
     """The methods are documented on `CausalLM`."""
 
     def __init__(
         self,
-        config: Config,
-        key: str,
+        config: ModelConfig,
         dtype: torch.dtype,
         frozen: bool,
         settings: ModelSettings | None = None,
     ) -> None:
         """`settings` is the block's `model_settings`, if the caller has them. Otherwise the component is called."""
-        self.config, self.key, self.dtype = config, key, dtype
+        self.config, self.key, self.dtype = config, config.key, dtype
         with set_default_dtype(dtype), torch.device("meta"):
-            self.decoder = build_pretrained(settings) if settings else instantiate(key, getattr(config, key))
+            self.decoder = (
+                build_pretrained(settings) if settings else instantiate(config.key, config.component)
+            )
         self.module: nn.Module = self.decoder
         self._adopt_attention()
         adapters = get_adapter_params(self.decoder)
@@ -88,7 +87,7 @@ class TorchtuneCausalLM:
         return {name: p for name, p in self.decoder.named_parameters() if p.requires_grad}
 
     def identity(self) -> dict[str, Any]:
-        return getattr(self.decoder, "identity", None) or builder_identity(getattr(self.config, self.key))
+        return getattr(self.decoder, "identity", None) or builder_identity(self.config.component)
 
     def check_files(self) -> None:
         if isinstance(self.weights, HFWeights) and self.weights.is_downloaded:
@@ -196,7 +195,7 @@ class TorchtuneCausalLM:
             decoder.head_rows = TokenRows(ids, self.spec.hidden_size)
 
     def _adopt_attention(self) -> None:
-        name = getattr(self.config, self.key)["_component_"]
+        name = self.config.component["_component_"]
         if not isinstance(self.decoder, TransformerDecoder):
             raise UserError(
                 f"{name} builds a {type(self.decoder).__name__}, but {self.key} must be a TransformerDecoder."
@@ -212,8 +211,7 @@ class TorchtuneCausalLM:
                 accept_packed_attention(attention)
 
     def _find_weights(self) -> Weights:
-        key = _CHECKPOINTER_OF[self.key]
-        block = getattr(self.config, key)
+        key, block = self.config.checkpointer_key, self.config.checkpointer
         if pretrained := getattr(self.decoder, "pretrained", None):
             if block is not None:
                 logger.info(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torchtune.modules import TiedLinear
 
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.config.components import instantiate
-from tt_ext.config.schema import Config
 from tt_ext.data.samples import Tokenizer
 from tt_ext.models.adapter_export import TokenIndices, write_peft_adapter
 from tt_ext.models.export import ExportFolder, write_folders, write_shards
@@ -28,7 +28,7 @@ _EPOCH = "epoch_0"  # the folder that torchtune's checkpointers write
 
 def export(
     student: CausalLM,
-    config: Config,
+    config: ModelConfig,
     tokenizer: Tokenizer,
     trained_on_chats: bool,
     output_dir: Path,

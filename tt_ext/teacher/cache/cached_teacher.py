@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.tokenizer import has_tokenizer
@@ -98,7 +99,9 @@ class CachedTeacher(PrefetchingTeacher):
             raise UserError(f"The teacher cache {self.folder} is not finished. {REBUILD}")
         self.record = record
         self._identity = stored = ModelIdentity.from_json(record["teacher"])
-        if differences := stored.differences(identify(config, "teacher", world, known=stored), "teacher"):
+        if differences := stored.differences(
+            identify(model_config(config, "teacher"), world, known=stored), "teacher"
+        ):
             raise refusal(self.folder, differences)
         self.top_k: dict[str, Any] | None = record["top_k"]
         if (

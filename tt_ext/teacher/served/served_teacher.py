@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
@@ -128,7 +129,7 @@ class ServedTeacher(PrefetchingTeacher):
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         """Of the files on this disk. They may be only the one with the head."""
         head = None if self.top_k else checksum([self.checkpoint.head.weight[:1024].float()])
-        identity = identify(self.config, "teacher", world, known=known)
+        identity = identify(model_config(self.config, "teacher"), world, known=known)
         return identity if head is None else replace(identity, head=f"head {head % 2**64:x}")
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:

@@ -11,6 +11,7 @@ import torch
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import choose
 from tt_ext.config import components
+from tt_ext.config.blocks import model_config
 from tt_ext.config.schema import Config
 from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.prepare import Data, prepare_data
@@ -117,13 +118,13 @@ class Preflight:
             )
         self.config = dataclasses.replace(config, teacher_cache=cache)
         student_dtype, self.compute_dtype, precision = choose_dtypes(config.dtype, self.gpu)
-        check_fp8_matmul(config, self.gpu)
+        check_fp8_matmul(config.fp8_matmul, config.dtype, self.gpu)
         uses_fp8 = config.fp8_matmul is not None and self.purpose.uses_fp8
         if config.fp8_matmul is not None and not uses_fp8:
             logger.info("fp8_matmul applies to training steps and their validation, and to nothing else.")
         self.mode = ExecutionMode(compile=config.compile, precision=precision, fp8_matmul=uses_fp8)
         check_gpu(config.model.get("quantize"), self.gpu, "model")
-        self.student = build_model(config, "model", student_dtype)
+        self.student = build_model(model_config(config), student_dtype)
         may_share = self.purpose.may_share_weights and not cache
         self.teacher = build_teacher(
             config, self.student, self.compute_dtype, self.gpu, may_share, self.world

@@ -26,7 +26,7 @@ def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
     trained = sum(p.numel() * p.element_size() for p in student.trainable().values())
     model = trained * student.spec.has_adapters
     if not (student.spec.has_adapters and config.save_adapter_weights_only):
-        model += student.spec.num_params * export_dtype(config, student.dtype).itemsize
+        model += student.spec.num_params * export_dtype(student.config, student.dtype).itemsize
     folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
     # A new checkpoint is written in full before an old one is deleted, and the best one stays.
     wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1 + (config.val_data is not None))
