@@ -320,7 +320,7 @@ def test_a_torchtune_data_set_reports_a_split_chat_and_our_recipe_trains_all_of_
     layout = {"conversation_column": "messages", "conversation_style": "openai"}
     dataset = chat_dataset(tokenizer, source="json", data_files=str(file), split="train", **layout)
 
-    encoded = torchtune_datasets.dataset_job(dataset, {"_component_": "my.dataset"}, tokenizer).encode(0)
+    encoded = torchtune_datasets.dataset_spec(dataset, {"_component_": "my.dataset"}, tokenizer).encode(0)
     answers = [tokenizer.decode(doc.tokens[doc.supervised]) for doc in encoded.documents]
     assert answers == ["<think>\nadd\n</think>\n\n4<|im_end|>", "8<|im_end|>"]
     assert "auto_dataset" not in capsys.readouterr().out

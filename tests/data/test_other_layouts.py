@@ -65,7 +65,7 @@ def parse_verl(request, tokenizer, tmp_path):
 
     def parse(**columns):
         dataset = auto_dataset(tokenizer, str(file), columns=columns)
-        (part,) = dataset.job().parts
+        (part,) = dataset.spec().parts
         return layouts.parse(
             next(row for _, row in part.rows() if not isinstance(row, Note)), dataset.columns
         )

@@ -23,11 +23,11 @@ from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.chat import layouts, text_rows
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.io import readers
-from tt_ext.data.io.sources import Part
+from tt_ext.data.io.sources import DataFile
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.row_selection import Holdout
 from tt_ext.data.samples import LONGEST_CHAT, Encoded, document
-from tt_ext.data.tokenising import Job, tokenise
+from tt_ext.data.tokenising import DatasetSpec, tokenise
 from tt_ext.errors import UserError
 from tt_ext.runtime import text_files
 from tt_ext.runtime.world import World
@@ -444,8 +444,8 @@ def test_the_documents_of_a_row_are_counted_held_out_and_packed_together(tmp_pat
         return Encoded([document([7] * length, [True] * length) for length in lengths], True)
 
     rows = [[2 + n % 3, 5, 6 + n % 4] for n in range(20)] + [[30, 40]]
-    job = Job([Part("rows", None, lambda: enumerate(rows, 1))], encode, None, 24, None)
-    corpus = Corpus([tokenise(job, tmp_path)])
+    spec = DatasetSpec([DataFile("rows", None, lambda: enumerate(rows, 1))], encode, None, 24, None)
+    corpus = Corpus([tokenise(spec, tmp_path)])
     assert (corpus.counts.rows, corpus.counts.truncated, len(corpus)) == (21, 1, 62)
     trained, held = (
         {part[n].origin for n in range(len(part))} for part in Holdout.draw(corpus, 0.25).split(corpus)

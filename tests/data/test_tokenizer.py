@@ -69,6 +69,6 @@ def test_the_revision_picks_the_folder(toys, tmp_path, monkeypatch):
 
 def test_the_stored_name_of_a_torchtune_data_set_has_no_password(tokenizer):
     block = {"_component_": "my.dataset", "data_files": "https://kim:hunter2@example.com/chats.json"}
-    (part,) = torchtune_datasets.dataset_job([], block, tokenizer).parts
+    (part,) = torchtune_datasets.dataset_spec([], block, tokenizer).parts
     assert "example.com/chats.json" in part.name
     assert "hunter2" not in part.name

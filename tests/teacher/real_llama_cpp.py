@@ -238,8 +238,8 @@ def test_a_restart_passes_with_the_same_file_and_with_no_other(gguf):
                 teacher.fetch(doc)
             print(f"\n{model} {kind}: {refusal.value}")
             if model == SMALL:  # At the start of a command, any quantization will do.
-                later = connected(SMALL, url).server_signatures()
-                assert verification.servers_difference(teacher.server_signatures(), later)
+                later = connected(SMALL, url).server_fingerprints()
+                assert verification.servers_difference(teacher.server_fingerprints(), later)
     with llama_server(gguf(SMALL, "Q8_0"), (*options, "-t", "2"), port):
         teacher.fetch(doc)
 

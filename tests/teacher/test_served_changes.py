@@ -114,19 +114,19 @@ def test_each_answer_waits_for_a_probe_that_was_sent_after_it():
 def test_stored_signatures_tell_another_model_and_not_another_url_name_or_length(
     connect, serve, others, toys, kind, options, needs_outputs
 ):
-    def signatures(folder, *settings, **more):
+    def fingerprints(folder, *settings, **more):
         server = serve(kind, folder, **{"name": str(toys.teacher)} | options | more)
         teacher = connect(server, settings=settings, needs_outputs=needs_outputs)
-        return json.loads(json.dumps(teacher.server_signatures(), allow_nan=False))
+        return json.loads(json.dumps(teacher.server_fingerprints(), allow_nan=False))
 
-    stored = signatures(toys.teacher)
+    stored = fingerprints(toys.teacher)
     assert (
         servers_difference(
-            stored, signatures(toys.teacher, "tokenizer.max_seq_len=30", name="/moved/teacher-F32")
+            stored, fingerprints(toys.teacher, "tokenizer.max_seq_len=30", name="/moved/teacher-F32")
         )
         is None
     )
-    assert servers_difference(stored, signatures(others.quantized, size=1000))
+    assert servers_difference(stored, fingerprints(others.quantized, size=1000))
     assert servers_difference(None, stored) is None
 
 

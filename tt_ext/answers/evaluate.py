@@ -24,7 +24,7 @@ from tt_ext.errors import UserError
 from tt_ext.report import evaluation
 from tt_ext.report.own_files import check_may_replace
 from tt_ext.report.page import write_report
-from tt_ext.report.run import EVALUATION_FORMAT_VERSION
+from tt_ext.report.run_folder import EVALUATION_FORMAT_VERSION
 from tt_ext.report.run_record import changes_since
 from tt_ext.runtime import files
 from tt_ext.runtime.console import table

@@ -122,10 +122,10 @@ def _answer_the_rest(config: Config, journal: Journal, output: Path, world: Worl
             mode = ExecutionMode(compile=config.compile, precision=precision)
             generator = _loaded_generator(alone, teacher, world, mode)
             if served := served_teacher_in(teacher):
-                signatures = served.server_signatures()
-                if why := servers_difference(record.get("servers"), signatures):
+                fingerprints = served.server_fingerprints()
+                if why := servers_difference(record.get("servers"), fingerprints):
                     journal.refuse([f"the teacher's server runs another model or quantization: {why}"])
-                record.setdefault("servers", signatures)
+                record.setdefault("servers", fingerprints)
         world.on_main(lambda: journal.write_record(record))
         answers = _answers(alone, generator, teacher, tokenizer, missing)
         _store(answers, journal, world, wanted[world.rank], stored.count_of_rank(world.rank, world.size))

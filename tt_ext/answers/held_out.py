@@ -105,8 +105,8 @@ def _references_in_rows(run: Run, origins: Mapping[str, Question]) -> dict[str, 
         datasets = [dataclasses.replace(base, source=val_data, split=None)]
     references = {}
     for dataset in (each for each in datasets if each is not None):
-        job = dataset.job(VALIDATION_SPLITS) if isinstance(val_data, str) else dataset.job()
-        for part in job.parts:
+        spec = dataset.spec(VALIDATION_SPLITS) if isinstance(val_data, str) else dataset.spec()
+        for part in spec.parts:
             for number, value in part.rows():
                 origin = f"{part.name}, row {number}"
                 if origin in origins and not isinstance(value, Note):

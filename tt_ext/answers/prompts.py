@@ -118,9 +118,9 @@ class PromptReader:
                     "generate needs the rows as messages, but another data set component gives only tokens. Pass "
                     "'~dataset' data=FILE_OR_HUB_ID, which reads them with tt_ext.data.auto_dataset."
                 )
-            job = dataset.job()
-            sources.log_files("Prompts", [part.name for part in job.parts], job.left_out)
-            self._jobs.append((dataset, job))
+            spec = dataset.spec()
+            sources.log_files("Prompts", [part.name for part in spec.parts], spec.left_out)
+            self._jobs.append((dataset, spec))
 
     def differences(self, stored: Index) -> list[str]:
         """How the rows that have answers differ from those that were answered. This also counts the rows."""
@@ -147,8 +147,8 @@ class PromptReader:
         """This rank's prompts, once for each sample that is missing. None if no rank has any."""
         self._found = _Findings()
         rest, first = self._unanswered(stored), list[_Job]()
-        while len(first) < _READ_FIRST and not self._found.error and (job := next(rest, None)):
-            first += [job] if job[0] else []
+        while len(first) < _READ_FIRST and not self._found.error and (spec := next(rest, None)):
+            first += [spec] if spec[0] else []
         by_rank = self._world.gather(self._found)
         if errors := [each.error for each in by_rank if each.error]:
             hint = "Correct the row in its place" if len(stored) else "Fix the row"
@@ -178,17 +178,17 @@ class PromptReader:
                 yield prompt, samples
         self._found.is_complete = True
 
-    def _by_sample(self, jobs: Iterator[_Job]) -> Iterator[tuple[Prompt, int]]:
-        for prompt, samples in jobs:
+    def _by_sample(self, specs: Iterator[_Job]) -> Iterator[tuple[Prompt, int]]:
+        for prompt, samples in specs:
             self._world.watchdog.progress("answering")  # Many rows in a row may be left out.
             if prompt is not None:
                 yield from ((prompt, sample) for sample in samples)
 
     def _own_rows(self) -> Iterator[_Row]:
         world, number = self._world, 0
-        for dataset, job in self._jobs:
-            settings_hash = xxhash.xxh3_64_intdigest(repr(job.settings).encode())
-            for part in job.parts:
+        for dataset, spec in self._jobs:
+            settings_hash = xxhash.xxh3_64_intdigest(repr(spec.settings).encode())
+            for part in spec.parts:
                 for in_part, value in part.rows():
                     if isinstance(value, Note):
                         self._notes.add(value)

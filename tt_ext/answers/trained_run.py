@@ -16,7 +16,7 @@ from tt_ext.errors import UserError
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
-from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World

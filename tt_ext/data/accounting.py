@@ -11,7 +11,7 @@ from tt_ext.data.corpus import Corpus
 from tt_ext.data.io import sources
 from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.data.store import Counts
-from tt_ext.data.tokenising import Job, tokenise
+from tt_ext.data.tokenising import DatasetSpec, tokenise
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
 
@@ -34,20 +34,20 @@ class Notice(NamedTuple):
             logger.info(f"Data: {self.text}")
 
 
-def load_corpus(title: str, jobs: list[Job], scratch: Path) -> Corpus:
-    """Tokenises each job, or finds it in the cache, and logs the counts under `title`."""
-    for job in jobs:
-        sources.log_files(title, [part.name for part in job.parts], job.left_out)
-    corpus = Corpus([tokenise(job, scratch / str(number)) for number, job in enumerate(jobs)])
-    _log_counts(title, jobs, corpus)
+def load_corpus(title: str, specs: list[DatasetSpec], scratch: Path) -> Corpus:
+    """Tokenises each data set, or finds it in the cache, and logs the counts under `title`."""
+    for spec in specs:
+        sources.log_files(title, [part.name for part in spec.parts], spec.left_out)
+    corpus = Corpus([tokenise(spec, scratch / str(number)) for number, spec in enumerate(specs)])
+    _log_counts(title, specs, corpus)
     return corpus
 
 
-def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
+def _log_counts(title: str, specs: list[DatasetSpec], corpus: Corpus) -> None:
     """Raises if nothing is left to train on."""
-    counts, names = corpus.counts, [part.name for job in jobs for part in job.parts]
+    counts, names = corpus.counts, [part.name for spec in specs for part in spec.parts]
     source = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-    changes = _describe_changes(counts, jobs[0].max_seq_len)
+    changes = _describe_changes(counts, specs[0].max_seq_len)
     for note in counts.notes:
         logger.info(f"{title}: {note}")
     if unread := ", ".join(map(quote, counts.unread_columns)):
@@ -70,7 +70,7 @@ def _log_counts(title: str, jobs: list[Job], corpus: Corpus) -> None:
             f"The longest has {counts.longest:,} tokens."
         )
         is_over_max_seq_len = counts.truncated or counts.too_long or counts.unsupervised
-        if share > _HARMLESS_LOSS and is_over_max_seq_len and any(job.overlong is None for job in jobs):
+        if share > _HARMLESS_LOSS and is_over_max_seq_len and any(spec.overlong is None for spec in specs):
             logger.warning(
                 f"{lost} Raise tokenizer.max_seq_len, or accept it with dataset.overlong=truncate."
             )

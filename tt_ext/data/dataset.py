@@ -22,7 +22,7 @@ from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
 from tt_ext.data.samples import IGNORE, Document, Tokenizer, document
-from tt_ext.data.tokenising import Job
+from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
 
@@ -49,7 +49,7 @@ def as_pack(documents: list[Document], length: int, pad_id: int) -> dict[str, to
 
 @dataclass(frozen=True)
 class AutoDataset:
-    """What to read, and how. tt_ext's recipes call `job`; torchtune's recipes index it like any data set."""
+    """What to read, and how. tt_ext's recipes call `spec`; torchtune's recipes index it like any data set."""
 
     tokenizer: Tokenizer
     source: str
@@ -64,7 +64,7 @@ class AutoDataset:
     weight: float | None = None
     teacher: TeacherRenderer | None = None  # set by tt_ext's recipes
 
-    def job(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> Job:
+    def spec(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> DatasetSpec:
         """Finds the files, and says how to encode their rows. It reads no row."""
         splits = (self.split,) if self.split else tuple(default_splits)
         teacher = self.teacher or TeacherRenderer(self.tokenizer)
@@ -77,7 +77,7 @@ class AutoDataset:
         fingerprint = encoder_for(self.tokenizer).fingerprint
         key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits)
         settings = repr((key, teacher.fingerprint)) if fingerprint else None
-        return Job(
+        return DatasetSpec(
             parts,
             RowEncoder(self.tokenizer, self.columns, self.train_on_input, teacher),
             settings,
@@ -107,7 +107,7 @@ class AutoDataset:
                 "dataset.weight works only in tt_ext's recipes. Remove it, or run tt_ext/kd_distributed."
             )
         with tempfile.TemporaryDirectory() as scratch:  # A memory-mapped file stays readable once deleted.
-            corpus = load_corpus("Data", [self.job()], Path(scratch))
+            corpus = load_corpus("Data", [self.spec()], Path(scratch))
         if corpus.has_teacher_views:
             raise UserError(
                 f"{self.source} has a teacher_prompt column, but torchtune's recipes give both models the same "

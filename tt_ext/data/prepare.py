@@ -20,7 +20,7 @@ from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
 from tt_ext.data.io.sources import VALIDATION_SPLITS
 from tt_ext.data.samples import Tokenizer
-from tt_ext.data.tokenising import Job
+from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
@@ -67,7 +67,7 @@ def prepare_data(
     templates: TemplatePair | None = None,
     for_training: bool = True,
     recorded: DataIdentity | None = None,
-    choose_rows: Callable[[list[Job]], list[Job]] = list,
+    choose_rows: Callable[[list[DatasetSpec]], list[DatasetSpec]] = list,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
@@ -76,7 +76,7 @@ def prepare_data(
     No document is longer than `teacher_max_positions` as the teacher reads it. Unless `for_training`, the
     training documents are neither filtered nor mixed, so data with only prompts is never refused. `recorded`
     is the data of the run that is resumed or evaluated: the rows that it held out stay held out.
-    `choose_rows` gets the jobs of the training data, and then any of `val_data`. The planner samples with it.
+    `choose_rows` gets the specs of the training data, and then any of `val_data`. The planner samples with it.
     """
     teacher = TeacherRenderer(
         tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions, templates
@@ -101,18 +101,18 @@ def _prepare(
     scratch: Path,
     for_training: bool,
     recorded: DataIdentity | None,
-    choose_rows: Callable[[list[Job]], list[Job]],
+    choose_rows: Callable[[list[DatasetSpec]], list[DatasetSpec]],
 ) -> Data:
     blocks = config.dataset_blocks
     if not blocks:
         raise UserError("dataset is an empty list. Give it at least one block.")
 
-    # Rows: each `dataset` block becomes a job, which knows its files and how to encode one row.
+    # Rows: each `dataset` block becomes a spec, which knows its files and how to encode one row.
     blocks, weights = zip(*map(_split_weight, blocks), strict=True)
     shares = row_selection.shares_of(weights)
     built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
     datasets = [(dataset, block) for dataset, _, block in built]
-    jobs = choose_rows([_job(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built])
+    specs = choose_rows([_spec(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built])
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
     ]
@@ -120,11 +120,11 @@ def _prepare(
     check_packing(tokenizer, packed)
 
     # Tokens: every row is encoded once, into a cache on disk.
-    train, held_out, holdout = load_corpus("Data", jobs, scratch), None, None
+    train, held_out, holdout = load_corpus("Data", specs, scratch), None, None
     settings = settings_of(config, tokenizer, teacher, bool(train.is_prompt.any()))
     if isinstance(config.val_data, str):
-        job = _validation_job(config.val_data, datasets[0][0], tokenizer, teacher)
-        held_out = load_corpus("Validation data", choose_rows([job]), scratch / "validation")
+        spec = _validation_spec(config.val_data, datasets[0][0], tokenizer, teacher)
+        held_out = load_corpus("Validation data", choose_rows([spec]), scratch / "validation")
     elif config.val_data is not None:
         holdout = holdout_for(train, config.val_data, recorded)
         train, held = holdout.split(train)
@@ -167,7 +167,7 @@ def _prepare(
     counts, epoch = train.counts, train_packs.corpus
     summary: dict[str, Any] = counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
-        "left_out_files": {name: why for job in jobs for name, why in job.left_out.items()},
+        "left_out_files": {name: why for spec in specs for name, why in spec.left_out.items()},
         "documents": len(epoch),
         "tokens": int(epoch.lengths.sum()),
         "mix": mix,
@@ -195,26 +195,28 @@ def _split_weight(block: Component) -> tuple[Component, Any]:
     return {key: value for key, value in block.items() if key != "weight"}, block["weight"]
 
 
-def _job(
+def _spec(
     dataset: Any, calls: list[Call], block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer
-) -> Job:
+) -> DatasetSpec:
     if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, teacher=teacher).job()
+        return dataclasses.replace(dataset, teacher=teacher).spec()
     has_column = "teacher_prompt" in dataset_columns(dataset)
     if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
         raise UserError(
             f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
             f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
         )
-    job = torchtune_datasets.dataset_job(dataset, block, tokenizer, teacher, calls)
-    return dataclasses.replace(job, content=functools.partial(dataset_row, dataset))
+    spec = torchtune_datasets.dataset_spec(dataset, block, tokenizer, teacher, calls)
+    return dataclasses.replace(spec, content=functools.partial(dataset_row, dataset))
 
 
-def _validation_job(source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer) -> Job:
+def _validation_spec(
+    source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer
+) -> DatasetSpec:
     """`val_data` is read with the options of the first training set, such as its columns."""
     base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
     dataset = dataclasses.replace(base, source=source, split=None, teacher=teacher)
-    return dataset.job(VALIDATION_SPLITS)
+    return dataset.spec(VALIDATION_SPLITS)
 
 
 def _log_summary(summary: dict[str, Any], notes: list[Notice], capacity: int | None, origin: str) -> None:

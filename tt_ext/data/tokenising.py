@@ -21,7 +21,7 @@ from tt_ext.data import store
 from tt_ext.data.chat.pairing import Overlong, Pairing
 from tt_ext.data.io.json_rows import JsonText
 from tt_ext.data.io.readers import Note
-from tt_ext.data.io.sources import Part
+from tt_ext.data.io.sources import DataFile
 from tt_ext.data.samples import BadRow, Document, Encoded
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
@@ -37,10 +37,10 @@ _MAX_WORKERS = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class DatasetSpec:
     """One data set to tokenise: its rows, how to encode them, and what identifies the result."""
 
-    parts: Sequence[Part]
+    parts: Sequence[DataFile]
     encode: Callable[[Any], Encoded]  # encodes one row
     settings: str | None  # identifies `encode` in the cache key; None turns the cache off
     max_seq_len: int | None
@@ -56,12 +56,12 @@ class Job:
         return "" if self.skip_bad_rows is None else "\nFix the row, or set dataset.skip_bad_rows=True."
 
 
-def tokenise(job: Job, scratch: Path) -> TokenStore:
-    """Opens the cached store, or builds it. An uncacheable job is built in `scratch`, which the caller clears."""
-    cacheable = job.settings is not None and all(part.fingerprint for part in job.parts)
-    sources = [(part.name, part.fingerprint) for part in job.parts]
+def tokenise(spec: DatasetSpec, scratch: Path) -> TokenStore:
+    """Opens the cached store, or builds it. An uncacheable data set is built in `scratch`, which the caller clears."""
+    cacheable = spec.settings is not None and all(part.fingerprint for part in spec.parts)
+    sources = [(part.name, part.fingerprint) for part in spec.parts]
     key = repr(
-        (store.VERSION, _rules(), sources, job.settings, job.max_seq_len, job.overlong, job.skip_bad_rows)
+        (store.VERSION, _rules(), sources, spec.settings, spec.max_seq_len, spec.overlong, spec.skip_bad_rows)
     )
     folder = (cache_root() / "tokens" if cacheable else scratch) / xxhash.xxh3_128_hexdigest(key.encode())
     if not store.is_intact(folder):
@@ -71,7 +71,7 @@ def tokenise(job: Job, scratch: Path) -> TokenStore:
                 if folder.exists():
                     logger.warning(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
                 with atomic_folder(folder, hint, disposable=True) as draft:
-                    store.write_store(draft, [part.name for part in job.parts], _chunks(job))
+                    store.write_store(draft, [part.name for part in spec.parts], _chunks(spec))
     return TokenStore(folder)
 
 
@@ -82,23 +82,23 @@ def _rules() -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
-def _chunks(job: Job) -> Iterator[Chunk]:
-    tasks = _tasks(job)
+def _chunks(spec: DatasetSpec) -> Iterator[Chunk]:
+    tasks = _tasks(spec)
     first = list(itertools.islice(tasks, 3))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     with progress("Tokenising", unit=" rows", delay=2) as bar:
         # A small data set takes less time than starting the workers would.
         if len(first) < 3 or cores == 1:
-            chunks: Iterator[Chunk] = (_encode(job, task) for task in itertools.chain(first, tasks))
+            chunks: Iterator[Chunk] = (_encode(spec, task) for task in itertools.chain(first, tasks))
         else:
-            chunks = _in_workers(job, itertools.chain(first, tasks), min(cores, _MAX_WORKERS))
+            chunks = _in_workers(spec, itertools.chain(first, tasks), min(cores, _MAX_WORKERS))
         for chunk in chunks:
             bar.update(chunk.counts.rows)
             yield chunk
 
 
-def _tasks(job: Job) -> Iterator[Task]:
-    for number, part in enumerate(job.parts):
+def _tasks(spec: DatasetSpec) -> Iterator[Task]:
+    for number, part in enumerate(spec.parts):
         rows, characters = [], 0
         for row in part.rows():
             rows.append(row)
@@ -111,10 +111,10 @@ def _tasks(job: Job) -> Iterator[Task]:
             yield number, rows
 
 
-def _in_workers(job: Job, tasks: Iterator[Task], workers: int) -> Iterator[Chunk]:
+def _in_workers(spec: DatasetSpec, tasks: Iterator[Task], workers: int) -> Iterator[Chunk]:
     # Forked workers need neither a picklable tokenizer nor seconds of imports.
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, context, _start_worker, (job, os.getpid())) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (spec, os.getpid())) as pool:
         waiting: deque[Future[Chunk]] = deque()
         for task in tasks:
             waiting.append(pool.submit(_work, task))
@@ -124,12 +124,12 @@ def _in_workers(job: Job, tasks: Iterator[Task], workers: int) -> Iterator[Chunk
             yield waiting.popleft().result()
 
 
-_worker_job: Job
+_worker_job: DatasetSpec
 
 
-def _start_worker(job: Job, parent: int) -> None:
+def _start_worker(spec: DatasetSpec, parent: int) -> None:
     global _worker_job
-    _worker_job = job
+    _worker_job = spec
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
 
     def exit_with_parent() -> None:
@@ -144,7 +144,7 @@ def _work(task: Task) -> Chunk:
     return _encode(_worker_job, task)
 
 
-def _encode(job: Job, task: Task) -> Chunk:
+def _encode(spec: DatasetSpec, task: Task) -> Chunk:
     part, rows = task
     counts = Counts()
     kept: list[Document] = []
@@ -155,17 +155,17 @@ def _encode(job: Job, task: Task) -> Chunk:
             counts.notes.append(str(value))
             continue
         counts.rows += 1
-        origin = f"{job.parts[part].name}, row {number}"
+        origin = f"{spec.parts[part].name}, row {number}"
         try:
-            encoded = job.encode(value)
+            encoded = spec.encode(value)
         except BadRow as error:
-            source_rows.append((part, number, _content_hash(job, value, [])))
-            if not job.skip_bad_rows:
-                raise UserError(f"{origin}: {error}.{job.hint}") from None
+            source_rows.append((part, number, _content_hash(spec, value, [])))
+            if not spec.skip_bad_rows:
+                raise UserError(f"{origin}: {error}.{spec.hint}") from None
             counts.bad += 1
             counts.first_bad = counts.first_bad or f"{origin}: {error}"
             continue
-        source_rows.append((part, number, _content_hash(job, value, encoded.documents)))
+        source_rows.append((part, number, _content_hash(spec, value, encoded.documents)))
         if encoded.is_marked_bad:
             counts.marked_bad += 1
             continue
@@ -174,7 +174,7 @@ def _encode(job: Job, task: Task) -> Chunk:
         counts.add_unread_columns(encoded.unread_columns)
         counts.chats += encoded.is_chat
         counts.unpaired_answers += encoded.unpaired_answers
-        docs = _apply_length_limit(job, encoded, counts)
+        docs = _apply_length_limit(spec, encoded, counts)
         if lost := _supervised_tokens(encoded.documents) - _supervised_tokens(docs):
             counts.lost_tokens += lost
             counts.longest = max(counts.longest, *(len(doc.tokens) for doc in encoded.documents))
@@ -189,9 +189,9 @@ def _supervised_tokens(documents: Sequence[Document]) -> int:
     return sum(int(doc.supervised.sum()) for doc in documents)
 
 
-def _content_hash(job: Job, value: Any, documents: Sequence[Document]) -> int:
+def _content_hash(spec: DatasetSpec, value: Any, documents: Sequence[Document]) -> int:
     """Runs store this hash, so it must stay as it is. A user's own component has no content but its tokens."""
-    if (content := job.content(value)) is None:
+    if (content := spec.content(value)) is None:
         content = [[doc.tokens.tolist(), doc.supervised.tolist()] for doc in documents]
     if isinstance(content, JsonText):
         return xxhash.xxh3_64_intdigest(content.strip().encode(errors="surrogatepass"))
@@ -200,9 +200,9 @@ def _content_hash(job: Job, value: Any, documents: Sequence[Document]) -> int:
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
-def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Document]:
+def _apply_length_limit(spec: DatasetSpec, encoded: Encoded, counts: Counts) -> list[Document]:
     """Applies the `overlong` rule, drops the documents with nothing to learn from, and counts the row."""
-    limit, rule = job.max_seq_len, job.overlong or ("truncate" if encoded.is_chat else "split")
+    limit, rule = spec.max_seq_len, spec.overlong or ("truncate" if encoded.is_chat else "split")
     overlong = limit is not None and any(whole.supervised[limit:].any() for whole in encoded.documents)
     if overlong and rule == "drop":
         counts.too_long += 1
@@ -212,11 +212,11 @@ def _apply_length_limit(job: Job, encoded: Encoded, counts: Counts) -> list[Docu
         if whole.is_prompt:
             # A prompt is never cut, since that would remove its generation prompt. It needs room for an answer.
             if limit is None or len(whole.tokens) < limit:
-                has_room = job.pairing.has_room_for_answer(whole)
+                has_room = spec.pairing.has_room_for_answer(whole)
                 docs += [whole] if has_room else []
                 over_teacher_limit |= not has_room
         else:
-            pieces, is_cut = job.pairing.cut(whole, limit, rule, encoded.teacher_prefix)
+            pieces, is_cut = spec.pairing.cut(whole, limit, rule, encoded.teacher_prefix)
             docs += pieces
             over_teacher_limit |= is_cut
     docs = [doc for doc in docs if doc.is_prompt or doc.supervised.any()]

@@ -15,7 +15,7 @@ from tt_ext.data.chat.pairing import Overlong
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import ONLY_LAST_DOCUMENT, Call, HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import without_truncation
-from tt_ext.data.io.sources import Part
+from tt_ext.data.io.sources import DataFile
 from tt_ext.data.samples import (
     IGNORE,
     BadRow,
@@ -25,7 +25,7 @@ from tt_ext.data.samples import (
     from_token_ids,
     with_supervised_inputs,
 )
-from tt_ext.data.tokenising import Job
+from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.torchtune_internals import dataset_fingerprint
 
@@ -40,13 +40,13 @@ def instantiate(block: Component, tokenizer: Tokenizer) -> tuple[Any, list[Call]
         return components.instantiate("dataset", block, tokenizer, **unpacked), calls
 
 
-def dataset_job(
+def dataset_spec(
     dataset: Any,
     block: Mapping[str, Any],
     tokenizer: Tokenizer,
     teacher: TeacherRenderer | None = None,
     earlier_calls: Sequence[Call] = (),
-) -> Job:
+) -> DatasetSpec:
     """For a data set whose items have `tokens` and unshifted `labels`."""
     name = block["_component_"]
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -85,11 +85,11 @@ def dataset_job(
 
     fingerprint = dataset_fingerprint(dataset) if name.startswith("torchtune.") else None
     label = without_credentials(str(block.get("data_files") or block.get("source") or name))
-    part = Part(label, fingerprint, lambda: enumerate(range(len(dataset)), 1))
+    part = DataFile(label, fingerprint, lambda: enumerate(range(len(dataset)), 1))
     settings = encoder_for(tokenizer).fingerprint
     overlong: Overlong = "split" if block.get("split_across_pack") else "truncate"
     settings = settings and repr((settings, block, renderer.fingerprint))
-    return Job([part], encode, settings, tokenizer.max_seq_len, overlong, pairing=renderer.pairing)
+    return DatasetSpec([part], encode, settings, tokenizer.max_seq_len, overlong, pairing=renderer.pairing)
 
 
 def _recording(tokenizer: Tokenizer) -> AbstractContextManager[list[Call]]:

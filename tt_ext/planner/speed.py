@@ -40,7 +40,7 @@ _LEFT_OUT = (
 
 
 @dataclass(frozen=True)
-class Part:
+class Phase:
     share: float | None  # of the run's time
     hours: float | None
     flops: float | None
@@ -60,7 +60,7 @@ class Speed:
     sampled_tokens: int | None = None  # in steps, validations and the scoring of checkpoints
     steps: int | None = None
     validations: int | None = None
-    parts: dict[str, Part] = field(default_factory=dict)
+    parts: dict[str, Phase] = field(default_factory=dict)
 
     gpus: int = 1
     price_per_gpu_hour: float | None = None
@@ -188,7 +188,7 @@ def estimate_speed(
 
     per_billion = seconds / 3600 * _BILLION / found.tokens
     parts = {
-        name: Part(
+        name: Phase(
             if_known(part / seconds, is_total=False),
             if_known(part / 3600),
             if_known(everything.flops.get(name, 0), is_time=False),

@@ -22,7 +22,7 @@ from tt_ext.data.io.sources import is_hub_data
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Document, document
-from tt_ext.data.tokenising import Job
+from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.planner.simulation import Progress, max_seq_len
 from tt_ext.training.preflight.tokens import checked_tokenizer, teacher_data_options
@@ -196,8 +196,8 @@ class _RowSampler:
         self.progress = progress
         self.sizes: list[tuple[int, int]] = []  # for each call: the rows of the sample, and all rows
 
-    def __call__(self, jobs: list[Job]) -> list[Job]:
-        samples, counts = zip(*map(self._shuffled_rows, jobs), strict=True)
+    def __call__(self, specs: list[DatasetSpec]) -> list[DatasetSpec]:
+        samples, counts = zip(*map(self._shuffled_rows, specs), strict=True)
         rows = sum(counts)
         characters = sum(
             count * np.mean([len(str(value)) for _, _, value in sample])
@@ -211,16 +211,16 @@ class _RowSampler:
         )
         self.sizes.append((sum(map(len, samples)), rows))
         self.progress(f"tokenising {self.sizes[-1][0]:,} rows")
-        # Whole jobs keep their fingerprints, and so fill the cache that the run then uses.
-        return jobs if self.sizes[-1][0] == rows else list(map(_with_only, jobs, samples))
+        # Whole data sets keep their fingerprints, and so fill the cache that the run then uses.
+        return specs if self.sizes[-1][0] == rows else list(map(_with_only, specs, samples))
 
-    def _shuffled_rows(self, job: Job) -> tuple[list[tuple[int, int, Any]], int]:
+    def _shuffled_rows(self, spec: DatasetSpec) -> tuple[list[tuple[int, int, Any]], int]:
         """A sample in random order, as each row's part, number and value, and the number of all rows."""
         count, draw = 0, random.Random(0).random
 
         def rows() -> Iterator[tuple[int, int, Any]]:
             nonlocal count
-            for index, part in enumerate(job.parts):
+            for index, part in enumerate(spec.parts):
                 for number, value in part.rows():
                     if not isinstance(value, Note):
                         count += 1
@@ -231,12 +231,12 @@ class _RowSampler:
         return heapq.nsmallest(_SAMPLE_ROWS, rows(), key=lambda _: draw()), count
 
 
-def _with_only(job: Job, sample: Sequence[tuple[int, int, Any]]) -> Job:
-    by_part: list[list[tuple[int, Any]]] = [[] for _ in job.parts]
+def _with_only(spec: DatasetSpec, sample: Sequence[tuple[int, int, Any]]) -> DatasetSpec:
+    by_part: list[list[tuple[int, Any]]] = [[] for _ in spec.parts]
     for index, number, value in sorted(sample, key=lambda row: row[:2]):
         by_part[index].append((number, value))
     parts = [
         dataclasses.replace(part, fingerprint=None, rows=rows.__iter__)
-        for part, rows in zip(job.parts, by_part, strict=True)
+        for part, rows in zip(spec.parts, by_part, strict=True)
     ]
-    return dataclasses.replace(job, parts=parts)
+    return dataclasses.replace(spec, parts=parts)

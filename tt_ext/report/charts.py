@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
-from tt_ext.report.run import Run
+from tt_ext.report.run_folder import RunFolder
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _INCIDENT = "#d62728"
@@ -53,7 +53,7 @@ def colour_of(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
+def draw(chart: Chart, runs: Sequence[RunFolder]) -> str | None:
     """None if no run has that field."""
     series = [_points(run, chart.field) for run in runs]
     if not any(len(points) for points in series):
@@ -88,7 +88,7 @@ def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _points(run: Run, field: str) -> np.ndarray:
+def _points(run: RunFolder, field: str) -> np.ndarray:
     lines = run.validations if field.startswith("val_") else run.steps
     if field.endswith("loss"):
         # A skipped step's loss would set the scale, and an on-policy step has no class loss.

@@ -10,7 +10,7 @@ from tt_ext.config.secrets import safe_settings
 from tt_ext.errors import UserError
 from tt_ext.models.hf.architecture import auto_class
 from tt_ext.report.metrics import MetricsFile
-from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.console import printable
 from tt_ext.runtime.files import FolderLost

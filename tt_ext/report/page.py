@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from tt_ext.report import evaluation, own_files
-from tt_ext.report.run import Run
+from tt_ext.report.run_folder import RunFolder
 from tt_ext.runtime import files
 from tt_ext.runtime.console import escape_controls
 
@@ -15,7 +15,7 @@ from tt_ext.runtime.console import escape_controls
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     from tt_ext.report import charts  # matplotlib takes half a second, and only one rank draws.
 
-    runs = [Run.read(folder) for folder in folders]
+    runs = [RunFolder.read(folder) for folder in folders]
     page = _template().render(
         runs=runs,
         charts=[(chart.title, svg) for chart in charts.CHARTS if (svg := charts.draw(chart, runs))],

@@ -15,7 +15,7 @@ from tt_ext.guard.policy import Guard
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import UpdateCounts, best_validation, validation_warning
-from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World

@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass(eq=False)
-class _Job:
+class _Request:
     key: int
     document: Document
     done: threading.Event = field(default_factory=threading.Event)
@@ -45,34 +45,34 @@ class Prefetcher:
 
     def __init__(self, fetch: Fetch, num_workers: int, world: World) -> None:
         self._fetch, self._num_workers, self._world = fetch, num_workers, world
-        self._steps: dict[Hashable, dict[int, _Job]] = {}
-        self._recent: OrderedDict[int, _Job] = OrderedDict()
+        self._steps: dict[Hashable, dict[int, _Request]] = {}
+        self._recent: OrderedDict[int, _Request] = OrderedDict()
         self._recent_bytes = 0
         self._lock = threading.Lock()  # for the queue and the workers
-        self._queue: OrderedDict[_Job, None] = OrderedDict()
+        self._queue: OrderedDict[_Request, None] = OrderedDict()
         self._workers: set[threading.Thread] = set()
         _prefetchers.add(self)
 
     def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
         """A second call for a step replaces its documents."""
         earlier = self._steps.get(step, {})
-        self._steps[step] = self._jobs_for(documents)
+        self._steps[step] = self._requests_for(documents)
         self._cancel(earlier)
 
     def wait(self, step: Hashable, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._finish(list(self._steps.get(step, {}).values()), should_stop)
 
     def release(self, step: Hashable) -> None:
-        jobs = self._steps.pop(step, {})
-        self._cancel(jobs)
-        self._keep_recent(jobs)
+        requests = self._steps.pop(step, {})
+        self._cancel(requests)
+        self._keep_recent(requests)
 
     def columns(self, documents: Sequence[Document]) -> list[Tensor]:
         """Each field of the documents' outputs, concatenated on the device. Empty if no token is supervised."""
-        jobs = self._jobs_for(documents)
-        self._finish(list(jobs.values()))
-        samples = [jobs[key_of(doc)].tensors for doc in documents if doc.supervised.any()]
-        self._keep_recent(jobs)
+        requests = self._requests_for(documents)
+        self._finish(list(requests.values()))
+        samples = [requests[key_of(doc)].tensors for doc in documents if doc.supervised.any()]
+        self._keep_recent(requests)
         # Concatenated after the copy: a concatenation on the CPU would no longer be in pinned memory.
         return [
             torch.cat([tensor.to(self._world.device, non_blocking=True) for tensor in column])
@@ -88,62 +88,62 @@ class Prefetcher:
         for worker in workers:
             worker.join(max(0.0, deadline - time.monotonic()))
 
-    def _jobs_for(self, documents: Sequence[Document]) -> dict[int, _Job]:
-        jobs: dict[int, _Job] = {}
+    def _requests_for(self, documents: Sequence[Document]) -> dict[int, _Request]:
+        requests: dict[int, _Request] = {}
         for doc in documents:
-            if doc.supervised.any() and (key := key_of(doc)) not in jobs:
+            if doc.supervised.any() and (key := key_of(doc)) not in requests:
                 known = (held[key] for held in (*self._steps.values(), self._recent) if key in held)
-                jobs[key] = next(known, None) or self._submit(_Job(key, doc))
-        return jobs
+                requests[key] = next(known, None) or self._submit(_Request(key, doc))
+        return requests
 
     def _is_held(self, key: int) -> bool:
-        return any(key in jobs for jobs in self._steps.values())
+        return any(key in requests for requests in self._steps.values())
 
-    def _keep_recent(self, jobs: dict[int, _Job]) -> None:
-        for key, job in jobs.items():
-            if job.done.is_set() and job.error is None and not self._is_held(key):
+    def _keep_recent(self, requests: dict[int, _Request]) -> None:
+        for key, request in requests.items():
+            if request.done.is_set() and request.error is None and not self._is_held(key):
                 if key not in self._recent:
-                    self._recent[key] = job
-                    self._recent_bytes += job.nbytes
+                    self._recent[key] = request
+                    self._recent_bytes += request.nbytes
                 self._recent.move_to_end(key)
         while self._recent_bytes > _RECENT_BYTES or len(self._recent) > _RECENT_DOCUMENTS:
             self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
 
-    def _cancel(self, jobs: dict[int, _Job]) -> None:
+    def _cancel(self, requests: dict[int, _Request]) -> None:
         with self._lock:
-            for key, job in jobs.items():
+            for key, request in requests.items():
                 if not self._is_held(key):
-                    self._queue.pop(job, None)
+                    self._queue.pop(request, None)
 
-    def _finish(self, jobs: list[_Job], should_stop: Callable[[], bool] = lambda: False) -> None:
-        for job in jobs:
-            if job.done.is_set() and job.error is not None:
+    def _finish(self, requests: list[_Request], should_stop: Callable[[], bool] = lambda: False) -> None:
+        for request in requests:
+            if request.done.is_set() and request.error is not None:
                 # It failed ahead of its step, and the server may have come back since.
-                job.error = None
-                job.done.clear()
-                self._submit(job)
+                request.error = None
+                request.done.clear()
+                self._submit(request)
         with self._lock:
-            for job in reversed(jobs):  # What is needed now goes before what later steps need.
-                if job in self._queue:
-                    self._queue.move_to_end(job, last=False)
-        for job in jobs:
+            for request in reversed(requests):  # What is needed now goes before what later steps need.
+                if request in self._queue:
+                    self._queue.move_to_end(request, last=False)
+        for request in requests:
             # A fetch has its own time limit, and ends in a checkpoint, whereas the watchdog kills the process.
-            while not job.done.is_set():
+            while not request.done.is_set():
                 with self._world.watchdog.paused():
-                    if not job.done.wait(_POLL_SECONDS) and should_stop():
+                    if not request.done.wait(_POLL_SECONDS) and should_stop():
                         raise TeacherUnavailable("The run was stopped while it waited for the teacher.")
-            if job.error is not None:
-                raise job.error
+            if request.error is not None:
+                raise request.error
 
-    def _submit(self, job: _Job) -> _Job:
+    def _submit(self, request: _Request) -> _Request:
         with self._lock:
-            self._queue[job] = None
+            self._queue[request] = None
             if len(self._workers) < self._num_workers:
                 # A daemon, unlike a ThreadPoolExecutor's thread, so that a silent server cannot block the exit.
                 worker = threading.Thread(target=self._work, name="teacher prefetch", daemon=True)
                 self._workers.add(worker)
                 worker.start()
-        return job
+        return request
 
     def _work(self) -> None:
         device = self._world.device
@@ -154,13 +154,15 @@ class Prefetcher:
                 if not self._queue:
                     self._workers.discard(threading.current_thread())
                     return
-                job, _ = self._queue.popitem(last=False)
+                request, _ = self._queue.popitem(last=False)
             try:
-                tensors = self._fetch(job.document)
-                job.tensors = [tensor.pin_memory() if device.type == "cuda" else tensor for tensor in tensors]
+                tensors = self._fetch(request.document)
+                request.tensors = [
+                    tensor.pin_memory() if device.type == "cuda" else tensor for tensor in tensors
+                ]
             except Exception as error:  # It is raised in the thread that needs the output.
-                job.error = error
-            job.done.set()
+                request.error = error
+            request.done.set()
 
 
 class PrefetchingTeacher:

@@ -16,7 +16,7 @@ from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
 from tt_ext.report.outcome import best_validation, since_baseline
-from tt_ext.report.run import RUN_FORMAT_VERSION
+from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World

@@ -252,7 +252,7 @@ class Trainer:
             "teacher": run.teacher.profile.label,
             "student_identity": self.student_identity.to_json(),
             "teacher_identity": self.teacher_identity and self.teacher_identity.to_json(),
-            "servers": served and served.server_signatures(),
+            "servers": served and served.server_fingerprints(),
             "seed": run.seed,
             "ranks": self.world.size,
             "total_steps": self.total_steps,

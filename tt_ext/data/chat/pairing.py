@@ -108,14 +108,14 @@ _TEXT_START = 256  # tokens in which two encodings of a text must have a boundar
 _SNIPPET = 24  # characters that must be equal for two texts to match again after a difference
 
 
-class _Run(NamedTuple):
+class _AnswerSpan(NamedTuple):
     document: int
     span: slice
 
 
 class _Pair(NamedTuple):
-    own: _Run  # the student's
-    other: _Run
+    own: _AnswerSpan  # the student's
+    other: _AnswerSpan
     is_alike: bool
 
 
@@ -256,22 +256,24 @@ class Pairing:
             yield run.stop, other.stop
 
 
-def _runs_by_message(encoded: Encoded) -> dict[int, _Run]:
-    found: dict[int, _Run] = {}
+def _runs_by_message(encoded: Encoded) -> dict[int, _AnswerSpan]:
+    found: dict[int, _AnswerSpan] = {}
     for number, doc in enumerate(encoded.documents):
         spans = answer_spans(doc)
         # A torchtune tokenizer names no messages. It serves both models, so its runs are compared token by token.
         messages = encoded.answers[number] if encoded.answers else range(len(spans))
         if len(messages) == len(spans):  # Otherwise answers run together, and none can be told apart.
-            found |= {message: _Run(number, span) for message, span in zip(messages, spans, strict=True)}
+            found |= {
+                message: _AnswerSpan(number, span) for message, span in zip(messages, spans, strict=True)
+            }
     return found
 
 
-def _tokens(encoded: Encoded, run: _Run) -> np.ndarray:
+def _tokens(encoded: Encoded, run: _AnswerSpan) -> np.ndarray:
     return encoded.documents[run.document].tokens[run.span]
 
 
-def _with_only(encoded: Encoded, runs: Sequence[_Run]) -> Document:
+def _with_only(encoded: Encoded, runs: Sequence[_AnswerSpan]) -> Document:
     """The document that holds `runs`, with nothing else supervised. It ends before any later answer."""
     doc, end = encoded.documents[runs[0].document], runs[-1].span.stop
     supervised = np.zeros_like(doc.supervised)

@@ -116,7 +116,7 @@ VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train
 
 
 @dataclass(frozen=True)
-class Part:
+class DataFile:
     """One file or one Arrow data set."""
 
     name: str
@@ -124,7 +124,9 @@ class Part:
     rows: Callable[[], Rows]
 
 
-def find_parts(source: str, subset: str | None, options: ReadOptions) -> tuple[list[Part], dict[str, str]]:
+def find_parts(
+    source: str, subset: str | None, options: ReadOptions
+) -> tuple[list[DataFile], dict[str, str]]:
     """Returns the parts to read and, for a folder, why each other file is left out."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -145,7 +147,7 @@ def is_hub_data(source: str) -> bool:
     return looks_like_hub_id(source) and not kind_of(Path(source))
 
 
-def _file_part(path: Path, options: ReadOptions) -> Part:
+def _file_part(path: Path, options: ReadOptions) -> DataFile:
     digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
@@ -153,10 +155,10 @@ def _file_part(path: Path, options: ReadOptions) -> Part:
                 digest.update(block)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    return Part(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, options))
+    return DataFile(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, options))
 
 
-def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> Part:
+def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> DataFile:
     splits = options.splits
     try:
         table = load()
@@ -176,4 +178,6 @@ def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> P
     files = [Path(file["filename"]).stat() for file in table.cache_files]
     # A saved fingerprint does not change if the files are replaced, so add their sizes and times.
     fingerprint = str([arrow_fingerprint(table), *((file.st_size, file.st_mtime_ns) for file in files)])
-    return Part(source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1))
+    return DataFile(
+        source, fingerprint, lambda: enumerate(arrow_rows(table.with_format("arrow").iter(256)), 1)
+    )

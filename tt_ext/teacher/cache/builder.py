@@ -231,7 +231,7 @@ class CacheBuilder:
             "complete": False,
             "teacher": identity.to_json(),
             "dtype": dtype_name(self.dtype),
-            "servers": self.served.server_signatures() if self.served else None,
+            "servers": self.served.server_fingerprints() if self.served else None,
             "salt": salt,
             "profile": self.teacher.profile.to_json(),
             "data": describe_data(tokenizer, [self.corpus]),

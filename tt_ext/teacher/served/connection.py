@@ -40,7 +40,7 @@ from tt_ext.teacher.served.protocols import (
     checked_top_tokens,
     detect,
 )
-from tt_ext.teacher.served.verification import Probe, Signature
+from tt_ext.teacher.served.verification import Probe, ServerFingerprint
 from tt_ext.teacher.vocabulary import FROM_GGUF, read_vocabulary
 
 T = TypeVar("T")
@@ -50,13 +50,13 @@ SPARE_CONTEXT = 8  # SGLang keeps a few positions of its context for itself.
 
 
 @dataclasses.dataclass(frozen=True)
-class Proof:
+class Verification:
     probe: Probe
-    signatures: dict[str, Signature]  # by URL
+    fingerprints: dict[str, ServerFingerprint]  # by URL
     top_k: int | None  # None unless the teacher's outputs are its top tokens
 
     def check(self, server: Server) -> None:
-        self.probe.check(server, self.signatures[server.url])
+        self.probe.check(server, self.fingerprints[server.url])
 
 
 class Connection:
@@ -85,38 +85,40 @@ class Connection:
                 request = functools.partial(detect, endpoint, settings.model)
                 self.servers.append(self._retrying(endpoint, request, server_types))
 
-    def prove(self, top_k: int | None) -> Proof:
+    def verify(self, top_k: int | None) -> Verification:
         """`top_k` is the k to fall back to."""
         self._vocabulary = read_vocabulary(self.checkpoint.profile.folder)
         k = min(top_k or self.settings.top_k or VLLM_MAX_LOG_PROBS, self.checkpoint.profile.vocab_size)
         self._top_k = self.settings.top_k and k
         first, probe = self.servers[0], None
-        signatures: dict[str, Signature] = {}
+        fingerprints: dict[str, ServerFingerprint] = {}
         for server in self.servers:
             with self._refusing(server.endpoint, [type(server)]):
                 compared = self._asking(server, self._check_vocabulary)
                 probe = probe or self._asking(server, self._choose_probe)
                 # Taken first, so that a model that is put in place after the checks is not the one that is kept.
-                signature = signatures[server.url] = self._asking(server, probe.signature)
+                fingerprint = fingerprints[server.url] = self._asking(server, probe.fingerprint)
                 if probe.form == "hidden states":
                     compared += self._asking(server, self._check_states, probe.tokens)
                 elif not self.generates:
                     self._top_k = k
                     self._asking(server, self._check_top_k, probe.tokens, k)
-                expected = signatures[first.url].answer
-                if difference := expected.difference(signature.answer, expected.limits.most):
+                expected = fingerprints[first.url].answer
+                if difference := expected.difference(fingerprint.answer, expected.limits.most):
                     raise UserError(
                         f"The servers {first.url} and {server.url} do not run the same model: compared with the "
                         f"first, {difference}. Start both alike, or remove one from teacher_url."
                     )
-                if signature.answer.is_half and self.checkpoint.is_fp32:
+                if fingerprint.answer.is_half and self.checkpoint.is_fp32:
                     raise ServerError(
                         f"computes in half precision, which rounds the fp32 weights of {self.label} and can undo "
                         "a fine-tune. To learn from a rounded or quantized copy, name that copy as the teacher"
                     )
                 self._check_name(server, compared)
         assert probe is not None
-        return Proof(probe, signatures, k if probe.form == "top tokens" and not self.generates else None)
+        return Verification(
+            probe, fingerprints, k if probe.form == "top tokens" and not self.generates else None
+        )
 
     def check_context(self, length: int, probe: Probe) -> None:
         """Sends a prompt of that length, since llama.cpp does not tell the batch size that limits it."""

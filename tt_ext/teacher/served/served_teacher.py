@@ -89,17 +89,19 @@ class ServedTeacher(PrefetchingTeacher):
         top_k = config.teacher_cache_top_k if caching else None
         with world.watchdog.paused():
             connection = Connection(urls, self.settings, self.checkpoint, length, generates)
-            self._proof = proof = world.on_main(lambda: connection.prove(top_k))
+            self._verification = verification = world.on_main(lambda: connection.verify(top_k))
         self._connection, self.servers = connection, connection.servers
-        self._pool = ServerPool(self.servers, proof.check, 60 * self.settings.retry_minutes, world.rank)
+        self._pool = ServerPool(
+            self.servers, verification.check, 60 * self.settings.retry_minutes, world.rank
+        )
         self._in_flight = {server: threading.Semaphore(self.settings.concurrency) for server in self.servers}
         if config.teacher_alignment or generates:  # Otherwise the student's tokenizer makes the tokens.
             with world.watchdog.paused():
                 world.on_main(connection.check_text_splits_alike)
         if config.teacher_model.get("quantize"):
             logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
-        if proof.top_k is not None:
-            self.top_k = proof.top_k
+        if verification.top_k is not None:
+            self.top_k = verification.top_k
             self.top_k_vocab_size = num_real_tokens or self.profile.vocab_size
             self._check_top_k_serves(caching)
         elif needs_outputs:
@@ -113,9 +115,9 @@ class ServedTeacher(PrefetchingTeacher):
         assert self._pool is not None, "Call `connect` first."
         return self._pool
 
-    def server_signatures(self) -> list[dict[str, Any]]:
+    def server_fingerprints(self) -> list[dict[str, Any]]:
         """What the servers run, to store beside their outputs. Compare two with `probes.servers_difference`."""
-        return [signature.to_json() for signature in self._proof.signatures.values()]
+        return [fingerprint.to_json() for fingerprint in self._verification.fingerprints.values()]
 
     def generating_commands(self, longest_prompt: int = 0) -> str:
         """Indented lines that start the servers so that they generate."""
@@ -124,7 +126,7 @@ class ServedTeacher(PrefetchingTeacher):
 
     def can_generate(self) -> bool:
         """False for vLLM's pooling server."""
-        return self._connection.can_generate(self._proof.probe.tokens[:2])
+        return self._connection.can_generate(self._verification.probe.tokens[:2])
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         """Of the files on this disk. They may be only the one with the head."""
@@ -137,7 +139,7 @@ class ServedTeacher(PrefetchingTeacher):
             return  # `tt-ext check` goes on to the data after the server has failed its own check.
         longest = max((self._longest(corpus, tokenizer) for corpus in corpora if len(corpus)), default=2)
         with self.world.watchdog.paused():
-            self.world.on_main(lambda: self._connection.check_context(longest, self._proof.probe))
+            self.world.on_main(lambda: self._connection.check_context(longest, self._verification.probe))
             if self.top_k and corpora:
                 self.world.on_main(lambda: self._report_mass(corpora[0].answered()))
 

@@ -74,13 +74,13 @@ class Probe:
                 row[rank] = entry
         return Answer(self.form, values, _has_half_logits(tops))
 
-    def signature(self, server: Server) -> "Signature":
+    def fingerprint(self, server: Server) -> "ServerFingerprint":
         answer = self.ask(server)
         # A token's output does not depend on later tokens, but a server picks its kernels by the batch's size.
         shorter = (self.ask(server, max(4, len(self.tokens) // parts)) for parts in (2, 4))
-        return Signature(answer, max(map(answer.distance, shorter)), server.describe())
+        return ServerFingerprint(answer, max(map(answer.distance, shorter)), server.describe())
 
-    def check(self, server: Server, expected: "Signature") -> None:
+    def check(self, server: Server, expected: "ServerFingerprint") -> None:
         """Raises `WrongModel` unless the server still runs the model that gave `expected`."""
         try:
             answer = self.ask(server)
@@ -90,10 +90,10 @@ class Probe:
         else:
             if expected.answer.is_exactly(answer):
                 return
-            if expected.difference(Signature(answer, 0.0, server.describe())) is None:
+            if expected.difference(ServerFingerprint(answer, 0.0, server.describe())) is None:
                 return
             # It may only be noisier under load than it was at the start, so that is measured again.
-            difference = expected.difference(self.signature(server))
+            difference = expected.difference(self.fingerprint(server))
         if difference:
             raise WrongModel(f"now runs another model or quantization than at the start ({difference})")
 
@@ -131,14 +131,14 @@ class Answer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class ServerFingerprint:
     """What one server runs."""
 
     answer: Answer
     noise: float  # the distance between its own answers
     description: dict[str, str]  # from `Server.describe`
 
-    def difference(self, later: "Signature") -> str | None:
+    def difference(self, later: "ServerFingerprint") -> str | None:
         """None if nothing shows that `later` is of other weights."""
         before, after = self.answer, later.answer
         if before.form != after.form:
@@ -167,7 +167,7 @@ class Signature:
         }
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Signature":
+    def from_json(cls, record: dict[str, Any]) -> "ServerFingerprint":
         values = np.frombuffer(base64.b64decode(record["values"]), "<f4").reshape(record["shape"])
         return cls(Answer(record["form"], values, record["is_half"]), record["noise"], record["description"])
 
@@ -179,9 +179,9 @@ def servers_difference(
 
     None if each current server runs what one of the recorded servers ran, or if either side has no record.
     """
-    earlier = [Signature.from_json(record) for record in recorded or ()]
+    earlier = [ServerFingerprint.from_json(record) for record in recorded or ()]
     for record in current or ():
-        differences = [signature.difference(Signature.from_json(record)) for signature in earlier]
+        differences = [fingerprint.difference(ServerFingerprint.from_json(record)) for fingerprint in earlier]
         if differences and all(differences):
             return differences[0]
     return None

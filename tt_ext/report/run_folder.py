@@ -16,7 +16,7 @@ EVALUATION_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     folder: Path
     steps: list[Line]
     validations: list[Line]
@@ -25,7 +25,7 @@ class Run:
     evaluation: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
+    def read(cls, folder: Path) -> "RunFolder":
         def record(name: str, version: int) -> dict[str, Any]:
             return read_versioned(folder / name, version) if (folder / name).is_file() else {}
 
