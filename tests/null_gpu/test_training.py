@@ -12,7 +12,7 @@ ONE_ADAPTER = ("model.lora_attn_modules=[q_proj]", "model.apply_lora_to_mlp=Fals
 
 
 def assert_healthy(result, graphs, peak_gib):
-    """The peaks are those of torch 2.14. tests/plan holds the planner to the peaks of the full-size runs."""
+    """The peaks are those of torch 2.14. tests/planner holds the planner to the peaks of the full-size runs."""
     assert result.problems() == {}
     for rank in result.ranks:
         assert rank.end["compiles"] <= graphs
