@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import parse_local_safetensors_file_metadata
 from support.runs import chat
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
@@ -165,6 +166,10 @@ def test_of_a_hub_model_only_the_heads_file_is_downloaded(toys, tmp_path, monkey
     monkeypatch.setattr(hub, "download_files", download)
     monkeypatch.setattr(hub, "resolved_revision", lambda *_: "a" * 40)
     monkeypatch.setattr("tt_ext.teacher.served.checkpoint.HfFileSystem", lambda: hub_files)
+    monkeypatch.setattr(
+        "tt_ext.teacher.served.checkpoint.parse_safetensors_file_metadata",
+        lambda _repo, name, revision: parse_local_safetensors_file_metadata(remote / name),
+    )
     checkpoint = HFCheckpoint("owner/name", None)
     assert torch.equal(checkpoint.head.weight, model.lm_head.weight)
     assert torch.equal(checkpoint.final_norm().weight, model.model.norm.weight)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document
-from tt_ext.runtime.files import read_json, write_json
+from tt_ext.runtime.files import checksum, read_json, write_json
 
 VERSION = 6  # Part of the cache key: increase it when a code change alters the stored files.
 
@@ -230,12 +230,7 @@ def is_intact(folder: Path) -> bool:
 
 
 def _checksum(folder: Path) -> str:
-    digest = xxhash.xxh3_128()
-    for name in ("store.json", *(f"{name}.bin" for name in _FILES)):
-        with (folder / name).open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-    return digest.hexdigest()
+    return checksum(folder / "store.json", *(folder / f"{name}.bin" for name in _FILES))
 
 
 class TokenStore:

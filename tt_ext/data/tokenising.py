@@ -26,7 +26,7 @@ from tt_ext.data.samples import BadRow, Document, Encoded
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import progress
-from tt_ext.runtime.files import atomic_folder, cache_root, locked, writing
+from tt_ext.runtime.files import atomic_folder, cache_root, checksum, locked, writing
 from tt_ext.runtime.logging import logger
 
 Task = tuple[int, list[tuple[int, Any]]]  # the index of a source file, and some of its numbered rows
@@ -78,8 +78,7 @@ def tokenise(spec: DatasetSpec, scratch: Path) -> TokenStore:
 @functools.cache
 def _rules() -> str:
     """A hash of the code that turns rows into documents, so that no cached token outlives the rule that made it."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    return checksum(*sorted(Path(__file__).parent.rglob("*.py")))
 
 
 def _chunks(spec: DatasetSpec) -> Iterator[Chunk]:

@@ -63,10 +63,13 @@ def check_claim(path: Path) -> None:
                 continue  # The write that follows reports a failing disk.
 
 
-def checksum(file: Path) -> str:
-    new_digest: Any = xxhash.xxh3_128
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, new_digest).hexdigest()
+def checksum(*files: Path) -> str:
+    """Of their contents, one after another."""
+    digest: Any = xxhash.xxh3_128()
+    for file in files:
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
+    return digest.hexdigest()
 
 
 def files_in(folder: Path) -> list[str]:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import xxhash
 
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.data.io.tables import arrow_rows
 from tt_ext.errors import UserError, first_line, suggest
+from tt_ext.runtime.files import checksum
 from tt_ext.runtime.hub import downloading, looks_like_hub_id
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.text_files import COMPRESSED_SUFFIXES
@@ -148,14 +148,10 @@ def is_hub_data(source: str) -> bool:
 
 
 def _file_part(path: Path, options: ReadOptions) -> DataFile:
-    digest = xxhash.xxh3_128()
     try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
+        return DataFile(str(path.resolve()), checksum(path), partial(read_rows, path, options))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    return DataFile(str(path.resolve()), digest.hexdigest(), partial(read_rows, path, options))
 
 
 def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> DataFile:

@@ -1,8 +1,8 @@
 """The few parts of a served teacher's checkpoint that are read: its config, tokenizer, head and final norm."""
 
 import functools
-import json
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from huggingface_hub import HfFileSystem
+from huggingface_hub import HfFileSystem, parse_safetensors_file_metadata
 from safetensors import safe_open
 from torch import Tensor
 
@@ -163,14 +163,13 @@ class HFCheckpoint:
         if self.commit is None or not file_name.endswith(".safetensors"):
             return None
         try:
+            tensors = parse_safetensors_file_metadata(self.source, file_name, revision=self.commit).tensors
+            start, stop = tensors[name].data_offsets
             with HfFileSystem().open(f"{self.source}@{self.commit}/{file_name}", block_size=2**16) as file:
-                header_size = int.from_bytes(file.read(8), "little")
-                entry = json.loads(file.read(header_size))[name]
-                start, stop = entry["data_offsets"]
-                file.seek(8 + header_size + start)
-                return torch.frombuffer(
-                    bytearray(file.read(stop - start)), dtype=_FLOAT_TYPES[entry["dtype"]]
-                )
+                # The offsets are within the tensors' data, which ends where the file does.
+                file.seek(start - max(tensor.data_offsets[1] for tensor in tensors.values()), os.SEEK_END)
+                data = bytearray(file.read(stop - start))
+            return torch.frombuffer(data, dtype=_FLOAT_TYPES[tensors[name].dtype])
         except Exception:  # Offline, for one. The proof then says that the norm was not compared.
             return None
 

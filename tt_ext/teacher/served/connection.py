@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 import shlex
-import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import tenacity
 from torch import Tensor
 
 from tt_ext.config.schema import TeacherServerConfig
 from tt_ext.errors import UserError
-from tt_ext.runtime.console import rank_name
+from tt_ext.runtime.console import print_error, rank_name
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.logging import logger
 from tt_ext.teacher.served import pool, verification
@@ -279,23 +278,31 @@ class Connection:
     def _retrying(self, endpoint: Endpoint, request: Callable[[], T], kinds: Sequence[type[Server]]) -> T:
         """While they load, vLLM and SGLang refuse connections, and llama.cpp answers 503."""
         minutes = self.settings.retry_minutes
-        deadline, delay = time.monotonic() + 60 * minutes, pool.FIRST_DELAY
-        while True:
-            try:
-                return request()
-            except Unreachable as error:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise Unreachable(f"{error}, after teacher_server.retry_minutes={minutes:g}") from None
-                if delay == pool.FIRST_DELAY and rank_name() == "0":
-                    # Not logged, since the preflight checks hold back their log until they end.
-                    print(
-                        f"Waiting up to {minutes:g} minutes for {endpoint.url}, which may be loading: it {error}. "
-                        f"If it has not been started, start it like this:{self._commands(endpoint, kinds)}",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-                time.sleep(min(left, max(delay, error.retry_after)))
-                delay = min(2 * delay, 5)
+        backoff = tenacity.wait_exponential(pool.FIRST_DELAY, max=5)
+
+        def delay(state: Any) -> float:
+            seconds_left = 60 * minutes - state.seconds_since_start
+            return min(seconds_left, max(backoff(state), state.outcome.exception().retry_after))
+
+        def announce(state: Any) -> None:
+            if state.attempt_number == 1 and rank_name() == "0":
+                # Not logged, since the preflight checks hold back their log until they end.
+                print_error(
+                    f"Waiting up to {minutes:g} minutes for {endpoint.url}, which may be loading: "
+                    f"it {state.outcome.exception()}. "
+                    f"If it has not been started, start it like this:{self._commands(endpoint, kinds)}"
+                )
+
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(Unreachable),
+                stop=tenacity.stop_after_delay(60 * minutes),
+                wait=delay,
+                before_sleep=announce,
+                reraise=True,
+            )(request)
+        except Unreachable as error:
+            raise Unreachable(f"{error}, after teacher_server.retry_minutes={minutes:g}") from None
 
     def _commands(self, endpoint: Endpoint, kinds: Sequence[type[Server]]) -> str:
         launch = launch_for(self.checkpoint, self.length, self.generates, self._top_k)

@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import tenacity
 
 from tt_ext.runtime.logging import logger
 from tt_ext.teacher.interface import TeacherUnavailable
@@ -22,6 +24,11 @@ T = TypeVar("T")
 
 FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0  # seconds
 _BAD_REPLIES = 5  # to one request. A server that is up is unlikely to answer it better later.
+
+
+class _Failure(NamedTuple):
+    time: float
+    is_bad_reply: bool
 
 
 @dataclass(eq=False)
@@ -55,27 +62,30 @@ class ServerPool:
 
     def call(self, request: Callable[[Server], T], subject: str) -> T:
         """Returns a checked server's answer, or raises `TeacherUnavailable`. `subject` is for messages."""
-        first_failure, bad_replies = None, 0
-        while True:
-            replica = self._acquire()
-            sent_at = time.monotonic()
-            try:
-                answer = self._confirmed(replica, request)
-            except ServerError as error:
-                bad_replies += isinstance(error, BadReply)
-                first_failure = first_failure or time.monotonic()
-                down_since = min(first_failure, self._record_failure(replica, error, sent_at))
-                if advice := self._reason_to_stop(error, bad_replies, down_since):
-                    when = "" if isinstance(error, WrongModel) else f", when asked for {subject}"
-                    raise TeacherUnavailable(
-                        f"The teacher's server {replica.server.url} {error}{when}. {advice}"
-                    ) from None
-            else:
-                self._record_success(replica)
-                return answer
-            finally:
-                with self._lock:
-                    replica.in_flight -= 1
+        failures: list[_Failure] = []
+        # It does not wait: each server has its own back-off, which all threads share through `_acquire`.
+        retrying = tenacity.Retrying(retry=tenacity.retry_if_exception_type(ServerError))
+        return retrying(self._attempt, request, subject, failures)
+
+    def _attempt(self, request: Callable[[Server], T], subject: str, failures: list[_Failure]) -> T:
+        replica, sent_at = self._acquire(), time.monotonic()
+        try:
+            answer = self._confirmed(replica, request)
+        except ServerError as error:
+            failures.append(_Failure(time.monotonic(), isinstance(error, BadReply)))
+            down_since = min(failures[0].time, self._record_failure(replica, error, sent_at))
+            if advice := self._reason_to_stop(error, sum(f.is_bad_reply for f in failures), down_since):
+                when = "" if isinstance(error, WrongModel) else f", when asked for {subject}"
+                raise TeacherUnavailable(
+                    f"The teacher's server {replica.server.url} {error}{when}. {advice}"
+                ) from None
+            raise
+        finally:
+            with self._lock:
+                replica.in_flight -= 1
+        with self._lock:
+            replica.failures, self._down_since = 0, None
+        return answer
 
     def _acquire(self) -> _Replica:
         """The least busy server that is not backing off. If all are, it waits for the first."""
@@ -130,10 +140,6 @@ class ServerPool:
         if is_first and _is_temporary(error):
             logger.warning(f"the teacher's server {replica.server.url} {error}. Trying again.")
         return down_since
-
-    def _record_success(self, replica: _Replica) -> None:
-        with self._lock:
-            replica.failures, self._down_since = 0, None
 
     def _reason_to_stop(self, error: ServerError, bad_replies: int, down_since: float) -> str | None:
         if isinstance(error, WrongModel):
