@@ -139,11 +139,11 @@ def test_a_number_keeps_its_spelling(answers, tmp_path):
 
 
 def test_another_code_page_is_refused_until_it_is_named(answers, tmp_path):
-    word = " ".join(["\u041f\u0440\u0438\u0432\u0435\u0442"] * 4)
-    (tmp_path / "a.csv").write_bytes(table(pairs=[("Hi", word)]).encode("cp1251"))
+    word = "\u3053\u3093\u306b\u3061\u306f\u3002"
+    (tmp_path / "a.csv").write_bytes(table(pairs=[("Hi", word)]).encode("shift_jis"))
     with pytest.raises(UserError, match=r"line 2: not UTF-8.*dataset.encoding"):
         answers(tmp_path / "a.csv")
-    assert answers(tmp_path / "a.csv", encoding="cp1251") == [f"{word}<|im_end|>"]
+    assert answers(tmp_path / "a.csv", encoding="shift_jis") == [f"{word}<|im_end|>"]
 
 
 def test_skipped_rows_are_counted(samples, clean, tmp_path, capsys):
@@ -188,3 +188,5 @@ def test_text_that_is_read_as_windows_1252_is_quoted_as_it_was_read(samples, tmp
     (tmp_path / "a.csv").write_bytes(table(pairs=[("Hi", "Caf\u00e9")]).encode("cp1252"))
     samples(tmp_path / "a.csv")
     assert "read as Windows-1252, as in 'Hi,Caf\u00e9" in capsys.readouterr().out
+    samples(tmp_path / "a.csv")  # from the token cache
+    assert "a.csv is read as cp1252." in capsys.readouterr().out

@@ -20,16 +20,22 @@ def test_a_short_windows_1252_file_is_read_and_quoted(tmp_path, capsys, answer):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "shown"),
     [
-        csv("caf\u00e9").encode() + b"Hi,\xe9\n",
-        csv("caf\u00e9").encode() + b"Hi,a plain answer\n" * 200 + b"Hi,\xe9\n",
-        b"Hi,\xe9\n" + b"Hi,a plain answer\n" * 200_000 + "Hi,caf\u00e9\n".encode(),
-        csv("\u041f\u0440\u0438\u0432\u0435\u0442").encode("cp1251"),
+        (csv("caf\u00e9").encode() + b"Hi,\xe9\n", "caf\u00c3\u00a9"),
+        (b"Hi,\xe9\n" + b"Hi,a plain answer\n" * 200_000 + "Hi,caf\u00e9\n".encode(), "caf\u00c3\u00a9"),
+        (csv("\u0414\u0430").encode("cp1251"), "\u00c4\u00e0"),
     ],
-    ids=["UTF-8 with a stray byte", "the same, mostly ASCII", "UTF-8 beyond the sample", "short cp1251"],
+    ids=["UTF-8 with a stray byte", "UTF-8 far into the file", "cp1251"],
 )
-def test_text_that_windows_1252_would_garble_is_refused(tmp_path, data):
+def test_the_warning_quotes_what_windows_1252_garbles(tmp_path, capsys, data, shown):
     (tmp_path / "a.csv").write_bytes(data)
-    with pytest.raises(UserError, match="not UTF-8, and the file is not Windows-1252 either"):
+    detect_encoding(tmp_path / "a.csv")
+    assert f"read as Windows-1252, as in 'Hi,{shown}'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line_ends", [1, 2])
+def test_bytes_that_windows_1252_lacks_are_refused(tmp_path, line_ends):
+    (tmp_path / "a.csv").write_bytes(csv("\u3053\u3093\u3002").encode("shift_jis") + b"\n" * line_ends)
+    with pytest.raises(UserError, match="line 2: not UTF-8, and the file is not Windows-1252 either"):
         detect_encoding(tmp_path / "a.csv")

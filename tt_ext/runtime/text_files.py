@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import math
 import re
@@ -32,13 +33,11 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
-_BLOCK = 1 << 20
-# Almost any bytes decode as Windows-1252, and charset-normalizer's score is unreliable on short files. These
-# patterns mean another encoding: UTF-8 sequences, bytes that Windows-1252 leaves undefined, and four high bytes
-# in a row, as in Cyrillic text.
-_NOT_WINDOWS_1252 = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}"
-)
+_BLOCK, _SAMPLE_BLOCKS = 1 << 16, 32
+# utf_32 and utf_16 match only a byte-order mark.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+# For a file that is full of zero bytes. Otherwise any file of even length would match them.
+_WIDE_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 # Matches up to the last offset that is a character boundary in all of UTF-8, UTF-16 and UTF-32.
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb][\x00-\x7f]", re.DOTALL)
 
@@ -58,21 +57,24 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
 
 def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     sample = _sample(path)
-    # utf_16 and utf_32 match only a byte-order mark. Without one, UTF-16 shows in its many zero bytes.
-    is_wide = sample[:4096].count(0) > len(sample[:4096]) // 4
-    candidates = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if is_wide else ["utf_8", "cp1252"])]
-    # No threshold, since charset-normalizer would take code and symbols for a wrong decoding.
+    candidates = _WIDE_ENCODINGS if 4 * sample[:4096].count(0) > len(sample[:4096]) else _ENCODINGS
+    # Its scores take code and symbols for a wrong decoding, so they neither reject a match nor favour cp1252.
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    if unicode := [match.encoding for match in matches if match.encoding != "cp1252"]:
-        return codecs.lookup(unicode[0]).name
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if match is not None and match.encoding != "cp1252":
+        return codecs.lookup(match.encoding).name
     line = first_undecodable_line(path, "utf-8") or 1
-    if not matches or any(_NOT_WINDOWS_1252.search(block) for block in _blocks(path)):
+    if match is None:
         raise UserError(f"{path}, line {line}: not UTF-8, and the file is not Windows-1252 either. {hint}")
-    example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", str(matches[0]))
+    # Text in another encoding, even a single word, shows as the longest run of letters beyond ASCII.
+    text = str(match)
+    run = max(re.findall(r"[^\x00-\x7f]+", text), key=len)[:40]
+    before, _, after = text.partition(run)
+    example = before[-20:].rpartition("\n")[2] + run + after[:20].partition("\n")[0]
     logger.warning(
-        f"{path} is not UTF-8 (line {line}), so it is read as Windows-1252, as in {example and example[0]!r}. "
+        f"{path} is not UTF-8 (line {line}), so all of it is read as Windows-1252, as in {example!r}. "
         f"If that looks wrong: {hint}"
     )
     return "cp1252"
@@ -90,11 +92,10 @@ def first_undecodable_line(path: Path, encoding: str) -> int | None:
 
 
 def _sample(path: Path) -> bytes:
-    """Up to two blocks, starting at the first that is not plain ASCII, since ASCII fits several encodings."""
-    blocks = _blocks(path)
-    first = next((block for block in blocks if not block.isascii() or b"\0" in block[:2]), b"")
-    sample = first + next(blocks, b"")
-    whole = _WHOLE_CHARACTERS.match(sample) if len(sample) == 2 * _BLOCK else None
+    """The first blocks that are not plain ASCII, which fits several encodings."""
+    blocks = (block for block in _blocks(path) if not block.isascii() or b"\0" in block[:2])
+    sample = b"".join(itertools.islice(blocks, _SAMPLE_BLOCKS))
+    whole = _WHOLE_CHARACTERS.match(sample) if len(sample) == _SAMPLE_BLOCKS * _BLOCK else None
     return whole[0] if whole else sample
 
 
