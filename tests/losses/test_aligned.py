@@ -23,8 +23,7 @@ from tt_ext.losses import closed_form, reference
 from tt_ext.losses.fused import FusedObjective
 from tt_ext.losses.objective import AlignedStates, HiddenStates, LossWeights
 from tt_ext.losses.reference import Divergence
-from tt_ext.teacher.alignment.matching import find_matches
-from tt_ext.teacher.alignment.terms import batch_alignment, document_terms
+from tt_ext.teacher.alignment.terms import batch_alignment, document_terms, find_matches
 from tt_ext.teacher.alignment.vocabularies import (
     STOP_SYMBOL,
     SpecialSymbols,

@@ -7,8 +7,10 @@ A "run" is the consecutive supervised tokens of one answer. A "boundary" is a pa
 model, before which both have read the same part of their answers.
 """
 
+import difflib
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -105,7 +107,15 @@ def _empty_block(tokenizer: HFTokenizer) -> str:
 Overlong = Literal["truncate", "split", "drop"]
 
 _TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
-_SNIPPET = 24  # characters that must be equal for two texts to match again after a difference
+_MIN_MATCH = 8  # characters. Two unrelated texts have shorter stretches in common by chance.
+_MATCHED_AT_ONCE = 2**16  # characters, since difflib's time grows with the square of the length
+_WORD = re.compile(r"[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
+
+
+class Match(NamedTuple):
+    student_start: int
+    teacher_start: int
+    length: int
 
 
 class _AnswerSpan(NamedTuple):
@@ -314,27 +324,40 @@ def _common_boundaries(
 ) -> Iterator[tuple[int, int]]:
     text, counts = _decode(backends[0], tokens)
     teacher_text, teacher_counts = _decode(backends[1], teacher_tokens)
-    for start, teacher_start, length in _matching_blocks(text, teacher_text):
+    for start, teacher_start, length in _common_stretches(text, teacher_text):
         for offset in range(1, length + 1):
             if start + offset in counts and teacher_start + offset in teacher_counts:
                 yield counts[start + offset], teacher_counts[teacher_start + offset]
 
 
-def _matching_blocks(text: str, other: str) -> Iterator[tuple[int, int, int]]:
-    """As difflib's, which is too slow for long texts. Templates trim answers, or wrap them in their own syntax."""
+def _common_stretches(text: str, other: str) -> Iterator[tuple[int, int, int]]:
+    """Templates trim answers, or wrap them in their own syntax. Normalizers also change some text within."""
     # The last occurrence, since reasoning that only one model writes often holds the answer too.
     for core in (text.strip(), other.strip()):
         if core in text and core in other:
             yield text.rindex(core), other.rindex(core), len(core)
             return
     at = other_at = 0
-    while at < len(text):
-        found = other.find(text[at : at + _SNIPPET], other_at)
-        if found < 0:
-            at += _SNIPPET
-            continue
-        length, longest = 0, min(len(text) - at, len(other) - found)
-        while length < longest and text[at + length] == other[found + length]:
-            length += 1
-        yield at, found, length
-        at, other_at = at + length, found + length
+    while at < len(text) and other_at < len(other):
+        matches = matching_words(
+            text[at : at + _MATCHED_AT_ONCE], other[other_at : other_at + _MATCHED_AT_ONCE]
+        )
+        yield from ((at + start, other_at + other_start, length) for start, other_start, length in matches)
+        start, other_start, length = matches[-1] if matches else (0, 0, _MATCHED_AT_ONCE)
+        at, other_at = at + start + length, other_at + other_start + length
+
+
+def matching_words(student: str, teacher: str) -> list[Match]:
+    """The stretches that both texts have, in order. By words, since difflib is slow over a small alphabet."""
+    words = _WORD.findall(student), _WORD.findall(teacher)
+    student_starts, teacher_starts = ([0, *itertools.accumulate(map(len, side))] for side in words)
+    matches = (
+        Match(student_starts[i], teacher_starts[j], student_starts[i + size] - student_starts[i])
+        for i, j, size in difflib.SequenceMatcher(None, *words).get_matching_blocks()
+    )
+
+    def ends_both(match: Match) -> bool:
+        """An answer after reasoning may be as short as one digit."""
+        return len(student) - match.student_start == len(teacher) - match.teacher_start == match.length > 1
+
+    return [match for match in matches if match.length >= _MIN_MATCH or ends_both(match)]

@@ -2,22 +2,25 @@
 
 import bisect
 import itertools
+import re
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tt_ext.data.chat.pairing import Match, matching_words
 from tt_ext.data.samples import Document, answer_spans
 from tt_ext.losses.alignment import NEXT_POSITION, NUM_SYMBOLS, POSITION, SPECIAL, Alignment, Vocabularies
-from tt_ext.teacher.alignment.matching import Match, find_matches
-from tt_ext.teacher.alignment.vocabularies import ByteVocabulary, Prefix, VocabularyPair
+from tt_ext.teacher.alignment.vocabularies import STOP_SYMBOL, ByteVocabulary, Prefix, VocabularyPair
 from tt_ext.teacher.views import teacher_views
 
 _ALL_SYMBOLS, _REST = (1 << NUM_SYMBOLS) - 1, 1 << NUM_SYMBOLS
 _MASK_BYTES = NUM_SYMBOLS // 8 + 1
 _STEPS_BETWEEN_PAUSES = 16
 _NO_PREFIX = Prefix(0, 0, True, 0, 0)
+# An answer without the white space and special tokens around it.
+_TEXT = re.compile(r"[\x21-\xff](?:.*[\x21-\xff])?", re.DOTALL)
 
 
 class DocumentTerms(NamedTuple):
@@ -152,6 +155,39 @@ def document_terms(pair: VocabularyPair, doc: Document, in_background: bool = Fa
         is_student_aligned,
         is_teacher_aligned,
     )
+
+
+def find_matches(student: str, teacher: str) -> list[Match]:
+    """The stretches of symbols that are the same in both, in order."""
+    shorter = min(len(student), len(teacher))
+    if student[:shorter] == teacher[:shorter]:  # The same, or one is truncated.
+        return [Match(0, 0, shorter)]
+    if _common_end(student, teacher):  # One has a dummy space, or a header, before the answer.
+        return [Match(len(student) - shorter, len(teacher) - shorter, shorter)]
+
+    in_student, in_teacher = _TEXT.search(student), _TEXT.search(teacher)
+    if in_student and in_teacher and (length := _common_end(in_student[0], in_teacher[0])):
+        # Reasoning that only one model reads often holds the answer too, and difflib would take that copy.
+        matches = [Match(in_student.end() - length, in_teacher.end() - length, length)]
+    else:
+        matches = matching_words(student, teacher)
+    if not matches or not student[-1] == teacher[-1] == STOP_SYMBOL:
+        return matches
+    # The student must learn to stop even if one template writes a space or a tag before its stop token.
+    last = matches[-1]
+    before_stop = len(student) - last.student_start - 1, len(teacher) - last.teacher_start - 1
+    if before_stop == (last.length, last.length):
+        return [*matches[:-1], last._replace(length=last.length + 1)]
+    return (
+        matches
+        if last.length > min(before_stop)
+        else [*matches, Match(len(student) - 1, len(teacher) - 1, 1)]
+    )
+
+
+def _common_end(text: str, other: str) -> int:
+    """The shorter one's length if the longer ends with it, and otherwise 0."""
+    return min(len(text), len(other)) if text.endswith(other) or other.endswith(text) else 0
 
 
 def _packed(masks: list[int]) -> np.ndarray:
