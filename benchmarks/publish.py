@@ -107,7 +107,7 @@ def _export(figures):
     return f"{table(columns, rows)}\n\nScored on {figures['chats']} chats with {figures['tokens']:,} supervised tokens."
 
 
-def _proof(figures):
+def _quality(figures):
     return (
         f"{table(SCORE_COLUMNS, score_rows(figures['scores']))}\n\nEach run saw {figures['rows'][0]} rows with "
         f"{figures['tokens']:,} supervised tokens, and was scored on {figures['rows'][1]} others. "
@@ -124,7 +124,7 @@ TABLES = {
     "implementations": _implementations,
     "gpt2": _gpt2,
     "export": _export,
-    "proof": _proof,
+    "quality": _quality,
 }
 
 

@@ -28,7 +28,7 @@ _WORLD = World(torch.device("cpu"))
 
 @dataclass(frozen=True)
 class Result:
-    outcome: str  # packed, apart, refused, not built, WRONG or CRASHED
+    outcome: str  # packed, unpacked, refused, not built, WRONG or CRASHED
     detail: str = ""
     error: float = 0.0  # the largest relative error of a loss or a gradient
 
@@ -64,7 +64,7 @@ def check_model_type(model_type: str, checkpoints: Path, scratch: Path) -> Resul
         return Result("WRONG", str(error))
     except Exception:
         return Result("CRASHED", traceback.format_exc())
-    return Result("packed" if run.student.spec.can_pack else "apart", error=largest)
+    return Result("packed" if run.student.spec.can_pack else "unpacked", error=largest)
 
 
 def _negligible_router_loss(model_type: str) -> dict[str, float]:

@@ -29,7 +29,7 @@ _MAX_CPU_SECONDS, _MAX_BYTES = 120, 8 * 2**30  # for each type
 _FAILURES = ("WRONG", "CRASHED")
 _OUTCOMES = {
     "packed": "exact, packed",
-    "apart": "exact, each document apart",
+    "unpacked": "exact, unpacked",
     "refused": "refused",
     "not built": "not tested: no tiny checkpoint that transformers runs",
     "WRONG": "**wrong**",
@@ -60,7 +60,7 @@ def main() -> None:
     gc.freeze()
     results = {}
     for name in types:
-        if arguments.resume and (last := _stored(folder, name)) and last.outcome in ("packed", "apart"):
+        if arguments.resume and (last := _stored(folder, name)) and last.outcome in ("packed", "unpacked"):
             results[name] = last
             continue
         results[name] = result = _check_in_child(name, folder)

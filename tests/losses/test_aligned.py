@@ -147,7 +147,7 @@ def test_loss_and_gradient_equal_the_float64_reference(sides, seed, case):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("family", ["large", "sentencepiece"])
 def test_the_same_tokens_under_other_ids_give_the_ordinary_loss(side, sides, family, name):
-    """SentencePiece has two tokens for one byte, such as `a` and `<0x61>`. They must stay apart, as must padding."""
+    """SentencePiece has two tokens for one byte, such as `a` and `<0x61>`. They must stay distinct, as must padding."""
     student = sides[family]
     # tokenizers numbers the added tokens that follow the vocabulary by itself.
     movable = student.ours.hf.vocab_size

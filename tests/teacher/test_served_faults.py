@@ -1,4 +1,4 @@
-"""The proof before step 1, faults during a run, and sampling, on a served teacher alone."""
+"""The checks before step 1, faults during a run, and sampling, on a served teacher alone."""
 
 import base64
 import itertools

@@ -212,7 +212,7 @@ def test_transformers_modules_give_their_own_gradient(ran, family):
     hf_oracle.assert_took_step(getattr(ran, family), *models, by_rank)
 
 
-def test_a_rank_with_no_document_keeps_step_with_one_that_runs_them_apart(ran):
+def test_a_rank_with_no_document_keeps_step_with_one_that_runs_them_unpacked(ran):
     models = (ran.root / role / "lfm2" for role in ("student", "teacher"))
     hf_oracle.assert_took_step(ran.idle_hybrid, *models, [ROWS[:1]])
 

@@ -32,7 +32,7 @@ class Card(NamedTuple):
     name: str
 
 
-# By the planner's names. The figures are kept apart from the planner's, which they check.
+# By the planner's names. The figures are independent of the planner's, which they check.
 CARDS = {
     "t4": Card(7, 5, 40, 1024, 64, 14_930, "Tesla T4"),
     "a100": Card(8, 0, 108, 2048, 163, 81_153, "NVIDIA A100-SXM4-80GB"),

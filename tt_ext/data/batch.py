@@ -39,7 +39,7 @@ class Batch:
     expand_index: Tensor  # [sum of lengths]: where in `tokens` each token of each document is
     unique_index: Tensor  # [s]: where each of `tokens` is in the concatenated documents
     bounds: DocumentBounds
-    # For the guard's hooks. While a model runs documents apart: the one in each row, or None for an empty pass.
+    # For the guard's hooks. While a model runs documents unpacked: the one in each row, or None for an empty pass.
     running_rows: list[int | None] = field(default_factory=list, kw_only=True)
 
     @classmethod

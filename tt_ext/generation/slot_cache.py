@@ -1,7 +1,7 @@
 """A preallocated KV cache with one slot for each running sequence, and the two kinds of attention that use it.
 
-Any model that can pack documents gets the cache by taking one of these as its `PackedAttention`. Layers are told
-apart by the order in which they call `attend`.
+Any model that can pack documents gets the cache by taking one of these as its `PackedAttention`. Layers are identified
+by the order in which they call `attend`.
 """
 
 from collections.abc import Sequence

@@ -39,7 +39,7 @@ class FaultInjector(StepHook):
         elif plan.fault == "fast_attention":
             if not student.spec.can_pack:
                 raise UserError(
-                    "guard.inject.fault is fast_attention, but the student runs each document apart, with "
+                    "guard.inject.fault is fast_attention, but the student runs its documents unpacked, with "
                     "transformers' own attention. Choose another fault."
                 )
             student.attention = self._corrupted_attention(student.attention)

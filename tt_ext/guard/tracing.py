@@ -105,7 +105,7 @@ class Tracer(StepHook):
 
         def check(tensor: Tensor | None) -> None:
             first, batch = self.first, self.batch
-            # A model that runs each document apart meets the same module again in the batch's other passes.
+            # A model that runs its documents unpacked meets the same module again in the batch's other passes.
             is_other_pass = rows and batch is self._first_batch and first and first.place == place
             if (first and not is_other_pass) or tensor is None or not tensor.is_floating_point():
                 return

@@ -27,7 +27,7 @@ def _load(logits: tl.tensor, offsets: tl.tensor, end: tl.tensor, temperature: tl
 
 @triton.jit
 def _logsumexp(logits: tl.tensor, end: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Online log-sum-exp. Returns the maximum and the log of the sum apart, so large logits lose no precision."""
+    """Online log-sum-exp as two terms, the maximum and the log of the sum, so large logits lose no precision."""
     maximum = tl.full((), _LOG_ZERO, tl.float32)
     total = tl.zeros((), tl.float32)
     for start in range(0, end, BLOCK):

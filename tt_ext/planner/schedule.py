@@ -79,8 +79,8 @@ def _continuous_batch(
                 previous, tokens = waiting.popleft()[0], tokens + uncached
                 lengths.append(len(prompt))
                 running.append((len(prompt) + 1, answer - 1))
-            apart = device.work(PREFILL, kernels=len(lengths) * student.layers * _KERNELS_PER_PROMPT)
-            prefill = _forward(student, Shape(tokens, len(lengths), lengths)) + apart
+            launches = device.work(PREFILL, kernels=len(lengths) * student.layers * _KERNELS_PER_PROMPT)
+            prefill = _forward(student, Shape(tokens, len(lengths), lengths)) + launches
             cost += device.launched(prefill).as_part(PREFILL)
         else:
             longest, (soonest, latest) = max(running)[0], (f(n for _, n in running) for f in (min, max))
@@ -222,7 +222,7 @@ class Schedule:
                     batches_of(step), config.on_policy.is_due(step + 1), workload.is_packed
                 )
         else:
-            # An epoch's last step may be short, so it is counted apart from the others.
+            # An epoch's last step may be short, so it is counted on its own.
             num_short = epochs if per_epoch * per_step > train.count else 0
             per_full = per_epoch - bool(num_short)
             spread = [int(n * _GOLDEN_RATIO % 1 * (steps - num_short)) for n in range(limit) if per_full]

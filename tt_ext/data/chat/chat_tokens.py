@@ -6,7 +6,7 @@ Each literal occurrence becomes a placeholder before the chat is rendered, so th
 in the rendered text is the template's own. The occurrences are then restored, and encoded as ordinary text.
 
 At inference the prompt is tokenised alone. In the whole text its end may be tokenised differently, as when the
-line break that ends it merges with an answer's indentation. Such an answer is tokenised apart from its prompt.
+line break that ends it merges with an answer's indentation. Such an answer is tokenised separately from its prompt.
 It then ends its document, since the next prompt holds it with the tokens of the whole text.
 """
 
@@ -192,7 +192,7 @@ class ChatTokens:
         return self._encoded(whole.text[:end], whole.spelled, reused=whole)
 
     def _divided(self, whole: _Text, completions: list[Completion]) -> Iterator[tuple[_Text, list[_Answer]]]:
-        """The text's tokens with their answers. An answer that is tokenised apart ends a document."""
+        """The text's tokens with their answers. An answer that is tokenised separately ends a document."""
         answers: list[_Answer] = []
         for completion in completions:
             first = whole.token_at(completion.start)

@@ -272,7 +272,9 @@ def _runs_by_message(encoded: Encoded) -> dict[int, _AnswerSpan]:
         spans = answer_spans(doc)
         # A torchtune tokenizer names no messages. It serves both models, so its runs are compared token by token.
         messages = encoded.answers[number] if encoded.answers else range(len(spans))
-        if len(messages) == len(spans):  # Otherwise answers run together, and none can be told apart.
+        if len(messages) == len(
+            spans
+        ):  # Otherwise answers run together, and none can be matched to its message.
             found |= {
                 message: _AnswerSpan(number, span) for message, span in zip(messages, spans, strict=True)
             }

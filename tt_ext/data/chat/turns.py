@@ -165,7 +165,7 @@ def _is_doubtful(message: Message, prompt: str) -> bool:
     if not content or message.get("tool_calls"):
         return False  # Inference also drops what came with an earlier call, and `call_warnings` has seen it.
     if message["role"] not in _KINDS:
-        return True  # Answers repeat tool results, so finding the text proves nothing.
+        return True  # Answers repeat tool results, so finding the text shows nothing.
     return content not in prompt or (message["role"] == "system" and len(content) < _DISTINCTIVE_LENGTH)
 
 

@@ -170,7 +170,7 @@ class HFCheckpoint:
                 file.seek(start - max(tensor.data_offsets[1] for tensor in tensors.values()), os.SEEK_END)
                 data = bytearray(file.read(stop - start))
             return torch.frombuffer(data, dtype=_FLOAT_TYPES[tensors[name].dtype])
-        except Exception:  # Offline, for one. The proof then says that the norm was not compared.
+        except Exception:  # Offline, for one. The log then leaves the norm out of what was compared.
             return None
 
 

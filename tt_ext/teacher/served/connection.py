@@ -1,4 +1,4 @@
-"""Before step 1: finds out what each server is and offers, and proves that it runs the teacher."""
+"""Before step 1: finds out what each server is and offers, and checks that it runs the teacher."""
 
 import dataclasses
 import functools

@@ -53,7 +53,7 @@ class ServerPool:
         retry_seconds: float,
         rank: int,
     ) -> None:
-        """`check_model` raises `WrongModel` unless the server still gives what it gave in the proof."""
+        """`check_model` raises `WrongModel` unless the server still gives what it gave before step 1."""
         start = rank % len(servers)  # Each rank starts at another server.
         self._replicas = [_Replica(server) for server in (*servers[start:], *servers[:start])]
         self._check_model, self._retry_seconds = check_model, retry_seconds

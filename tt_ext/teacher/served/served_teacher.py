@@ -67,7 +67,7 @@ class ServedTeacher(PrefetchingTeacher):
         caching: bool = False,
         longest_prompt: int | None = None,
     ) -> None:
-        """Proves that the servers run this teacher, as `pool` then does for each reply. Every rank calls it.
+        """Checks that the servers run this teacher, as `pool` then does for each reply. Every rank calls it.
 
         Args:
             num_real_tokens: how many ids a top-k output may use.

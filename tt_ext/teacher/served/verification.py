@@ -247,7 +247,7 @@ def _projection(hidden_size: int) -> Tensor:
     return torch.from_numpy(values.astype(np.float32))
 
 
-# A head that the server has quantized to 4 bits must pass. `check_final_norm` is what tells fine-tunes apart.
+# A head that the server has quantized to 4 bits must pass. `check_final_norm` is what detects another fine-tune.
 _MAX_HEAD_GAP = 0.5
 # Words in a model's name that say how it is stored, or who made it, and not which model it is.
 _PACKAGING = re.compile(
