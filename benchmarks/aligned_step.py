@@ -33,7 +33,7 @@ def measure(overrides):
     clock = time.process_time if DEVICE.type == "cpu" else time.perf_counter
     config = load_config("cpu_360M_to_135M", [f"student={STUDENT}", f"device={DEVICE.type}", *overrides])
     run = build_run(config, World(DEVICE))
-    optimizer = ScheduledOptimizer(config, run.student.trainable().values(), _STEPS + 1)
+    optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), _STEPS + 1)
     packs, seconds = [run.data.train[number] for number in range(_STEPS + 1)], []
     Path("/proc/self/clear_refs").write_text("5")  # The peak so far is that of loading.
     for pack in packs:

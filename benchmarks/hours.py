@@ -18,12 +18,12 @@ import torch
 import torch.nn.functional as F
 
 from tt_ext.cli import main as tt_ext
-from tt_ext.generation.rollouts import Rollouts
 from tt_ext.planner.roofline import BANDWIDTH_SHARE, MATMUL_SHARE
 from tt_ext.runtime import onednn
 from tt_ext.runtime.console import table
 from tt_ext.training import distill
 from tt_ext.training.best_checkpoint import BestCheckpoint
+from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.trainer import Trainer
 from tt_ext.training.weight_history import CheckpointHistory
 

@@ -35,7 +35,7 @@ def measure(_data, _scratch):
 def _ours(student, student_head, teacher, teacher_head, labels):
     divergence = Divergence("jsd")
     objective = FusedObjective(
-        divergence, None, fastest_chunk_loss(divergence, _VOCABULARY, torch.float32, DEVICE)
+        divergence, None, fastest_chunk_loss([(divergence, torch.float32)], _VOCABULARY, DEVICE)
     )
 
     def readout(hidden, weight):

@@ -2,12 +2,11 @@
 
 from benchmarks import recipes
 from benchmarks.common import DEVICE, read_lines, write_lines
+from tt_ext.answers.evaluate import load_for_scoring
 from tt_ext.answers.token_scores import score
 from tt_ext.answers.trained_run import exported_student
 from tt_ext.config.loading import load_config
 from tt_ext.runtime.world import World
-from tt_ext.training.preflight.purposes import EVALUATION
-from tt_ext.training.setup import build_run
 
 _TRAINING_ROWS, _HELD_OUT_ROWS = 192, 40
 _AS_STOCK = (
@@ -47,6 +46,6 @@ def measure(data, scratch):
 
 def _scores(folders, held_out):
     config = load_config("cpu_360M_to_135M", [f"val_data={held_out}", f"device={DEVICE.type}"])
-    built = build_run(config, World(DEVICE), EVALUATION)
+    built = load_for_scoring(config, World(DEVICE))
     trained = {name: exported_student(built, folder) for name, folder in folders.items()}
     return score(built, {"untrained": built.student, **trained}, built.data.validation)

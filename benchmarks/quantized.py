@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import DEVICE, read_lines, wait, write_lines
+from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
 from tt_ext.data.batch import Batch
@@ -21,8 +22,8 @@ def measure(data, scratch: Path):
     teachers = {}
     for scheme in (None, "int8", "fp8", "nf4"):
         config = load_config("cpu_360M_to_135M", [f"teacher_model.quantize={scheme}"])
-        teachers[scheme or "fp32"] = teacher = LiveTeacher(config, torch.float32)
-        teacher.load(LoadOptions(World(DEVICE)))
+        teachers[scheme or "fp32"] = teacher = LiveTeacher(blocks.teacher_config(config), torch.float32)
+        teacher.model.load(LoadOptions(World(DEVICE)))
     file = write_lines(scratch / "rows.jsonl", read_lines(data)[:60])
     packs = auto_dataset(hf_tokenizer(config.student, 1024), str(file), packed=True).packs
     seconds, divergences = ({name: [] for name in teachers} for _ in range(2))

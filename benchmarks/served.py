@@ -23,7 +23,7 @@ import transformers
 
 from benchmarks.common import machine, read_lines, write_lines
 from tt_ext.config.loading import load_config
-from tt_ext.guard.drill.toys import TOKENS, write_toy
+from tt_ext.guard.toys import TOKENS, write_toy
 from tt_ext.training import distill
 from tt_ext.training.cache_teacher import cache_teacher
 

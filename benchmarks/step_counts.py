@@ -24,13 +24,12 @@ from tt_ext.data.batch import Batch
 from tt_ext.losses.components import Objectives
 from tt_ext.models.interface import forward
 from tt_ext.planner.hardware import listed_gpu
+from tt_ext.planner.simulation import run_on_meta
 from tt_ext.planner.stand_ins import as_on_gpu
 from tt_ext.runtime.console import table
 from tt_ext.runtime.fake_run import fake_mesh
 from tt_ext.runtime.logging import captured_logs
 from tt_ext.runtime.world import World
-from tt_ext.training.preflight.purposes import PLANNING
-from tt_ext.training.setup import build_run
 
 _CPU = torch.device("cpu")
 # Each collective's name, and the position of the argument that has its unsharded size.
@@ -77,7 +76,7 @@ def _bytes(tensors):
 def _fake_run(config, ranks):
     """The run as an H100 would have it, with varlen attention. Only the Triton loss is replaced."""
     with captured_logs(), fake_mesh(ranks) as mesh:
-        run = build_run(config, World(_CPU, size=ranks, mesh=mesh), PLANNING, gpu=listed_gpu("h100"))
+        run = run_on_meta(config, World(_CPU, size=ranks, mesh=mesh), listed_gpu("h100"))
         with FakeTensorMode(allow_non_fake_inputs=True):
             for model in run.models.values():
                 model.allocate()
@@ -131,7 +130,7 @@ def count_graphs(config, ranks):
         _fake_run(config, ranks) as run,
     ):
         batch = Batch.of(headline.random_packs(config, 1)[0], _CPU)
-        run.teacher.output(batch, run.mode)
+        run.teachers.segments(batch, run.mode)
         forward(run.student, batch, run.mode)
     torch._dynamo.reset()
     return len(calls) / sum(len(model.blocks()) for model in run.models.values())

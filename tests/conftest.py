@@ -79,7 +79,7 @@ def _no_charts(request, monkeypatch):
 def toys(tmp_path_factory):
     from support.runs import Toys
 
-    from tt_ext.guard.drill.toys import write_toy
+    from tt_ext.guard.toys import write_toy
 
     folder = tmp_path_factory.mktemp("toys")
     return Toys(

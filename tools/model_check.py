@@ -18,7 +18,8 @@ from tt_ext.data.samples import Document, document
 from tt_ext.errors import UserError, first_line
 from tt_ext.models.hf.architecture import auto_class
 from tt_ext.runtime.world import World
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.run import Run
+from tt_ext.training.setup import build_run
 from tt_ext.training.step import TrainingStep, count_tokens
 
 TOLERANCE = 1e-4
@@ -138,7 +139,7 @@ def _step(run: Run, expected_losses: tuple[torch.Tensor, torch.Tensor], when: st
     step = TrainingStep(run, 1, {0: microbatches}, count_tokens(microbatches), has_labels=True)
     metrics = step.forward_backward(run.mode)
     return max(
-        _compare(f"{name} {when}", abs(getattr(metrics, name) / expected.item() - 1))
+        _compare(f"{name} {when}", abs(metrics.terms[name] / expected.item() - 1))
         for name, expected in zip(("class_loss", "kd_loss"), expected_losses, strict=True)
     )
 
@@ -146,7 +147,7 @@ def _step(run: Run, expected_losses: tuple[torch.Tensor, torch.Tensor], when: st
 def _export_after_update(run: Run) -> Any:
     """Subtracts the gradient from the weights, and loads the export. This needs none of our tensor names."""
     torch.optim.SGD(run.student.trainable().values(), lr=1.0).step()
-    folder = Path(run.config.output_dir)
+    folder = Path(run.config.stored["output_dir"])
     run.student.export(folder, run.tokenizer, False, _WORLD)
     return load_for_text(folder / "final")
 

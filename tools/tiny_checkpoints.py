@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tools.tiny_exceptions import EXCEPTIONS
-from tt_ext.guard.drill.toys import TOKENS, toy_tokenizer
+from tt_ext.guard.toys import TOKENS, toy_tokenizer
 from tt_ext.models.hf.architecture import auto_class
 
 LAYERS = 4

@@ -15,7 +15,7 @@ from tt_ext.answers.held_out import wilson_interval
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import TOKENS, write_toy
+from tt_ext.guard.toys import TOKENS, write_toy
 from tt_ext.runtime.files import FolderLost
 
 CHATS = [row["messages"][:1] for row in demo_chats(6)]

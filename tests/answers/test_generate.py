@@ -16,7 +16,7 @@ from tt_ext.answers.responses import ResponseParser
 from tt_ext.config.loading import load_config
 from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.runtime.files import FolderLost
 
 PROMPTS = [{"messages": row["messages"][:1]} for row in demo_chats(8)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.building import built
+from support.building import built_without_data
 from support.compiling import gpu_kernels_on_cpu, operations, recorded_graphs
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS
@@ -18,7 +18,6 @@ from tt_ext.data.samples import document
 from tt_ext.models.interface import forward
 from tt_ext.runtime.device import GpuInfo
 from tt_ext.runtime.execution_mode import ExecutionMode
-from tt_ext.training.preflight.purposes import REPLAY
 
 CPU = torch.device("cpu")
 KERNELS = {"sdpa": "packed_sdpa", "varlen": "_varlen_attn", "flex": "flex_attention"}
@@ -52,7 +51,7 @@ def test_a_layer_is_one_graph_for_all_lengths(toys, tmp_path, family, kind, pref
     settings = (f"student={student}", "teacher=null", "kd_ratio=0", "compile=True", ALL_WEIGHTS)
     with recorded_graphs() as graphs, gpu_kernels_on_cpu():
         settings += (f"enable_activation_checkpointing={checkpointing}",)
-        model = built(toys, tmp_path, *settings, purpose=REPLAY).student
+        model = built_without_data(toys, tmp_path, *settings).student
         model.attention = BackendCandidate(kind, "", {"fwd_BLOCK_M": 32}).backend(torch.float32)
         counts = []
         for lengths in LENGTHS[::2] if prefix else LENGTHS:
@@ -150,7 +149,7 @@ def cudnn_allowed(monkeypatch):
 def test_a_layer_and_its_recomputation_never_attend_through_cudnn(toys, tmp_path, family, cudnn_allowed):
     student = toys.student if family == "torchtune" else write_tiny(tmp_path / "student", family, 0)
     settings = (f"student={student}", "teacher=null", "kd_ratio=0", ALL_WEIGHTS)
-    model = built(toys, tmp_path, *settings, purpose=REPLAY).student
+    model = built_without_data(toys, tmp_path, *settings).student
     cudnn_allowed.clear()
     outputs_and_gradients(model, batch_of([9, 5]), ExecutionMode(fast_attention=False))
     assert cudnn_allowed == [False] * (2 * 2 * len(model.blocks()))  # two documents, in both passes

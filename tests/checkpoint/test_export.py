@@ -9,7 +9,7 @@ import transformers
 from support import oracle
 from support.runs import demo_chats, edit_json, weights_in
 
-from tt_ext.guard.drill.toys import CHAT_TEMPLATE, write_toy
+from tt_ext.guard.toys import CHAT_TEMPLATE, write_toy
 from tt_ext.models import export
 
 

@@ -19,7 +19,7 @@ from support.stock import stock_config
 from benchmarks import validation_loss
 from tt_ext.cli import main
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.training import distill
 
 ROWS = demo_chats(1)

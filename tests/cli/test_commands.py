@@ -16,7 +16,7 @@ from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import DEMO_CHATS
+from tt_ext.guard.toys import DEMO_CHATS
 from tt_ext.runtime import hub
 from tt_ext.runtime import versions as compatibility
 from tt_ext.training import distill

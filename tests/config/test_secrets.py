@@ -9,7 +9,7 @@ from support.runs import CONFIG
 from tt_ext.config.loading import load_config, with_overrides
 from tt_ext.config.secrets import safe_settings, without_credentials, without_secrets
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.recorded_config import recorded_config
+from tt_ext.guard.replay_config import recorded_config
 
 LOGGER = "metric_logger={_component_: torchtune.training.metric_logging.WandBLogger, project: mine}"
 DATASET = ("~dataset", "~data", "dataset={_component_: torchtune.datasets.alpaca_dataset}")

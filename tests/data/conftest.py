@@ -1,11 +1,10 @@
 import pytest
-import torch
+from support.building import prepared
 from support.runs import CONFIG, write_lines
 
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
-from tt_ext.data.prepare import prepare_data
-from tt_ext.runtime.world import World
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +31,11 @@ def prepare(toys, tmp_path):
         file = write_lines(tmp_path / "rows.jsonl", rows)
         settings = toys.settings("unused", f"data={file}", "val_data=null", *overrides)
         config = load_config(CONFIG, settings)
-        options = {"teacher_tokenizer": teacher, "teacher_max_positions": context}
-        return prepare_data(config, student, tmp_path / "scratch", World(torch.device("cpu")), **options)
+        return prepared(
+            config,
+            student,
+            tmp_path / "scratch",
+            TeacherRenderer(student, teacher, config.teacher_prompt, context),
+        )
 
     return data

@@ -6,7 +6,7 @@ import json
 import shutil
 
 import pytest
-import torch
+from support.building import prepared
 from support.runs import CONFIG, chat, write_lines
 
 from tt_ext.config import components
@@ -15,9 +15,7 @@ from tt_ext.config.secrets import without_secrets
 from tt_ext.data.chat.encoder import RowEncoder
 from tt_ext.data.identity import DataIdentity, compare, held_out_change
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
-from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Encoded, document
-from tt_ext.runtime.world import World
 
 ROWS = [chat(f"Question {n}", "yes " * (1 + n % 7)) for n in range(40)]
 START = Cursor()
@@ -39,8 +37,7 @@ class Runs:
         settings = [f"data={file}", "val_data=0.25", "tokenizer.max_seq_len=128", *overrides]
         self.config = load_config(CONFIG, self.toys.settings("unused", *settings))
         tokenizer = components.instantiate("tokenizer", self.config.tokenizer)
-        world = World(torch.device("cpu"))
-        return prepare_data(self.config, tokenizer, self.root / "scratch", world, recorded=recorded)
+        return prepared(self.config, tokenizer, self.root / "scratch", recorded=recorded)
 
     def recorded(self, data, is_old=False):
         """Through JSON. The first two releases stored the counts, and a digest of the tokens."""

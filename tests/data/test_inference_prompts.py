@@ -4,8 +4,8 @@ import json
 
 import pytest
 import tokenizers
-import torch
 from support import other_tokenizers
+from support.building import prepared
 from support.runs import CONFIG, chat, write_lines
 from support.templates import answer, byte_backend, encode, system, template_text, toy_for, user
 from torchtune.datasets import PackedDataset, chat_dataset
@@ -13,10 +13,9 @@ from torchtune.datasets import PackedDataset, chat_dataset
 from tt_ext.config.loading import load_config
 from tt_ext.data import hf_tokenizer
 from tt_ext.data.chat.pairing import TemplatePair
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.template import ChatTemplate
-from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import MOST_SPLIT_ANSWERS, BadRow, answer_spans
-from tt_ext.runtime.world import World
 
 END = "<|im_end|>"
 TURNS = [user("One?"), answer("First"), user("Two?"), answer("Second")]
@@ -153,10 +152,10 @@ def test_an_indented_answer_may_spell_a_control_token(tmp_path):
 def paired(toys, tmp_path, rows, student, teacher, *overrides):
     file = write_lines(tmp_path / "rows.jsonl", rows)
     config = load_config(CONFIG, toys.settings("unused", f"data={file}", *overrides))
-    templates = TemplatePair(student, teacher)
-    return prepare_data(
-        config, student, tmp_path / "s", World(torch.device("cpu")), templates=templates
-    ).train
+    renderer = TeacherRenderer(
+        student, prompt=config.teacher_prompt, templates=TemplatePair(student, teacher)
+    )
+    return prepared(config, student, tmp_path / "s", renderer).train
 
 
 @pytest.mark.parametrize(

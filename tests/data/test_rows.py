@@ -15,7 +15,7 @@ import pandas
 import pyarrow
 import pytest
 import tokenizers
-import torch
+from support.building import prepared
 from support.runs import CONFIG, chat, write_lines
 
 from tt_ext.config.loading import load_config
@@ -24,13 +24,11 @@ from tt_ext.data.chat import layouts, text_rows
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.io import readers
 from tt_ext.data.io.sources import DataFile
-from tt_ext.data.prepare import prepare_data
 from tt_ext.data.row_selection import Holdout
 from tt_ext.data.samples import LONGEST_CHAT, Encoded, document
 from tt_ext.data.tokenising import DatasetSpec, tokenise
 from tt_ext.errors import UserError
 from tt_ext.runtime import text_files
-from tt_ext.runtime.world import World
 
 END = "<|im_end|>"
 RENDERED = f"<|im_start|>user\nHi{END}\n<|im_start|>assistant\n"
@@ -331,7 +329,7 @@ def test_a_chat_too_long_to_tokenise_is_refused_by_its_row(samples, tmp_path):
 def summary(toys, tokenizer, tmp_path):
     def prepare(*overrides):
         config = load_config(CONFIG, toys.settings("unused", *overrides))
-        return prepare_data(config, tokenizer, tmp_path / "scratch", World(torch.device("cpu"))).summary
+        return prepared(config, tokenizer, tmp_path / "scratch").summary
 
     return prepare
 

@@ -5,7 +5,7 @@ import transformers
 from support.runs import chat
 
 from tt_ext.data import hf_tokenizer, torchtune_datasets
-from tt_ext.generation.rollouts import Rollouts
+from tt_ext.training.on_policy import Rollouts
 
 
 def copy_with_ends(source, folder, **ends):

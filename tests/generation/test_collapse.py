@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tt_ext.generation.rollouts import CollapseMonitor
 from tt_ext.runtime.logging import captured_logs
+from tt_ext.training.on_policy import CollapseMonitor
 
 
 def line(step, lengths, limit=256):

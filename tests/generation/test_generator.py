@@ -22,7 +22,7 @@ from tt_ext.generation.cuda_graphs import GraphedSteps
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
 from tt_ext.generation.sampling import NON_FINITE, TokenSampler
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
 from tt_ext.models.merged import mergeable_layers, running_merged

@@ -101,5 +101,5 @@ def with_the_kernel():
 def _no_interpreter_in_other_runs(request, device, monkeypatch):
     """Triton's interpreter takes a row at a time, and would take most of a rehearsal's time."""
     if device.type == "cpu" and "with_the_kernel" not in request.fixturenames:
-        choice = "tt_ext.training.preflight.checks.fastest_chunk_loss"
+        choice = "tt_ext.training.setup.fastest_chunk_loss"
         monkeypatch.setattr(choice, lambda *_, **__: closed_form.by_blocks)

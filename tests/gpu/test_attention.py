@@ -3,22 +3,20 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 from support.attention_cases import assert_matches_dense
+from support.building import built_without_data
 
 from tt_ext.attention.candidates import AttentionSpec, candidates
 from tt_ext.attention.selection import choose, probe
 from tt_ext.attention.tiles import DTYPES
 from tt_ext.attention.varlen import FLASH_PACKAGES
-from tt_ext.config.loading import load_config
 from tt_ext.config.schema import AttentionConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.interface import forward
 from tt_ext.runtime.device import gpu_info
 from tt_ext.runtime.execution_mode import safe_mode
 from tt_ext.runtime.world import World
-from tt_ext.training.preflight.purposes import REPLAY
-from tt_ext.training.setup import build_run
 
 LENGTHS = [130, 1, 257, 40]
 # tests/attention/test_selection.py covers the selection on a fake GPU.
@@ -66,9 +64,7 @@ def test_a_compiled_layer_never_recompiles_or_syncs(device, half, toys, tmp_path
     student = write_toy(tmp_path / "student", seed=0, hidden_size=128, num_attention_heads=2, head_dim=64)
     settings = (f"student={student}", "teacher=null", "kd_ratio=0", "model.lora_rank=null", f"dtype={half}")
     settings += ("compile=True", f"attention.backend={kind}", f"device={device.type}")
-    run = build_run(
-        load_config("cpu_360M_to_135M", toys.settings(tmp_path, *settings)), World(device), REPLAY
-    )
+    run = built_without_data(toys, tmp_path, *settings, world=World(device))
     weights = [weight for block in run.student.blocks() for weight in block.parameters()]
 
     def gradient(lengths, mode):

@@ -11,7 +11,7 @@ from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.execution_mode import ExecutionMode

@@ -60,7 +60,7 @@ def test_rows_past_two_billion_elements(device):
 
 
 def test_it_is_used_only_if_it_passes_its_self_check(device, monkeypatch, capsys):
-    arguments = (Divergence("tvd"), 500, torch.float32, device)
+    arguments = ([(Divergence("tvd"), torch.float32)], 500, device)
     assert on_triton.fastest_chunk_loss(*arguments) is KERNEL
     monkeypatch.setattr(on_triton, "loss_and_gradient", lambda *given: [1.01 * x for x in KERNEL(*given)])
     assert on_triton.fastest_chunk_loss(*arguments) is closed_form.loss_and_gradient

@@ -8,8 +8,8 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, chat, inject, w
 from support.stock import KD, stock_config, swaps
 
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.command import replay
 from tt_ext.training.preflight import memory
+from tt_ext.training.replay import replay
 
 ROWS = [chat("Name a colour", "Red, for one."), chat("Hi", "Hello", "And?", "Bye")]
 

@@ -9,7 +9,7 @@ from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, demo_chats
 from torch._dynamo.utils import counters
 
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 
 ROWS = demo_chats(5)  # One pack, of several of flex attention's blocks.
 # Heads of a real size, since the GPU's attention kernels take no others.

@@ -210,7 +210,9 @@ def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, mo
         def patched(step, *args):
             metrics = attempt(step, *args) if is_healthy(step.number) else None
             step.local_terms = {"class_loss": torch.zeros(())}
-            return metrics or StepMetrics(math.nan, math.nan, math.nan, math.nan, 1)
+            return metrics or StepMetrics(
+                math.nan, {"class_loss": math.nan, "kd_loss": math.nan}, math.nan, 1
+            )
 
         monkeypatch.setattr(TrainingStep, "forward_backward", patched)
 

@@ -21,11 +21,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tt_ext.errors import UserError
 from tt_ext.guard import policy
-from tt_ext.guard.drill.command import drill
-from tt_ext.guard.drill.run import SCENARIOS
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.drill import SCENARIOS, drill
 from tt_ext.guard.health import LossScaler
 from tt_ext.guard.injection import FaultInjector
+from tt_ext.guard.toys import write_toy
 from tt_ext.losses import closed_form
 from tt_ext.runtime.world import World
 
@@ -43,7 +42,7 @@ def test_the_drill_on_one_rank(tmp_path, capsys, monkeypatch):
         with started([*PYTHON, *command[1:]]) as process:
             stdout.write(process.communicate(PATIENCE)[0].encode())
 
-    monkeypatch.setattr("tt_ext.guard.drill.command.subprocess", SimpleNamespace(run=forked))
+    monkeypatch.setattr("tt_ext.guard.drill.subprocess", SimpleNamespace(run=forked))
     drill(None, [], 1, tmp_path)
     assert capsys.readouterr().out.count("| pass ") == len(SCENARIOS) == 17
 
@@ -56,7 +55,7 @@ def test_the_drill_on_two_ranks(tmp_path):
 
 
 def test_the_drill_fails_without_the_guard(tmp_path, monkeypatch):
-    monkeypatch.setattr("tt_ext.guard.drill.run.SCENARIOS", {"spike": SCENARIOS["spike"]})
+    monkeypatch.setattr("tt_ext.guard.drill.SCENARIOS", {"spike": SCENARIOS["spike"]})
     with pytest.raises(UserError, match="mishandled: spike"):
         drill(None, ["guard.enabled=False"], 1, tmp_path)
 

@@ -5,7 +5,7 @@ from support.runs import ALL_WEIGHTS, chat, edit_json, inject
 
 from tt_ext.cli import main
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.command import replay
+from tt_ext.training.replay import replay
 
 
 def incident(run, fault, *overrides, step=2):
@@ -82,7 +82,7 @@ def test_it_gives_the_teacher_its_own_view_of_each_document(run):
     output = run(inject("one_off", step=1), "max_steps=1", "teacher_prompt=Answer in French.")
     assert all(entry["teacher_tokens"] > entry["tokens"] for entry in output.incident(1)["documents"])
     metrics = replay(output.folder / "incidents/step_1").metrics
-    assert metrics.kd_loss == pytest.approx(output.steps[0]["kd_loss"], rel=1e-6)
+    assert metrics.terms["kd_loss"] == pytest.approx(output.steps[0]["kd_loss"], rel=1e-6)
 
 
 @pytest.mark.parametrize("role", ["student", "teacher"])

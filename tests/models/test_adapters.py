@@ -17,9 +17,9 @@ from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
-from tt_ext.guard.replay.command import replay
+from tt_ext.guard.toys import write_toy
 from tt_ext.runtime import hub
+from tt_ext.training.replay import replay
 
 ROWS = demo_chats(2)
 ONE_STEP = (*PLAIN_SGD, "max_steps=1", "model.train_tokens=null")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.building import built
+from support.building import built, built_without_data
 from support.compiling import operations, recorded_graphs
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS
@@ -18,7 +18,6 @@ from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.command import replay
 from tt_ext.models import fp8
 from tt_ext.models.interface import forward
 from tt_ext.models.lora import LoRALinear, LoraSettings
@@ -27,7 +26,7 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.sharding import Sharding
 from tt_ext.training import distill
 from tt_ext.training import fp8 as start
-from tt_ext.training.preflight.purposes import REPLAY
+from tt_ext.training.replay import replay
 
 FP8 = ExecutionMode(fp8_matmul=True)
 SHARDED = Sharding(mesh=None)
@@ -131,7 +130,7 @@ def test_dequantizing_and_rounding_are_inside_the_layers_one_graph(
     )
     batch = Batch.of([document(range(n, 3 * n), [True] * 2 * n) for n in (9, 20)], torch.device("cpu"))
     with recorded_graphs() as graphs:
-        model = built(toys, tmp_path, *settings, purpose=REPLAY).student
+        model = built_without_data(toys, tmp_path, *settings).student
         with model.evaluating():
             found = forward(model, batch, ExecutionMode(compile=True, fp8_matmul=True)).hidden
             torch.testing.assert_close(found, forward(model, batch, FP8).hidden, rtol=0, atol=0.05)

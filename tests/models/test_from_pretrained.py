@@ -7,7 +7,7 @@ from support.runs import Touches, edit_json, edit_weights, weights_in
 
 from tt_ext import models
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime import onednn
 

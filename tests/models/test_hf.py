@@ -28,9 +28,9 @@ from support.runs import (
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
-from tt_ext.guard.replay.command import replay
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
 from tt_ext.models.hf.lora_targets import lora_targets
+from tt_ext.training.replay import replay
 
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
 HYBRIDS = ("qwen3_5", "lfm2")

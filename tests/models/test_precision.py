@@ -22,11 +22,11 @@ from support.stock import stock_config
 
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
-from tt_ext.guard.drill.toys import write_toy
-from tt_ext.guard.replay.command import replay
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.interface import forward
 from tt_ext.models.torchtune.causal_lm import TorchtuneCausalLM
 from tt_ext.training import distill
+from tt_ext.training.replay import replay
 
 LORA = "model.lora_rank=16"
 

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tt_ext import models
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.quantize import full_parameter, quantize_blocks, quantizer_of
 
 ROWS = demo_chats(2)

@@ -13,7 +13,7 @@ from support.stock import stock_config
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models import digests, identity, weights
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify

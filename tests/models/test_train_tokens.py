@@ -11,11 +11,11 @@ from support.runs import PLAIN_SGD, chat, demo_chats, edit_weights, weights_in
 
 from tt_ext import models
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.world import World
-from tt_ext.training.preflight.purposes import Recorded
+from tt_ext.training.preflight.tokens import choose_train_tokens
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 WORLD = World(torch.device("cpu"))
@@ -108,14 +108,15 @@ def test_a_resume_goes_on_with_the_rows(run, tmp_path):
 
 def test_recorded_ids_replace_auto_and_must_match_a_list(toys, tmp_path):
     def chosen(setting, recorded):
-        overrides = (f"student={student}", f"model.train_tokens={setting}")
-        return built(toys, tmp_path, *overrides, recorded=Recorded(train_token_ids=recorded))
+        run = built(toys, tmp_path, f"student={student}", f"model.train_tokens={setting}")
+        return choose_train_tokens(run.student, run.tokenizer, run.data.corpora, run.world, recorded)
 
     student = base_student(tmp_path)
-    assert chosen("auto", []).train_token_ids == []
+    assert chosen("auto", []) == []
+    assert chosen("auto", [2]) == [2]
     with pytest.raises(UserError, match=r"gives the ids \[1\], but the run has trained \[2\]"):
         chosen("[1]", [2])
-    model = chosen("auto", [2]).student
+    model = built(toys, tmp_path, f"student={student}", "model.train_tokens=[2]").student
     delta = model.trainable()["embedding_rows.delta"]
     delta.detach().fill_(1)
     model.reset(seed=0)

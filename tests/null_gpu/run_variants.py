@@ -10,8 +10,8 @@ from support.families import write_tiny
 from support.runs import Runner, Toys
 
 from tools.null_gpu import counters
-from tt_ext.guard.replay.command import replay
 from tt_ext.report import charts
+from tt_ext.training.replay import replay
 from tt_ext.training.step import TrainingStep
 
 SETTINGS = ("device=cuda", "dtype=bf16", "attention.backend=sdpa", "val_data=0.2", "max_steps=3")

@@ -8,7 +8,7 @@ from support.processes import TORCHRUN, execute
 from support.runs import ALL_WEIGHTS, CONFIG, Toys, write_lines
 
 from tt_ext.config.loading import load_config
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 

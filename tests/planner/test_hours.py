@@ -13,13 +13,13 @@ from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, edit_json, write
 from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.cli import main
-from tt_ext.generation import continuous_batching, local, rollouts, sampling
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.generation import continuous_batching, local, sampling
+from tt_ext.guard.toys import write_toy
 from tt_ext.planner import plan as command
 from tt_ext.planner import schedule, workload
 from tt_ext.planner.simulation import Footprint, max_seq_len
+from tt_ext.training import on_policy, validation
 from tt_ext.training import step as training_step
-from tt_ext.training import validation
 
 NOT_IN_STEPS = ("validation", "scoring checkpoints", "sampling: prefill", "sampling: decode", "recomputation")
 HUB_DATA = "data=some/hub-id"
@@ -232,7 +232,7 @@ def test_decode_steps_are_those_of_the_batcher(run, planned, watched, monkeypatc
         return local.LocalGenerator(model, world, mode, batch_size, fixed_shapes=gpu)
 
     counts, cost_of = [], schedule.Schedule.cost_of
-    monkeypatch.setattr(rollouts, "local_generator", generator)
+    monkeypatch.setattr(on_policy, "local_generator", generator)
     monkeypatch.setattr(
         schedule.Schedule, "cost_of", lambda *args: counts.append(cost_of(*args)) or counts[-1]
     )

@@ -6,7 +6,7 @@ from support.peaks import measured_peak
 from support.runs import CONFIG, Toys, inject, write_lines
 
 from tt_ext.config.loading import load_config
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 

@@ -12,7 +12,7 @@ from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import GIB, hardware_for
 from tt_ext.planner.known_models import KNOWN
 from tt_ext.planner.plan import make_plan

@@ -28,7 +28,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, Output, Runner, Toys, chat, demo_c
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from tt_ext.guard import injection
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.report import charts
 from tt_ext.runtime.exits import plain_errors
 from tt_ext.training import distill

@@ -17,7 +17,7 @@ from torchtune.datasets import PackedDataset
 from torchtune.models.gemma2 import gemma2
 from torchtune.modules import attention_utils, loss
 
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.stock.patch.fixes import FIXES, NEW_FILES
 from tt_ext.stock.patch.new_files import tiny_kd
 

@@ -15,7 +15,7 @@ from torchtune._cli.tune import main as tune
 
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 
 RECIPES = [KD, "lora_finetune_single_device", "full_finetune_single_device"]
 LONG_PROMPT = [chat("Hi", "Hello"), chat("word " * 600, "No."), chat("Bye", "Goodbye")]

@@ -46,5 +46,5 @@ def scripted(folder, texts):
                 Completion(tokenizer.encode(texts[index]), texts[index].endswith(tokenizer.eos_token)),
             )
 
-    with mock.patch("tt_ext.answers.generate.teacher_generator", return_value=mock.Mock(generate=answer)):
+    with mock.patch("tt_ext.teacher.live.local_generator", return_value=mock.Mock(generate=answer)):
         yield

@@ -3,7 +3,6 @@
 Under torchrun, `python -m support.full_size FOLDER OVERRIDES...` times ours with each `frozen_weights`.
 """
 
-import dataclasses
 import gc
 import itertools
 import sys
@@ -23,6 +22,7 @@ from torchtune.modules import loss, peft
 from benchmarks import headline
 from support.stock import builder_sizes
 from tt_ext.attention.tiles import DTYPES
+from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data.dataset import as_pack
 from tt_ext.models.torchtune import loading
@@ -31,8 +31,8 @@ from tt_ext.runtime.device import peak_flops
 from tt_ext.runtime.files import write_json
 from tt_ext.runtime.world import join_world
 from tt_ext.stock.patch.new_files.tiny_kd import recipe_globals
-from tt_ext.training.preflight.purposes import PLANNING
-from tt_ext.training.setup import build_run
+from tt_ext.training import setup
+from tt_ext.training.run import Run
 
 # The first step compiles. The second has other lengths, so it would show any second compile.
 WARM_UP, TIMED = (2, 3) if torch.cuda.is_available() else (1, 1)
@@ -43,7 +43,6 @@ TINY = {
     "num_hidden_layers": 1,
     "num_attention_heads": 8,
 }
-_NO_CHECKPOINT = dataclasses.replace(PLANNING, checks=("models", "loss", "attention"), load="nothing")
 
 
 def packs_for(config, ranks=1, **options):
@@ -87,7 +86,13 @@ def _timed(steps, device):
 
 
 def random_run(config, world):
-    run = build_run(config, world, _NO_CHECKPOINT)
+    models = setup.with_attention(setup.build_models(config, world, for_training=True), config.attention)
+    models = setup.with_sharding(models, blocks.sharding_config(config))
+    run = Run(
+        **vars(models),
+        config=blocks.training_config(config),
+        objectives=setup.build_objectives(config, models),
+    )
     for role, model in run.models.items():
         model.prepare(run.load_options(role))
         with world.device:
@@ -108,8 +113,8 @@ def time_ours(config, world, prefetch=True, **pack_options):
     return _figures(config, world.device, seconds) | {
         "tflops": flops / 1e12,
         "mfu": peak and flops / peak,
-        "class_loss": metrics.class_loss,
-        "kd_loss": metrics.kd_loss,
+        "class_loss": metrics.terms["class_loss"],
+        "kd_loss": metrics.terms["kd_loss"],
         "attention": {role: backend.name for role, backend in run.attention.items()},
     }
 

@@ -30,7 +30,7 @@ def expect_stop(config, overrides):
 
 def with_unlike_attention(config, overrides):
     own = Choice(BackendCandidate("sdpa", f"the back end of GPU {os.environ['RANK']}"), "it differs")
-    with mock.patch("tt_ext.training.preflight.checks.choose", return_value=own):
+    with mock.patch("tt_ext.training.setup.choose", return_value=own):
         distill(config, overrides)
 
 

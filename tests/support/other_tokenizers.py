@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from tt_ext.guard.drill.toys import CHAT_TEMPLATE, write_toy
+from tt_ext.guard.toys import CHAT_TEMPLATE, write_toy
 
 PIECES = {
     "emoji": ["😀", "😃", "🎉", "👩‍💻", " ok", "!"],

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tt_ext.config.loading import load_config
-from tt_ext.guard.drill.toys import DEMO_CHATS
 from tt_ext.guard.policy import Guard, Outcome
+from tt_ext.guard.toys import DEMO_CHATS
 from tt_ext.training import distill
 from tt_ext.training.cache_teacher import cache_teacher
 

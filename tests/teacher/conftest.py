@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.runs import CONFIG, edit_json, edit_weights
 
+from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.runtime.world import World
 from tt_ext.teacher.served import pool
@@ -30,7 +31,10 @@ def serve(toys, monkeypatch):
 def connect(toys):
     def connected(*servers, settings=(), needs_outputs=True):
         urls = f"teacher_url=[{','.join(server.url for server in servers)}]"
-        teacher = ServedTeacher(load_config(CONFIG, toys.settings("unused", urls, *settings)), torch.float32)
+        teacher = ServedTeacher(
+            blocks.teacher_config(load_config(CONFIG, toys.settings("unused", urls, *settings))),
+            torch.float32,
+        )
         teacher.connect(World(torch.device("cpu")), needs_outputs=needs_outputs)
         return teacher
 

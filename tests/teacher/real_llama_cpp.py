@@ -20,11 +20,11 @@ from support.runs import CONFIG, Output, chat, demo_chats, read_lines, write_lin
 
 from tools.write_gguf import write_gguf
 from tt_ext.answers.generate import generate
+from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
-from tt_ext.generation.served import teacher_generator
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.hub import model_folder
 from tt_ext.runtime.world import World
@@ -129,7 +129,7 @@ def connected(teacher, url, *overrides):
     config = load_config(
         CONFIG, ["output_dir=unused", f"teacher={teacher}", f"teacher_url={url}", *overrides]
     )
-    served = ServedTeacher(config, torch.float32)
+    served = ServedTeacher(blocks.teacher_config(config), torch.float32)
     served.connect(World(torch.device("cpu")))
     return served
 
@@ -250,7 +250,7 @@ def test_the_printed_command_generates_in_several_slots_and_stays_the_same_model
     options = shlex.split(LlamaCpp.command(launch))[3:]
     with llama_server(file, options, port) as url:
         teacher = connected(SMALL, url, "teacher_server.retry_minutes=0")
-        generator = teacher_generator(teacher, teacher.world, ExecutionMode(), 64)
+        generator = teacher.generator(teacher.world, ExecutionMode(), 64)
         assert (generator.batch_size, teacher.servers[0].context >= 128) == (4, True)
         requests = [Request(np.arange(100, 110 + n), 4 + 3 * n, n) for n in range(12)]
         answers = complete_all(generator, requests, SamplingParams())
@@ -290,7 +290,7 @@ def test_the_final_norm_tells_a_quantized_copy_from_the_base_model(gguf):
 def test_it_samples_answers_that_are_not_valid_utf8(gguf):
     with llama_server(gguf(SMALL, "Q8_0")) as url:
         teacher = connected(SMALL, url, "teacher_server.retry_minutes=0")
-        generator = teacher_generator(teacher, teacher.world, ExecutionMode(), 64)
+        generator = teacher.generator(teacher.world, ExecutionMode(), 64)
         # SmolLM2 spells these in single bytes, so an answer may end in the middle of a character.
         prompt = np.array(read_vocabulary(teacher.profile.folder).encode("\U0001f9ec\u9f98" * 6))
         requests = [Request(prompt, length, length) for length in range(1, 9)]

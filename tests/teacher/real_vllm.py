@@ -17,6 +17,7 @@ import transformers
 from support.processes import free_port
 from support.runs import CONFIG
 
+from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
@@ -74,7 +75,7 @@ def vllm_server(folder, port, top_k=None):
 
 def connected(folder, url, *overrides):
     config = load_config(CONFIG, ["output_dir=unused", f"teacher={folder}", f"teacher_url={url}", *overrides])
-    teacher = ServedTeacher(config, torch.float32)
+    teacher = ServedTeacher(blocks.teacher_config(config), torch.float32)
     teacher.connect(World(torch.device("cpu")))
     return teacher
 

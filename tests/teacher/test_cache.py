@@ -9,7 +9,7 @@ from support.processes import TUNE, output_of, started, wait_for
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, demo_chats, edit_json
 
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.teacher.live import LiveTeacher
 
 ROWS = demo_chats(6)

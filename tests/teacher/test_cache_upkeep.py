@@ -11,7 +11,7 @@ from support.servers import Vllm
 
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.runtime.files import FolderLost
 from tt_ext.teacher.cache import builder
 from tt_ext.teacher.cache.storage import Shards

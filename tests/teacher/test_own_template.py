@@ -10,9 +10,9 @@ from support.servers import Vllm
 from support.templates import template_text
 from transformers import AutoTokenizer
 
-from tt_ext.generation.rollouts import Rollouts
-from tt_ext.guard.replay.command import replay
-from tt_ext.teacher.views import ViewTeacher
+from tt_ext.teacher.teacher import Teacher
+from tt_ext.training.on_policy import Rollouts
+from tt_ext.training.replay import replay
 
 ROW = chat("Name a colour", "Red, for one.")
 # It ends a turn with <|endoftext|>, where the student's ends it with <|im_end|>.
@@ -109,13 +109,13 @@ def test_one_template_can_be_set_for_both(run, toys, teacher):
 
 
 def test_a_replay_gets_the_teachers_logits_of_the_run(run, teacher, monkeypatch):
-    seen, output = [], ViewTeacher.output
+    seen, output = [], Teacher.output
 
     def recorded(*arguments):
-        seen.append((states := output(*arguments)).logits())
+        seen.append((states := output(*arguments))[0].logits())
         return states
 
-    monkeypatch.setattr(ViewTeacher, "output", recorded)
+    monkeypatch.setattr(Teacher, "output", recorded)
     folder = run(run.data([ROW]), f"teacher={teacher}", inject("student_nan", step=2)).folder
     of_run = seen[0]
     seen.clear()

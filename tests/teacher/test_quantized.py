@@ -6,7 +6,7 @@ from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.quantize import full_parameter
 from tt_ext.planner.hardware import listed_gpu
 from tt_ext.runtime.device import tensor_peak

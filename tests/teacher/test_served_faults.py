@@ -19,8 +19,7 @@ from tools.write_gguf import write_gguf
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
-from tt_ext.generation.served import teacher_generator
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.losses.objective import TopK
 from tt_ext.models.weights import shapes_in
 from tt_ext.runtime import hub
@@ -274,7 +273,7 @@ def test_top_tokens_that_the_student_lacks_are_left_out():
 )
 def test_completions_match_transformers_with_our_stop_and_allowed_ids(connect, serve, kind, options):
     server, prompt = serve(kind, **options), list(range(10, 20))
-    generator = teacher_generator(connect(server, needs_outputs=False), WORLD, ExecutionMode(), batch_size=2)
+    generator = connect(server, needs_outputs=False).generator(WORLD, ExecutionMode(), batch_size=2)
 
     def greedy(**settings):
         ids = server.model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6, **settings)
@@ -298,7 +297,7 @@ def test_completions_match_transformers_with_our_stop_and_allowed_ids(connect, s
 def test_no_more_completions_are_sent_than_llama_cpp_has_slots(connect, serve):
     teacher = connect(serve(LlamaCpp), serve(LlamaCpp), needs_outputs=False)
     requests = iter([Request(np.arange(10, 20), 1)] * 10)
-    answers = teacher_generator(teacher, WORLD, ExecutionMode(), 64).generate(requests, SamplingParams())
+    answers = teacher.generator(WORLD, ExecutionMode(), 64).generate(requests, SamplingParams())
     next(answers)
     assert len(list(requests)) == 10 - 4
     assert len(list(answers)) == 3
@@ -306,7 +305,7 @@ def test_no_more_completions_are_sent_than_llama_cpp_has_slots(connect, serve):
 
 def test_an_answer_that_the_servers_context_cuts_short_is_an_error(connect, serve):
     teacher = connect(serve(LlamaCpp, context=16), needs_outputs=False)
-    generator = teacher_generator(teacher, WORLD, ExecutionMode(), 1)
+    generator = teacher.generator(WORLD, ExecutionMode(), 1)
 
     def answer(max_new_tokens, **params):
         request = Request(np.arange(10, 20), max_new_tokens)
@@ -337,13 +336,13 @@ def test_a_gguf_tokenizer_that_splits_text_differently_from_the_server_is_refuse
 def test_llama_cpp_gives_an_answer_that_is_not_valid_utf8(connect, serve):
     server = serve(LlamaCpp)
     teacher = connect(server, settings=["teacher_server.retry_minutes=0"], needs_outputs=False)
-    generator = teacher_generator(teacher, WORLD, ExecutionMode(), 1)
+    generator = teacher.generator(WORLD, ExecutionMode(), 1)
     (answer,) = complete_all(generator, [Request(np.arange(10, 20), 20)], SamplingParams())
     assert "\ufffd" in server.tokenizer.decode(answer.tokens)
 
 
 def test_a_pooling_server_has_no_generator(connect, serve):
-    assert teacher_generator(connect(serve(Vllm)), WORLD, ExecutionMode(), 1) is None
+    assert "does not generate" in connect(serve(Vllm)).why_no_answers()
 
 
 def test_the_prefetcher_drops_released_steps_and_bounds_what_it_keeps(monkeypatch):

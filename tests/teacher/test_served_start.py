@@ -20,7 +20,6 @@ from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
-from tt_ext.generation.served import teacher_generator
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.teacher.served import connection
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
@@ -77,7 +76,7 @@ def test_more_top_tokens_than_vllm_allows_get_the_command_that_allows_them(conne
 def test_an_adapter_has_its_base_models_context(connect, serve):
     server = serve(Vllm, adapters=["sql"], context=24, **GENERATING)
     teacher = connect(server, settings=["teacher_server.model=sql"], needs_outputs=False)
-    generator = teacher_generator(teacher, teacher.world, ExecutionMode(), 1)
+    generator = teacher.generator(teacher.world, ExecutionMode(), 1)
     with pytest.raises(UserError, match="holds 24 tokens"):
         complete_all(generator, [Request(np.arange(10, 40), 5)], SamplingParams())
     with pytest.raises(TooLong):

@@ -7,7 +7,7 @@ from support.runs import chat, edit_json
 from support.stock import as_tiktoken, stock_config
 
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import DEMO_CHATS
+from tt_ext.guard.toys import DEMO_CHATS
 from tt_ext.teacher.vocabulary import compare, read_vocabulary
 from tt_ext.training import distill
 

@@ -28,11 +28,10 @@ from support.servers import LlamaCpp, Vllm
 from tt_ext.cli.check import check
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.command import replay
 from tt_ext.planner.hardware import hardware_for
 from tt_ext.planner.simulation import simulate
 from tt_ext.teacher.alignment.terms import document_terms
-from tt_ext.training.preflight.purposes import CHECKING
+from tt_ext.training.replay import replay
 
 BYTES = "teacher_alignment=bytes"
 ROWS = [chat("Count.", "2019 apples 😀", "Again?", "你好 the 48"), chat("Code?", "def f(x):\n    return x")]
@@ -239,9 +238,10 @@ def teacher(other, tmp_path_factory):
     data = Runner(other, folder).data(
         [chat("Hi", "the 48 apples"), {"text": "there then 你好世界 the 2019 apples"}]
     )
-    run = built(other, folder, BYTES, data, f"teacher={folder / 'teacher'}", purpose=CHECKING)
-    run.teacher.chat, run.teacher.text = run.data.train.corpus[0], run.data.train.corpus[1]
-    return run.teacher
+    run = built(other, folder, BYTES, data, f"teacher={folder / 'teacher'}")
+    teacher = run.teachers["teacher"]
+    teacher.chat, teacher.text = run.data.train.corpus[0], run.data.train.corpus[1]
+    return teacher
 
 
 class TestSamples:

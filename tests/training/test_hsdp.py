@@ -7,7 +7,7 @@ import pytest
 from support.processes import TORCHRUN, execute
 from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, Runner, assert_same_weights, inject
 
-from tt_ext.guard.replay.command import replay
+from tt_ext.training.replay import replay
 
 COMMON = (
     *PLAIN_SGD,

@@ -8,7 +8,7 @@ from support.runs import ALL_WEIGHTS, PLAIN_SGD, assert_same_weights, chat, demo
 from torchtune.modules.loss import SymmetricKLLoss
 
 from tt_ext.data.batch import Batch
-from tt_ext.guard.drill.toys import TOKENS, write_toy
+from tt_ext.guard.toys import TOKENS, write_toy
 
 ROWS = [*demo_chats(5), chat("Hi", "a"), chat("One?", "Yes.", "And two?", "Two as well, of course.")]
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "batch_size=8")

@@ -6,10 +6,9 @@ from support.building import built
 from support.runs import assert_same_weights, chat, edit_weights, read_lines, write_lines
 
 from tt_ext.errors import UserError
-from tt_ext.generation.rollouts import Rollouts
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.teacher.cache.storage import key_of
-from tt_ext.training.on_policy import build_rollouts
+from tt_ext.training.on_policy import Rollouts, build_rollouts
 
 HALF = "on_policy={fraction: 0.5, max_new_tokens: 12}"
 

@@ -9,9 +9,9 @@ from support import oracle
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, assert_same_weights, chat, inject, write_lines
 
 from tt_ext.errors import UserError
-from tt_ext.guard.replay.command import replay
 from tt_ext.models.build import FORCE_TRANSFORMERS
 from tt_ext.teacher import build
+from tt_ext.training.replay import replay
 
 SECRET = "Answer in French, and be brief."
 PROMPT = f"teacher_prompt={SECRET}"
@@ -72,7 +72,7 @@ def test_the_students_own_checkpoint_with_no_prompt_is_reported(run, toys, capsy
 
 def test_an_incident_replays_with_the_teachers_prompt(run, toys):
     output = run(run.data(ROWS), PROMPT, f"teacher={toys.student}", inject("gradient_inf"))
-    kd_loss = replay(output.folder / "incidents/step_1").metrics.kd_loss
+    kd_loss = replay(output.folder / "incidents/step_1").metrics.terms["kd_loss"]
     assert kd_loss == output.incident(1)["measure"]["kd_loss"] > 1e-4
 
 

@@ -12,7 +12,7 @@ from torchao.dtypes.nf4tensor import NF4Tensor
 
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.training import distill
 from tt_ext.training.trainer import Trainer
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.data.samples import document
-from tt_ext.guard.drill.toys import write_toy
+from tt_ext.guard.toys import write_toy
 from tt_ext.models.flops import ModelFlops
 from tt_ext.runtime import onednn
 from tt_ext.runtime.device import GpuInfo, peak_flops
@@ -66,7 +66,7 @@ def test_frozen_embeddings_spare_only_the_first_layers_input_gradient(toys, tmp_
 
 def test_a_token_counts_only_the_experts_that_it_goes_to(toys, tmp_path):
     run = built(Toys(toys.student, write_tiny(tmp_path / "teacher", "qwen3_moe")), tmp_path, ALL_WEIGHTS)
-    run.teacher.model.module.set_experts_implementation("eager")  # torch cannot count a grouped product.
+    run.models["teacher"].module.set_experts_implementation("eager")  # torch cannot count a grouped product.
     ours, theirs = counted(run)
     assert ours == pytest.approx(
         sum(theirs.values()) - (1 - causal_share(LENGTHS)) * theirs["bmm"], rel=0.005

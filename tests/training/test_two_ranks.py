@@ -31,9 +31,9 @@ from tt_ext.answers.generate import generate
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.guard.drill.toys import write_toy
-from tt_ext.guard.replay.command import replay
+from tt_ext.guard.toys import write_toy
 from tt_ext.training import distill
+from tt_ext.training.replay import replay
 
 ROWS = demo_chats(7)
 SGD = (*PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")

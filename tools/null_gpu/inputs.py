@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import split_torch_state_dict_into_shards
 from transformers.core_model_loading import revert_weight_conversion
 
-from tt_ext.guard.drill.toys import CHAT_TEMPLATE
+from tt_ext.guard.toys import CHAT_TEMPLATE
 from tt_ext.planner.known_models import KNOWN
 
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")

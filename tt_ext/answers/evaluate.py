@@ -13,13 +13,17 @@ from tt_ext.answers.held_out import (
     origins_in_training,
     samples,
     score_answers,
+    why_no_answers,
 )
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.token_scores import score, why_no_kl
-from tt_ext.answers.trained_run import TrainedRun, no_student_error
+from tt_ext.answers.trained_run import Evaluation, TrainedRun, no_student_error
 from tt_ext.checkpoint import output_dir
+from tt_ext.config import blocks
 from tt_ext.config.schema import Config
+from tt_ext.config.secrets import without_secrets
 from tt_ext.data.corpus import PackedDataset
+from tt_ext.data.identity import DataIdentity
 from tt_ext.errors import UserError
 from tt_ext.report import evaluation
 from tt_ext.report.own_files import check_may_replace
@@ -30,9 +34,8 @@ from tt_ext.runtime import files
 from tt_ext.runtime.console import table
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, join_world
-from tt_ext.teacher.served.served_teacher import served_teacher_in
-from tt_ext.training.preflight.purposes import EVALUATION, Recorded
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training import setup
+from tt_ext.training.preflight.tokens import checked_tokenizer
 
 _PRINTED_SAMPLES = 3
 # These may differ from the run's, as to compare with another teacher. The report then says so.
@@ -71,12 +74,42 @@ def evaluate(config: Config) -> None:
         world.on_main(lambda: _write(folder, results))
 
 
+def load_for_scoring(
+    config: Config,
+    world: World,
+    revisions: dict[str, str] | None = None,
+    recorded: DataIdentity | None = None,
+) -> Evaluation:
+    """The last two arguments are those of the run that is scored."""
+    config, _ = setup.pin_revisions(config, world, revisions)
+    models = setup.build_models(config, world)
+    tokenizer = checked_tokenizer(config.tokenizer, models)
+    models.teachers.connect(world)
+    setup.check_files(models)
+    models, data = setup.read_data(
+        blocks.data_config(config), models, tokenizer, None, recorded, for_training=False
+    )
+    models = setup.with_sharding(
+        setup.with_attention(models, config.attention), blocks.sharding_config(config)
+    )
+    models.student.load(models.load_options("student"))
+    models.teachers.load(models.load_options)
+    return Evaluation(
+        **vars(models),
+        config=blocks.answers_config(config),
+        tokenizer=tokenizer,
+        data=data,
+        stored=without_secrets(config),
+    )
+
+
 def _results(
     config: Config, trained: TrainedRun, pattern: AnswerPattern | None, world: World
 ) -> dict[str, Any]:
-    as_trained = dataclasses.replace(config, compile=False, val_data=trained.val_data_for(config))
-    recorded = Recorded(revisions=trained.record.get("revisions"), data=trained.data)
-    run = build_run(as_trained, world, EVALUATION, recorded)
+    as_trained = dataclasses.replace(
+        config, compile=False, val_data=trained.val_data_for(blocks.answers_config(config))
+    )
+    run = load_for_scoring(as_trained, world, trained.record.get("revisions"), trained.data)
     trained.check_base(run)
     held_out = trained.held_out(run, config.val_data)
     answered = held_out.answered()
@@ -106,8 +139,8 @@ def _results(
     }
 
 
-def _changes(run: Run, trained: TrainedRun) -> list[_Note]:
-    changes = changes_since(trained.record, run.config) if trained.record else {}
+def _changes(run: Evaluation, trained: TrainedRun) -> list[_Note]:
+    changes = changes_since(trained.record, run.stored) if trained.record else {}
     notes = []
     if settings := [
         f"{key} was {change['was']!r}, and is {change['is']!r}"
@@ -122,7 +155,7 @@ def _changes(run: Run, trained: TrainedRun) -> list[_Note]:
     return notes
 
 
-def _without_trained(run: Run, questions: list[Question]) -> tuple[list[Question], list[_Note]]:
+def _without_trained(run: Evaluation, questions: list[Question]) -> tuple[list[Question], list[_Note]]:
     with run.world.watchdog.paused():
         origins = run.world.on_main(lambda: origins_in_training(questions, run.data.train.corpus))
     if not origins:
@@ -141,26 +174,22 @@ def _without_trained(run: Run, questions: list[Question]) -> tuple[list[Question
     return kept, [_Note(text) if kept else _Note(f"{text} Give val_data prompts of its own.", True)]
 
 
-def _left_out(run: Run, questions: Sequence[Question], has_answers: bool) -> list[str]:
+def _left_out(run: Evaluation, questions: Sequence[Question], has_answers: bool) -> list[str]:
     """What is left out of the scores, and why."""
-    config, notes = run.config, []
+    notes, teachers = [], run.teachers
+    is_aligned = not all(one.has_student_tokenizer for one in teachers.values())
     if not has_answers:
         notes.append("Perplexity, KL and top-1 agreement are left out: no held-out row has an answer.")
     elif reason := why_no_kl(run):
         notes.append(f"KL, top-1 agreement and the teacher's perplexity are left out: {reason}.")
-    elif config.teacher_alignment and config.has_teacher:
+    elif is_aligned:
         notes.append(
             "Top-1 agreement and the teacher's perplexity are left out: they need one vocabulary. The KL is that "
             "of teacher_alignment, and cannot be compared with a KL over one vocabulary."
         )
-    if config.teacher_cache:
-        notes.append("The teacher's answers are left out: a cache cannot generate. Add teacher_cache=null.")
-    elif (served := served_teacher_in(run.teacher)) and not served.can_generate():
-        notes.append(
-            "The teacher's answers are left out: its server does not generate. For them, start it like this:"
-            + served.generating_commands()
-        )
-    elif config.teacher_alignment:
+    if teachers.exist and (reason := why_no_answers(run)):
+        notes.append(f"The teacher's answers are left out: {reason}")
+    elif is_aligned:
         notes.append("Each length is in that model's own tokens.")
     if texts := sum(question.is_text for question in questions):
         notes.append(

@@ -1,10 +1,11 @@
-"""Builds the teacher alone, has it answer what is still unanswered, and writes the output."""
+"""Builds the teachers alone, has each answer what is still unanswered, and writes the output."""
 
+import copy
 import dataclasses
 import itertools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,25 @@ from tt_ext.answers.output import exists_error, write_output
 from tt_ext.answers.prompts import Prompt, PromptReader
 from tt_ext.answers.responses import ResponseParser
 from tt_ext.checkpoint import output_dir
-from tt_ext.config import components
-from tt_ext.config.blocks import model_config
-from tt_ext.config.schema import Config
+from tt_ext.config import blocks, components
+from tt_ext.config.blocks import AnswersConfig
+from tt_ext.config.schema import Config, GenerateConfig
 from tt_ext.config.sources import with_pinned_revisions
+from tt_ext.data.chat.teacher_view import TeacherRenderer, TeacherRenderers
 from tt_ext.data.chat.tokenizer import HFTokenizer, hf_tokenizer
 from tt_ext.errors import UserError, first_line
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
-from tt_ext.generation.served import teacher_generator
-from tt_ext.models.identity import ModelIdentity, identify
+from tt_ext.models.identity import identify
 from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.console import progress
 from tt_ext.runtime.device import choose_dtypes, gpu_info
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, join_world
-from tt_ext.teacher.build import standalone_teacher
-from tt_ext.teacher.interface import Teacher
-from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.build import build_teachers
+from tt_ext.teacher.routing import Teachers, entry_of, stored_identities
 from tt_ext.teacher.served.verification import servers_difference
+from tt_ext.teacher.teacher import Teacher
 from tt_ext.training.preflight.memory import choose_sharding
 
 _ROUNDS = 3  # Each after the first answers what was lost from the journal meanwhile.
@@ -52,7 +53,7 @@ def generate(config: Config) -> None:
     ):
         stored = _answer_the_rest(config, journal, output, world)
         with world.watchdog.paused():
-            world.on_main(lambda: write_output(config, journal, stored, output))
+            world.on_main(lambda: write_output(blocks.answers_config(config), journal, stored, output))
 
 
 def _checked_output(config: Config) -> Path:
@@ -80,104 +81,148 @@ def _answer_the_rest(config: Config, journal: Journal, output: Path, world: Worl
     earlier = world.on_main(journal.read_record)
     seed = earlier.get("settings", {}).get("seed") if config.seed is None else config.seed
     seed = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
-    # These keys say how the student learns from the teacher. The student is not looked up at all.
-    alone = dataclasses.replace(config, seed=seed, teacher_cache=None, teacher_alignment=None)
-    alone, revisions = world.on_main(lambda: _with_pinned_teacher(alone, earlier.get("revisions")))
-    gpu = gpu_info(world.device)
+    pinned, revisions = world.on_main(lambda: _with_pinned_teachers(config, earlier.get("revisions")))
+    gpu, settings = gpu_info(world.device), blocks.answers_config(config)
     _, dtype, precision = choose_dtypes(config.dtype, gpu)
-    teacher = standalone_teacher(alone, dtype, gpu)
-    tokenizer = _teachers_tokenizer(config, teacher)
-    reader = PromptReader(config, tokenizer, teacher.profile.max_positions, world)
-    record = _checked_record(alone, teacher, journal, earlier, world)
-    record["revisions"] = revisions
-    if digest := record["settings"].get("prompts"):
-        with world.watchdog.paused():
-            journal.refuse(reader.differences_from_version_1(digest))
-
-    generator = None
-    for round_number in itertools.count():
-        with world.watchdog.paused():
-            stored = world.on_main(lambda: journal.index(config.generate.samples))
-            journal.refuse(reader.differences(stored))
-            missing = reader.unanswered(stored)
-        if missing is None:
-            break
-        if os.path.lexists(output):
-            raise exists_error(output)
-        if round_number == _ROUNDS:
-            raise UserError(
-                f"Answers keep disappearing from {journal.folder}, so {output} is not written. Check that nothing "
-                "deletes files there, and run the same command again."
+    # A cache and an alignment say how the student learns from a teacher. The student is not looked up at all.
+    configs = blocks.teacher_configs(pinned)
+    alone = {name: dataclasses.replace(one, cache=None, alignment=None) for name, one in configs.items()}
+    teachers = build_teachers(alone, dtype, gpu, world)
+    tokenizers = teachers.each(
+        lambda one: _teachers_tokenizer(settings, one, configs[one.config.name].alignment)
+    )
+    renderers = TeacherRenderers(
+        {
+            name: TeacherRenderer(
+                tokenizers[name], prompt=one.config.prompt, max_positions=one.profile.max_positions
             )
-        wanted = [count * config.generate.samples for count in reader.prompts_by_rank()]
-        if round_number:
-            logger.warning(f"some answers are missing from {journal.folder}, so they are generated again.")
-        elif len(stored):
-            logger.info(f"Resuming: {len(stored):,} of {sum(wanted):,} answers are in {journal.folder}.")
-        logger.info(
-            f"{teacher.profile.label} gives {sum(wanted) - len(stored):,} answers, "
-            f"on {world.size} x {world.device.type}."
-        )
-        if generator is None:
-            mode = ExecutionMode(compile=config.compile, precision=precision)
-            generator = _loaded_generator(alone, teacher, world, mode)
-            if served := served_teacher_in(teacher):
-                fingerprints = served.server_fingerprints()
-                if why := servers_difference(record.get("servers"), fingerprints):
-                    journal.refuse([f"the teacher's server runs another model or quantization: {why}"])
-                record.setdefault("servers", fingerprints)
-        world.on_main(lambda: journal.write_record(record))
-        answers = _answers(alone, generator, teacher, tokenizer, missing)
-        _store(answers, journal, world, wanted[world.rank], stored.count_of_rank(world.rank, world.size))
-        reader.log_findings()
+            for name, one in teachers.items()
+        }
+    )
+    readers = {name: PromptReader(settings, renderers, name, world) for name in teachers}
+    record = _checked_record(settings.generate, seed, teachers, journal, earlier, world) | {
+        "revisions": revisions
+    }
+    with world.watchdog.paused():
+        if digest := record["settings"].get("prompts"):
+            journal.refuse(next(iter(readers.values())).differences_from_version_1(digest))
+        stored = _checked_index(journal, readers.values(), settings.generate, world)
+    if config.fp8_matmul:
+        logger.info("fp8_matmul does not apply to generate.")
+    mode, sharding = (
+        ExecutionMode(compile=config.compile, precision=precision),
+        blocks.sharding_config(config),
+    )
+
+    def load(teacher: Teacher) -> Generator:
+        backend, one = teacher.backend, teachers.only([teacher.config.name])
+        backend.connect(world, needs_outputs=False)
+        if one.models:
+            options = LoadOptions(
+                world, sharding=choose_sharding(sharding, world, gpu, one.models.values(), None)
+            )
+            one.load(lambda _: options)
+        if fingerprints := backend.server_fingerprints():
+            entry = entry_of(record, teacher.config.name)
+            if why := servers_difference(entry.get("servers"), fingerprints):
+                journal.refuse([f"the teacher's server runs another model or quantization: {why}"])
+            entry.setdefault("servers", fingerprints)
+        return backend.generator(world, mode, settings.generate.batch_size)
+
+    def answer_with(teacher: Teacher) -> None:
+        nonlocal stored
+        name, samples, generator = teacher.config.name, settings.generate.samples, None
+        reader = readers[name]
+        if len(teachers) > 1 and not sum(reader.prompts_by_rank()):
+            logger.info(f"No row goes to the {teacher.config.role}, so it is not loaded.")
+            return
+        for round_number in itertools.count():
+            with world.watchdog.paused():
+                missing = reader.unanswered(stored)
+            if missing is None:
+                return
+            if os.path.lexists(output):
+                raise exists_error(output)
+            if round_number == _ROUNDS:
+                raise UserError(
+                    f"Answers keep disappearing from {journal.folder}, so {output} is not written. Check that "
+                    "nothing deletes files there, and run the same command again."
+                )
+            wanted = [count * samples for count in reader.prompts_by_rank()]
+            done = sum(world.gather(reader.own_answers))
+            if round_number:
+                logger.warning(
+                    f"some answers are missing from {journal.folder}, so they are generated again."
+                )
+            elif done:
+                logger.info(f"Resuming: {done:,} of {sum(wanted):,} answers are in {journal.folder}.")
+            logger.info(
+                f"{teacher.profile.label} gives {sum(wanted) - done:,} answers, on {world.size} x {world.device.type}."
+            )
+            generator = generator or load(teacher)
+            world.on_main(lambda: journal.write_record(record))
+            answers = _answers(settings.generate, seed, generator, teacher, tokenizers[name], missing)
+            _store(answers, journal, world, wanted[world.rank], reader.own_answers)
+            reader.log_findings()
+            with world.watchdog.paused():
+                stored = _checked_index(journal, [reader], settings.generate, world)
+
+    for name in teachers:
+        teachers.only([name]).each(answer_with)
+        teachers.only([name]).unload()
+    return stored
+
+
+def _checked_index(
+    journal: Journal, readers: Iterable[PromptReader], settings: GenerateConfig, world: World
+) -> Index:
+    """Refuses rows that are not those that were answered."""
+    stored = world.on_main(lambda: journal.index(settings.samples))
+    for reader in readers:
+        journal.refuse(reader.differences(stored))
     return stored
 
 
 def _checked_record(
-    config: Config, teacher: Teacher, journal: Journal, earlier: dict[str, Any], world: World
+    config: GenerateConfig,
+    seed: int,
+    teachers: Teachers,
+    journal: Journal,
+    earlier: dict[str, Any],
+    world: World,
 ) -> dict[str, Any]:
     """What the answers depend on. The filters are not among it: they apply when the output is written."""
     sampling = ("temperature", "top_p", "max_new_tokens", "samples")
-    settings = {f"generate.{name}": getattr(config.generate, name) for name in sampling} | {
-        "seed": config.seed,
-        "teacher_prompt": xxhash.xxh3_64_hexdigest(repr(config.teacher_prompt).encode()),
+    settings: dict[str, Any] = {f"generate.{name}": getattr(config, name) for name in sampling} | {
+        "seed": seed
     }
-    known = ModelIdentity.from_json(earlier["teacher"]) if earlier else None
-    identity = identify(
-        model_config(config, "teacher"), world, teacher.model.weights if teacher.model else None, known
-    )
-    if known is None:
-        return {"settings": settings, "teacher": identity.to_json()}
-    differences = known.differences(identity, "teacher")
-    for key, now in settings.items():
-        if (was := earlier["settings"][key]) != now:
-            differences.append(key if key == "teacher_prompt" else f"{key}: it was {was}, and is {now}")
+    prompts = {
+        one.config.key("prompt"): xxhash.xxh3_64_hexdigest(repr(one.config.prompt).encode())
+        for one in teachers.values()
+    }
+    record, differences = copy.deepcopy(earlier) or {"settings": settings | prompts, "teacher": None}, []
+    known = stored_identities(record, "teacher")
+    for name, teacher in teachers.items():
+        model = teacher.backend.model
+        identity = identify(teacher.config.model, world, model.weights if model else None, known.get(name))
+        if name in known:
+            differences += known[name].differences(identity, "teacher", teacher.config.model.key)
+        # With the teacher's files at hand, today's identity says at least as much as the stored one.
+        if name not in known or identity.digest:
+            entry_of(record, name)["teacher"] = identity.to_json()
+    for key, now in (settings | prompts).items():
+        if (was := record["settings"].setdefault(key, now)) != now:
+            differences.append(key if key in prompts else f"{key}: it was {was}, and is {now}")
     journal.refuse(differences)
-    # With the teacher's files at hand, today's identity says at least as much as the stored one.
-    return earlier | ({"teacher": identity.to_json()} if identity.digest else {})
+    return record
 
 
-def _loaded_generator(config: Config, teacher: Teacher, world: World, mode: ExecutionMode) -> Generator:
-    if config.fp8_matmul:
-        logger.info("fp8_matmul does not apply to generate.")
-    if served := served_teacher_in(teacher):
-        served.connect(world, needs_outputs=False)
-    else:
-        assert teacher.model is not None
-        sharding = choose_sharding(config, world, gpu_info(world.device), [teacher.model], None)
-        teacher.load(LoadOptions(world, sharding=sharding))
-    generator = teacher_generator(teacher, world, mode, config.generate.batch_size)
-    assert generator is not None
-    return generator
-
-
-def _with_pinned_teacher(config: Config, recorded: dict[str, str] | None) -> tuple[Config, dict[str, str]]:
+def _with_pinned_teachers(config: Config, recorded: dict[str, str] | None) -> tuple[Config, dict[str, str]]:
     unused = {key: getattr(config, key) | {"source": None} for key in ("model", "tokenizer")}
-    pinned, revisions = with_pinned_revisions(dataclasses.replace(config, **unused), recorded)
-    return dataclasses.replace(config, teacher_model=pinned.teacher_model), revisions
+    return with_pinned_revisions(dataclasses.replace(config, **unused), recorded, use_cache=False)
 
 
-def _teachers_tokenizer(config: Config, teacher: Teacher) -> HFTokenizer:
+def _teachers_tokenizer(config: AnswersConfig, teacher: Teacher, alignment: str | None) -> HFTokenizer:
     """With the chat template that it reads in training, and the config's variables for it."""
     profile, kwargs = teacher.profile, config.tokenizer.get("chat_template_kwargs")
     try:
@@ -187,14 +232,14 @@ def _teachers_tokenizer(config: Config, teacher: Teacher) -> HFTokenizer:
             f"The teacher {profile.label} answers with its own tokenizer. {first_line(error)}. "
             "Use a checkpoint that has a tokenizer.json."
         ) from error
-    template = None if config.teacher_alignment else config.tokenizer.get("chat_template")
+    template = None if alignment else config.tokenizer.get("chat_template")
     if template and _has_tokens_of_students_template(tokenizer, config):
         return hf_tokenizer(str(profile.folder), None, template, chat_template_kwargs=kwargs)
     tokenizer.use_plain_template()
     return tokenizer
 
 
-def _has_tokens_of_students_template(teacher: HFTokenizer, config: Config) -> bool:
+def _has_tokens_of_students_template(teacher: HFTokenizer, config: AnswersConfig) -> bool:
     """A teacher of another family may answer with no `teacher_alignment`, and would read them as plain text."""
     template = components.instantiate("tokenizer", config.tokenizer).template
     return {
@@ -208,15 +253,15 @@ def real_token_ids(tokenizer: HFTokenizer, teacher: Teacher) -> list[int]:
 
 
 def _answers(
-    config: Config,
+    settings: GenerateConfig,
+    seed: int,
     generator: Generator,
     teacher: Teacher,
     tokenizer: HFTokenizer,
     missing: Iterator[tuple[Prompt, int]],
 ) -> Iterator[Entry]:
     """Yields each answer as it ends. `missing` holds this rank's prompts, each with a sample's number."""
-    assert config.seed is not None
-    settings, seed, parser = config.generate, config.seed, ResponseParser(tokenizer)
+    parser = ResponseParser(tokenizer)
     ids = real_token_ids(tokenizer, teacher)
     params = SamplingParams(settings.temperature, settings.top_p, stop_ids_of(tokenizer), ids)
     running: dict[int, tuple[Prompt, int]] = {}

@@ -13,25 +13,23 @@ from tt_ext.answers.generate import new_tokens_limit, real_token_ids
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.prompts import auto_datasets, reference_of
 from tt_ext.answers.responses import ResponseParser
+from tt_ext.answers.trained_run import Evaluation
 from tt_ext.data.chat import layouts
-from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.dataset import auto_dataset
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import VALIDATION_SPLITS
-from tt_ext.data.samples import Chat, Document, answer_spans
+from tt_ext.data.samples import Chat, Document, Tokenizer, answer_spans
 from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams, stop_ids_of
 from tt_ext.generation.local import local_generator
-from tt_ext.generation.served import teacher_generator
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime.console import progress
-from tt_ext.teacher.views import tokenizer_of
-from tt_ext.training.setup import Run
 
 
 @dataclass(frozen=True)
 class Question:
     origin: str
+    teacher_id: str
     tokens: np.ndarray  # the generation prompt, whatever answer the row has
     teacher_tokens: np.ndarray  # from the teacher's view, if the document has one
     reference: str | None  # without its reasoning
@@ -39,7 +37,7 @@ class Question:
     is_truncated: bool = False  # `max_seq_len` has cut off its answer, and the row could not supply it.
 
 
-def held_out_questions(run: Run, corpus: Corpus) -> list[Question]:
+def held_out_questions(run: Evaluation, corpus: Corpus) -> list[Question]:
     """A chat is asked its last question."""
     starts = np.flatnonzero(corpus.row_starts()).tolist()
     parser, stop_ids = ResponseParser(run.tokenizer), stop_ids_of(run.tokenizer)
@@ -48,7 +46,11 @@ def held_out_questions(run: Run, corpus: Corpus) -> list[Question]:
         documents = [corpus[index] for index in range(first, end)]
         doc = documents[0]
         if not doc.is_prompt and len(doc.prompt) <= 1:
-            questions.append(Question(doc.origin, _first_half(doc), _first_half(doc.for_teacher), None, True))
+            questions.append(
+                Question(
+                    doc.origin, doc.teacher_id, _first_half(doc), _first_half(doc.for_teacher), None, True
+                )
+            )
             continue
         # A piece of a split answer has at most a start token and one more token in front of it.
         doc = next((each for each in reversed(documents) if len(each.prompt) > 2), doc)
@@ -60,7 +62,9 @@ def held_out_questions(run: Run, corpus: Corpus) -> list[Question]:
             if not (is_truncated := answer[-1] not in stop_ids):
                 reference = parser.parse(context.tolist(), Completion(answer, True)).message["content"]
         questions.append(
-            Question(doc.origin, doc.prompt, doc.for_teacher.prompt, reference, False, is_truncated)
+            Question(
+                doc.origin, doc.teacher_id, doc.prompt, doc.for_teacher.prompt, reference, False, is_truncated
+            )
         )
     # Tokens hold neither a prompt's reference column nor the end of a long answer.
     wanted = {each.origin: each for each in questions if each.reference is None and not each.is_text}
@@ -95,7 +99,7 @@ def _first_half(doc: Document) -> np.ndarray:
     return doc.tokens[: start + max(0, (len(doc.tokens) - start - 1) // 2)]
 
 
-def _references_in_rows(run: Run, origins: Mapping[str, Question]) -> dict[str, str]:
+def _references_in_rows(run: Evaluation, origins: Mapping[str, Question]) -> dict[str, str]:
     val_data = run.config.val_data
     if not origins:
         return {}
@@ -133,31 +137,50 @@ class Answer(NamedTuple):
 
 
 def generate_answers(
-    run: Run, students: Mapping[str, CausalLM], questions: Sequence[Question]
+    run: Evaluation, students: Mapping[str, CausalLM], questions: Sequence[Question]
 ) -> dict[str, list[Answer]]:
     """By name, the teacher last if it can generate. The ranks divide the prompts, and all get every answer."""
-    batch_size = run.config.generate.batch_size
-    answers = {}
+    batch_size, answers = run.config.generate.batch_size, {}
+    ids = run.teachers.shared_ids()
     for name, model in students.items():
-        generator = local_generator(model, run.world, run.mode, batch_size)
-        answers[name] = _answers(run, name, generator, model.spec.max_positions, questions)
-    if of_teacher := teacher_generator(run.teacher, run.world, run.mode, batch_size):
-        answers["teacher"] = _answers(
-            run, "teacher", of_teacher, run.teacher.profile.max_positions, questions
+        generator, prompts = (
+            local_generator(model, run.world, run.mode, batch_size),
+            [x.tokens for x in questions],
         )
-    return answers
+        answers[name] = _answers(run, name, generator, run.tokenizer, ids, model.spec.max_positions, prompts)
+    if why_no_answers(run):
+        return answers
+    by_teacher = {}
+    for name, teacher in run.teachers.items():
+        own = teacher.own_tokenizer()  # The student may lack even its stop token.
+        by_teacher[name] = iter(
+            _answers(
+                run,
+                teacher.config.role,
+                teacher.backend.generator(run.world, run.mode, batch_size),
+                own or run.tokenizer,
+                real_token_ids(own, teacher) if own else teacher.vocab.shared_ids(),
+                teacher.profile.max_positions,
+                [each.teacher_tokens for each in questions if each.teacher_id == name],
+            )
+        )
+    return answers | {"teacher": [next(by_teacher[each.teacher_id]) for each in questions]}
+
+
+def why_no_answers(run: Evaluation) -> str | None:
+    return next(filter(None, (one.backend.why_no_answers() for one in run.teachers.values())), None)
 
 
 def _answers(
-    run: Run, name: str, generator: Generator, max_positions: int | None, questions: Sequence[Question]
+    run: Evaluation,
+    name: str,
+    generator: Generator,
+    tokenizer: Tokenizer,
+    allowed_ids: Sequence[int],
+    max_positions: int | None,
+    prompts: Sequence[np.ndarray],
 ) -> list[Answer]:
-    world, tokenizer, allowed_ids = run.world, run.tokenizer, run.vocab.shared_ids()
-    if name == "teacher":
-        tokenizer = tokenizer_of(run.teacher, tokenizer)
-        if tokenizer is not run.tokenizer:  # The student may lack even its stop token.
-            assert isinstance(tokenizer, HFTokenizer)
-            allowed_ids = real_token_ids(tokenizer, run.teacher)
-    prompts = [each.teacher_tokens if name == "teacher" else each.tokens for each in questions]
+    world, count = run.world, len(prompts)
     prompts = prompts[world.rank :: world.size]
     max_new_tokens = run.config.generate.max_new_tokens
     requests = (Request(each, new_tokens_limit(max_new_tokens, len(each), max_positions)) for each in prompts)
@@ -171,7 +194,7 @@ def _answers(
             world.watchdog.progress("answering")
             bar.update()
     by_rank = world.gather(own)
-    return [by_rank[index % world.size][index // world.size] for index in range(len(questions))]
+    return [by_rank[index % world.size][index // world.size] for index in range(count)]
 
 
 def score_answers(
@@ -209,7 +232,7 @@ def wilson_interval(hits: int, count: int) -> list[float]:
 
 
 def samples(
-    run: Run,
+    run: Evaluation,
     answers: Mapping[str, Sequence[Answer]],
     questions: Sequence[Question],
     pattern: AnswerPattern | None,

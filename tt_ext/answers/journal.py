@@ -49,7 +49,7 @@ class Index:
     def __init__(self, paths: Sequence[Path], places: np.ndarray, samples: int) -> None:
         places = places[places["sample"] < samples]
         _, firsts = np.unique(places["number"] * samples + places["sample"], return_index=True)
-        self._paths, self._places = paths, places[firsts]
+        self._paths, self._places, self.samples = paths, places[firsts], samples
         # The rest is by a row's number, up to the last row that has an answer.
         self.rows = int(places["number"].max(initial=-1)) + 1
         self._has = np.zeros((self.rows, samples), dtype=bool)
@@ -64,11 +64,8 @@ class Index:
 
     def missing_samples(self, number: int) -> Sequence[int]:
         if number >= self.rows:
-            return range(self._has.shape[1])
+            return range(self.samples)
         return () if self._is_done[number] else np.flatnonzero(~self._has[number]).tolist()
-
-    def count_of_rank(self, rank: int, ranks: int) -> int:
-        return int(self._has[rank::ranks].sum())
 
     def entries(self) -> Iterator[Entry]:
         """In the order of the rows, whichever rank answered them."""

@@ -10,7 +10,7 @@ from tt_ext.answers.journal import DISK_HINT, Entry, Index, Journal
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.responses import trains_reasoning_field, without_inline_reasoning
 from tt_ext.config import components
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import AnswersConfig
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.errors import UserError
@@ -27,7 +27,7 @@ def exists_error(output: Path) -> UserError:
     )
 
 
-def write_output(config: Config, journal: Journal, stored: Index, output: Path) -> None:
+def write_output(config: AnswersConfig, journal: Journal, stored: Index, output: Path) -> None:
     """The file appears whole or not at all."""
     pattern = AnswerPattern(config.answer_pattern) if config.answer_pattern else None
     counts: Counter[str] = Counter()
@@ -83,7 +83,7 @@ def _publish(draft: Path, output: Path) -> None:
             raise exists_error(output) from None
 
 
-def _reason_to_leave_out(config: Config, entry: Entry, is_right: bool) -> str | None:
+def _reason_to_leave_out(config: AnswersConfig, entry: Entry, is_right: bool) -> str | None:
     if not entry.stopped and not config.generate.keep_unfinished:
         return _UNFINISHED
     if entry.has_unreadable_call:
@@ -97,7 +97,7 @@ def _reason_to_leave_out(config: Config, entry: Entry, is_right: bool) -> str | 
     return None
 
 
-def _needs_inline_reasoning(config: Config) -> bool:
+def _needs_inline_reasoning(config: AnswersConfig) -> bool:
     """Whether training the student would leave `reasoning_content` out. This reads only its tokenizer."""
     try:
         tokenizer = components.instantiate("tokenizer", config.tokenizer)

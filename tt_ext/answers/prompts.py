@@ -14,15 +14,15 @@ import xxhash
 from tt_ext.answers.journal import Index
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.config import components
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import AnswersConfig
+from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.messages import EMPTY_ANSWER, quote
-from tt_ext.data.chat.teacher_view import TeacherRenderer
-from tt_ext.data.chat.tokenizer import HFTokenizer
+from tt_ext.data.chat.teacher_view import TeacherRenderers
 from tt_ext.data.dataset import AutoDataset, auto_dataset
 from tt_ext.data.io import sources
 from tt_ext.data.io.readers import Note
-from tt_ext.data.samples import LONGEST_CHAT, BadRow, Chat, Tokenizer
+from tt_ext.data.samples import LONGEST_CHAT, BadRow, Chat, Tokenizer, UnknownTeacher
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
@@ -53,7 +53,9 @@ class Prompt:
         return xxhash.xxh3_64_intdigest(text.encode() + self.tokens.tobytes())
 
 
-_Job = tuple[Prompt | None, Sequence[int]]  # None for a row that is left out, and the samples that it lacks
+_Wanted = tuple[
+    Prompt | None, Sequence[int]
+]  # None for a row that is left out, and the samples that it lacks
 
 
 class _Row(NamedTuple):
@@ -83,7 +85,7 @@ class _Findings:
         self.warnings.setdefault(sentence, [0, (number, origin)])[0] += 1
 
 
-def auto_datasets(config: Config, tokenizer: Tokenizer) -> list[AutoDataset | None]:
+def auto_datasets(config: AnswersConfig, tokenizer: Tokenizer) -> list[AutoDataset | None]:
     """For each `dataset` block. None stands for another component, which gives tokens and not rows."""
     return [
         components.instantiate("dataset", block, tokenizer, packed=False)
@@ -102,16 +104,16 @@ def reference_of(parsed: layouts.Parsed) -> str | None:
 
 
 class PromptReader:
-    """Each public method is a collective."""
+    """Reads the rows of one teacher. Each public method is a collective."""
 
-    def __init__(
-        self, config: Config, tokenizer: HFTokenizer, max_positions: int | None, world: World
-    ) -> None:
-        self._max_positions, self._world = max_positions, world
-        self._renderer = TeacherRenderer(tokenizer, prompt=config.teacher_prompt)
+    def __init__(self, config: AnswersConfig, teachers: TeacherRenderers, name: str, world: World) -> None:
+        self._teachers, self._name, self._world, renderer = teachers, name, world, teachers.by_name[name]
+        self._max_positions, tokenizer = renderer.pairing.max_positions, renderer.tokenizer
         self._pattern = AnswerPattern(config.answer_pattern or "") if config.generate.only_correct else None
-        self._jobs, self._notes, self._said = [], set[str](), set[str]()
-        self.rows, self._found = 0, _Findings()
+        self._unknown_teacher: tuple[int, str] | None = None  # the first such row's number, and the error
+        self._datasets, self._notes, self._said = [], set[str](), set[str]()
+        self.rows, self._found = 0, _Findings()  # The count is of all ranks and all teachers.
+        self.own_rows = self.own_answers = 0  # of this rank and this teacher, and the answers that they have
         for dataset in auto_datasets(config, tokenizer):
             if dataset is None:
                 raise UserError(
@@ -119,13 +121,16 @@ class PromptReader:
                     "'~dataset' data=FILE_OR_HUB_ID, which reads them with tt_ext.data.auto_dataset."
                 )
             spec = dataset.spec()
-            sources.log_files("Prompts", [part.name for part in spec.parts], spec.left_out)
-            self._jobs.append((dataset, spec))
+            if name == next(iter(teachers.by_name)):
+                sources.log_files("Prompts", [part.name for part in spec.parts], spec.left_out)
+            self._datasets.append((dataset, spec))
 
     def differences(self, stored: Index) -> list[str]:
         """How the rows that have answers differ from those that were answered. This also counts the rows."""
-        changed = None
+        changed, self.own_rows, self.own_answers = None, 0, 0
         for row in self._own_rows():
+            self.own_rows += 1
+            self.own_answers += stored.samples - len(stored.missing_samples(row.number))
             # 0 stands for a row with no answer, or with one of format version 1.
             was = int(stored.source_hashes[row.number]) if row.number < stored.rows else 0
             if was not in (0, row.source_hash) and self._hash_of(row) != int(
@@ -133,6 +138,8 @@ class PromptReader:
             ):
                 changed = row.number, row.origin
                 break
+        if unknown := list(filter(None, self._world.gather(self._unknown_teacher))):
+            raise UserError(min(unknown)[1])
         if changes := list(filter(None, self._world.gather(changed))):
             return [f"{_OTHER_PROMPTS}: the first that differs is {min(changes)[1]}"]
         if stored.rows > self.rows:
@@ -146,9 +153,9 @@ class PromptReader:
     def unanswered(self, stored: Index) -> Iterator[tuple[Prompt, int]] | None:
         """This rank's prompts, once for each sample that is missing. None if no rank has any."""
         self._found = _Findings()
-        rest, first = self._unanswered(stored), list[_Job]()
-        while len(first) < _READ_FIRST and not self._found.error and (spec := next(rest, None)):
-            first += [spec] if spec[0] else []
+        rest, first = self._unanswered(stored), list[_Wanted]()
+        while len(first) < _READ_FIRST and not self._found.error and (wanted := next(rest, None)):
+            first += [wanted] if wanted[0] else []
         by_rank = self._world.gather(self._found)
         if errors := [each.error for each in by_rank if each.error]:
             hint = "Correct the row in its place" if len(stored) else "Fix the row"
@@ -163,13 +170,12 @@ class PromptReader:
 
     def prompts_by_rank(self) -> list[int]:
         """The rows of each rank, less those that it has left out so far."""
-        own = len(range(self._world.rank, self.rows, self._world.size))
-        return self._world.gather(own - self._found.left_out)
+        return self._world.gather(self.own_rows - self._found.left_out)
 
     def log_findings(self) -> None:
         self._log(self._world.gather(self._found))
 
-    def _unanswered(self, stored: Index) -> Iterator[_Job]:
+    def _unanswered(self, stored: Index) -> Iterator[_Wanted]:
         """It goes on past a bad row, so that a long job gets done."""
         for row in self._own_rows():
             if samples := stored.missing_samples(row.number):
@@ -178,15 +184,15 @@ class PromptReader:
                 yield prompt, samples
         self._found.is_complete = True
 
-    def _by_sample(self, specs: Iterator[_Job]) -> Iterator[tuple[Prompt, int]]:
-        for prompt, samples in specs:
+    def _by_sample(self, wanted: Iterator[_Wanted]) -> Iterator[tuple[Prompt, int]]:
+        for prompt, samples in wanted:
             self._world.watchdog.progress("answering")  # Many rows in a row may be left out.
             if prompt is not None:
                 yield from ((prompt, sample) for sample in samples)
 
     def _own_rows(self) -> Iterator[_Row]:
         world, number = self._world, 0
-        for dataset, spec in self._jobs:
+        for dataset, spec in self._datasets:
             settings_hash = xxhash.xxh3_64_intdigest(repr(spec.settings).encode())
             for part in spec.parts:
                 for in_part, value in part.rows():
@@ -194,23 +200,40 @@ class PromptReader:
                         self._notes.add(value)
                         continue
                     if number % world.size == world.rank:
-                        yield _Row(number, f"{part.name}, row {in_part}", value, dataset, settings_hash)
+                        row = _Row(number, f"{part.name}, row {in_part}", value, dataset, settings_hash)
+                        yield from [row] if self._teacher_of(row) == self._name else ()
                     number += 1
         self.rows = number
+
+    def _teacher_of(self, row: _Row) -> str | None:
+        """A row that cannot be read goes to the first teacher, which reports it."""
+        first, *others = self._teachers.by_name
+        try:
+            # With one teacher, a row is parsed only when its turn comes.
+            return (
+                row.dataset.teacher_of(layouts.parse(row.value, row.dataset.columns), self._teachers)
+                if others
+                else first
+            )
+        except UnknownTeacher as error:
+            self._unknown_teacher = self._unknown_teacher or (row.number, f"{row.origin}: {error}.")
+            return None
+        except BadRow:
+            return first
 
     def _hash_of(self, row: _Row) -> int:
         """0 for a row that gives no prompt."""
         with suppress(BadRow):
-            if (prompt := _prompt(row, self._renderer)[0]) is not None:
+            if (prompt := _prompt(row, self._teachers)[0]) is not None:
                 return prompt.hash
         return 0
 
     def _to_answer(self, row: _Row) -> Prompt | None:
         found, limit = self._found, self._max_positions
         try:
-            prompt, warnings, unread_columns = _prompt(row, self._renderer)
+            prompt, warnings, unread_columns = _prompt(row, self._teachers)
         except BadRow as error:
-            if row.dataset.skip_bad_rows:
+            if row.dataset.skip_bad_rows and not isinstance(error, UnknownTeacher):
                 found.warn("are skipped as bad.", row.number, f"{row.origin}: {error}")
             else:
                 found.error = found.error or (row.number, f"{row.origin}: {error}")
@@ -248,7 +271,7 @@ class PromptReader:
                 log(line)
 
 
-def _prompt(row: _Row, renderer: TeacherRenderer) -> tuple[Prompt | None, list[str], list[str]]:
+def _prompt(row: _Row, teachers: TeacherRenderers) -> tuple[Prompt | None, list[str], list[str]]:
     """The prompt, unless the row is left out; the row's warnings; and its unread columns."""
     parsed = layouts.parse(row.value, row.dataset.columns)
     if parsed.sample is None:
@@ -264,8 +287,10 @@ def _prompt(row: _Row, renderer: TeacherRenderer) -> tuple[Prompt | None, list[s
         raise BadRow("it has no user turn to answer")
     if sum(len(message["content"]) for message in asked.messages) > LONGEST_CHAT:
         raise BadRow(f"it is longer than the limit of {LONGEST_CHAT:,} characters for a chat")
-    encoded = renderer.encode_prompt(asked, parsed.teacher_prompt)
+    name = row.dataset.teacher_of(parsed, teachers)
+    encoded = teachers.by_name[name].encode_prompt(asked, parsed.teacher_prompt)
     written = _as_row(dataclasses.replace(asked, trained=parsed.sample.trained[: len(asked.messages)]))
+    written |= {} if name == DEFAULT_TEACHER else {"teacher_id": name}  # so that the same teacher scores it
     warnings = [each for each in (*parsed.findings.warnings, *encoded.warnings) if each != EMPTY_ANSWER]
     prompt = Prompt(row.number, encoded.documents[0].tokens, written, reference_of(parsed), row.source_hash)
     return prompt, warnings, parsed.findings.unread_columns

@@ -8,36 +8,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tt_ext.answers.trained_run import Evaluation
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.loader import DistributedBatchSampler
 from tt_ext.data.samples import Document
 from tt_ext.losses.fused import FusedObjective
-from tt_ext.losses.objective import AlignedStates, HiddenStates, LossWeights
+from tt_ext.losses.objective import HiddenStates, LossWeights, Segment, as_segments
 from tt_ext.losses.reference import Divergence, divergence_by_token
 from tt_ext.models.interface import CausalLM, forward
 from tt_ext.runtime.console import progress
 from tt_ext.training.prefetch import with_teacher_outputs
-from tt_ext.training.setup import Run
 
 Scores = dict[str, dict[str, float]]
 _CHUNK_SIZE = 256
 
 
-def why_no_kl(run: Run) -> str | None:
+def why_no_kl(run: Evaluation) -> str | None:
     """Why the teacher's distribution cannot be compared with the student's, if it cannot."""
-    if run.teacher.top_k_vocab_size is None:
-        return None
-    if run.config.teacher_cache:
-        return "a top-k cache cannot give the true KL. Add teacher_cache=null to run the teacher"
-    return "the server gives only the top k tokens. Add teacher_url=null to run the teacher here"
+    return next(filter(None, (one.backend.why_only_top_k() for one in run.teachers.values())), None)
 
 
 @torch.no_grad()
-def score(run: Run, students: Mapping[str, CausalLM], dataset: PackedDataset) -> Scores:
+def score(run: Evaluation, students: Mapping[str, CausalLM], dataset: PackedDataset) -> Scores:
     """By name, the teacher last. It runs once for all of the students. Without its logits there is only perplexity."""
-    world, is_aligned = run.world, run.config.teacher_alignment is not None
-    has_teacher = run.config.has_teacher and why_no_kl(run) is None
+    world, is_aligned = run.world, not all(one.has_student_tokenizer for one in run.teachers.values())
+    has_teacher = run.teachers.exist and why_no_kl(run) is None
     names, columns = list(students), ["perplexity"]
     if has_teacher and is_aligned:  # The teacher predicts other tokens, so only the aligned KL is defined.
         columns += ["kl"]
@@ -53,20 +49,25 @@ def score(run: Run, students: Mapping[str, CausalLM], dataset: PackedDataset) ->
             stack.enter_context(student.evaluating())
         for documents in progress("Scoring", iterable=batches, leave=False, delay=2):
             batch = Batch.of(documents, world.device)
-            teacher = run.teacher.output(batch, run.mode) if has_teacher else None
+            segments = (
+                run.teachers.segments(batch, run.mode) if has_teacher else as_segments(None, batch.targets)
+            )
             outputs = [forward(student, batch, run.mode) for student in students.values()]
-            if isinstance(teacher, AlignedStates):
-                sums += torch.stack([_aligned_sums(output, teacher, batch.targets) for output in outputs])
+            if has_teacher and is_aligned:
+                sums += torch.stack([_aligned_sums(output, segments, batch.targets) for output in outputs])
                 continue
-            assert isinstance(teacher, HiddenStates | None)
-            for start in range(0, len(batch.targets), _CHUNK_SIZE):
-                chunk = slice(start, start + _CHUNK_SIZE)
-                teacher_logits = None if teacher is None else teacher.logits(chunk).float()
-                sums_of = partial(_sums, teacher_logits, batch.targets[chunk], run.vocab.shared_vocab_size)
-                for index, output in enumerate(outputs):
-                    sums[index] += sums_of(output.logits(chunk).float())
-                if teacher_logits is not None:
-                    sums[-1] += sums_of(teacher_logits)
+            for segment in segments:
+                teacher, first, end = segment.output, segment.tokens.start, segment.tokens.stop
+                assert isinstance(teacher, HiddenStates | None)
+                for start in range(first, end, _CHUNK_SIZE):
+                    chunk = slice(start, min(start + _CHUNK_SIZE, end))
+                    own = slice(start - first, chunk.stop - first)
+                    teacher_logits = None if teacher is None else teacher.logits(own).float()
+                    sums_of = partial(_sums, teacher_logits, batch.targets[chunk], segment.shared_vocab_size)
+                    for index, output in enumerate(outputs):
+                        sums[index] += sums_of(output.logits(chunk).float())
+                    if teacher_logits is not None:
+                        sums[-1] += sums_of(teacher_logits)
     totals = world.sum(sums)
     means = totals[:, :-1] / totals[:, -1:]
     means[:, 0].exp_()
@@ -76,9 +77,9 @@ def score(run: Run, students: Mapping[str, CausalLM], dataset: PackedDataset) ->
     }
 
 
-def _aligned_sums(student: HiddenStates, teacher: AlignedStates, targets: Tensor) -> Tensor:
+def _aligned_sums(student: HiddenStates, segments: list[Segment], targets: Tensor) -> Tensor:
     """Of the cross-entropy and of the forward KL as training computes it, and the number of tokens."""
-    terms = FusedObjective(Divergence())(student, teacher, targets, LossWeights(0.0, 0.0)).terms
+    terms = FusedObjective(Divergence())(student, segments, targets, LossWeights(0.0, 0.0)).terms
     return torch.stack([terms["class_loss"], terms["kd_loss"], terms["kd_loss"].new_tensor(len(targets))])
 
 

@@ -9,20 +9,33 @@ import numpy as np
 
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import AnswersConfig
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.identity import DataIdentity, held_out_change
+from tt_ext.data.prepare import Data
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
+from tt_ext.report.run_record import teachers_in
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Models
 
 _OR_A_FILE = "give val_data a file that the run did not train on"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Models):
+    """`student` is the one from before training."""
+
+    config: AnswersConfig
+    tokenizer: Tokenizer
+    data: Data
+    stored: dict[str, Any]  # the whole config, as run.json would hold it
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,7 @@ class TrainedRun:
             return self.newest.data
         return DataIdentity.from_run(self.record) if self.record else None
 
-    def val_data_for(self, config: Config) -> str | float | None:
+    def val_data_for(self, config: AnswersConfig) -> str | float | None:
         """For a fraction, the run's own: `held_out` then takes the part of it that the config asks for."""
         if not isinstance(config.val_data, float):
             return config.val_data
@@ -89,7 +102,7 @@ class TrainedRun:
             )
         return in_training
 
-    def held_out(self, run: Run, val_data: str | float | None) -> Corpus:
+    def held_out(self, run: Evaluation, val_data: str | float | None) -> Corpus:
         now, corpus = run.data.identity, run.data.held_out
         recorded = self.data
         if recorded is not None and (cause := held_out_change(recorded, now) or _other_order(recorded, now)):
@@ -104,7 +117,7 @@ class TrainedRun:
             raise UserError(f"No held-out row is left to score on, so {_OR_A_FILE}.")
         return corpus
 
-    def check_base(self, run: Run) -> None:
+    def check_base(self, run: Evaluation) -> None:
         """Another base would be scored as "before", and a checkpoint's adapters would not fit it."""
         stored = self.record.get("student_identity")
         if stored:
@@ -120,14 +133,16 @@ class TrainedRun:
                 "Put it back as it was, or name a copy of the run's own: student=PATH"
             )
 
-    def teacher_differences(self, run: Run) -> list[str]:
-        if not (stored := self.record.get("teacher_identity") or self.record.get("teacher_weights")):
+    def teacher_differences(self, run: Evaluation) -> list[str]:
+        known = teachers_in(self.record)
+        if not known.keys() & run.teachers.keys():
             return []
-        known = ModelIdentity.from_json(stored)
-        now = run.teacher.identity(run.world, known)
-        return [] if now is None else known.differences(now, "teacher")
+        now = run.teachers.only(known).identities(run.world, known)
+        return [
+            found for name, one in now.items() if one for found in known[name].differences(one, "teacher")
+        ]
 
-    def load_student(self, run: Run) -> CausalLM:
+    def load_student(self, run: Evaluation) -> CausalLM:
         point = self.weights
         if isinstance(point, Path):
             step = self.record.get("exported_step")
@@ -164,7 +179,7 @@ def no_student_error(folder: Path) -> UserError:
     return UserError(f"{folder} holds no trained student. Train first, or set output_dir to the run's.")
 
 
-def exported_student(run: Run, source: Path) -> CausalLM:
+def exported_student(run: Evaluation, source: Path) -> CausalLM:
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
     config = dataclasses.replace(run.student.config, component=block, checkpointer=None)
     model = build_model(config, run.student.dtype, frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints
 from tt_ext.checkpoint.output_dir import has_model, holds_something
-from tt_ext.config.schema import Component, Config
+from tt_ext.config.blocks import TrainingConfig
+from tt_ext.config.schema import Component
 from tt_ext.data.identity import Comparison, DataIdentity, compare
 from tt_ext.data.loader import Cursor
 from tt_ext.data.prepare import Data
@@ -40,7 +41,7 @@ class ResumePoint:
     def student(self) -> ModelIdentity:
         return ModelIdentity.from_json(self.state["run"].get("student") or {})
 
-    def check_settings(self, config: Config, student: CausalLM, seed: int) -> None:
+    def check_settings(self, config: TrainingConfig, student: CausalLM, seed: int) -> None:
         """What can be checked without the student's weights."""
         recorded, now = self.state["run"], settings_to_keep(config, student, seed)
         for key, description in _MUST_MATCH.items():
@@ -112,7 +113,7 @@ class ResumePoint:
         )
 
 
-def settings_to_keep(config: Config, student: CausalLM, seed: int) -> dict[str, Any]:
+def settings_to_keep(config: TrainingConfig, student: CausalLM, seed: int) -> dict[str, Any]:
     """The part of a checkpoint's `run` entry that is known before the weights load."""
     return {
         "shuffle": config.shuffle,

@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
         add_overrides(subparser)
 
-    replay = command("replay", "guard.replay.command:replay", "run an incident again and find its cause")
+    replay = command("replay", "training.replay:replay", "run an incident again and find its cause")
     replay.add_argument("folder", metavar="INCIDENT_DIR", type=Path)
     replay.add_argument(
         "--trust-components",
@@ -166,12 +166,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--to", metavar="DIR", type=Path, required=True, dest="target")
     add_overrides(export)
 
-    drill = command(
-        "drill", "guard.drill.command:drill", "inject each kind of fault, and check the guard's verdicts"
-    )
+    drill = command("drill", "cli.drill:drill", "inject each kind of fault, and check the guard's verdicts")
     drill.add_argument("--config", help="default: toy models")
     drill.add_argument("--ranks", type=_positive_int, default=1)
     drill.add_argument("--output-dir", type=Path, help="default: a temporary folder")
+    drill.add_argument(
+        "--as-rank", action="store_true", help=argparse.SUPPRESS
+    )  # how it starts its own ranks
     add_overrides(drill)
 
     bench = command("bench", "attention.benchmark:bench", "time the attention back ends on this device")

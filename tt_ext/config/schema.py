@@ -31,6 +31,9 @@ DEFAULT_COMPONENTS: dict[str, Component] = {
     "profiler": {"_component_": "torchtune.training.setup_torch_profiler"},
 }
 
+DEFAULT_TEACHER = "teacher"
+"""The name of the teacher that the key `teacher` gives."""
+
 InjectedFault = Literal[
     "teacher_nan",
     "student_nan",

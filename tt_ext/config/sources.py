@@ -58,7 +58,9 @@ def base_of(folder: Path, label: str) -> tuple[str, str | None]:
 _BLOCKS = ("model", "teacher_model", "tokenizer")
 
 
-def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tuple[Config, dict[str, str]]:
+def with_pinned_revisions(
+    config: Config, recorded: dict[str, str] | None, use_cache: bool = True
+) -> tuple[Config, dict[str, str]]:
     """The config with a commit hash as each hub block's `revision`, and the record to pass in on resume.
 
     The record maps `BLOCK:SOURCE`, or `BLOCK:SOURCE@REVISION` if the user set one, to the commit. A PEFT
@@ -87,7 +89,7 @@ def with_pinned_revisions(config: Config, recorded: dict[str, str] | None) -> tu
         block = getattr(config, key)
         if not _takes_revision(key, block) or block["source"] is None or hub.is_gguf(block["source"]):
             continue
-        is_loaded = key != "teacher_model" or not config.teacher_cache
+        is_loaded = key != "teacher_model" or not (use_cache and config.teacher_cache)
         if hub.is_hub_model(block["source"]):
             if key == "tokenizer" and _tokenizer_follows_student(config) and "model" in blocks:
                 blocks[key] = block | {"revision": blocks["model"]["revision"]}

@@ -54,6 +54,8 @@ class Batch:
 
         `hidden_size` is that of the widest model that will run it. It decides whether sharing prefixes pays.
         """
+        # Each teacher's supervised tokens are then consecutive.
+        documents = sorted(documents, key=lambda doc: doc.teacher_id)
         filled = documents or [_FILLER]
         lengths = [len(doc.tokens) for doc in filled]
         tokens = np.concatenate([doc.tokens for doc in filled])

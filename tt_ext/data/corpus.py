@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xxhash
 
+from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data.samples import Document, common_prefix_length
 from tt_ext.data.store import Counts, TokenStore
 
@@ -134,6 +135,9 @@ class Corpus:
     def prompts(self) -> "Corpus":
         return self.select(self.is_prompt)
 
+    def of_teacher(self, name: str) -> "Corpus":
+        return self.select(np.concatenate([store.is_for(name) for store in self.stores])[self.numbers])
+
     def for_teacher(self) -> "Corpus":
         """The same documents in the same order, each as its `for_teacher`."""
         return Corpus([store.for_teacher for store in self.stores], self.numbers)
@@ -208,8 +212,11 @@ class PackedDataset:
 
     @property
     def digest(self) -> str:
-        """Equal for two runs only if each item holds the same tokens and labels."""
+        """Equal for two runs only if each item holds the same tokens and labels, for the same teachers."""
         layout = self.corpus.numbers[self._order].tobytes() + self._ends.tobytes()
+        for store in self.corpus.stores:
+            if store.teacher_ids != [DEFAULT_TEACHER]:
+                layout += repr(store.teacher_ids).encode() + store.index["teacher"].tobytes()
         stores = [*self.corpus.stores, *(s.for_teacher for s in self.corpus.stores if s.for_teacher is not s)]
         return xxhash.xxh3_128_hexdigest("".join(s.digest for s in stores).encode() + layout)
 

@@ -17,11 +17,11 @@ from tt_ext.data.accounting import load_corpus, only_prompts_error
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.encoder import RowEncoder, encoder_for
 from tt_ext.data.chat.pairing import Overlong
-from tt_ext.data.chat.teacher_view import TeacherRenderer
+from tt_ext.data.chat.teacher_view import TeacherRenderers
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.io.readers import ReadOptions
 from tt_ext.data.io.sources import TRAINING_SPLITS, find_parts
-from tt_ext.data.samples import IGNORE, Document, Tokenizer, document
+from tt_ext.data.samples import IGNORE, Document, Encoded, Tokenizer, document
 from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.runtime.logging import logger
@@ -62,12 +62,12 @@ class AutoDataset:
     encoding: str | None
     skip_bad_rows: bool
     weight: float | None = None
-    teacher: TeacherRenderer | None = None  # set by tt_ext's recipes
+    teachers: TeacherRenderers | None = None  # set by tt_ext's recipes
 
     def spec(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> DatasetSpec:
         """Finds the files, and says how to encode their rows. It reads no row."""
         splits = (self.split,) if self.split else tuple(default_splits)
-        teacher = self.teacher or TeacherRenderer(self.tokenizer)
+        teachers = self.teachers or TeacherRenderers.for_student(self.tokenizer)
         options = ReadOptions(
             functools.partial(layouts.is_header, columns=self.columns), self.encoding, splits
         )
@@ -76,17 +76,29 @@ class AutoDataset:
         parts, left_out = find_parts(self.source, self.name, options)
         fingerprint = encoder_for(self.tokenizer).fingerprint
         key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits)
-        settings = repr((key, teacher.fingerprint)) if fingerprint else None
+        settings = repr((key, teachers.fingerprint)) if fingerprint else None
+        encoders = {
+            name: RowEncoder(self.tokenizer, self.train_on_input, x) for name, x in teachers.by_name.items()
+        }
+
+        def encode(row: Any) -> Encoded:
+            parsed = layouts.parse(row, self.columns)
+            name = self.teacher_of(parsed, teachers)
+            return encoders[name](parsed)._replace(teacher_id=name)
+
         return DatasetSpec(
             parts,
-            RowEncoder(self.tokenizer, self.columns, self.train_on_input, teacher),
+            encode,
             settings,
             self.tokenizer.max_seq_len,
             self.overlong,
             self.skip_bad_rows,
             left_out,
-            teacher.pairing,
+            teachers.pairings,
         )
+
+    def teacher_of(self, row: layouts.Parsed, teachers: TeacherRenderers) -> str:
+        return teachers.choose(None)
 
     # The rest serves only torchtune's own recipes.
 

@@ -16,9 +16,9 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from tt_ext.config.schema import Config
-from tt_ext.config.secrets import safe_settings, without_secrets
-from tt_ext.data.chat.teacher_view import TeacherRenderer
+from tt_ext.config.schema import DEFAULT_TEACHER
+from tt_ext.config.secrets import safe_settings
+from tt_ext.data.chat.teacher_view import TeacherRenderers
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.loader import Cursor
@@ -205,16 +205,18 @@ def _candidates_of_old_run(corpus: Corpus, recorded: DataIdentity) -> np.ndarray
 
 
 def settings_of(
-    config: Config, tokenizer: Tokenizer, teacher: TeacherRenderer, has_prompts: bool
+    config: Mapping[str, Any], tokenizer: Tokenizer, teachers: TeacherRenderers, has_prompts: bool
 ) -> dict[str, Any]:
-    """What the user chose that decides the tokens. Files are named by a hash of what they hold."""
-    settings = _config_settings(without_secrets(config), has_prompts)
+    """What the user chose that decides the tokens, from the config as it is stored. Files are named by a hash."""
+    settings = _config_settings(config, has_prompts)
     settings[_TOKENIZER] = own = _tokenizer_hash(tokenizer)
-    settings["the teacher's tokenizer or its chat template"] = (
-        own if teacher.tokenizer is tokenizer else _tokenizer_hash(teacher.tokenizer)
-    )
-    if context := teacher.pairing.max_positions:
-        settings["the teacher's context"] = min(context, tokenizer.max_seq_len or context)
+    for name, teacher in teachers.by_name.items():
+        whose = "the teacher's" if name == DEFAULT_TEACHER else f"the teacher {name}'s"
+        settings[f"{whose} tokenizer or its chat template"] = (
+            own if teacher.tokenizer is tokenizer else _tokenizer_hash(teacher.tokenizer)
+        )
+        if context := teacher.pairing.max_positions:
+            settings[f"{whose} context"] = min(context, tokenizer.max_seq_len or context)
     stored: dict[str, Any] = json.loads(json.dumps(settings, default=str))
     return stored
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.config import components
-from tt_ext.config.schema import Component, Config
+from tt_ext.config.blocks import DataConfig
+from tt_ext.config.schema import Component
 from tt_ext.data import row_selection, torchtune_datasets
 from tt_ext.data.accounting import Notice, load_corpus, preview, without_training_rows
-from tt_ext.data.chat.pairing import TemplatePair
-from tt_ext.data.chat.teacher_view import TeacherRenderer
-from tt_ext.data.chat.tokenizer import Call, HFTokenizer
+from tt_ext.data.chat.teacher_view import TeacherRenderers
+from tt_ext.data.chat.tokenizer import Call
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
@@ -51,42 +51,37 @@ class Data:
         stores = {id(store): store for corpus in self.corpora for store in corpus.stores}
         return Corpus(list(stores.values())).answered()
 
-    @property
-    def has_teacher_views(self) -> bool:
-        return any(corpus.has_teacher_views for corpus in self.corpora)
+    def has_views_for(self, teacher_id: str) -> bool:
+        """Whether that teacher reads any document otherwise than the student does."""
+        return any(corpus.of_teacher(teacher_id).column("teacher_length").any() for corpus in self.corpora)
 
 
 def prepare_data(
-    config: Config,
+    config: DataConfig,
     tokenizer: Tokenizer,
+    teachers: TeacherRenderers,
     scratch: Path,
     world: World,
     *,
-    teacher_tokenizer: HFTokenizer | None = None,
-    teacher_max_positions: int | None = None,
-    templates: TemplatePair | None = None,
     for_training: bool = True,
     recorded: DataIdentity | None = None,
     choose_rows: Callable[[list[DatasetSpec]], list[DatasetSpec]] = list,
 ) -> Data:
     """Rank 0 tokenises first. The other ranks then find its cache, or build one on their own machine.
 
-    `scratch` holds the tokens of data that cannot be cached. `teacher_tokenizer` is given only under
-    `teacher_alignment`, and `templates` if the teacher has the student's vocabulary and another chat template.
-    No document is longer than `teacher_max_positions` as the teacher reads it. Unless `for_training`, the
-    training documents are neither filtered nor mixed, so data with only prompts is never refused. `recorded`
-    is the data of the run that is resumed or evaluated: the rows that it held out stay held out.
-    `choose_rows` gets the specs of the training data, and then any of `val_data`. The planner samples with it.
+    Args:
+        scratch: a folder for the tokens of data that cannot be cached.
+        for_training: if False, the training documents are neither filtered nor mixed, so data with only prompts
+            is never refused.
+        recorded: the data of the run that is resumed or evaluated. The rows that it held out stay held out.
+        choose_rows: gets the specs of the training data, and then any of `val_data`. The planner samples with it.
     """
-    teacher = TeacherRenderer(
-        tokenizer, teacher_tokenizer, config.teacher_prompt, teacher_max_positions, templates
-    )
     if world.is_main:
         files.remove(scratch)
-        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded, choose_rows)
+        data = _prepare(config, tokenizer, teachers, scratch, for_training, recorded, choose_rows)
     world.barrier()
     if not world.is_main:
-        data = _prepare(config, tokenizer, teacher, scratch, for_training, recorded, choose_rows)
+        data = _prepare(config, tokenizer, teachers, scratch, for_training, recorded, choose_rows)
     if len(set(world.gather(data.train.digest))) > 1:
         raise UserError(
             "The ranks do not see the same data. Give every node the same files, or a shared folder."
@@ -95,9 +90,9 @@ def prepare_data(
 
 
 def _prepare(
-    config: Config,
+    config: DataConfig,
     tokenizer: Tokenizer,
-    teacher: TeacherRenderer,
+    teachers: TeacherRenderers,
     scratch: Path,
     for_training: bool,
     recorded: DataIdentity | None,
@@ -112,7 +107,9 @@ def _prepare(
     shares = row_selection.shares_of(weights)
     built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
     datasets = [(dataset, block) for dataset, _, block in built]
-    specs = choose_rows([_spec(dataset, calls, block, tokenizer, teacher) for dataset, calls, block in built])
+    specs = choose_rows(
+        [_spec(dataset, calls, block, tokenizer, teachers) for dataset, calls, block in built]
+    )
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
     ]
@@ -121,9 +118,9 @@ def _prepare(
 
     # Tokens: every row is encoded once, into a cache on disk.
     train, held_out, holdout = load_corpus("Data", specs, scratch), None, None
-    settings = settings_of(config, tokenizer, teacher, bool(train.is_prompt.any()))
+    settings = settings_of(config.stored, tokenizer, teachers, bool(train.is_prompt.any()))
     if isinstance(config.val_data, str):
-        spec = _validation_spec(config.val_data, datasets[0][0], tokenizer, teacher)
+        spec = _validation_spec(config.val_data, datasets[0][0], tokenizer, teachers)
         held_out = load_corpus("Validation data", choose_rows([spec]), scratch / "validation")
     elif config.val_data is not None:
         holdout = holdout_for(train, config.val_data, recorded)
@@ -175,7 +172,8 @@ def _prepare(
         "validation_documents": len(held_out or ()),
         "validation_overlap": overlap,
         "sample": preview(epoch[0], tokenizer),
-        "teacher_sample": epoch[0].teacher_view and preview(epoch[0].for_teacher, teacher.tokenizer),
+        "teacher_sample": epoch[0].teacher_view
+        and preview(epoch[0].for_teacher, teachers.by_name[epoch[0].teacher_id].tokenizer),
         "packs": len(train_packs) if packed else None,
         "fill": float(epoch.lengths.sum() / (len(train_packs) * capacity)) if capacity else None,
     }
@@ -196,26 +194,33 @@ def _split_weight(block: Component) -> tuple[Component, Any]:
 
 
 def _spec(
-    dataset: Any, calls: list[Call], block: Component, tokenizer: Tokenizer, teacher: TeacherRenderer
+    dataset: Any, calls: list[Call], block: Component, tokenizer: Tokenizer, teachers: TeacherRenderers
 ) -> DatasetSpec:
     if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, teacher=teacher).spec()
-    has_column = "teacher_prompt" in dataset_columns(dataset)
+        return dataclasses.replace(dataset, teachers=teachers).spec()
+    name = teachers.choose(None)
+    teacher, has_column = teachers.by_name[name], "teacher_prompt" in dataset_columns(dataset)
     if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
         raise UserError(
             f"{block['_component_']} gives only the student's tokens, so its rows cannot be rendered again for the "
             f"teacher, as {setting} needs. Read the data with tt_ext.data.auto_dataset."
         )
     spec = torchtune_datasets.dataset_spec(dataset, block, tokenizer, teacher, calls)
-    return dataclasses.replace(spec, content=functools.partial(dataset_row, dataset))
+    return dataclasses.replace(
+        spec,
+        encode=lambda row: spec.encode(row)._replace(teacher_id=name),
+        settings=spec.settings and repr((spec.settings, name)),
+        pairings={name: teacher.pairing},
+        content=functools.partial(dataset_row, dataset),
+    )
 
 
 def _validation_spec(
-    source: str, first_dataset: Any, tokenizer: Tokenizer, teacher: TeacherRenderer
+    source: str, first_dataset: Any, tokenizer: Tokenizer, teachers: TeacherRenderers
 ) -> DatasetSpec:
     """`val_data` is read with the options of the first training set, such as its columns."""
     base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
-    dataset = dataclasses.replace(base, source=source, split=None, teacher=teacher)
+    dataset = dataclasses.replace(base, source=source, split=None, teachers=teachers)
     return dataset.spec(VALIDATION_SPLITS)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import DataConfig
 from tt_ext.data.accounting import Notice, only_prompts_error
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.errors import UserError
@@ -62,7 +62,7 @@ class Holdout:
         return corpus.select(~is_held), corpus.select(is_held)
 
 
-def training_documents(corpus: Corpus, config: Config) -> tuple[Corpus, list[Notice]]:
+def training_documents(corpus: Corpus, config: DataConfig) -> tuple[Corpus, list[Notice]]:
     is_prompt, fraction = corpus.is_prompt, config.on_policy.fraction
     if not (count := int(is_prompt.sum())):
         return corpus, []
@@ -87,13 +87,13 @@ def training_documents(corpus: Corpus, config: Config) -> tuple[Corpus, list[Not
     return corpus, [Notice(text)]
 
 
-def validation_prompts(held_out: Corpus, config: Config) -> tuple[Corpus | None, list[Notice]]:
+def validation_prompts(held_out: Corpus, config: DataConfig) -> tuple[Corpus | None, list[Notice]]:
     """The held-out prompts that validation has the student answer, if any."""
     prompts = held_out.prompts()
     if not len(prompts):
         return None, []
     start = f"{len(prompts):,} validation prompts have no answer"
-    if not config.has_teacher or config.teacher_cache:
+    if not config.can_score_samples:
         text = f"{start}, and no teacher runs that could score the student's. Only evaluation uses them."
         return None, [Notice(text)]
     if not config.on_policy.fraction and len(prompts) < len(held_out):

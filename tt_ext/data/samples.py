@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tt_ext.config.schema import DEFAULT_TEACHER
+
 IGNORE = -100
 
 # These limits bound memory, and are far above any real row: LONGEST_ROW is about four million tokens.
@@ -22,6 +24,10 @@ TOO_LONG = f"is longer than the limit of {LONGEST_ROW:,} characters"
 
 class BadRow(Exception):
     """Says what is wrong with a row. The caller that catches it adds the file and the row number."""
+
+
+class UnknownTeacher(BadRow):
+    """It is never skipped: the fault is as likely in the config, and would then cost all of a teacher's rows."""
 
 
 def check_split(answers: int = 0, characters: int = 0) -> None:
@@ -74,6 +80,7 @@ class Document(NamedTuple):
     # The generation prompts that are not simply the tokens before an answer, by the index of its first token.
     # They are functions, since only that of the last answer that fits `max_seq_len` is ever needed.
     prompts: Mapping[int, Callable[[], np.ndarray]] = {}
+    teacher_id: str = DEFAULT_TEACHER  # the name of the teacher that scores it
 
     @property
     def for_teacher(self) -> "Document":
@@ -125,6 +132,7 @@ class Encoded(NamedTuple):
     unpaired_answers: int = 0  # left out, because the teacher's rendering does not hold them
     # The tokens with which the teacher's views begin in all rows that have this row's teacher prompt.
     teacher_prefix: Sequence[int] = ()
+    teacher_id: str = DEFAULT_TEACHER
 
 
 def document(tokens: Any, supervised: Any) -> Document:

@@ -13,7 +13,7 @@ import xxhash
 from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document
 from tt_ext.runtime.files import checksum, read_json, write_json
 
-VERSION = 6  # Part of the cache key: increase it when a code change alters the stored files.
+VERSION = 7  # Part of the cache key: increase it when a code change alters the stored files.
 
 _INDEX = np.dtype(
     [
@@ -25,6 +25,7 @@ _INDEX = np.dtype(
         ("prefix_length", np.int64),  # how much of that view other rows with the same teacher prompt share
         ("prefix_hash", np.int64),
         ("row_hash", np.int64),  # of the tokens of all the row's documents
+        ("teacher", np.int64),  # its teacher's place in the store's `teacher_ids`
     ]
 )
 # Every row of the source, even one that gives no document. Its hash is of what the source holds, not of tokens.
@@ -120,16 +121,16 @@ class Counts:
 
 
 def index_entry(
-    doc: Document, part: int, row: int, row_hash: int, teacher_prefix: Sequence[int]
+    doc: Document, part: int, row: int, row_hash: int, teacher_prefix: Sequence[int], teacher: int
 ) -> tuple[int, ...]:
     """In the order of `_INDEX`."""
     entry = (len(doc.tokens), part, row, int(doc.supervised.sum()))
     if (view := doc.teacher_view) is None:
-        return (*entry, 0, 0, 0, row_hash)
+        return (*entry, 0, 0, 0, row_hash, teacher)
     shared = common_prefix_length(view.tokens, teacher_prefix)
     shared -= shared % _PREFIX_GRANULARITY
     prefix_hash = xxhash.xxh3_64_intdigest(view.tokens[:shared].tobytes()) >> 1  # fits int64
-    return (*entry, len(view.tokens), shared, prefix_hash, row_hash)
+    return (*entry, len(view.tokens), shared, prefix_hash, row_hash, teacher)
 
 
 @dataclass(frozen=True)
@@ -199,7 +200,9 @@ class _Summary:
         return {"id_range": [self.lowest, self.highest], "digest": digest}
 
 
-def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> None:
+def write_store(
+    folder: Path, parts: Sequence[str], teacher_ids: Sequence[str], chunks: Iterable[Chunk]
+) -> None:
     counts, student, teacher = Counts(), _Summary(), _Summary()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
@@ -212,6 +215,7 @@ def write_store(folder: Path, parts: Sequence[str], chunks: Iterable[Chunk]) -> 
     summary = {
         "format_version": VERSION,
         "parts": list(parts),
+        "teacher_ids": list(teacher_ids),
         "counts": counts.to_json(),
         "student": student.to_json(),
         "teacher": teacher.to_json(),
@@ -243,6 +247,7 @@ class TokenStore:
             for name, dtype in _FILES.items()
         }
         self.parts: list[str] = summary["parts"]
+        self.teacher_ids: list[str] = summary["teacher_ids"]
         self.counts = Counts.from_json(summary["counts"])
         self.id_range: list[int] = summary["student"]["id_range"]
         self.digest: str = summary["student"]["digest"]  # covers only tokens and labels, not file names
@@ -264,7 +269,9 @@ class TokenStore:
             tokens, supervised = (
                 np.array(self._arrays[prefix + name][span]) for name in ("tokens", "supervised")
             )
-            doc = Document(tokens, supervised, origin, is_prompt=is_prompt)
+            doc = Document(
+                tokens, supervised, origin, is_prompt=is_prompt, teacher_id=self.teacher_ids[entry["teacher"]]
+            )
             shared, length = self._arrays["prompts"][prompt_number].tolist()
             if not shared + length:
                 return doc
@@ -285,16 +292,20 @@ class TokenStore:
         """A mask that is True for the first document of each row."""
         return (np.diff(self.index["part"], prepend=-1) != 0) | (np.diff(self.index["row"], prepend=-1) != 0)
 
-    def holder_of(self, position: int) -> Document:
-        """The document that holds `tokens[position]`."""
-        return self[int(np.searchsorted(self._ends, position, side="right"))]
+    def holders_of(self, positions: np.ndarray) -> np.ndarray:
+        """The numbers of the documents that hold these of `tokens`."""
+        return np.searchsorted(self._ends, positions, side="right")
+
+    def is_for(self, teacher_id: str) -> np.ndarray:
+        """A mask that is True for that teacher's documents."""
+        return (np.array(self.teacher_ids) == teacher_id)[self.index["teacher"]]
 
 
 class _TeacherStore(TokenStore):
     """A store's documents as the teacher sees them. `tokens`, `id_range` and `digest` cover only the views."""
 
     def __init__(self, store: TokenStore) -> None:
-        self._store, self.for_teacher = store, self
+        self._store, self.for_teacher, self.teacher_ids = store, self, store.teacher_ids
         self.parts, self.counts, self.index, self.rows = store.parts, store.counts, store.index, store.rows
         self.id_range, self.digest = (store._summary["teacher"][key] for key in ("id_range", "digest"))
         self.tokens, self._ends = store._arrays["teacher_tokens"], store._teacher_ends

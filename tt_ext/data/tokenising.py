@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import Any
 
 import xxhash
 
+from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data import store
 from tt_ext.data.chat.pairing import Overlong, Pairing
 from tt_ext.data.io.json_rows import JsonText
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import DataFile
-from tt_ext.data.samples import BadRow, Document, Encoded
+from tt_ext.data.samples import BadRow, Document, Encoded, UnknownTeacher
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import progress
@@ -47,7 +48,8 @@ class DatasetSpec:
     overlong: Overlong | None  # None truncates chats and splits text
     skip_bad_rows: bool | None = None  # None for a data set that has no such option
     left_out: dict[str, str] = field(default_factory=dict)  # skipped files, each with the reason
-    pairing: Pairing = field(default_factory=Pairing)  # cuts the documents to fit both models
+    # By teacher. Each cuts the documents to fit both models.
+    pairings: Mapping[str, Pairing] = field(default_factory=lambda: {DEFAULT_TEACHER: Pairing()})
     # A row as its source holds it, where `parts` give only an index. It returns None if that cannot be known.
     content: Callable[[Any], Any] = lambda value: value
 
@@ -71,7 +73,9 @@ def tokenise(spec: DatasetSpec, scratch: Path) -> TokenStore:
                 if folder.exists():
                     logger.warning(f"the token cache {folder} is damaged, so it is rebuilt from the data.")
                 with atomic_folder(folder, hint, disposable=True) as draft:
-                    store.write_store(draft, [part.name for part in spec.parts], _chunks(spec))
+                    store.write_store(
+                        draft, [part.name for part in spec.parts], list(spec.pairings), _chunks(spec)
+                    )
     return TokenStore(folder)
 
 
@@ -123,12 +127,12 @@ def _in_workers(spec: DatasetSpec, tasks: Iterator[Task], workers: int) -> Itera
             yield waiting.popleft().result()
 
 
-_worker_job: DatasetSpec
+_worker_spec: DatasetSpec
 
 
 def _start_worker(spec: DatasetSpec, parent: int) -> None:
-    global _worker_job
-    _worker_job = spec
+    global _worker_spec
+    _worker_spec = spec
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
 
     def exit_with_parent() -> None:
@@ -140,7 +144,7 @@ def _start_worker(spec: DatasetSpec, parent: int) -> None:
 
 
 def _work(task: Task) -> Chunk:
-    return _encode(_worker_job, task)
+    return _encode(_worker_spec, task)
 
 
 def _encode(spec: DatasetSpec, task: Task) -> Chunk:
@@ -157,6 +161,8 @@ def _encode(spec: DatasetSpec, task: Task) -> Chunk:
         origin = f"{spec.parts[part].name}, row {number}"
         try:
             encoded = spec.encode(value)
+        except UnknownTeacher as error:
+            raise UserError(f"{origin}: {error}.") from None
         except BadRow as error:
             source_rows.append((part, number, _content_hash(spec, value, [])))
             if not spec.skip_bad_rows:
@@ -179,7 +185,8 @@ def _encode(spec: DatasetSpec, task: Task) -> Chunk:
             counts.longest = max(counts.longest, *(len(doc.tokens) for doc in encoded.documents))
         row_hash = xxhash.xxh3_64_intdigest(b"".join(doc.tokens.tobytes() for doc in docs)) >> 1  # fits int64
         kept += docs
-        index += [index_entry(doc, part, number, row_hash, encoded.teacher_prefix) for doc in docs]
+        teacher = list(spec.pairings).index(encoded.teacher_id)
+        index += [index_entry(doc, part, number, row_hash, encoded.teacher_prefix, teacher) for doc in docs]
     counts.supervised_tokens = _supervised_tokens(kept)
     return Chunk.of(kept, index, counts, source_rows)
 
@@ -206,16 +213,16 @@ def _apply_length_limit(spec: DatasetSpec, encoded: Encoded, counts: Counts) -> 
     if overlong and rule == "drop":
         counts.too_long += 1
         return []
-    docs, over_teacher_limit = [], False
+    docs, over_teacher_limit, pairing = [], False, spec.pairings[encoded.teacher_id]
     for whole in encoded.documents:
         if whole.is_prompt:
             # A prompt is never cut, since that would remove its generation prompt. It needs room for an answer.
             if limit is None or len(whole.tokens) < limit:
-                has_room = spec.pairing.has_room_for_answer(whole)
+                has_room = pairing.has_room_for_answer(whole)
                 docs += [whole] if has_room else []
                 over_teacher_limit |= not has_room
         else:
-            pieces, is_cut = spec.pairing.cut(whole, limit, rule, encoded.teacher_prefix)
+            pieces, is_cut = pairing.cut(whole, limit, rule, encoded.teacher_prefix)
             docs += pieces
             over_teacher_limit |= is_cut
     docs = [doc for doc in docs if doc.is_prompt or doc.supervised.any()]

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from tt_ext.config import components
-from tt_ext.config.schema import Component
+from tt_ext.config.schema import DEFAULT_TEACHER, Component
 from tt_ext.config.secrets import without_credentials
 from tt_ext.data.chat.encoder import TRAINS_ON_INPUT, encoder_for
 from tt_ext.data.chat.pairing import Overlong
@@ -89,7 +89,14 @@ def dataset_spec(
     settings = encoder_for(tokenizer).fingerprint
     overlong: Overlong = "split" if block.get("split_across_pack") else "truncate"
     settings = settings and repr((settings, block, renderer.fingerprint))
-    return DatasetSpec([part], encode, settings, tokenizer.max_seq_len, overlong, pairing=renderer.pairing)
+    return DatasetSpec(
+        [part],
+        encode,
+        settings,
+        tokenizer.max_seq_len,
+        overlong,
+        pairings={DEFAULT_TEACHER: renderer.pairing},
+    )
 
 
 def _recording(tokenizer: Tokenizer) -> AbstractContextManager[list[Call]]:

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from tt_ext.data.samples import Tokenizer
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,16 @@ class Generator(Protocol):
         self, requests: Iterable[Request], params: SamplingParams
     ) -> Iterator[tuple[int, Completion]]:
         """Yields each completion as it ends, with the index of its request. It may read many requests ahead."""
+
+
+class StudentGenerator(Generator, Protocol):
+    """Samples from a model that is being trained."""
+
+    def sync_weights(self, mode: ExecutionMode) -> None:
+        """Later samples come from the weights as they are now. Every rank calls it, before each `generate`.
+
+        `mode` is how the trainer runs the model at present, which the guard may have changed.
+        """
 
 
 def complete_all(

@@ -18,7 +18,7 @@ from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 from tt_ext.generation.continuous_batching import ContinuousBatcher
 from tt_ext.generation.cuda_graphs import CudaGraphBackend, GraphedSteps
-from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
+from tt_ext.generation.interface import Completion, Request, SamplingParams, StudentGenerator
 from tt_ext.generation.sampling import Sample, TokenSampler
 from tt_ext.generation.slot_cache import KVCache, LayerShape, ShapeRecorder, bytes_per_token
 from tt_ext.models.interface import CausalLM, Decoder, WithOwnCache
@@ -92,7 +92,7 @@ MEMORY_FRACTION = 0.7
 _ALIGNMENT = 16  # of a slot's capacity. The GPU's attention kernel would copy a mask of another width.
 
 
-def local_generator(model: CausalLM, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
+def local_generator(model: CausalLM, world: World, mode: ExecutionMode, batch_size: int) -> StudentGenerator:
     """`batch_size` is the most sequences that this rank decodes at once.
 
     Every rank must start each `generate` together, even with no request, because FSDP gathers the weights then.
@@ -116,10 +116,14 @@ class LocalGenerator:
     ) -> None:
         """`graphs` needs `fixed_shapes`."""
         self.model, self.world, self.batch_size = model, world, batch_size
-        # With one token for each sequence, rounding the activations to fp8 costs more than it saves.
-        self.mode = replace(mode, compile=False, fp8_matmul=False)
         self.fixed_shapes, self.graphs = fixed_shapes, graphs
         self._notices: set[str] = set()
+        self.sync_weights(mode)
+
+    def sync_weights(self, mode: ExecutionMode) -> None:
+        """It runs the trained model itself, so there is nothing to send."""
+        # With one token for each sequence, rounding the activations to fp8 costs more than it saves.
+        self.mode = replace(mode, compile=False, fp8_matmul=False)
 
     @torch.no_grad()  # On a generator, this gives the caller its own grad mode back at each `yield`.
     def generate(

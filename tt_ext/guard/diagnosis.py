@@ -83,7 +83,7 @@ class Diagnosis:
         if self.documents:
             return "document"
         if self.first_bad_module:
-            return f"{self.first_bad_module.model}_{self.first_bad_module.direction}"
+            return f"{self.first_bad_module.model.split()[0]}_{self.first_bad_module.direction}"
         return {"non-finite loss": "loss", "non-finite gradient": "gradient"}.get(self.fault, "spike")
 
     @property
@@ -93,8 +93,8 @@ class Diagnosis:
             return f"A one-off fault: the {fault} did not come again on the same batches and the same path."
         if fault == "changed teacher":
             return (
-                f"The teacher has failed: kd_loss jumped to {self.metrics.kd_loss:.4g}, and its outputs for a fixed "
-                "text are not those that it gave when the run started. A restart loads it again."
+                f"The teacher has failed: kd_loss jumped to {self.metrics.terms['kd_loss']:.4g}, and its outputs "
+                "for a fixed text are not those that it gave when the run started. A restart loads it again."
             )
         if self.components:
             names = " together with ".join(COMPONENTS[name] for name in self.components)

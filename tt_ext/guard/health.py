@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -47,29 +47,19 @@ class StepMetrics(NamedTuple):
     """One pass over a step's batches, on all ranks."""
 
     loss: float
-    class_loss: float
-    kd_loss: float
+    terms: Mapping[str, float]  # by name, each a mean per token: `class_loss`, `kd_loss` and any others
     grad_norm: float
     tokens: int
-    router_loss: float | None = None  # of a mixture-of-experts student
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "loss": self.loss,
-            "class_loss": self.class_loss,
-            "kd_loss": self.kd_loss,
-            "grad_norm": self.grad_norm,
-            "tokens": self.tokens,
-        } | ({} if self.router_loss is None else {"router_loss": self.router_loss})
+        return {"loss": self.loss, **self.terms, "grad_norm": self.grad_norm, "tokens": self.tokens}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "StepMetrics":
         """A value that was not finite is stored as null, and comes back as NaN."""
-        loss, class_loss, kd_loss, grad_norm = (
-            math.nan if record[key] is None else record[key]
-            for key in ("loss", "class_loss", "kd_loss", "grad_norm")
-        )
-        return cls(loss, class_loss, kd_loss, grad_norm, record["tokens"], record.get("router_loss"))
+        terms: dict[str, Any] = {name: math.nan if x is None else x for name, x in record.items()}
+        loss, grad_norm, tokens = map(terms.pop, ("loss", "grad_norm", "tokens"))
+        return cls(loss, terms, grad_norm, tokens)
 
 
 class SpikeDetector:
@@ -112,9 +102,9 @@ class SpikeDetector:
         """Far above the recent steps', by a margin that is much narrower than that for a spike."""
         if self.factor is None or not self.recent:
             return False
-        recent = sorted(step.kd_loss for step in self.recent)
+        recent = sorted(step.terms["kd_loss"] for step in self.recent)
         usual = recent[len(recent) * 3 // 4]
-        return metrics.kd_loss > usual + max(_LOSS_MARGIN, abs(usual) / 2)
+        return metrics.terms["kd_loss"] > usual + max(_LOSS_MARGIN, abs(usual) / 2)
 
     def adopt(self, spikes: list[StepMetrics]) -> None:
         """Raises the limits permanently, so that steps like these no longer count as spikes."""

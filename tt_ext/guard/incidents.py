@@ -14,6 +14,7 @@ from safetensors.torch import load_file as load_tensors
 from safetensors.torch import save_file as save_tensors
 from torch import Tensor
 
+from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
@@ -23,6 +24,7 @@ from tt_ext.runtime import files, sharding
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
+from tt_ext.teacher.routing import stored_identities
 
 FORMAT_VERSION = 4
 
@@ -51,11 +53,10 @@ class IncidentWriter:
         world: World,
         cap_gb: float,
         decode: Callable[[list[int]], str],
-        student: ModelIdentity,
-        teacher: ModelIdentity | None,
+        models: dict[str, Any],
     ) -> None:
-        """The identities are those of the run's start, since the models' files may change or go while it runs."""
-        self._models = {"student": student.to_json(), "teacher": teacher and teacher.to_json()}
+        """`models` has their identities from the run's start, since their files may change or go while it runs."""
+        self._models = models
         self.folder, self.world, self.cap, self.decode = output_dir / "incidents", world, cap_gb * 1e9, decode
         self._last_weights: tuple[Any, Path] | None = None
 
@@ -119,6 +120,7 @@ class IncidentWriter:
         documents = [
             {"rank": rank, "micro_batch": micro, "origin": doc.origin, "tokens": len(doc.tokens)}
             | {"supervised": int(doc.supervised.sum()), "is_blamed": doc.origin in record["blamed"]}
+            | ({} if doc.teacher_id == DEFAULT_TEACHER else {"teacher_id": doc.teacher_id})
             | {"text": self.decode(doc.tokens.tolist())}
             | ({} if doc.teacher_view is None else {"teacher_tokens": len(doc.teacher_view.tokens)})
             for rank, micro, doc in placed
@@ -230,7 +232,12 @@ class Incident:
         start = teacher_start = 0
         for entry in entries:
             span = slice(start, start := start + entry["tokens"])
-            doc = Document(arrays["tokens"][span], arrays["supervised"][span], entry["origin"])
+            doc = Document(
+                arrays["tokens"][span],
+                arrays["supervised"][span],
+                entry["origin"],
+                teacher_id=entry.get("teacher_id", DEFAULT_TEACHER),
+            )
             if "teacher_tokens" in entry:
                 span = slice(teacher_start, teacher_start := teacher_start + entry["teacher_tokens"])
                 view = Document(
@@ -242,12 +249,11 @@ class Incident:
             )
         return {rank: list(batches.values()) for rank, batches in microbatches_by_rank.items()}
 
-    def identities(self) -> tuple[ModelIdentity, ModelIdentity | None]:
-        """Of the student and the teacher. Up to format 3, only the student's fingerprint was stored."""
+    def identities(self) -> tuple[ModelIdentity, dict[str, ModelIdentity]]:
+        """Of the student and the teachers. Up to format 3, only the student's fingerprint was stored."""
         if self.record["format_version"] <= 3:
-            return ModelIdentity.from_json(self.record["student_fingerprint"]), None
-        student, teacher = self.record["student"], self.record["teacher"]
-        return ModelIdentity.from_json(student), ModelIdentity.from_json(teacher) if teacher else None
+            return ModelIdentity.from_json(self.record["student_fingerprint"]), {}
+        return ModelIdentity.from_json(self.record["student"]), stored_identities(self.record, "teacher")
 
     def execution_mode(self) -> ExecutionMode:
         stored = self.record["route"]

@@ -124,7 +124,7 @@ class Guard:
     def run(self, step: Step, history: WeightHistory) -> Outcome:
         if step.tokens == 0:
             self.stats.unsupervised += 1
-            return Outcome(StepMetrics(0.0, 0.0, 0.0, 0.0, 0))
+            return Outcome(StepMetrics(0.0, {"class_loss": 0.0, "kd_loss": 0.0}, 0.0, 0))
         mode = self.mode
         metrics = self.attempt(step, mode)
         if not self.config.enabled:
@@ -282,7 +282,7 @@ class Guard:
     def _update(self, step: Step, metrics: StepMetrics, diagnosis: Diagnosis | None = None) -> Outcome:
         self.spikes.accept(metrics)
         self.trend.add(metrics.loss)
-        losses = Losses(metrics.loss, metrics.class_loss) if step.has_labels else None
+        losses = Losses(metrics.loss, metrics.terms["class_loss"]) if step.has_labels else None
         self.references.add(ReferenceStep(step.cursor, losses))
         self.stats.streak = 0
         self.stats.updates += 1

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from tt_ext.config.blocks import teacher_role
 from tt_ext.data.batch import Batch
 from tt_ext.guard.hooks import StepHook
 from tt_ext.runtime.device import is_finite
@@ -15,7 +16,7 @@ from tt_ext.runtime.device import is_finite
 
 @dataclass(frozen=True)
 class FirstBadModule:
-    model: str  # student or teacher
+    model: str  # "student", "teacher" or "teacher NAME"
     module: str
     direction: Literal["forward", "backward"]
     rank: int = 0
@@ -111,8 +112,9 @@ class Tracer(StepHook):
                 return
             if not is_finite(tensor.detach()):
                 self._first_batch = batch
-                # A teacher with its own view of the documents runs another batch, whose positions differ.
-                if model == "student" or all(doc.teacher_view is None for doc in batch.documents):
+                # A teacher that has its own view, or only some of the documents, runs another batch.
+                views = {(doc.teacher_view is None, teacher_role(doc.teacher_id)) for doc in batch.documents}
+                if model == "student" or views <= {(True, model)}:
                     self._bad_documents |= self._documents_in(tensor, rows)
                 is_all = len(self._bad_documents) == len(batch.lengths)
                 origins = [] if is_all else [batch.documents[n].origin for n in sorted(self._bad_documents)]

@@ -21,7 +21,9 @@ from tt_ext.losses.objective import (
     LossOutput,
     LossWeights,
     Objective,
+    Segment,
     TeacherOutput,
+    as_segments,
     teacher_logits,
 )
 from tt_ext.losses.reference import Divergence, DivergenceName
@@ -139,13 +141,12 @@ class Objectives(NamedTuple):
 
 
 def choose_objectives(
-    class_loss: Loss, kd_loss: Loss, shared_vocab_size: int | None, fastest: Callable[[Divergence], ChunkLoss]
+    class_loss: Loss, kd_loss: Loss, fastest: Callable[[Divergence], ChunkLoss]
 ) -> Objectives:
-    """The divergence is taken over the first `shared_vocab_size` tokens, or all."""
     distill_loss = _as_distill_loss(kd_loss)
     if distill_loss is None or not _is_plain_cross_entropy(class_loss):
         _report_unfused(kd_loss if distill_loss is None else class_loss)
-        on_logits = LogitsObjective(class_loss, distill_loss or kd_loss, shared_vocab_size)
+        on_logits = LogitsObjective(class_loss, distill_loss or kd_loss)
         return Objectives(on_logits, on_logits)
     if distill_loss is not kd_loss or type(class_loss) is not nn.CrossEntropyLoss:
         logger.info(
@@ -153,7 +154,7 @@ def choose_objectives(
         )
     if type(kd_loss) in _STOCK_FORWARD_KL:
         logger.info("Loss: kd_loss is the true KL, so it is lower than torchtune's by the teacher's entropy.")
-    divergence = dataclasses.replace(distill_loss.divergence, shared_vocab_size=shared_vocab_size)
+    divergence = distill_loss.divergence
     fused = FusedObjective(divergence, distill_loss.chunk_size, fastest(divergence))
     # Autograd holds several times as many copies of the logits, so the safe objective takes smaller chunks.
     safe = dataclasses.replace(
@@ -169,7 +170,7 @@ def fine_tuning_objectives(class_loss: Loss, chunk_size: int | None) -> Objectiv
     """For a run with no teacher."""
     if not _is_plain_cross_entropy(class_loss):
         _report_unfused(class_loss)
-        on_logits = LogitsObjective(class_loss, None, None)
+        on_logits = LogitsObjective(class_loss, None)
         return Objectives(on_logits, on_logits)
     fused = FusedObjective(Divergence(), DistillLoss(chunk_size=chunk_size).chunk_size)
     safe = dataclasses.replace(fused, cross_entropy=reference.cross_entropy_and_gradient, chunk_divisor=4)
@@ -186,28 +187,37 @@ class LogitsObjective:
 
     class_loss: Loss
     kd_loss: Loss | None  # None in a run with no teacher
-    shared_vocab_size: int | None
 
     def __call__(
-        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
+        self,
+        student: HiddenStates,
+        teacher: TeacherOutput | list[Segment],
+        targets: Tensor,
+        weights: LossWeights,
     ) -> LossOutput:
-        assert not isinstance(teacher, AlignedStates), "Preflight refuses these losses across tokenizers."
-        logits = student.logits().float()
-        if len(targets) == 0:
-            # Many losses give NaN for no tokens. This zero still reaches every trained weight.
-            return LossOutput(
-                logits.sum(), dict.fromkeys(LossWeights._fields, logits.new_zeros((), dtype=torch.float64))
-            )
-        means = [_call(self.class_loss, [logits], targets), logits.new_zeros(())]
-        if teacher is not None and self.kd_loss is not None:
-            with torch.no_grad():
-                of_teacher = teacher_logits(teacher, logits).float()
-            means[1] = _call(
-                self.kd_loss, [x[:, : self.shared_vocab_size] for x in (logits, of_teacher)], targets
-            )
-        sums = torch.stack([mean.double() for mean in means]) * len(targets)
-        terms = {"class_loss": sums[0], "kd_loss": sums[1]}
-        return LossOutput(weights.total(terms), {name: term.detach() for name, term in terms.items()})
+        logits, segments = student.logits().float(), as_segments(teacher, targets)
+        zero = logits.new_zeros((), dtype=torch.float64)
+        # Many losses give NaN for no tokens.
+        class_loss = (
+            _call(self.class_loss, [logits], targets).double() * len(targets) if len(targets) else zero
+        )
+        kd_losses = [self._kd_loss(logits, each, targets) if each.length else zero for each in segments]
+        terms = {"class_loss": class_loss, "kd_loss": sum(kd_losses, zero)}
+        for segment, kd_loss in zip(segments, kd_losses, strict=True):
+            terms |= segment.own_terms(kd_loss)
+        # With no tokens, the sum of the logits is a zero that still reaches every trained weight.
+        loss = weights.total(terms) if len(targets) else logits.sum()
+        return LossOutput(loss, {name: term.detach() for name, term in terms.items()})
+
+    def _kd_loss(self, logits: Tensor, segment: Segment, targets: Tensor) -> Tensor:
+        assert not isinstance(segment.output, AlignedStates), "Set-up refuses these losses across tokenizers."
+        if segment.output is None or self.kd_loss is None:
+            return logits.new_zeros((), dtype=torch.float64)
+        of_student = logits[segment.tokens]
+        with torch.no_grad():
+            of_teacher = teacher_logits(segment.output, of_student).float()
+        both = [x[:, : segment.shared_vocab_size] for x in (of_student, of_teacher)]
+        return _call(self.kd_loss, both, targets[segment.tokens]).double() * segment.length
 
 
 def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:

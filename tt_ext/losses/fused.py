@@ -1,8 +1,8 @@
 """Both heads, the loss and its gradient, a chunk of tokens at a time: full logits never exist."""
 
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ from tt_ext.losses.objective import (
     HiddenStates,
     LossOutput,
     LossWeights,
+    Segment,
     TeacherOutput,
     TopK,
+    as_segments,
     teacher_logits,
 )
 from tt_ext.losses.reference import Divergence, at_least_fp32
@@ -40,7 +42,11 @@ class FusedObjective:
     cross_entropy: CrossEntropy = closed_form.cross_entropy_and_gradient
 
     def __call__(
-        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
+        self,
+        student: HiddenStates,
+        teacher: TeacherOutput | list[Segment],
+        targets: Tensor,
+        weights: LossWeights,
     ) -> LossOutput:
         """`weights` includes the loss scale and is applied here, so that half-precision gradients cannot underflow."""
         hidden = student.hidden
@@ -48,25 +54,36 @@ class FusedObjective:
         training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         # A rank with no supervised token still needs zero gradients, since FSDP reduces them over all ranks.
         gradients = [at_least_fp32(torch.zeros_like(x)) for x in inputs] if training else []
-        sums = hidden.new_zeros(2, dtype=torch.float64)
         size = self.chunk_size or (GPU_CHUNK_SIZE if hidden.is_cuda else _CPU_CHUNK_SIZE)
         size = max(1, size // self.chunk_divisor)
-        for chunk, loss_of in self._chunks(teacher, targets, size):
-            sums += self._chunk(student, chunk, loss_of, weights, gradients)
-        terms = {"class_loss": sums[0], "kd_loss": sums[1]}
+        by_segment, own_terms = [], dict[str, Tensor]()
+        for segment in as_segments(teacher, targets):
+            by_segment.append(sums := hidden.new_zeros(2, dtype=torch.float64))
+            for chunk, loss_of in self._over(segment)._chunks(segment.output, targets[segment.tokens], size):
+                start = segment.tokens.start
+                in_batch = slice(start + chunk.start, start + min(chunk.stop, segment.length))
+                sums += self._chunk(student, in_batch, loss_of, weights, gradients)
+            own_terms |= segment.own_terms(sums[1])
+        class_loss, kd_loss = functools.reduce(torch.add, by_segment)
+        terms = {"class_loss": class_loss, "kd_loss": kd_loss, **own_terms}
         loss = weights.total(terms)
         return LossOutput(_KnownGradients.apply(loss, gradients, *inputs) if training else loss, terms)
+
+    def _over(self, segment: Segment) -> "FusedObjective":
+        if segment.shared_vocab_size is None:
+            return self
+        return replace(self, divergence=replace(self.divergence, shared_vocab_size=segment.shared_vocab_size))
 
     def _chunks(
         self, teacher: TeacherOutput, targets: Tensor, size: int
     ) -> Iterator[tuple[slice, _LossOfLogits]]:
         if isinstance(teacher, AlignedStates):
             for span in teacher.alignment.spans(size):
-                yield span.student, partial(self._aligned_loss, teacher, targets, span, size)
+                yield span.student, functools.partial(self._aligned_loss, teacher, targets, span, size)
             return
         for start in range(0, len(targets), size):
             chunk = slice(start, start + size)
-            yield chunk, partial(self._loss, teacher, targets, chunk)
+            yield chunk, functools.partial(self._loss, teacher, targets, chunk)
 
     def _loss(
         self,

@@ -72,6 +72,31 @@ TeacherOutput = HiddenStates | TopK | AlignedStates | None
 """None if the run has no teacher."""
 
 
+@dataclass(frozen=True)
+class Segment:
+    """One teacher's output, for consecutive supervised tokens of a batch."""
+
+    output: TeacherOutput
+    tokens: slice
+    shared_vocab_size: int | None = None  # If set, the divergence is over only this many logits.
+    name: str | None = None  # If set, its KD loss is also reported as a term of its own.
+    flops: int = 0  # what the output costs in this process, with the head that the loss applies
+
+    @property
+    def length(self) -> int:
+        return self.tokens.stop - self.tokens.start
+
+    def own_terms(self, kd_loss: Tensor) -> dict[str, Tensor]:
+        """For `mean_terms`. The count is a tensor, so that the ranks add it up with the losses."""
+        if self.name is None:
+            return {}
+        return {f"kd_loss/{self.name}": kd_loss, f"tokens/{self.name}": torch.full_like(kd_loss, self.length)}
+
+
+def as_segments(teacher: TeacherOutput | list[Segment], targets: Tensor) -> list[Segment]:
+    return teacher if isinstance(teacher, list) else [Segment(teacher, slice(0, len(targets)))]
+
+
 def teacher_logits(
     teacher: HiddenStates | TopK, student_logits: Tensor, chunk: slice = slice(None)
 ) -> Tensor:
@@ -79,19 +104,33 @@ def teacher_logits(
 
 
 class LossWeights(NamedTuple):
-    """The factor of each term, for one supervised token."""
+    """The factor of each term that is computed from the logits, for one supervised token."""
 
     class_loss: float
     kd_loss: float
 
     def total(self, terms: Mapping[str, Any]) -> Any:
-        """The weighted sum of terms that are given by name, as floats or tensors."""
-        return sum(weight * terms[name] for name, weight in self._asdict().items())
+        return weighted_sum(self._asdict(), terms)
 
 
 class LossOutput(NamedTuple):
     loss: Tensor  # the weighted sum of the terms; call backward on it
     terms: dict[str, Tensor]  # by name, each summed over the supervised tokens: detached float64 scalars
+
+
+def weighted_sum(weights: Mapping[str, float], terms: Mapping[str, Any]) -> Any:
+    """Of floats or tensors. A term with no weight is only reported."""
+    return sum(weight * terms[name] for name, weight in weights.items())
+
+
+def mean_terms(sums: Mapping[str, float], tokens: float) -> dict[str, float]:
+    """Each term's mean per token. `TERM/NAME` covers only `tokens/NAME` tokens, and is left out if that is 0."""
+    means = {}
+    for name, total in sums.items():
+        kind, _, segment = name.partition("/")
+        if count := sums[f"tokens/{segment}"] if segment else tokens:
+            means[name] = round(total) if kind == "tokens" else total / count
+    return means
 
 
 ChunkResult = tuple[Tensor, Tensor, Tensor | None]
@@ -100,5 +139,9 @@ ChunkResult = tuple[Tensor, Tensor, Tensor | None]
 
 class Objective(Protocol):
     def __call__(
-        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
+        self,
+        student: HiddenStates,
+        teacher: TeacherOutput | list[Segment],
+        targets: Tensor,
+        weights: LossWeights,
     ) -> LossOutput: ...

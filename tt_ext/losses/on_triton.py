@@ -1,6 +1,7 @@
 """The Triton kernel as a chunk loss, used once it has matched the PyTorch path on this device."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -36,14 +37,15 @@ def loss_and_gradient(
 
 
 def fastest_chunk_loss(
-    divergence: Divergence, vocab_size: int, dtype: torch.dtype, device: torch.device
+    cases: Sequence[tuple[Divergence, torch.dtype]], vocab_size: int, device: torch.device
 ) -> ChunkLoss:
-    """The fastest implementation that works on this device, for student logits of that size and dtype."""
+    """The fastest implementation that works on this device, for each divergence with its logits' dtype."""
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not is_interpreted:
         return closed_form.by_blocks
     try:
-        failure = _self_check(divergence, vocab_size, dtype, device)
+        failures = (_self_check(divergence, vocab_size, dtype, device) for divergence, dtype in cases)
+        failure = next(filter(None, failures), None)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # No Triton, no C compiler, an old driver: each has errors of its own.

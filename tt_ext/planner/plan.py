@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from tt_ext.config.loading import load_config, with_overrides
 from tt_ext.config.schema import Config
+from tt_ext.errors import UserError
 from tt_ext.planner.advice import Advice, to_fit, to_use_spare
 from tt_ext.planner.hardware import GIB, Hardware, hardware_for
 from tt_ext.planner.roofline import Device
@@ -22,6 +23,7 @@ from tt_ext.planner.speed import Speed, estimate_speed
 from tt_ext.planner.workload import DataFacts
 from tt_ext.runtime.console import print_error, table
 from tt_ext.runtime.files import to_json
+from tt_ext.runtime.logging import logger
 from tt_ext.runtime.sharding import describe
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -112,6 +114,18 @@ def make_plan(
 
 def _gib(size: int) -> str:
     return f"{size / GIB:.1f}"
+
+
+def check_fits(config: Config, ranks: int | None) -> None:
+    """For `tt-ext check`."""
+    try:
+        plan = make_plan(config, hardware_for(config, ranks=ranks), look_for_spare=False)
+    except UserError as error:
+        logger.warning(f"no estimate. {error}")
+        return
+    if not plan.fits:
+        raise UserError(f"{plan.verdict}\n{plan.hint}")
+    logger.info(plan.verdict)
 
 
 def plan(

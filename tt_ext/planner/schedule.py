@@ -6,24 +6,24 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
 
 import numpy as np
 
+from tt_ext.config.blocks import TeacherConfig, TrainingConfig
 from tt_ext.data.batch import in_parts, supervised_count
 from tt_ext.data.corpus import in_packs, permutation
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document, without_prompts
 from tt_ext.generation.continuous_batching import PREFILL_TOKENS, STEPS_PER_SYNC, fixed_width, min_free_slots
 from tt_ext.generation.local import MEMORY_FRACTION
+from tt_ext.models.interface import CausalLM
 from tt_ext.planner.roofline import PCIE, Cost, Device, ModelCosts, Shape, in_parallel, total
-from tt_ext.planner.simulation import Footprint, max_seq_len
+from tt_ext.planner.simulation import Footprint
 from tt_ext.planner.workload import Packs, Workload
-from tt_ext.teacher.live import BaseModelTeacher
-from tt_ext.teacher.served.served_teacher import served_teacher_in
-from tt_ext.teacher.views import unwrapped
+from tt_ext.teacher.teacher import Teacher
 from tt_ext.training.best_checkpoint import FEW_DOCUMENTS, SAMPLE_PACKS, STEPS_BETWEEN_SAMPLES, TRAINING_PACKS
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Models
 from tt_ext.training.step import CPU_TOKENS
 from tt_ext.training.trainer import FIRST_EARLY_SAVE
 from tt_ext.training.validation import MICROBATCHES_PER_SAMPLING
@@ -139,8 +139,6 @@ def _forward(student: ModelCosts, shape: Shape) -> Cost:
     )
 
 
-TeacherKind = Literal["live", "base model", "cached", "served", "none"]
-
 # A longer run is estimated from this many of its steps, or of its tokens.
 _MAX_STEPS, _MAX_TOKENS = 128, 2**21
 # Steps picked at its multiples are spread evenly, and never line up with a period such as an epoch.
@@ -164,34 +162,63 @@ class RunCost:
         return self.training + self.validation + self.scoring
 
 
+@dataclass(frozen=True)
+class TeacherCosts:
+    config: TeacherConfig
+    layers: ModelCosts | None  # None unless they can run on the run's own GPUs, in a step or for its cache
+    head_flops: int  # for each supervised token
+    cache_bytes_per_token: int
+
+    @classmethod
+    def of(cls, teacher: Teacher, student: ModelCosts, device: Device) -> "TeacherCosts":
+        config, model, hidden_size = teacher.config, teacher.backend.model, teacher.backend.hidden_size
+        layers = student if model else None
+        if model and model.config.role == "teacher":
+            layers = ModelCosts(model, model.config.component, device, _uses_fp8(model, device))
+        top_k = config.cache_top_k if config.cache else config.is_served and config.server.top_k
+        cache_bytes = 8 * config.cache_top_k + 4 if config.cache_top_k else hidden_size * device.itemsize
+        return cls(config, layers, 0 if top_k else 2 * hidden_size * teacher.profile.vocab_size, cache_bytes)
+
+    @property
+    def lacks_cache(self) -> bool:
+        return self.config.cache is not None and not any(
+            Path(self.config.cache).expanduser().glob("*.safetensors")
+        )
+
+
+def _uses_fp8(model: CausalLM, device: Device) -> bool:
+    has_frozen_layers = model.config.role == "teacher" or model.spec.has_adapters
+    return model.config.fp8_matmul and has_frozen_layers and device.hardware.gpu is not None
+
+
 class Schedule:
-    def __init__(self, run: Run, device: Device, footprint: Footprint, answer_length: int | None) -> None:
+    def __init__(
+        self,
+        config: TrainingConfig,
+        run: Models,
+        max_seq_len: int,
+        device: Device,
+        footprint: Footprint,
+        answer_length: int | None,
+    ) -> None:
         """`run` has models that are not yet loaded or sharded. `answer_length` is that of every sample."""
-        config = run.config
-        self.config, self.device, self.footprint = config, device, footprint
-        self.answer_length, self.ranks = answer_length, device.hardware.ranks
-        uses_fp8 = config.fp8_matmul if device.hardware.gpu else None
-        has_frozen_layers = run.student.spec.has_adapters
-        self.student = ModelCosts(run.student, config.model, device, uses_fp8 == "both" and has_frozen_layers)
-        self.teacher = self.student
-        if run.teacher.model is not None:
-            self.teacher = ModelCosts(run.teacher.model, config.teacher_model, device, uses_fp8 is not None)
-        served = served_teacher_in(run.teacher)
-        hidden_size = served.checkpoint.hidden_size if served else self.teacher.spec.hidden_size
-        self.teacher_kind: TeacherKind = "live"
-        self._teacher_head = 2 * hidden_size * run.teacher.profile.vocab_size  # FLOPs for each token
-        top_k = config.teacher_cache_top_k
-        self.cache_bytes_per_token = 8 * top_k + 4 if top_k else hidden_size * device.itemsize
-        if not config.has_teacher:
-            self.teacher_kind, self._teacher_head = "none", 0
-        elif config.teacher_cache or served:
-            self.teacher_kind = "cached" if config.teacher_cache else "served"
-            if config.teacher_cache_top_k if config.teacher_cache else config.teacher_server.top_k:
-                self._teacher_head = 0
-        elif isinstance(unwrapped(run.teacher), BaseModelTeacher):
-            self.teacher_kind = "base model"
-        self._runs_teacher = self.teacher_kind in ("live", "base model")
-        self._widest = max(self.student.spec.hidden_size, hidden_size if self._runs_teacher else 0)
+        self.config, self.model_config, self.max_seq_len = config, run.student.config, max_seq_len
+        self.device, self.footprint, self.answer_length, self.ranks = (
+            device,
+            footprint,
+            answer_length,
+            device.hardware.ranks,
+        )
+        self.student = ModelCosts(
+            run.student, run.student.config.component, device, _uses_fp8(run.student, device)
+        )
+        self.teachers = {
+            name: TeacherCosts.of(one, self.student, device) for name, one in run.teachers.items()
+        }
+        self._in_steps = {
+            name: x.layers for name, x in self.teachers.items() if x.layers and not x.config.cache
+        }
+        self._widest = max(model.spec.hidden_size for model in (self.student, *self._in_steps.values()))
 
     def cost_of(self, workload: Workload) -> RunCost:
         config, train = self.config, workload.train
@@ -207,7 +234,9 @@ class Schedule:
         @functools.cache
         def order(epoch: int) -> np.ndarray:
             count = train.num_known
-            return permutation(count, config.seed or 0, epoch) if config.shuffle else np.arange(count)
+            return (
+                permutation(count, config.stored["seed"] or 0, epoch) if config.shuffle else np.arange(count)
+            )
 
         def batches_of(step: int) -> list[Microbatches]:
             epoch, start = step // per_epoch, step % per_epoch * per_step
@@ -248,11 +277,11 @@ class Schedule:
             self._scoring(workload, steps, training.total_seconds / steps).as_part("scoring checkpoints"),
         )
 
-    def cache_cost(self, workload: Workload) -> Cost:
+    def cache_cost(self, workload: Workload, name: str) -> Cost:
         """Of `cache_teacher`, which runs the teacher once over the training and validation data."""
 
         def run(documents: list[Document]) -> Cost:
-            return self.device.launched(self._teacher_layers(documents))
+            return self.device.launched(self._teacher_layers(name, documents))
 
         def on_ranks(by_rank: list[Microbatches]) -> Cost:
             return in_parallel([total(map(run, batches)) for batches in by_rank])
@@ -270,7 +299,7 @@ class Schedule:
         if is_on_policy or all(doc.is_prompt for doc in itertools.chain(*documents)):
             cost, by_document = self._sample(documents)
             by_rank = [
-                in_packs(samples, size * max_seq_len(self.config))
+                in_packs(samples, size * self.max_seq_len)
                 if is_packed
                 else [samples[start : start + size] for start in range(0, len(samples), size)]
                 for samples in by_document
@@ -288,7 +317,7 @@ class Schedule:
         return cost + self._update()
 
     def _microbatch(self, documents: list[Document], is_training: bool) -> Cost:
-        config, student, device = self.config, self.student, self.device
+        config, student, device = self.model_config, self.student, self.device
         shape, flops = (
             student.shape(documents, self._widest),
             student.spec.flops if is_training else student.forward,
@@ -296,7 +325,7 @@ class Schedule:
         recomputes = is_training and (
             config.enable_activation_checkpointing or config.enable_activation_offloading
         )
-        cost = self._teacher_layers(documents) if self._runs_teacher else Cost()
+        cost = total(self._teacher_layers(name, documents) for name in self._in_steps)
         cost += student.run_layers("student's layers", shape, flops, config.compile, fp8=True)
         cost += student.attend("attention", shape.lengths, flops)
         cost += student.dequantize(shape.passes * (1 + is_training + recomputes), config.compile)
@@ -306,21 +335,31 @@ class Schedule:
         if is_training and config.enable_activation_offloading and device.hardware.gpu:
             inputs = student.layers * shape.tokens * student.spec.hidden_size * device.itemsize
             cost += Cost({"offloading": 2 * inputs / PCIE})
-        teacher_outputs = supervised_count([doc.for_teacher for doc in documents])
-        heads = flops.per_supervised_token * shape.outputs + self._teacher_head * teacher_outputs
-        is_fused = device.hardware.gpu and not config.teacher_alignment
+        outputs = {name: supervised_count(_views(documents, name)) for name in self.teachers}
+        heads = flops.per_supervised_token * shape.outputs
+        heads += sum(teacher.head_flops * outputs[name] for name, teacher in self.teachers.items())
+        is_fused = device.hardware.gpu and not any(
+            teacher.config.alignment for teacher in self.teachers.values()
+        )
         logits = shape.outputs * student.spec.vocab_size * device.itemsize
         passes = _LOGIT_PASSES_FUSED if is_fused else _LOGIT_PASSES_EAGER
         cost += device.work("heads and loss", heads, logits * passes)
         cost = device.launched(cost)
         # FSDP gathers the next layer while this one runs, so only the excess is waited for.
         waiting = self._gathering_seconds(shape, is_training) - cost.total_seconds
-        counts = {"supervised_tokens": float(shape.outputs)} if is_training else {}
+        counts = {f"supervised_tokens/{name}": float(count) for name, count in outputs.items()}
+        counts = counts | {"supervised_tokens": float(shape.outputs)} if is_training else {}
         return cost + Cost({"communication": max(0.0, waiting)}, counts=counts)
 
-    def _teacher_layers(self, documents: list[Document]) -> Cost:
-        teacher, compiled = self.teacher, self.config.compile
-        shape = teacher.shape([doc.for_teacher for doc in documents], self._widest)
+    def _teacher_layers(self, name: str, documents: list[Document]) -> Cost:
+        teacher, compiled, views = (
+            self.teachers[name].layers,
+            self.model_config.compile,
+            _views(documents, name),
+        )
+        if teacher is None or (documents and not views):
+            return Cost()
+        shape = teacher.shape(views, self._widest)
         flops = teacher.base_model if teacher is self.student else teacher.forward
         return (
             teacher.run_layers("teacher's layers", shape, flops, compiled, fp8=True)
@@ -330,13 +369,13 @@ class Schedule:
 
     def _gathering_seconds(self, shape: Shape, is_training: bool) -> float:
         """Of one micro-batch's collectives: the weights that are sharded, and full gradients."""
-        config, student, shard_size = self.config, self.student, self.footprint.fsdp_shard_size
+        config, student, shard_size = self.model_config, self.student, self.footprint.fsdp_shard_size
         gradients = 4 * student.trained if is_training and not student.spec.has_adapters else 0
         weights = 0.0
         if self.footprint.frozen_weights == "shard":
             gathers = 1 + (is_training and config.fsdp_reshard_after_forward)
             weights = gathers * (student.frozen_bytes + student.trained * self.device.itemsize)
-            weights += self.teacher.frozen_bytes if self._runs_teacher else 0
+            weights += sum(teacher.frozen_bytes for teacher in self._in_steps.values())
         size = shape.passes * weights + gradients
         from_host = size / shard_size / PCIE if config.fsdp_cpu_offload and self.ranks > 1 else 0
         return size * (1 - 1 / shard_size) / self.device.link(shard_size) + from_host
@@ -380,13 +419,14 @@ class Schedule:
         if not doc.is_prompt and len(prompt) <= 1:
             prompt = doc.tokens[: max(1, len(doc.tokens) // 2)]
             answer = len(doc.tokens) - len(prompt)
-        answer = max(1, min(self.answer_length or answer, limit, max_seq_len(self.config) - len(prompt)))
+        answer = max(1, min(self.answer_length or answer, limit, self.max_seq_len - len(prompt)))
 
         def answered(prompt: np.ndarray) -> Document:
             tokens = np.concatenate([prompt, np.full(answer, -1 - number)])  # No two samples are alike.
             return document(tokens, np.arange(len(tokens)) >= len(prompt))
 
-        return answered(prompt)._replace(teacher_view=doc.teacher_view and answered(doc.teacher_view.prompt))
+        view = doc.teacher_view and answered(doc.teacher_view.prompt)
+        return answered(prompt)._replace(teacher_view=view, teacher_id=doc.teacher_id)
 
     def _evaluate(self, packs: Packs | None, batch_size: int, on_samples: bool) -> Cost:
         """Forward passes over all the packs, with their own answers or with the student's."""
@@ -473,6 +513,10 @@ class Schedule:
         share = 1 if all(doc.is_prompt for doc in packs.known(0)) else self.config.on_policy.fraction
         terms = [False] * (share < 1) + [True] * (share > 0)
         return total(self._evaluate(packs, batch_size, on_samples) for on_samples in terms)
+
+
+def _views(documents: list[Document], name: str) -> list[Document]:
+    return [doc.for_teacher for doc in documents if doc.teacher_id == name]
 
 
 def _at_most(packs: Packs, limit: int) -> Packs:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from tt_ext.attention.packed import PackedAttention
-from tt_ext.config import components
-from tt_ext.config.schema import Config
+from tt_ext.config import blocks, components
+from tt_ext.config.schema import DEFAULT_TEACHER, Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.tokenizer import DEFAULT_MAX_SEQ_LEN
 from tt_ext.data.samples import Document, document
@@ -27,21 +27,22 @@ from tt_ext.generation.interface import SamplingParams
 from tt_ext.generation.local import MEMORY_FRACTION, gather_and_find_cache_shapes, merged_dtype
 from tt_ext.generation.sampling import TokenSampler
 from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention, bytes_per_token
-from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, TeacherOutput
+from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, Segment, TeacherOutput
 from tt_ext.models.merged import mergeable_layers, merged_bytes
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.known_models import with_known_shapes
 from tt_ext.planner.prequantized import shrink_if_prequantized, without_library_checks
 from tt_ext.planner.stand_ins import replacing_kernels, with_stand_ins
+from tt_ext.runtime.device import GpuInfo
 from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
 from tt_ext.runtime.fake_run import Meter, TooManyOperators, fake_mesh, metered_fakes
 from tt_ext.runtime.logging import captured_logs
 from tt_ext.runtime.sharding import local
 from tt_ext.runtime.world import World
+from tt_ext.training import setup
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.preflight.memory import open_layouts
-from tt_ext.training.preflight.purposes import PLANNING, Recorded
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.run import Run
 from tt_ext.training.step import TrainingStep, count_tokens
 
 Progress = Callable[[str], None]
@@ -99,7 +100,7 @@ def choose_layout(
         return config, None  # A run on the CPU does not ask the planner.
     *faster, smallest = (
         dataclasses.replace(config, frozen_weights=layout.frozen_weights, fsdp_shard_size=layout.shard_size)
-        for layout in open_layouts(config, hardware.ranks, hardware.ranks_per_node)
+        for layout in open_layouts(blocks.sharding_config(config), hardware.ranks, hardware.ranks_per_node)
     )
     for layout in faster:
         progress(_describe(layout, hardware))
@@ -127,17 +128,12 @@ def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: f
     ):
         compiles = config.compile and hardware.gpu is not None
         config = dataclasses.replace(config, compile=compiles, seed=0, optimizer=_optimizer(config, hardware))
-        tokens = config.model.get("train_tokens")
-        recorded = Recorded(
-            train_token_ids=list(range(len(tokens)))
-            if isinstance(tokens, list) and config.model.get("lora_rank")
-            else []
-        )
         world = World(_CPU, size=hardware.ranks, mesh=mesh)
-        run = build_run(with_known_shapes(config, Path(scratch)), world, PLANNING, recorded, gpu=hardware.gpu)
+        run = run_on_meta(with_known_shapes(config, Path(scratch)), world, hardware.gpu)
+        run = with_stand_ins(run, config.attention.backend)
         try:
             with metered_fakes(max_operators) as meter:
-                return _measure(with_stand_ins(run), meter, limit)
+                return _measure(run, max_seq_len(config), meter, limit)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
                 f"The planner cannot size these models: one of them chooses what to compute from its tensors' "
@@ -149,17 +145,33 @@ def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: f
             ) from error
 
 
-def _measure(run: Run, meter: Meter, limit: float) -> Footprint:
+def run_on_meta(config: Config, world: World, gpu: GpuInfo | None) -> Run:
+    """Sharded, with no weight read. It needs no network, and no cache."""
+    models = setup.build_models(config, world, gpu=gpu, for_training=True, use_cache=False)
+    # Fake tensors cannot run the Triton kernel.
+    objectives = setup.build_objectives(config, models, torch.device("meta"))
+    tokens = config.model.get("train_tokens")
+    token_ids = list(range(len(tokens))) if isinstance(tokens, list) and config.model.get("lora_rank") else []
+    models = setup.with_sharding(
+        dataclasses.replace(models, train_token_ids=token_ids), blocks.sharding_config(config)
+    )
+    for role, model in models.models.items():
+        model.prepare(models.load_options(role))
+    return Run(**vars(models), config=blocks.training_config(config), objectives=objectives)
+
+
+def _measure(run: Run, length: int, meter: Meter, limit: float) -> Footprint:
     config, world, sharding = run.config, run.world, run.sharding
-    length, accumulation = max_seq_len(config), config.gradient_accumulation_steps
+    accumulation = config.gradient_accumulation_steps
     optimizer, parts = _allocate(run, meter)
     resident = peak = sum(parts.values())
     if run.gpu is None:
         # Saving a checkpoint frees the gradients, and copies the trained weights and the optimizer's state.
         gradients = sum(local(parameter).nbytes for parameter in optimizer.parameters)
         peak += parts["optimizer"] - gradients
-    # Two are enough: later micro-batches need no more memory than the second.
-    microbatches = [_documents([length] * config.batch_size)] * min(2, accumulation)
+    # Each teacher gets a whole micro-batch. Later ones need no more memory than the second.
+    microbatches = [_documents([length] * config.batch_size, name) for name in run.teachers]
+    microbatches += microbatches[: accumulation > 1]
     loss, operations, extra = _MeteredLoss(run.objectives.fast, meter), 0, 0
     if peak <= limit:
         before = meter.operations
@@ -195,12 +207,11 @@ def _allocate(run: Run, meter: Meter) -> tuple[ScheduledOptimizer, dict[str, int
     """What stays in memory between steps, and its bytes by part."""
     run.student.allocate()
     parts = {"student": meter.allocated}
-    if run.teacher.model is None:
-        run.teacher.load(run.load_options("teacher"))
-    else:
-        run.teacher.model.allocate()
-        shrink_if_prequantized(run.teacher.model, run.gpu, meter)
+    for model in run.teachers.models.values():
+        model.allocate()
+        shrink_if_prequantized(model, run.gpu, meter)
         meter.take_peak()  # Discarded: a real run never holds a pre-quantized teacher at full size.
+    run.teachers.each(lambda one: one.backend.load(run.load_options(one.config.role)))
     parts["teacher"] = meter.allocated - parts["student"]
     optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), total_steps=2)
     for parameter in optimizer.parameters:
@@ -222,15 +233,17 @@ def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) 
     config, student = run.config, run.student
     # The retry gives up compile and the Triton loss, but activation checkpointing saves more than they do.
     # So outside fp16, it can need more than the step only if the step checkpoints activations too.
-    checkpoints = config.enable_activation_checkpointing or config.enable_activation_offloading
+    checkpoints = (
+        student.config.enable_activation_checkpointing or student.config.enable_activation_offloading
+    )
     if not config.guard.enabled or not (run.mode.precision == "fp16" or (run.gpu and checkpoints)):
         return 0
-    _run_step(run, microbatches[:1], safe_mode(run.mode))
+    _run_step(run, microbatches[: len(run.teachers)], safe_mode(run.mode))
     # Later micro-batches also hold the accumulated gradients, which for adapters are not sharded yet.
     gradients = sum(
         4 * (p if student.spec.has_adapters else local(p)).numel() for p in student.trainable().values()
     )
-    return meter.take_peak() + (gradients if len(microbatches) > 1 else 0)
+    return meter.take_peak() + (gradients if config.gradient_accumulation_steps > 1 else 0)
 
 
 def _sample(run: Run, meter: Meter, length: int) -> None:
@@ -275,9 +288,12 @@ def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:
     return block | {"foreach": True} if hardware.gpu and uses_default else block
 
 
-def _documents(lengths: list[int]) -> list[Document]:
+def _documents(lengths: list[int], teacher_id: str = DEFAULT_TEACHER) -> list[Document]:
     """Worst-case documents: they share no prefix, and all of their tokens are supervised."""
-    return [document(np.full(length, number), np.ones(length)) for number, length in enumerate(lengths)]
+    return [
+        document(np.full(length, number), np.ones(length))._replace(teacher_id=teacher_id)
+        for number, length in enumerate(lengths)
+    ]
 
 
 class _MeteredLoss:
@@ -286,7 +302,11 @@ class _MeteredLoss:
         self.own = self.peak = self.peak_outside = 0
 
     def __call__(
-        self, student: HiddenStates, teacher: TeacherOutput, targets: Tensor, weights: LossWeights
+        self,
+        student: HiddenStates,
+        teacher: TeacherOutput | list[Segment],
+        targets: Tensor,
+        weights: LossWeights,
     ) -> LossOutput:
         self.peak_outside, allocated = max(self.peak_outside, self.meter.take_peak()), self.meter.allocated
         output = self.objective(student, teacher, targets, weights)

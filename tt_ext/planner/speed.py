@@ -4,11 +4,14 @@ import dataclasses
 import math
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from tt_ext.config import blocks
+from tt_ext.config.blocks import teacher_role
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
 from tt_ext.planner import roofline
@@ -27,10 +30,9 @@ from tt_ext.planner.workload import (
 from tt_ext.runtime.console import printable, table
 from tt_ext.runtime.logging import captured_logs
 from tt_ext.runtime.world import World
-from tt_ext.training.preflight.purposes import PLANNING
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.run import Models
+from tt_ext.training.setup import build_models
 
-_SHAPES_ONLY = dataclasses.replace(PLANNING, load="nothing")
 _BILLION = 10**9
 _SHORT_DOCUMENTS = DataFacts(document_length=1024, answer_length=512)  # to show how much the lengths matter
 _LEFT_OUT = (
@@ -130,14 +132,20 @@ def estimate_speed(
     with captured_logs(), without_library_checks():
         run, unread = _models(config, device, facts)
         try:
-            workload = None if facts.document_length or unread else read_workload(run, facts.tokens, progress)
+            workload = (
+                None
+                if facts.document_length or unread
+                else read_workload(blocks.data_config(config), config.tokenizer, run, facts.tokens, progress)
+            )
         except UserError as error:
             return Speed(
                 gpus=ranks,
                 note=f"No estimate of the time or the cost, since the run could not start: {error}",
             )
     progress("adding up the hours")
-    schedule = Schedule(run, device, footprint, facts.answer_length)
+    schedule = Schedule(
+        blocks.training_config(config), run, max_seq_len(config), device, footprint, facts.answer_length
+    )
     # With only a limit on the steps to go by, the data is taken to last that long.
     most_steps = config.max_steps_per_epoch or config.max_steps or 0
     has_size, is_read = bool(workload or facts.tokens or most_steps), workload is not None
@@ -145,13 +153,15 @@ def estimate_speed(
     workload = workload or assumed_workload(config, tokens, facts)
     found = schedule.cost_of(workload)
     everything = found.everything
-    if _needs_cache_built(config):
-        if schedule.teacher is not schedule.student:
-            everything += schedule.cache_cost(workload).as_part("building the teacher cache")
-        supervised = found.training.counts["supervised_tokens"] * workload.train.tokens / found.tokens
-        size = tqdm.format_sizeof(supervised * schedule.cache_bytes_per_token, "B")
+    for name in [name for name, teacher in schedule.teachers.items() if teacher.lacks_cache]:
+        everything += schedule.cache_cost(workload, name).as_part("building the teacher cache")
+        supervised = (
+            found.training.counts.get(f"supervised_tokens/{name}", 0) * workload.train.tokens / found.tokens
+        )
+        size = tqdm.format_sizeof(supervised * schedule.teachers[name].cache_bytes_per_token, "B")
         notes.append(
-            f"The teacher cache is not built yet. It will take {size}{'' if has_size else ' for each billion tokens'}."
+            f"The {teacher_role(name)} cache is not built yet. It will take {size}"
+            + ("." if has_size else " for each billion tokens.")
         )
     seconds, has_peak = everything.total_seconds, math.isfinite(device.peak)
 
@@ -206,7 +216,7 @@ def estimate_speed(
         note="\n".join(notes),
         assumptions=[
             *workload.notes,
-            *(_assumptions(schedule, found) if has_peak else ()),
+            *(_assumptions(config, schedule, found) if has_peak else ()),
         ],
     )
     if has_size:
@@ -229,27 +239,27 @@ def estimate_speed(
     )
 
 
-def _models(config: Config, device: Device, facts: DataFacts) -> tuple[Run, str | None]:
+def _models(config: Config, device: Device, facts: DataFacts) -> tuple[Models, str | None]:
     """Their shapes, and why the data cannot be read if it is needed."""
-    world, gpu = World(torch.device("cpu")), device.hardware.gpu
+    build = partial(
+        build_models,
+        world=World(torch.device("cpu")),
+        gpu=device.hardware.gpu,
+        for_training=True,
+        use_cache=False,
+    )
     unread = None if facts.document_length else why_not_read(config)
     if not facts.document_length and not unread:
         try:
-            return build_run(config, world, _SHAPES_ONLY, gpu=gpu), None
+            return build(config), None
         except UserError as error:  # A shipped config's models may be gated.
             unread = " ".join(str(error).split("\n")).rstrip(".")
     with tempfile.TemporaryDirectory() as scratch:
-        return build_run(with_known_shapes(config, Path(scratch)), world, _SHAPES_ONLY, gpu=gpu), unread
+        return build(with_known_shapes(config, Path(scratch))), unread
 
 
-def _needs_cache_built(config: Config) -> bool:
-    return config.teacher_cache is not None and not any(
-        Path(config.teacher_cache).expanduser().glob("*.safetensors")
-    )
-
-
-def _assumptions(schedule: Schedule, found: RunCost) -> list[str]:
-    config, device, student = schedule.config, schedule.device, schedule.student
+def _assumptions(config: Config, schedule: Schedule, found: RunCost) -> list[str]:
+    device, student = schedule.device, schedule.student
     lines = [
         f"No rate has been measured on a GPU. Matrix products reach {roofline.MATMUL_SHARE:.0%} and attention "
         f"{roofline.ATTENTION_SHARE:.0%} of {device.peak / 1e12:,.4g} TFLOP/s, and memory traffic "
@@ -271,15 +281,17 @@ def _assumptions(schedule: Schedule, found: RunCost) -> list[str]:
             lines.append(
                 f"No sample goes past {limit:,} tokens, where it would lose its KV cache and be far slower."
             )
-    if not (student.spec.can_pack and schedule.teacher.spec.can_pack):
+    teachers = schedule.teachers.values()
+    running = [teacher.layers for teacher in teachers if teacher.layers and not teacher.config.cache]
+    if not all(model.spec.can_pack for model in (student, *running)):
         lines.append(
             "Recurrent layers count only for their matrix products, as if their fused kernels were installed."
         )
-    if schedule.teacher_kind == "live" and schedule.teacher.is_prequantized:
+    if any(model.is_prequantized for model in running):
         lines.append(
             "The teacher's checkpoint is quantized already. Its kernels are taken to be as fast as plain ones."
         )
-    if student.uses_fp8 or schedule.teacher.uses_fp8:
+    if any(model.uses_fp8 for model in (student, *running)):
         lines.append(f"Products in fp8 are {roofline.FP8_SPEEDUP} times as fast.")
     if schedule.ranks > 1:
         in_node, all_ranks = device.link(1) / 1e9, device.link(schedule.ranks) / 1e9
@@ -291,10 +303,14 @@ def _assumptions(schedule: Schedule, found: RunCost) -> list[str]:
             lines.append(
                 "The optimizer is timed on the GPU. With fsdp_cpu_offload it runs on the CPU, more slowly."
             )
-    if schedule.teacher_kind == "served":
+    if any(teacher.config.is_served and not teacher.config.cache for teacher in teachers):
         lines.append("The teacher's server keeps up with this speed. Its own GPUs are not in the cost.")
-    if schedule.teacher_kind == "cached":
-        state = "is built on the same GPUs" if _needs_cache_built(config) else "holds all the data"
+    if any(teacher.config.cache for teacher in teachers):
+        state = (
+            "is built on the same GPUs"
+            if any(teacher.lacks_cache for teacher in teachers)
+            else "holds all the data"
+        )
         lines.append(f"The teacher cache {state}, and its disk keeps up.")
     if config.resume_from_checkpoint:
         lines.append("The figures are for the whole run, with the steps that a checkpoint already has.")

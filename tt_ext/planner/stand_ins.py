@@ -3,12 +3,11 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,27 +15,18 @@ from torch import Tensor, nn
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.sdpa import PLAIN, ScoreOptions, causal_attention, repeat_key_heads
 from tt_ext.attention.varlen import SUPPORTS_GQA
-from tt_ext.data.batch import Batch
-from tt_ext.data.corpus import Corpus
-from tt_ext.data.samples import Tokenizer
+from tt_ext.config.schema import AttentionBackend
 from tt_ext.losses import closed_form
 from tt_ext.losses.aligned import ChunkLoss
-from tt_ext.losses.alignment import NUM_SYMBOLS, Alignment, SortedVocabulary, Vocabularies
-from tt_ext.losses.components import LogitsObjective, Objectives
+from tt_ext.losses.components import Objectives
 from tt_ext.losses.fused import GPU_CHUNK_SIZE, FusedObjective
-from tt_ext.losses.objective import AlignedStates, ChunkResult, HiddenStates, LossWeights, Objective
+from tt_ext.losses.objective import ChunkResult, LossWeights, Objective
 from tt_ext.losses.reference import Divergence
 from tt_ext.models import fp8
-from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.runtime import fake_compile
-from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.torch_internals import allow_recompiles
-from tt_ext.runtime.world import World
-from tt_ext.teacher.cache.cached_teacher import with_head
-from tt_ext.teacher.interface import NoPrefetch, Teacher
-from tt_ext.teacher.served.served_teacher import served_teacher_in
-from tt_ext.teacher.views import ViewTeacher, unwrapped
-from tt_ext.training.setup import Run
+from tt_ext.teacher.stand_ins import stand_ins_for
+from tt_ext.training.run import Run
 
 
 @contextmanager
@@ -53,20 +43,12 @@ def replacing_kernels(is_gpu: bool) -> Iterator[None]:
         yield
 
 
-def with_stand_ins(run: Run) -> Run:
-    is_fetched = run.config.teacher_cache or served_teacher_in(run.teacher)
-    teacher = _CacheStandIn(run) if is_fetched else run.teacher
-    if run.config.teacher_alignment and run.config.has_teacher:
-        teacher = AlignedStandIn(unwrapped(teacher), run.student.spec.vocab_size)
-    elif (size := teacher.profile.vocab_size) != run.student.spec.vocab_size:
-        # A run takes the shared vocabulary from the tokenizers, which the planner does not have.
-        shared = min(size, run.student.spec.vocab_size)
-        run = dataclasses.replace(run, objectives=Objectives(*(_over(shared, x) for x in run.objectives)))
+def with_stand_ins(run: Run, backend: AttentionBackend) -> Run:
+    run = dataclasses.replace(run, teachers=stand_ins_for(run.teachers, run.student, run.compute_dtype))
     if run.gpu is None:
-        return dataclasses.replace(run, teacher=teacher)
+        return run
     # Tracing a recurrent layer's loop over the tokens would take hours. Eager code needs at least as much memory.
     compiles = run.mode.compile and all(model.spec.can_pack for model in run.models.values())
-    backend = run.config.attention.backend
     may_repeat = (backend in ("auto", "varlen") and not SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
     for model in run.models.values():
         model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
@@ -75,18 +57,9 @@ def with_stand_ins(run: Run) -> Run:
     fast, safe = (as_on_gpu(objective, _as_triton_loss) for objective in run.objectives)
     return dataclasses.replace(
         run,
-        teacher=teacher,
         mode=dataclasses.replace(run.mode, compile=compiles),
         objectives=Objectives(fast, _TwoChunks(**vars(safe)) if isinstance(safe, FusedObjective) else safe),
     )
-
-
-def _over(shared_vocab_size: int, objective: Objective) -> Objective:
-    if isinstance(objective, FusedObjective):
-        divergence = dataclasses.replace(objective.divergence, shared_vocab_size=shared_vocab_size)
-        return dataclasses.replace(objective, divergence=divergence)
-    assert isinstance(objective, LogitsObjective)
-    return dataclasses.replace(objective, shared_vocab_size=shared_vocab_size)
 
 
 def _as_a_later_block(_block: nn.Module, args: tuple[Any, ...]) -> None:
@@ -153,65 +126,3 @@ class _RepeatingKeyHeads(_AsOneKernel):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return super().attend(q, *repeat_key_heads(q, k, v), *args, **kwargs)
-
-
-class _CacheStandIn(NoPrefetch):
-    """A teacher cache that need not exist yet: the head, and a hidden state for each supervised token."""
-
-    model: CausalLM | None = None
-    top_k_vocab_size: int | None = None
-
-    def __init__(self, run: Run) -> None:
-        self.profile, self.dtype, served = (
-            run.teacher.profile,
-            run.compute_dtype,
-            served_teacher_in(run.teacher),
-        )
-        self.hidden_size = (served.checkpoint if served else run.models["teacher"].spec).hidden_size
-
-    def identity(self, world: World, known: object = None) -> None:
-        return None
-
-    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        pass
-
-    def load(self, options: LoadOptions) -> None:
-        self._head = torch.empty(self.profile.vocab_size, self.hidden_size, dtype=self.dtype)
-
-    def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        hidden = torch.empty(len(batch.loss_indices), self.hidden_size, dtype=self.dtype)
-        return with_head(hidden, [self._head], mode)
-
-
-class AlignedStandIn(ViewTeacher):
-    """The teacher has as many tokens as the student, and every position has a term of each kind."""
-
-    def __init__(self, inner: Teacher, student_vocab_size: int) -> None:
-        super().__init__(inner)
-        self.vocab_sizes = student_vocab_size, inner.profile.vocab_size
-
-    def output(self, batch: Batch, mode: ExecutionMode) -> AlignedStates:
-        states, count = self.inner.output(batch, mode), len(batch.targets)
-        assert isinstance(states, HiddenStates)
-        positions = np.arange(count).repeat(2).reshape(count, 2)
-        # The widest prefix is a space, which begins over half of a vocabulary. At most every other token is one.
-        range_sizes = np.broadcast_to(np.array(self.vocab_sizes) // 3, positions.shape)
-        zeros = np.zeros_like(positions)
-        student, teacher = map(_vocabulary, self.vocab_sizes)
-        alignment = Alignment.of(
-            Vocabularies(student, teacher, _indices(min(self.vocab_sizes) + 1)),
-            count,
-            positions,
-            np.zeros((count, NUM_SYMBOLS), bool),
-            np.stack([positions, positions, zeros, range_sizes, zeros], axis=-1),
-            np.zeros((count, NUM_SYMBOLS + 1), bool),
-        )
-        return AlignedStates(states, batch.targets, alignment)
-
-
-def _vocabulary(size: int) -> SortedVocabulary:
-    return SortedVocabulary(*map(_indices, (size, size, 2 * size, size, size, NUM_SYMBOLS)))
-
-
-def _indices(size: int) -> torch.Tensor:
-    return torch.zeros(size, dtype=torch.long)

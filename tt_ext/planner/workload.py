@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import DataConfig, teacher_configs
+from tt_ext.config.schema import DEFAULT_TEACHER, Component, Config
 from tt_ext.data import row_selection
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
 from tt_ext.data.io.readers import Note
@@ -25,8 +26,8 @@ from tt_ext.data.samples import Document, document
 from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.planner.simulation import Progress, max_seq_len
-from tt_ext.training.preflight.tokens import checked_tokenizer, teacher_data_options
-from tt_ext.training.setup import Run
+from tt_ext.training.preflight.tokens import checked_tokenizer
+from tt_ext.training.run import Models
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 5000, 2**23
 _MIN_SAMPLE_ROWS = 32  # of each data set, however small its share or long its rows
@@ -109,21 +110,23 @@ class Workload:
     notes: tuple[str, ...]  # where the lengths come from
 
 
-def read_workload(run: Run, tokens: int | None, progress: Progress) -> Workload:
+def read_workload(
+    config: DataConfig, tokenizer_block: Component, run: Models, tokens: int | None, progress: Progress
+) -> Workload:
     """Prepares local data as the run would. With `tokens`, that data stands for a data set of so many."""
-    config, teacher, sampler, notes = run.config, run.teacher, _RowSampler(progress), []
+    sampler, notes = _RowSampler(progress), []
     if isinstance(config.val_data, str) and not _is_local(config.val_data):
         notes.append(f"Validation is left out, since {config.val_data} is not a local file or folder.")
         config = dataclasses.replace(config, val_data=None)
-    tokenizer, _ = checked_tokenizer(config, run.student, teacher)
+    tokenizer = checked_tokenizer(tokenizer_block, run)
     # The temporary folder can be deleted at once, since memory-mapped files stay readable.
     with tempfile.TemporaryDirectory() as scratch:
         data = prepare_data(
             config,
             tokenizer,
+            run.teachers.renderers(tokenizer),
             Path(scratch) / "tokens",
             run.world,
-            **teacher_data_options(config, teacher),
             choose_rows=sampler,
         )
     (sampled, rows), (val_sampled, val_rows) = sampler.sizes[0], sampler.sizes[-1]
@@ -161,7 +164,7 @@ def why_not_read(config: Config) -> str | None:
     return None
 
 
-def held_out_fraction(config: Config) -> float:
+def held_out_fraction(config: Config | DataConfig) -> float:
     return 0 if isinstance(config.val_data, str) else config.val_data or 0
 
 
@@ -176,12 +179,16 @@ def assumed_workload(config: Config, tokens: float, facts: DataFacts) -> Workloa
     answer = min(length - 1, facts.answer_length or length)
     is_packed = all(block.get("packed") for block in config.dataset_blocks)
     count = capacity // length if is_packed else 1
+    names = list(teacher_configs(config)) or [DEFAULT_TEACHER]
     pack = [document(np.full(length, index), np.arange(length) >= length - answer) for index in range(count)]
+    by_teacher = [[doc._replace(teacher_id=name) for doc in pack] for name in names]
 
     def packs(tokens: float) -> Packs:
-        return Packs(lambda _: pack, 1, math.ceil(tokens / (count * length) - 1e-6), tokens)
+        return Packs(by_teacher.__getitem__, len(names), math.ceil(tokens / (count * length) - 1e-6), tokens)
 
     notes = [f"Each document is taken to have {length:,} tokens, of which {answer:,} are supervised."]
+    if len(names) > 1:
+        notes.append("Each teacher is taken to have as many documents.")
     if isinstance(config.val_data, str):
         notes.append(f"Validation is left out, since the size of {config.val_data} is not known.")
     fraction = held_out_fraction(config)

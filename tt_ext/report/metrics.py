@@ -14,9 +14,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from tt_ext.config import components
+from tt_ext.config.blocks import TrainingConfig
 from tt_ext.config.loading import escaped
-from tt_ext.config.schema import Config
-from tt_ext.config.secrets import without_credentials, without_secrets
+from tt_ext.config.secrets import without_credentials
 from tt_ext.errors import first_line
 from tt_ext.runtime import files
 from tt_ext.runtime.console import progress
@@ -153,7 +153,9 @@ _SHOWN = {
 
 
 class MetricsLogger:
-    def __init__(self, config: Config, output_dir: Path, world: World, step: int, total_steps: int) -> None:
+    def __init__(
+        self, config: TrainingConfig, output_dir: Path, world: World, step: int, total_steps: int
+    ) -> None:
         self.config, self.is_writer, self.file = config, world.is_main, MetricsFile(output_dir)
         # With no checkpoint, a step-0 validation may be that of another config.
         kept = world.on_main(lambda: [x for x in self.file.truncate(step or -1) if "val_loss" in x])
@@ -164,7 +166,7 @@ class MetricsLogger:
         if self.is_writer and config.metric_logger is not None:
             with self._ignoring_logger_errors():
                 self.logger = components.instantiate("metric_logger", config.metric_logger)
-                self.logger.log_config(OmegaConf.create(escaped(without_secrets(config))))
+                self.logger.log_config(OmegaConf.create(escaped(config.stored)))
         self.bar = progress(
             "Distilling" if config.has_teacher else "Training", total=total_steps, initial=step, unit="step"
         )

@@ -6,8 +6,9 @@ from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from tt_ext.config.schema import Config
-from tt_ext.config.secrets import safe_settings, without_secrets
+from tt_ext.config.blocks import teacher_key, teacher_role
+from tt_ext.config.schema import DEFAULT_TEACHER, Config
+from tt_ext.config.secrets import safe_settings
 from tt_ext.config.validation import config_keys
 from tt_ext.data.identity import Comparison
 from tt_ext.errors import UserError
@@ -19,6 +20,7 @@ from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
+from tt_ext.teacher.routing import from_record, stored_identities
 from tt_ext.teacher.served.verification import servers_difference
 
 # Losses from before a change of one of these cannot be compared with losses after it.
@@ -43,16 +45,16 @@ Changes = dict[str, dict[str, Any]]  # by dotted key: {"was": ..., "is": ...}
 
 
 class RunRecord:
-    def __init__(self, folder: Path, world: World, is_resuming: bool) -> None:
-        self.file, self.world = folder / "run.json", world
+    def __init__(self, folder: Path, world: World, is_resuming: bool, origin: dict[str, Any]) -> None:
+        """`origin` is the config's `origin_record`."""
+        self.file, self.world, self._origin = folder / "run.json", world, origin
         self.earlier: dict[str, Any] = world.on_main(self._read) if is_resuming else {}
         self._record: dict[str, Any] = {}
         self._changes: Changes = {}
 
     @property
-    def earlier_teacher(self) -> ModelIdentity | None:
-        stored = self.earlier.get("teacher_identity") or self.earlier.get("teacher_weights")
-        return ModelIdentity.from_json(stored) if stored else None
+    def earlier_teachers(self) -> dict[str, ModelIdentity]:
+        return teachers_in(self.earlier)
 
     def start(self, description: dict[str, Any], step: int, data: Comparison) -> Changes:
         """Announces and records what differs from the run that is resumed at `step`, and returns that."""
@@ -61,12 +63,16 @@ class RunRecord:
             logger.info(
                 f"{key} has changed since the checkpoint: it was {change['was']!r}, and is {change['is']!r}."
             )
-        if difference := self._teacher_difference(description, changes):
-            logger.warning(f"the teacher has changed since the checkpoint ({difference}).")
-            changes["teacher_weights"] = {"was": self.earlier["teacher"], "is": difference}
-        elif description["servers"] and self.earlier.get("servers"):
-            # Probes are noisy, so many small steps away from the first could each pass.
-            description = description | {"servers": self.earlier["servers"]}
+        entries = {DEFAULT_TEACHER: description, **description.get("teachers", {})}
+        for name, entry in entries.items():
+            servers = from_record(self.earlier, "servers").get(name)
+            if difference := self._teacher_difference(name, entry, servers, changes):
+                logger.warning(f"the {teacher_role(name)} has changed since the checkpoint ({difference}).")
+                changes["teacher_weights"] = {"was": self.earlier["teacher"], "is": difference}
+            elif entry["servers"] and servers:
+                entry["servers"] = (
+                    servers  # Probes are noisy, so many small steps away from the first could each pass.
+                )
         if data.verdict == "changed_rules":
             logger.info(data.message)
             changes["labels"] = {"was": "an earlier version's", "is": "this version's"}
@@ -76,7 +82,12 @@ class RunRecord:
             logger.info("The validation data has changed since the checkpoint.")
             changes["validation_rows"] = {"was": was, "is": description["validation"]}
         history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
-        self._record = {"format_version": RUN_FORMAT_VERSION, **description, "changes": history}
+        self._record = {
+            "format_version": RUN_FORMAT_VERSION,
+            **description,
+            "origin": self._origin,
+            "changes": history,
+        }
         # Format version 1 exported only a run's last step, and does not record it.
         exported = self.earlier.get("exported_step", self.earlier.get("total_steps"))
         self._record["exported_step"] = None if step < description["total_steps"] else exported
@@ -84,15 +95,19 @@ class RunRecord:
         self.world.on_main(self._write)
         return changes
 
-    def _teacher_difference(self, now: dict[str, Any], changes: Changes) -> str | None:
-        before, stored = self.earlier_teacher, now["teacher_identity"]
+    def _teacher_difference(
+        self, name: str, now: dict[str, Any], servers: Any, changes: Changes
+    ) -> str | None:
+        before, stored = self.earlier_teachers.get(name), now["teacher_identity"]
         if before and stored and (found := before.differences(ModelIdentity.from_json(stored), "teacher")):
             return "; ".join(found)
-        why = now["servers"] and servers_difference(self.earlier.get("servers"), now["servers"])
-        if why and not any(key.startswith(("teacher_url", "teacher_server.model")) for key in changes):
+        why = now["servers"] and servers_difference(servers, now["servers"])
+        keys = teacher_key(name, "url"), teacher_key(name, "server.model")
+        if why and not any(key.startswith(keys) for key in changes):
             raise UserError(
-                f"The teacher's server runs another model or quantization than when this run began: {why}.\n"
-                "Start it as it was. To go on with this model, name it in teacher=, or serve it at another teacher_url."
+                f"The {teacher_role(name)}'s server runs another model or quantization than when this run began: "
+                f"{why}.\nStart it as it was. To go on with this model, name it as the teacher, or serve it at "
+                f"another {keys[0]}."
             )
         return why or None
 
@@ -175,6 +190,11 @@ class RunRecord:
             logger.warning(f"cannot write {self.file}: {error.strerror}.")
 
 
+def teachers_in(record: dict[str, Any]) -> dict[str, ModelIdentity]:
+    """By name. Format version 2 has only `teacher_weights`."""
+    return stored_identities(record, "teacher_weights") | stored_identities(record, "teacher_identity")
+
+
 def changes_objective(changes: Changes) -> bool:
     return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in changes)
 
@@ -185,10 +205,10 @@ def changes_validation(changes: Changes, on_samples: bool) -> bool:
     return changes_objective(changes) or any(key in changes for key in keys)
 
 
-def changes_since(record: dict[str, Any], config: Config) -> Changes:
-    """How `config` differs from that of the run that wrote `record`."""
+def changes_since(record: dict[str, Any], config: dict[str, Any]) -> Changes:
+    """How `config`, as it would be stored, differs from that of the run that wrote `record`."""
     earlier = record | {"config": safe_settings(record["config"])}  # Format version 1 may hold secrets.
-    return _changes(earlier, record | {"config": without_secrets(config)})
+    return _changes(earlier, record | {"config": config})
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> Changes:

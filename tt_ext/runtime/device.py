@@ -1,5 +1,6 @@
 """The device that this process runs on: its properties, dtypes, library versions and memory use."""
 
+import gc
 import itertools
 import platform
 import re
@@ -140,3 +141,9 @@ def is_finite(tensor: Tensor) -> bool:
 
 def largest_magnitude(tensor: Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def free_unused_memory() -> None:
+    """After the last reference to a model is dropped. Its hooks form cycles, which only a collection frees."""
+    gc.collect()
+    torch.cuda.empty_cache()

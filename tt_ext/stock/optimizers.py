@@ -52,7 +52,7 @@ class Skipping:
         squares = squared_norm(local_gradients(parameters), parameters[0].device)
         if dist.is_initialized():
             dist.all_reduce(squares)
-        metrics = StepMetrics(0.0, 0.0, 0.0, squares.sqrt().item(), 1)
+        metrics = StepMetrics(0.0, {}, squares.sqrt().item(), 1)
         fault = self.window.judge(metrics)
         self.steps_seen += 1
         self._consecutive_spikes = self._consecutive_spikes + 1 if fault == "gradient spike" else 0

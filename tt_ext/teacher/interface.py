@@ -1,16 +1,19 @@
-"""What the recipe knows of a teacher."""
+"""Where a teacher's outputs come from: a model in this process, a cache or a server."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from tt_ext.config.blocks import TeacherConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
+from tt_ext.generation.interface import Generator
 from tt_ext.losses.objective import TeacherOutput
 from tt_ext.models.adapters import AdaptedWeights
+from tt_ext.models.flops import ModelFlops
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
 from tt_ext.runtime.execution_mode import ExecutionMode
@@ -39,6 +42,9 @@ class ModelProfile:
         sizes = spec.vocab_size, spec.num_params, spec.max_positions
         return cls(weights.name, weights.tokenizer_folder, *sizes, adapter_folder)
 
+    def is_same_checkpoint(self, other: "ModelProfile") -> bool:
+        return self.folder.resolve() == other.folder.resolve() and self.adapter_folder == other.adapter_folder
+
     def to_json(self) -> dict[str, Any]:
         return {"vocabulary": self.vocab_size, "size": self.num_params, "context": self.max_positions}
 
@@ -47,21 +53,50 @@ class ModelProfile:
         return cls(label, folder, record["vocabulary"], record["size"], record["context"])
 
 
-class Teacher(Protocol):
-    """A new kind of teacher implements this, and is chosen in `teacher/build.py`."""
+class TeacherBackend:
+    """It gets documents as the teacher reads them. A new kind subclasses this, and is chosen in `build.py`."""
 
+    config: TeacherConfig
     profile: ModelProfile
-    model: CausalLM | None  # None if no model runs in this process
-    top_k_vocab_size: int | None  # the vocabulary that a `TopK` output covers, if it gives one
-    lookahead: int  # how many steps after the current one the trainer should prefetch
+    hidden_size: int  # A cache knows it only once it is loaded.
+    model: CausalLM | None = None  # whose layers run for it in this process
+    flops: ModelFlops | None = None  # of those layers and their head
+    top_k_vocab_size: int | None = None  # the vocabulary that a `TopK` output covers, if it gives one
+    lookahead = 0  # how many steps after the current one the trainer should prefetch
+    is_collective = False  # If so, every rank must call `output` as often, even with no document.
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         """None if there is no teacher. Every rank calls it. `identify` says what `known` is."""
+        raise NotImplementedError
+
+    def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
+        """At the batch's supervised tokens, with no gradient. It fetches any document that was not prefetched."""
+        raise NotImplementedError
+
+    def connect(
+        self,
+        world: World,
+        num_real_tokens: int | None = None,
+        needs_outputs: bool = True,
+        caching: bool = False,
+    ) -> None:
+        """Checks that its servers, if it has any, run this teacher. Every rank calls it.
+
+        Args:
+            num_real_tokens: how many ids a top-k output may use.
+            needs_outputs: False if the teacher will only generate.
+            caching: whether a top-k output must have the k of `teacher_cache_top_k`.
+        """
+
+    def server_fingerprints(self) -> list[dict[str, Any]] | None:
+        """What its servers run, to store beside their outputs. Compare two with `servers_difference`."""
+        return None
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
         """Raises `UserError` unless it has an output for every document."""
 
-    def load(self, options: LoadOptions) -> None: ...
+    def load(self, options: LoadOptions) -> None:
+        """All but the weights of `model`, which `Teachers.load` reads once however many teachers share them."""
 
     def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
         """Starts to fetch the outputs for this rank's documents, and does not block.
@@ -78,20 +113,14 @@ class Teacher(Protocol):
     def release(self, step: Hashable) -> None:
         """Frees the step's outputs. Until then, `output` can give them any number of times."""
 
-    def output(self, batch: Batch, mode: ExecutionMode) -> TeacherOutput:
-        """At the batch's supervised tokens, with no gradient. It fetches any document that was not prefetched."""
+    def why_only_top_k(self) -> str | None:
+        """With the way to the whole distribution. None if it gives that."""
+        return None
 
+    def why_no_answers(self) -> str | None:
+        """With the way to get them. None if `generator` works."""
+        return None
 
-class NoPrefetch:
-    """The prefetching methods of `Teacher`, for one that has nothing to fetch."""
-
-    lookahead = 0
-
-    def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
-        pass
-
-    def wait(self, step: Hashable, should_stop: Callable[[], bool] = lambda: False) -> None:
-        pass
-
-    def release(self, step: Hashable) -> None:
-        pass
+    def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
+        """Samples the teacher's own answers, up to `batch_size` at once on this rank."""
+        raise UserError(f"{self.profile.label} cannot answer prompts: {self.why_no_answers()}")

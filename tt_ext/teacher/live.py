@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tt_ext.config.blocks import model_config
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.blocks import TeacherConfig
+from tt_ext.config.schema import DEFAULT_COMPONENTS
 from tt_ext.data.batch import Batch
-from tt_ext.data.corpus import Corpus
-from tt_ext.data.samples import Tokenizer
+from tt_ext.generation.interface import Generator
+from tt_ext.generation.local import local_generator
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.build import build_model
@@ -25,75 +25,71 @@ from tt_ext.models.token_rows import TokenRows
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
-from tt_ext.teacher.interface import ModelProfile, NoPrefetch
+from tt_ext.teacher.interface import ModelProfile, TeacherBackend
 
 
-class LiveTeacher(NoPrefetch):
-    top_k_vocab_size: int | None = None
+class LiveTeacher(TeacherBackend):
+    model: CausalLM
 
-    def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self._config = config
-        self._model = build_model(model_config(config, "teacher"), dtype, frozen=True)
-        self.model: CausalLM | None = self._model
-        self.profile = ModelProfile.of(self._model)
+    def __init__(self, config: TeacherConfig, dtype: torch.dtype) -> None:
+        self.config, self.model = config, build_model(config.model, dtype, frozen=True)
+        self.profile, self.hidden_size = ModelProfile.of(self.model), self.model.spec.hidden_size
+        self.flops = self.model.spec.flops
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return identify(model_config(self._config, "teacher"), world, self._model.weights, known)
-
-    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        """It can run on any tokens that pass the vocabulary check."""
+        return identify(self.config.model, world, self.model.weights, known)
 
     def load(self, options: LoadOptions) -> None:
-        self._model.load(options)
+        self.is_collective = options.sharding is not None and not options.sharding.replicates_frozen
 
     @torch.no_grad()
     def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        return forward(self._model, batch, mode)
+        return forward(self.model, batch, mode)
+
+    def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
+        return local_generator(self.model, world, mode, batch_size)
 
 
-def is_students_base_model(config: Config, student: CausalLM) -> bool:
-    """Whether the student, with its adapters off, computes exactly what the config's teacher would."""
+def is_students_base_model(config: TeacherConfig, student: CausalLM) -> bool:
+    """Whether the student, with its adapters off, computes exactly what this teacher would."""
+    own = student.config
     if not student.spec.has_adapters or not all(map(is_adapter, student.trainable())):
         return False
-    # Both of these change the teacher's layers and not the student's.
-    if config.fp8_matmul == "teacher" or config.guard.inject.fault == "teacher_nan":
+    if own.fp8_matmul != config.model.fp8_matmul:
         return False
-    if config.model["_component_"] != DEFAULT_COMPONENTS["model"]["_component_"]:
+    if own.component["_component_"] != DEFAULT_COMPONENTS["model"]["_component_"]:
         return False
-    teacher = model_settings(config.teacher_model)
+    teacher = model_settings(config.model.component)
     return (
         teacher is not None
         and teacher.adapter is None
         and not isinstance(student.weights, AdaptedWeights)
-        and teacher.quantize == config.model.get("quantize")
+        and teacher.quantize == own.component.get("quantize")
         and teacher.weights.folder.resolve() == student.weights.folder.resolve()
     )
 
 
-class BaseModelTeacher(NoPrefetch):
+class BaseModelTeacher(TeacherBackend):
     """Runs the student with its adapters, its trained token rows and its dropout switched off."""
 
-    model: CausalLM | None = None  # It has no weights of its own to load, shard or check.
-    top_k_vocab_size: int | None = None
+    model: CausalLM
 
-    def __init__(self, config: Config, student: CausalLM) -> None:
-        self._config, self._student = config, student
-        self.profile = ModelProfile.of(student)
+    def __init__(self, config: TeacherConfig, student: CausalLM) -> None:
+        self.config, self.model, self.profile = config, student, ModelProfile.of(student)
+        self.hidden_size, self.flops = student.spec.hidden_size, student.spec.flops.base_model
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return identify(model_config(self._config, "teacher"), world, self._student.weights, known)
-
-    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        """It can run on any tokens that the student can."""
+        return identify(self.config.model, world, self.model.weights, known)
 
     def load(self, options: LoadOptions) -> None:
+        self.is_collective = options.sharding is not None
         logger.info("Teacher: the student with its adapters off, so the weights are loaded once.")
 
     def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
         # Not `evaluating`, which ends by resharding the head that the loss still needs.
-        training = [module for module in self._student.module.modules() if module.training]
+        training = [module for module in self.model.module.modules() if module.training]
         with self._adapters_off(), _setting(training, "training", False):
-            output = forward(self._student, batch, mode)
+            output = forward(self.model, batch, mode)
 
         def logits(hidden: Tensor) -> Tensor:
             # The loss calls this after the student's pass, and the head may have adapters too.
@@ -105,7 +101,7 @@ class BaseModelTeacher(NoPrefetch):
     @functools.cached_property
     def _adapters(self) -> list[Any]:
         """Found on first use, since the student gets its token rows when it loads."""
-        root = self._student.module
+        root = self.model.module
         return [*lora_modules(root).values(), *(m for m in root.modules() if isinstance(m, TokenRows))]
 
     @contextmanager
@@ -125,22 +121,19 @@ def _setting(modules: Sequence[Any], flag: str, value: bool) -> Iterator[None]:
             setattr(module, flag, not value)
 
 
-class NoTeacher(NoPrefetch):
-    model: CausalLM | None = None
-    top_k_vocab_size: int | None = None
+class NoOutputs(TeacherBackend):
+    """`teacher=null`: plain fine-tuning."""
 
-    def __init__(self, student: CausalLM) -> None:
+    def __init__(self, config: TeacherConfig, student: CausalLM) -> None:
+        self.config, self.hidden_size = config, 0
         # The student's own sizes, so that nothing but the student limits the data.
         self.profile = dataclasses.replace(ModelProfile.of(student), label="none")
 
-    def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
+    def identity(self, world: World, known: ModelIdentity | None = None) -> None:
         return None
-
-    def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        """Any data will do."""
-
-    def load(self, options: LoadOptions) -> None:
-        """There is nothing to load."""
 
     def output(self, batch: Batch, mode: ExecutionMode) -> None:
         return None
+
+    def why_no_answers(self) -> str:
+        return "there is no teacher."

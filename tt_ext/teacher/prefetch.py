@@ -8,7 +8,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 from tt_ext.data.samples import Document
 from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.storage import key_of
-from tt_ext.teacher.interface import Teacher, TeacherUnavailable
+from tt_ext.teacher.interface import TeacherBackend, TeacherUnavailable
 
 T = TypeVar("T")
 Fetch = Callable[[Document], Sequence[Tensor]]
@@ -165,8 +165,8 @@ class Prefetcher:
             request.done.set()
 
 
-class PrefetchingTeacher:
-    """The prefetching methods of `Teacher`, for a subclass whose `load` sets `prefetcher`."""
+class PrefetchingTeacher(TeacherBackend):
+    """For a subclass whose `load` sets `prefetcher`."""
 
     prefetcher: Prefetcher
 
@@ -180,8 +180,18 @@ class PrefetchingTeacher:
         self.prefetcher.release(step)
 
 
+class Prefetches(Protocol):
+    """One teacher's back end, or all the teachers of a run."""
+
+    lookahead: int
+
+    def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None: ...
+
+    def release(self, step: Hashable) -> None: ...
+
+
 def prefetching(
-    teacher: Teacher, items: Iterable[T], documents_of: Callable[[T], Sequence[Document]]
+    teacher: Prefetches, items: Iterable[T], documents_of: Callable[[T], Sequence[Document]]
 ) -> Generator[tuple[Hashable, T], None, None]:
     """Yields each item with its key for `teacher.wait`, while the teacher fetches the next `lookahead` items."""
     remaining = iter(items)

@@ -7,14 +7,16 @@ import base64
 import functools
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentencepiece
 import tokenizers
 
+from tt_ext.data.corpus import Corpus
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.files import read_json
 from tt_ext.runtime.logging import logger
@@ -167,6 +169,7 @@ _PROBES = (
     "caf\u00e9 cafe\u0301 \ufb01n \uff21\uff22 Stra\u00dfe"
     " \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d \U0001f600",
 )
+_BLOCK_TOKENS = 2**24  # of a token store, checked at once
 _HINT = (
     "Choose a teacher with the student's tokenizer, or distil across tokenizers with teacher_alignment=bytes."
 )
@@ -180,6 +183,11 @@ class VocabMatch:
     shared_vocab_size: int | None
     num_real_tokens: int  # Ids from here on are padding, or unknown to one of the two.
     conflicts: dict[int, str] = field(default_factory=dict)  # ids that the data must not use, and why
+
+    @classmethod
+    def of_student(cls, student: ModelProfile, vocabulary: Vocabulary | None) -> "VocabMatch":
+        """Where no teacher reads the student's ids."""
+        return cls(None, min(student.vocab_size, vocabulary.size) if vocabulary else student.vocab_size)
 
     def shared_ids(self) -> list[int]:
         """The ids that mean the same to both models, and so may be sampled."""
@@ -290,6 +298,44 @@ def _probe_texts(vocabulary: Vocabulary, thorough: bool) -> Iterator[str]:
     yield from (vocabulary.decode(chosen[start : start + 50]) for start in range(0, len(chosen), 50))
     if thorough:
         yield from (vocabulary.decode([number]) for number in ordinary)
+
+
+def check_own_ids(corpora: Sequence[Corpus], teacher_id: str, role: str, vocab_size: int) -> None:
+    """For one teacher's documents, in the tokens of a model that has a tokenizer or template of its own."""
+    if found := first_unknown_id(corpora, teacher_id, vocab_size):
+        raise UserError(
+            f"{found[1]} has id {found[0]} in the {role}'s tokenizer, but the {role} has only {vocab_size:,} "
+            "embeddings. Use the tokenizer that came with its weights."
+        )
+
+
+def check_shared_ids(corpora: Sequence[Corpus], teacher_id: str, match: VocabMatch, vocab_size: int) -> None:
+    """`vocab_size` is the smaller of the two models'."""
+    if found := first_unknown_id(corpora, teacher_id, vocab_size, list(match.conflicts)):
+        token, origin = found
+        reason = match.conflicts.get(token, f"id {token} is outside the {vocab_size:,} that both models have")
+        raise UserError(
+            f"{origin} uses a token that the two models do not share: {reason}.\n"
+            "Use models with the same special tokens (both base, or both instruct), data without it, or "
+            "teacher_alignment=bytes."
+        )
+
+
+def first_unknown_id(
+    corpora: Sequence[Corpus], teacher_id: str, vocab_size: int, others: Sequence[int] = ()
+) -> tuple[int, str] | None:
+    """An id that is outside the vocabulary or among `others`, and its row. Other teachers' documents do not count."""
+    for store in dict.fromkeys(store for corpus in corpora for store in corpus.stores):
+        if not others and store.id_range[0] >= 0 and store.id_range[1] < vocab_size:
+            continue
+        is_own = store.is_for(teacher_id)
+        for start in range(0, len(store.tokens), _BLOCK_TOKENS):
+            block = store.tokens[start : start + _BLOCK_TOKENS]
+            bad = start + np.flatnonzero(np.isin(block, others) | (block >= vocab_size) | (block < 0))
+            holders = store.holders_of(bad)
+            for at in np.flatnonzero(is_own[holders])[:1]:
+                return int(store.tokens[bad[at]]), store[holders[at]].origin
+    return None
 
 
 def warn_if_smaller(student: ModelProfile, teacher: ModelProfile) -> None:

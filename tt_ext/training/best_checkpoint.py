@@ -3,7 +3,7 @@
 Weights are scored on the run's own objective, pack by pack, so that a difference can be told from noise.
 
 A difference in `val_loss` is only a reason to look. It may be noise, and it scores the given answers even where the
-run trains on its own samples. So the checkpoints are scored again, and compared by `paired_scores`.
+run trains on its own samples. So the checkpoints are scored again, and compared pack by pack.
 """
 
 import itertools
@@ -109,7 +109,9 @@ def score(history: CheckpointHistory, packs: Microbatches) -> Objective:
         batches = with_samples(history.rollouts, packs, mode) if term else without_prompts(packs)
         rows = loss_sums(run, partial(with_teacher_outputs, run, batches), mode, "Scoring a checkpoint")
         assert rows is not None
-        class_sums, kd_sums, tokens[:, term] = rows.cpu().numpy().T
+        class_sums, kd_sums, tokens[:, term] = (
+            rows[name].cpu().numpy() for name in ("class_loss", "kd_loss", "tokens")
+        )
         sums[:, term] = (ratio * kd_sums if ratio else 0) + (0 if term else (1 - ratio) * class_sums)
         # Where only the teacher fails, the pack says nothing about the student.
         failed = np.isfinite(class_sums) & ~np.isfinite(sums[:, term])

@@ -1,42 +1,72 @@
 """What `tune run tt_ext/cache_teacher` does."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from tt_ext.checkpoint import output_dir
+from tt_ext.config import blocks
 from tt_ext.config.schema import Config
+from tt_ext.data.prepare import Data
+from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import join_world
 from tt_ext.teacher.cache.builder import CacheBuilder, check_is_cache_or_empty
-from tt_ext.training.preflight.purposes import CACHING
-from tt_ext.training.setup import build_run
+from tt_ext.teacher.routing import about
+from tt_ext.training import setup
+from tt_ext.training.preflight.tokens import checked_tokenizer
+from tt_ext.training.run import Models
 
 _DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
 
 
 def cache_teacher(config: Config) -> None:
-    """Caches training and validation data. The student is checked against the teacher, but never loaded."""
-    if not config.has_teacher:
+    """Caches training and validation data. The student is checked against each teacher, but never loaded."""
+    if not (teachers := blocks.teacher_configs(config)):
         raise UserError("teacher is null, so there is nothing to cache. Pass teacher=PATH_OR_HUB_ID")
-    if config.teacher_cache is None:
-        raise UserError("Name the folder for the cache: teacher_cache=DIR")
-    folder = Path(config.teacher_cache).expanduser()
-    check_is_cache_or_empty(folder)
-    scratch = folder / ".tt_ext_scratch"  # Its content is deleted, so no user's folder may have this name.
-    with join_world(config.device, config.hang_timeout_minutes) as world, output_dir.claimed(folder, world):
-        run = build_run(config, world, CACHING, scratch=scratch)
-        builder = CacheBuilder(
-            run.config,
-            run.teacher,
-            run.data.everything.for_teacher(),
-            run.vocab.num_real_tokens,
-            world,
-        )
-        # Under teacher_alignment, the teacher has a tokenizer of its own.
-        if builder.plan(getattr(run.teacher, "tokenizer", run.tokenizer)):
-            run.teacher.load(run.load_options("teacher"))
-            builder.build(run.mode, config.batch_size * (run.tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS))
-        builder.finish()
+    folders = {name: Path(one.cache).expanduser() for name, one in teachers.items() if one.cache}
+    if not folders:
+        raise UserError(f"Name the folder for the cache: {list(teachers.values())[-1].key('cache')}=DIR")
+    for name, folder in folders.items():
+        with about(teachers[name]):
+            check_is_cache_or_empty(folder)
+    # Its content is deleted, so no user's folder may have this name.
+    scratch = next(iter(folders.values())) / ".tt_ext_scratch"
+    with join_world(config.device, config.hang_timeout_minutes) as world, ExitStack() as claims:
+        for folder in folders.values():
+            claims.enter_context(output_dir.claimed(folder, world))
+        config, _ = setup.pin_revisions(config, world, use_cache=False)
+        models = setup.build_models(config, world, use_cache=False)
+        tokenizer = checked_tokenizer(config.tokenizer, models)
+        models.teachers.only(folders).connect(world, caching=True)
+        setup.check_files(models)
+        setup.build_objectives(
+            config, models
+        )  # A mistake in the loss should not wait until the cache is built.
+        models, data = setup.read_data(blocks.data_config(config), models, tokenizer, scratch)
+        for name in [name for name in models.teachers if name in folders]:
+            alone = replace(models, teachers=models.teachers.only([name]))
+            alone = setup.with_attention(alone, config.attention, roles=list(alone.teachers.models))
+            with about(teachers[name]):
+                _build(
+                    setup.with_sharding(alone, blocks.sharding_config(config)),
+                    tokenizer,
+                    data,
+                    config.batch_size,
+                )
+            alone.teachers.unload()
         world.on_main(lambda: files.remove(scratch))
-        logger.info(f"The teacher cache is ready. Train with teacher_cache={folder}")
+
+
+def _build(models: Models, tokenizer: Tokenizer, data: Data, batch_size: int) -> None:
+    """For the one teacher of `models`."""
+    ((name, teacher),) = models.teachers.items()
+    corpus = data.everything.of_teacher(name).for_teacher()
+    builder = CacheBuilder(teacher.backend, corpus, teacher.vocab.num_real_tokens, models.world)
+    if builder.plan(tokenizer if teacher.has_student_tokenizer else teacher.own_tokenizer() or tokenizer):
+        models.teachers.load(models.load_options)
+        builder.build(models.mode, batch_size * (tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS))
+    builder.finish()
+    logger.info(f"The teacher cache is ready. Train with {teacher.config.key('cache')}={builder.folder}")

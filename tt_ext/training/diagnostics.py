@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tt_ext.attention.tiles import dtype_name
-from tt_ext.config.secrets import without_secrets
 from tt_ext.data.loader import Cursor, Microbatches
 from tt_ext.guard import incidents
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
@@ -19,7 +18,7 @@ from tt_ext.runtime import sharding
 from tt_ext.runtime.device import is_finite, largest_magnitude, versions
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 from tt_ext.training.step import TrainingStep, seed_of
 
 _NAMES_SHOWN = 8
@@ -96,11 +95,10 @@ def record_incident(
         },
         "history": diagnosis.history,
         "train_token_ids": run.train_token_ids,
-        "vocabulary_cut": run.vocab.shared_vocab_size,
         "injected_into": [origin for origins in world.gather(tampered) for origin in origins],
         "dtype": dtype_name(run.compute_dtype),
         "attention": {role: backend.name for role, backend in run.attention.items()},
-        "config": without_secrets(run.config),
+        "config": run.config.stored,
         "versions": versions(world.device),
     }
     folder = writer.write(

@@ -17,8 +17,10 @@ from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import find_resume_point
 from tt_ext.config import components
 from tt_ext.config.loading import load_config
-from tt_ext.config.schema import Config
+from tt_ext.config.resumed import origin_record
+from tt_ext.config.schema import Component, Config
 from tt_ext.errors import UserError
+from tt_ext.generation.local import local_generator
 from tt_ext.guard.hooks import StepHook
 from tt_ext.report import own_files
 from tt_ext.report.metrics import MetricsFile
@@ -33,8 +35,7 @@ from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
-from tt_ext.training.preflight.purposes import TRAINING, Recorded
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.setup import build_run
 from tt_ext.training.trainer import Trainer
 
 
@@ -77,15 +78,15 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
         logger.info(f"The run keeps these settings, unless you set them: {' '.join(kept)}")
     checkpoints = Checkpoints(folder, world)
     resume_point = find_resume_point(checkpoints) if config.resume_from_checkpoint else None
-    record = RunRecord(folder, world, is_resuming=resume_point is not None)
+    record = RunRecord(folder, world, resume_point is not None, origin_record(config))
     if resume_point is not None:
         resume_point = dataclasses.replace(resume_point, record=record.earlier)
     if config.cudnn_deterministic_mode is not None:
         set_seed(0, config.cudnn_deterministic_mode)  # Only sets the mode: each step sets its own seed.
 
-    run = build_run(config, world, TRAINING, Recorded.of(resume_point), scratch=folder)
-    run = start_fp8(run)
-    trainer = Trainer(run, checkpoints, resume_point, record)
+    run = start_fp8(build_run(config, world, resume_point, scratch=folder))
+    generator = local_generator(run.student, world, run.mode, config.on_policy.batch_size)
+    trainer = Trainer(run, checkpoints, resume_point, record, generator)
     if trainer.state.step < trainer.total_steps:
         world.on_main(partial(_rename_evaluation, folder, record.step_of_exports or trainer.state.step))
         if record.step_of_exports in checkpoints.steps():
@@ -97,7 +98,7 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
             f"The run has had its {trainer.total_steps:,} steps. To train on, raise max_steps or epochs."
         )
     with _reporting(folder, world):
-        with _profiler_hooks(run) as hooks:
+        with _profiler_hooks(config.profiler, world) as hooks:
             trainer.train(hooks)
         if trainer.guard.stats.updates == 0:
             raise UserError(
@@ -195,11 +196,11 @@ class _ProfilerHook(StepHook):
 
 
 @contextmanager
-def _profiler_hooks(run: Run) -> Iterator[list[StepHook]]:
-    if not (run.config.profiler.get("enabled") and run.world.is_main):
+def _profiler_hooks(block: Component, world: World) -> Iterator[list[StepHook]]:
+    if not (block.get("enabled") and world.is_main):
         yield []
         return
     absent_devices = {name: False for name in ("cuda", "xpu") if not getattr(torch, name).is_available()}
-    profiler, _ = components.instantiate("profiler", run.config.profiler, **absent_devices)
+    profiler, _ = components.instantiate("profiler", block, **absent_devices)
     with profiler:
         yield [_ProfilerHook(profiler)]

@@ -8,6 +8,7 @@ import torch
 
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.loading import config_from_values
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
@@ -18,15 +19,13 @@ from tt_ext.report.model_card import write_model_card
 from tt_ext.report.outcome import best_validation, since_baseline
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
-from tt_ext.runtime.logging import logger
+from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
-from tt_ext.teacher.build import build_teacher
-from tt_ext.training.preflight.findings import Finding, log_or_raise
-from tt_ext.training.preflight.purposes import Purpose, Recorded
+from tt_ext.teacher.build import build_teachers
 from tt_ext.training.preflight.tokens import checked_tokenizer
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.run import Models
+from tt_ext.training.setup import build_models
 
-_EXPORT = Purpose(("models", "loss"), "nothing", pins_revisions=False)
 _SETTINGS = (
     "model",
     "checkpointer",
@@ -61,7 +60,9 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
     with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
         alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
-        run = build_run(alone, world, _EXPORT, Recorded.of(point), report=_log_unless_loss)
+        stored = point.state["run"]
+        run = build_models(alone, world)
+        run = dataclasses.replace(run, seed=stored["seed"], train_token_ids=stored.get("train_token_ids", []))
         tokenizer = _tokenizer_of(run, config, has_chats)
         if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):
             _check_same_template(point, tokenizer)
@@ -94,18 +95,14 @@ def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:
         )
 
 
-def _log_unless_loss(finding: Finding) -> None:
-    """The loss that is built here is never used, and is not the run's."""
-    if finding.name != "loss":
-        log_or_raise(finding)
-
-
-def _tokenizer_of(run: Run, config: Config, has_chats: bool) -> Tokenizer:
-    """The teacher may be on another machine by now, so it is looked up only if it decided the chat template."""
-    tokenizer, _ = checked_tokenizer(run.config, run.student, run.teacher)
-    if has_chats and isinstance(tokenizer, HFTokenizer) and tokenizer.template is None:
-        teacher = build_teacher(config, run.student, run.compute_dtype, None)
-        tokenizer, _ = checked_tokenizer(config, run.student, teacher)
+def _tokenizer_of(models: Models, config: Config, has_chats: bool) -> Tokenizer:
+    """A teacher may be on another machine by now, so it is looked up only if it decided the chat template."""
+    with captured_logs():
+        tokenizer = checked_tokenizer(config.tokenizer, models)
+        lacks_template = has_chats and isinstance(tokenizer, HFTokenizer) and tokenizer.template is None
+        if lacks_template and (configs := teacher_configs(config)):
+            teachers = build_teachers(configs, models.compute_dtype, None, models.world)
+            tokenizer = checked_tokenizer(config.tokenizer, dataclasses.replace(models, teachers=teachers))
     return tokenizer
 
 

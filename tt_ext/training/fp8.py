@@ -9,6 +9,7 @@ import torch
 
 from tt_ext.attention.tiles import dtype_name
 from tt_ext.data.batch import Batch
+from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.loader import DistributedBatchSampler
 from tt_ext.data.samples import Document, document
 from tt_ext.errors import first_line
@@ -16,7 +17,7 @@ from tt_ext.models import fp8
 from tt_ext.models.interface import CausalLM, forward
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 
 _MICROBATCHES = 2  # on each rank
 _CHUNK_SIZE = 256  # tokens whose logits exist at once
@@ -28,20 +29,19 @@ def start_fp8(run: Run) -> Run:
     """Returns the run with its `fp8_report`, and with fp8 switched off if it cannot be used. It is a collective."""
     if not run.mode.fp8_matmul:
         return run
-    config, world = run.config, run.world
-    models = {}
-    for role in ("teacher", "student") if config.fp8_matmul == "both" else ("teacher",):
-        if role not in run.models:
-            # Otherwise the teacher is the student with its adapters off, and shares the student's fp8 layers.
-            if config.teacher_cache or config.teacher_url or not config.has_teacher:
-                logger.warning("fp8_matmul does not apply to the teacher, since none runs in this process.")
-        elif not fp8.fp8_weight_count(run.models[role].blocks()):
+    world, models = run.world, {}
+    if not any(one.backend.model for one in run.teachers.values()):
+        logger.warning("fp8_matmul does not apply to the teacher, since none runs in this process.")
+    for role, model in run.models.items():
+        if not model.config.fp8_matmul:
+            continue
+        if not fp8.fp8_weight_count(model.blocks()):
             logger.warning(
                 f"fp8_matmul does not apply to the {role}: it has no frozen, plain linear layer whose sizes are "
                 "multiples of 16."
             )
         else:
-            models[role] = run.models[role]
+            models[role] = model
     if not models:
         return _without_fp8(run, "no layer can use it")
     if world.device.type != "cuda":
@@ -55,7 +55,7 @@ def start_fp8(run: Run) -> Run:
 
     report: dict[str, Any] = {"used": True, "emulated": world.device.type != "cuda"}
     for role, model in models.items():
-        microbatches = [[_scored(doc, role) for doc in documents] for documents in _sample(run)]
+        microbatches = [[_scored(doc, model) for doc in documents] for documents in _sample(run, model)]
         found = report[role] = measure(run, model, microbatches)
         if not math.isfinite(found["kl"]):
             return _without_fp8(run, f"the {role}'s output is not finite on the first batches")
@@ -113,17 +113,20 @@ def measure(run: Run, model: CausalLM, microbatches: list[list[Document]]) -> di
     }
 
 
-def _sample(run: Run) -> list[list[Document]]:
-    """This rank's micro-batches, of packs from all over the training data."""
+def _sample(run: Run, model: CausalLM) -> list[list[Document]]:
+    """This rank's micro-batches, of packs from all over the training data that this model reads."""
     dataset, world, batch_size = run.data.train, run.world, run.config.batch_size
+    if model is not run.student and len(run.teachers) > 1:
+        name = next(name for name, one in run.teachers.items() if one.backend.model is model)
+        dataset = PackedDataset(dataset.corpus.of_teacher(name), dataset.capacity, shuffle=False)
     count = min(len(dataset), _MICROBATCHES * batch_size * world.size)
     numbers = [number * len(dataset) // count for number in range(count)]
     return list(DistributedBatchSampler(batch_size, world.rank, world.size).microbatches(dataset, numbers))
 
 
-def _scored(doc: Document, role: str) -> Document:
+def _scored(doc: Document, model: CausalLM) -> Document:
     """A prompt has no supervised token, so all of its tokens are scored."""
-    view = doc.for_teacher if role == "teacher" else doc
+    view = doc.for_teacher if model.config.role == "teacher" else doc
     return view if view.supervised.any() else document(view.tokens, np.ones_like(view.supervised))
 
 

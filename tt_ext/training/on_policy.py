@@ -1,27 +1,264 @@
-"""Builds a run's `Rollouts`, which sample for on-policy steps and for validation on prompts."""
+"""On-policy steps (Agarwal et al., 2024): the student answers the prompts, and the teacher scores its answers.
 
-from pathlib import Path
+The KD loss does not show either: a student that answers nothing, or repeats itself, is easy for a teacher to predict.
+"""
 
-from tt_ext.generation.interface import SamplingParams, stop_ids_of
-from tt_ext.generation.rollouts import CollapseMonitor, Rollouts
-from tt_ext.report.metrics import MetricsFile
-from tt_ext.training.setup import Run
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tt_ext.data.corpus import in_packs
+from tt_ext.data.loader import Microbatches
+from tt_ext.data.samples import Document, prompt_document
+from tt_ext.generation.interface import (
+    Completion,
+    Request,
+    SamplingParams,
+    StudentGenerator,
+    complete_all,
+    stop_ids_of,
+)
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.logging import logger
+from tt_ext.teacher.cache.storage import key_of
+from tt_ext.training.run import Run
+
+_MIN_STEPS = 3  # of the recent steps, and of the earlier ones
+# In completions. A small window sees a sharp fall soon, and a large one sees through noise.
+_WINDOWS = (16, 64, 256)
+_RATIO = 0.5  # A collapse is a fall below this share of the earlier mean,
+_MIN_Z_SCORE = 4.5  # by this many standard errors, since the test is repeated at every step.
+_QUIET_STEPS = 50  # on-policy steps with no collapse, after which a new one gets a new warning
+_MAX_UNFINISHED = 256  # completions from the start of a run
+
+_MESSAGES = {
+    "completion_length": (
+        "the student's samples have shrunk from {earlier:.1f} to {recent:.1f} tokens. Unless the teacher's answers "
+        "are that short, the student is learning to stop early."
+    ),
+    "stop_rate": (
+        "only {recent:.0%} of the student's samples stop, down from {earlier:.0%}. If the teacher's answers are "
+        "long, raise on_policy.max_new_tokens. Otherwise the student is learning to run on."
+    ),
+}
+_FIELDS = ("step", "completions", "completion_length", "completion_length_std", "stop_rate")
 
 
-def build_rollouts(run: Run, output_dir: Path, step: int) -> Rollouts:
-    """`step` is the one that the run resumes from, or 0. Later samples are compared with those up to it."""
-    config, world = run.config, run.world
-    has_earlier_samples = world.is_main and step > 0 and config.on_policy.fraction > 0
-    lines = MetricsFile(output_dir).read() if has_earlier_samples else []
-    max_length = run.tokenizer.max_seq_len or min(model.spec.max_positions for model in run.models.values())
-    return Rollouts(
-        config,
-        run.student,
-        max_length,
-        run.data.train.capacity,
-        world,
-        run.seed,
-        run.teacher,
-        SamplingParams(config.on_policy.temperature, 1.0, stop_ids_of(run.tokenizer), run.vocab.shared_ids()),
-        CollapseMonitor(line for line in lines if line["step"] <= step),
-    )
+class CollapseMonitor:
+    def __init__(self, earlier_lines: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`earlier_lines` are the metrics of the run that is being resumed."""
+        # For each metric and step: the number of completions, their mean, and their mean square.
+        self._history: dict[str, list[tuple[float, float, float]]] = {name: [] for name in _MESSAGES}
+        self._last_collapse: dict[str, int] = {}
+        for line in earlier_lines:
+            self._add(line)
+
+    def observe(self, line: Mapping[str, Any]) -> None:
+        if not self._add(line):
+            return
+        self._warn_if_none_stop()
+        for name, history in self._history.items():
+            if (means := _find_collapse(np.array(history))) is None:
+                continue
+            if len(history) - self._last_collapse.get(name, -_QUIET_STEPS) > _QUIET_STEPS:
+                finding = _MESSAGES[name].format(earlier=means[0], recent=means[1])
+                logger.warning(
+                    f"by step {line['step']}, {finding} To stop that, go back to an earlier checkpoint, and lower "
+                    "optimizer.lr or on_policy.fraction."
+                )
+            self._last_collapse[name] = len(history)
+
+    def _warn_if_none_stop(self) -> None:
+        """A stop rate that is zero from the start cannot fall. This warns once, as the count passes the limit."""
+        counts, rates, _ = np.array(self._history["stop_rate"]).T
+        if not rates.any() and counts[:-1].sum() < _MAX_UNFINISHED <= counts.sum():
+            logger.warning(
+                f"none of the student's first {counts.sum():,.0f} samples stopped, so it learns nothing about how "
+                "an answer ends. Unless the data is plain text, raise on_policy.max_new_tokens."
+            )
+
+    def _add(self, line: Mapping[str, Any]) -> bool:
+        if not all(isinstance(line.get(field), int | float) for field in _FIELDS) or not line["completions"]:
+            return False
+        count, length, rate = line["completions"], line["completion_length"], line["stop_rate"]
+        self._history["completion_length"].append(
+            (count, length, length**2 + line["completion_length_std"] ** 2)
+        )
+        self._history["stop_rate"].append((count, rate, rate))
+        return True
+
+
+def _find_collapse(history: np.ndarray) -> tuple[float, float] | None:
+    """The earlier mean and the recent one, if the fall between them is both large and no accident."""
+    newest_first = history[::-1]
+    for window in _WINDOWS:
+        size = max(_MIN_STEPS, int(np.searchsorted(newest_first[:, 0].cumsum(), window)) + 1)
+        recent, before = newest_first[:size], newest_first[size:]
+        if len(before) < _MIN_STEPS:
+            break
+        # All earlier steps show a slow fall. The last few show a fall from a level that was reached only lately.
+        for earlier in (before, before[: 4 * size]):
+            (earlier_mean, _), (recent_mean, _) = _moments(earlier), _moments(recent)
+            _, variance = _moments(np.concatenate([earlier, recent]))
+            error = np.sqrt(variance * (1 / earlier[:, 0].sum() + 1 / recent[:, 0].sum()))
+            if recent_mean < _RATIO * earlier_mean and earlier_mean - recent_mean > _MIN_Z_SCORE * error:
+                return earlier_mean, recent_mean
+    return None
+
+
+def _moments(steps: np.ndarray) -> tuple[float, float]:
+    """The mean and the variance over all completions of these steps."""
+    mean, mean_square = np.average(steps[:, 1:], axis=0, weights=steps[:, 0])
+    return mean, max(0.0, mean_square - mean**2)
+
+
+class Rollouts:
+    """Samples for on-policy steps, and for validation on prompts."""
+
+    def __init__(
+        self, run: Run, generator: StudentGenerator, earlier_metrics: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
+        """`earlier_metrics` are the lines of a resumed run, with whose samples later ones are compared."""
+        self.settings, self.batch_size, self.generator = (
+            run.config.on_policy,
+            run.config.batch_size,
+            generator,
+        )
+        self.world, self.seed, self.teachers = run.world, run.seed, run.teachers
+        # The limit of a prompt with its completion.
+        self.max_length = run.tokenizer.max_seq_len or min(
+            model.spec.max_positions for model in run.models.values()
+        )
+        self.pack_length = run.data.train.capacity  # None if the data is not packed
+        # Logits that are not finite are the guard's to deal with, since it can skip the step or roll back.
+        self.params = SamplingParams(
+            self.settings.temperature,
+            1.0,
+            stop_ids_of(run.tokenizer),
+            run.teachers.shared_ids(),
+            allow_non_finite=True,
+        )
+        self.monitor = CollapseMonitor(earlier_metrics)
+
+    def sample(self, step: int, documents: Sequence[Document], mode: ExecutionMode) -> list[Document]:
+        """Each document's prompt with the student's answer, which alone is supervised. Every rank must call it."""
+        return self._sample(documents, [self._seed(step, doc) for doc in documents], mode)[0]
+
+    def replace_answers(
+        self, step: int, microbatches: Microbatches, mode: ExecutionMode
+    ) -> tuple[Microbatches, dict[str, Any]]:
+        """The same prompts with the student's own answers, and the metrics of all ranks' samples."""
+        documents = [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
+        samples, completions = self._sample(documents, self._distinct_seeds(step, documents), mode)
+        batches = self._batches(samples)
+        endings = [
+            (len(one.tokens), one.stopped, one.non_finite, self._teachers_room(sample) <= 0)
+            for one, sample in zip(completions, samples, strict=True)
+        ]
+        by_rank = self.world.gather((len(batches), endings))
+        # FSDP needs as many micro-batches on every rank.
+        batches += [[] for _ in range(max(count for count, _ in by_rank) - len(batches))]
+        metrics = _metrics([ending for _, endings in by_rank for ending in endings])
+        if self.world.is_main:
+            self.monitor.observe({"step": step, **metrics})
+            if count := metrics.get("non_finite_completions"):
+                logger.warning(
+                    f"at step {step}, {count} of the samples end where their logits are not finite."
+                )
+        return batches, metrics
+
+    def _seed(self, step: int, doc: Document) -> tuple[int, ...]:
+        return self.seed, step, key_of(doc) % 2**32
+
+    def _distinct_seeds(self, step: int, documents: Sequence[Document]) -> list[tuple[int, ...]]:
+        """Numbers the copies of a document, so that each gets its own sample. This is a collective.
+
+        They are numbered over all ranks, and in an order that does not depend on which rank holds which.
+        """
+        rank = self.world.rank
+        own = [(self._seed(step, doc), key_of(doc.for_teacher), doc.origin) for doc in documents]
+        by_rank = self.world.gather([(*each, rank, index) for index, each in enumerate(own)])
+        copies: Counter[tuple[int, ...]] = Counter()
+        seeds = {}
+        for seed, _, _, holder, index in sorted(itertools.chain(*by_rank)):
+            seeds[holder, index] = (*seed, copies[seed]) if copies[seed] else seed
+            copies[seed] += 1
+        return [seeds[rank, index] for index in range(len(documents))]
+
+    def _sample(
+        self, documents: Sequence[Document], seeds: Sequence[tuple[int, ...]], mode: ExecutionMode
+    ) -> tuple[list[Document], list[Completion]]:
+        self.generator.sync_weights(mode)
+        prompts = [self._prompt(doc) for doc in documents]
+        requests = [
+            Request(prompt.tokens, self._max_new_tokens(prompt), seed)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        completions, samples = complete_all(self.generator, requests, self.params), []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            # Any token after the last one puts the logits that were not finite into the loss, for the guard to see.
+            tokens = (
+                [*completion.tokens, int(prompt.tokens[-1])] if completion.non_finite else completion.tokens
+            )
+            samples.append(
+                self.teachers[prompt.teacher_id]
+                .with_answer(prompt, tokens)
+                ._replace(origin=f"{prompt.origin} (sampled)")
+            )
+        return samples, completions
+
+    def _prompt(self, doc: Document) -> Document:
+        """The generation prompt of a chat's last answer, or the first half of plain text. In both views."""
+        view = doc.teacher_view and prompt_document(doc.teacher_view.prompt)
+        prompt = prompt_document(doc.prompt)._replace(
+            teacher_view=view, origin=doc.origin, teacher_id=doc.teacher_id
+        )
+        if doc.is_prompt or len(prompt.tokens) > 1:
+            return prompt
+        # Plain text. Its first half is added as a sample would be, which gives the teacher the same text.
+        prompt = prompt._replace(is_prompt=False)
+        first_half = doc.tokens[1 : len(doc.tokens) // 2]
+        return (
+            self.teachers[prompt.teacher_id].with_answer(prompt, first_half.tolist())
+            if len(first_half)
+            else prompt
+        )
+
+    def _max_new_tokens(self, prompt: Document) -> int:
+        room = min(self.max_length - len(prompt.tokens), self._teachers_room(prompt))
+        return int(max(1, min(self.settings.max_new_tokens, room)))
+
+    def _teachers_room(self, doc: Document) -> float:
+        """How many more tokens fit into its teacher's context."""
+        return (self.teachers[doc.teacher_id].profile.max_positions or math.inf) - len(doc.for_teacher.tokens)
+
+    def _batches(self, samples: list[Document]) -> Microbatches:
+        """No larger than those of other steps, though the samples may be longer than the answers were."""
+        size = self.batch_size
+        if self.pack_length:
+            return in_packs(samples, size * self.pack_length)
+        return [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
+
+
+def _metrics(endings: list[tuple[int, bool, bool, bool]]) -> dict[str, Any]:
+    """From each completion's length, and whether it stopped, was not finite, or fills the teacher's context."""
+    lengths, stopped, non_finite, is_full = np.array(endings, dtype=np.int64).reshape(-1, 4).T
+    metrics: dict[str, Any] = {
+        "completions": len(lengths),
+        "empty_completions": int(stopped[lengths == 1].sum()),
+    }
+    if len(lengths):
+        metrics["completion_length"], metrics["completion_length_std"] = (
+            float(lengths.mean()),
+            float(lengths.std()),
+        )
+        metrics["stop_rate"] = float(stopped.mean())
+    if is_full.any():
+        metrics["over_teacher_limit"] = int(is_full.sum())
+    if non_finite.any():
+        metrics["non_finite_completions"] = int(non_finite.sum())
+    return metrics

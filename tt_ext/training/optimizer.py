@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from tt_ext.config import components
-from tt_ext.config.schema import Component, Config
+from tt_ext.config.blocks import TrainingConfig
+from tt_ext.config.schema import Component
 from tt_ext.guard.health import local_gradients
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import multiply_
@@ -19,7 +20,11 @@ _WARMUP_ARGUMENTS = ("num_warmup_steps", "warmup_steps")
 
 class ScheduledOptimizer:
     def __init__(
-        self, config: Config, parameters: Iterable[nn.Parameter], total_steps: int, fits_warmup: bool = True
+        self,
+        config: TrainingConfig,
+        parameters: Iterable[nn.Parameter],
+        total_steps: int,
+        fits_warmup: bool = True,
     ) -> None:
         self.parameters = list(parameters)
         self.optimizer = components.instantiate("optimizer", config.optimizer, self.parameters)

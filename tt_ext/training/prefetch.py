@@ -11,7 +11,7 @@ from tt_ext.data.loader import Cursor, DataLoader, Microbatches
 from tt_ext.data.samples import Document, without_prompts
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.prefetch import prefetching
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Models, Run
 from tt_ext.training.step import count_tokens, host_batches
 
 
@@ -44,7 +44,7 @@ class StepPrefetcher:
         """The data of this step. It also starts on the steps after it."""
         data = self._coming.pop((number, cursor), None) or self._start(number, cursor)
         cursor = data.next_cursor
-        last = min(self.total_steps, number + max(1, self.run.teacher.lookahead))
+        last = min(self.total_steps, number + max(1, self.run.teachers.lookahead))
         for later in range(number + 1, last + 1):
             if (later, cursor) not in self._coming:
                 try:
@@ -57,7 +57,7 @@ class StepPrefetcher:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         for number, _ in self._coming:
-            self.run.teacher.release(number)
+            self.run.teachers.release(number)
         self._coming.clear()
 
     def _start(self, number: int, cursor: Cursor) -> StepData:
@@ -67,12 +67,12 @@ class StepPrefetcher:
             return StepData(microbatches, next_cursor, None)
         microbatches = without_prompts(microbatches)
         # The teacher has threads of its own.
-        self.run.teacher.prefetch(number, list(itertools.chain(*microbatches)))
+        self.run.teachers.prefetch(number, list(itertools.chain(*microbatches)))
         return StepData(microbatches, next_cursor, self._thread.submit(host_batches, self.run, microbatches))
 
 
 def wait_for_teacher(
-    run: Run, key: Hashable, microbatches: Microbatches, should_stop: Callable[[], bool] = lambda: False
+    run: Models, key: Hashable, microbatches: Microbatches, should_stop: Callable[[], bool] = lambda: False
 ) -> int:
     """Waits for the outputs that were prefetched under `key`, and returns the supervised tokens on all ranks.
 
@@ -80,7 +80,7 @@ def wait_for_teacher(
     """
     failure = None
     try:
-        run.teacher.wait(key, should_stop)
+        run.teachers.wait(key, should_stop)
     except TeacherUnavailable as error:
         failure = error
     tokens, failures = run.world.sum_counts([count_tokens(microbatches), int(failure is not None)])
@@ -91,13 +91,13 @@ def wait_for_teacher(
 
 
 def with_teacher_outputs(
-    run: Run, microbatches: Iterable[list[Document]], should_stop: Callable[[], bool] = lambda: False
+    run: Models, microbatches: Iterable[list[Document]], should_stop: Callable[[], bool] = lambda: False
 ) -> Iterator[list[Document]]:
     """Yields each micro-batch once every rank has its teacher outputs, and fetches the next ones meanwhile."""
-    if not run.teacher.lookahead:
+    if not run.teachers.lookahead:
         yield from microbatches
         return
-    with closing(prefetching(run.teacher, microbatches, lambda documents: documents)) as fetched:
+    with closing(prefetching(run.teachers, microbatches, lambda documents: documents)) as fetched:
         for key, documents in fetched:
             wait_for_teacher(run, key, [documents], should_stop)
             yield documents

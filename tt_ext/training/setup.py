@@ -1,157 +1,283 @@
-"""`build_run`: from a config to models that are ready to run. Every command that needs a model starts here."""
+"""Reads the config once, and gives each part its own block. Each command calls the functions that it needs.
 
-import dataclasses
+`build_run` is the whole set-up of training. Every check comes before the first weight loads.
+"""
+
+import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from tt_ext.attention.candidates import BackendCandidate
-from tt_ext.attention.packed import PackedAttention
-from tt_ext.config.blocks import model_config
-from tt_ext.config.schema import Config
-from tt_ext.data.prepare import Data
+from tt_ext.attention.selection import choose
+from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.config import blocks, components
+from tt_ext.config.schema import AttentionConfig, Config
+from tt_ext.config.sources import with_pinned_revisions
+from tt_ext.data.identity import DataIdentity
+from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.data.samples import Tokenizer
-from tt_ext.errors import UserError
-from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.injection import FaultInjector
-from tt_ext.losses.components import Objectives
+from tt_ext.losses.aligned import ChunkLoss
+from tt_ext.losses.components import LogitsObjective, Objectives, choose_objectives, fine_tuning_objectives
+from tt_ext.losses.on_triton import fastest_chunk_loss
+from tt_ext.losses.reference import Divergence
+from tt_ext.models.build import build_model
+from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.identity import identify
-from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.runtime.device import GpuInfo, gpu_info
+from tt_ext.models.quantize import check_gpu
+from tt_ext.runtime.device import GpuInfo, choose_dtypes, gpu_info
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
-from tt_ext.runtime.sharding import Sharding
 from tt_ext.runtime.world import World
-from tt_ext.teacher.interface import Teacher
-from tt_ext.teacher.vocabulary import VocabMatch
-from tt_ext.training.preflight.checks import Preflight, running_models
-from tt_ext.training.preflight.findings import Finding, log_or_raise
-from tt_ext.training.preflight.memory import choose_sharding
-from tt_ext.training.preflight.purposes import NOTHING_RECORDED, TRAINING, Purpose, Recorded
-
-
-@dataclass(frozen=True)
-class Run:
-    config: Config  # with hub revisions pinned to commits
-    world: World
-    sharding: Sharding | None  # None for a single process with no launcher
-    gpu: GpuInfo | None
-    mode: ExecutionMode  # the fast one; the guard may choose a safer one
-    compute_dtype: torch.dtype
-    seed: int
-    revisions: dict[str, str]
-
-    student: CausalLM
-    teacher: Teacher
-    attention: dict[str, BackendCandidate]  # this rank's back end for "student" and "teacher"
-    train_token_ids: list[int]
-    vocab: VocabMatch
-    objectives: Objectives
-    hooks: tuple[StepHook, ...] = ()
-    fp8_report: dict[str, Any] | None = None  # from `start_fp8`, for run.json
-
-    # None for commands that read no data set: the planner, replay and export.
-    inputs: tuple[Tokenizer, Data] | None = None
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        assert self.inputs is not None
-        return self.inputs[0]
-
-    @property
-    def data(self) -> Data:
-        assert self.inputs is not None
-        return self.inputs[1]
-
-    @property
-    def models(self) -> dict[str, CausalLM]:
-        return running_models(self.student, self.teacher)
-
-    def load_options(self, role: str) -> LoadOptions:
-        backend = (
-            self.attention[role].backend(self.compute_dtype) if role in self.attention else PackedAttention
-        )
-        if role == "teacher":
-            return LoadOptions(self.world, backend, sharding=self.sharding)
-        return LoadOptions(self.world, backend, self.seed, self.train_token_ids, sharding=self.sharding)
+from tt_ext.teacher.build import build_teachers, no_teachers
+from tt_ext.teacher.interface import ModelProfile
+from tt_ext.training.preflight import disk, memory, tokens
+from tt_ext.training.run import Models, Run
 
 
 def build_run(
+    config: Config, world: World, resume_point: ResumePoint | None = None, scratch: Path | None = None
+) -> Run:
+    """A resumed run keeps the choices that it made at first, such as its seed. `scratch` is as for `read_data`."""
+    earlier = resume_point.state["run"] if resume_point else {}  # Format version 1 records only the seed.
+    seed = earlier.get("seed") if config.seed is None else config.seed
+    seed = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
+    check_logger(config)
+    config, revisions = pin_revisions(config, world, earlier.get("revisions"))
+    models = replace(build_models(config, world, for_training=True), seed=seed)
+    tokenizer = tokens.checked_tokenizer(config.tokenizer, models)
+    models.teachers.connect(world)
+    check_files(models)
+    objectives, settings = build_objectives(config, models), blocks.training_config(config)
+    check_disk(config, models)
+    plan = memory.plan_memory(config, world)
+    models, data = read_data(
+        blocks.data_config(config), models, tokenizer, scratch, resume_point.data if resume_point else None
+    )
+    if resume_point is not None:
+        resume_point.check_settings(settings, models.student, seed)
+        resume_point.compare_data(data)
+    recorded_ids = earlier.get("train_token_ids", []) if resume_point else None
+    token_ids = tokens.choose_train_tokens(models.student, tokenizer, data.corpora[:1], world, recorded_ids)
+    is_same_gpu = earlier.get("gpu", "CPU") == (models.gpu.name if models.gpu else "CPU")
+    models = with_attention(models, config.attention, earlier.get("attention") if is_same_gpu else None)
+    models = with_sharding(replace(models, train_token_ids=token_ids), blocks.sharding_config(config), plan)
+
+    models.student.load(models.load_options("student"))
+    if resume_point is not None:
+        resume_point.check_student(models.student, world)
+    models.teachers.load(models.load_options)
+    _warn_if_a_teacher_is_the_student(models, data)
+    run = Run(
+        **vars(models), config=settings, objectives=objectives, revisions=revisions, inputs=(tokenizer, data)
+    )
+    return with_injected_fault(run)
+
+
+def build_run_without_data(config: Config, models: Models, attention: Mapping[str, str] | None = None) -> Run:
+    """Loads the models, for steps on documents that the caller has. `attention` is `keep` of `with_attention`."""
+    models.teachers.connect(models.world)
+    objectives = build_objectives(config, models)
+    models = with_sharding(
+        with_attention(models, config.attention, attention), blocks.sharding_config(config)
+    )
+    models.student.load(models.load_options("student"))
+    models.teachers.load(models.load_options)
+    return Run(**vars(models), config=blocks.training_config(config), objectives=objectives)
+
+
+def check_logger(config: Config) -> None:
+    if (block := config.metric_logger) is not None:
+        components.check_logger_package(block)
+    logger.info("Metrics go to metrics.jsonl" + (f" and {block['_component_']}." if block else "."))
+
+
+def pin_revisions(
+    config: Config, world: World, recorded: dict[str, str] | None = None, use_cache: bool = True
+) -> tuple[Config, dict[str, str]]:
+    """`with_pinned_revisions`, with the same result on all ranks."""
+    return world.on_main(partial(with_pinned_revisions, config, recorded, use_cache))
+
+
+def build_models(
     config: Config,
     world: World,
-    purpose: Purpose = TRAINING,
-    recorded: Recorded = NOTHING_RECORDED,
     *,
     gpu: GpuInfo | None = None,
-    scratch: Path | None = None,
-    report: Callable[[Finding], None] = log_or_raise,
-) -> Run:
-    """Runs the preflight checks, which also build the models and the data, and then loads the weights.
+    for_training: bool = False,
+    use_cache: bool = True,
+) -> Models:
+    """On the meta device. It reads no weight and contacts no server.
 
     Args:
-        purpose: which checks to run, and whether to load the weights.
-        recorded: an earlier run's choices, such as its seed, for a resume, an evaluation or a replay.
         gpu: a GPU to plan for, in place of the one that `world` has.
-        scratch: a folder that all ranks share, for tokens that cannot be cached. None takes a temporary one.
-        report: gets each check's finding. If it does not raise on a failure, the remaining checks still run.
+        for_training: models with the same base weights hold them once, and `fp8_matmul` applies.
+        use_cache: False makes a teacher live or served, whatever `teacher_cache` says.
     """
-    # The temporary folder can be deleted after the checks, since memory-mapped files stay readable.
-    with nullcontext(scratch) if scratch else tempfile.TemporaryDirectory() as folder:
-        checked = Preflight(
-            config, world, gpu or gpu_info(world.device), purpose, recorded, Path(folder) / ".tt_ext_tokens"
+    gpu = gpu or gpu_info(world.device)
+    student_dtype, compute_dtype, precision = choose_dtypes(config.dtype, gpu)
+    check_fp8_matmul(config.fp8_matmul, config.dtype, gpu)
+    if config.fp8_matmul and not for_training:
+        logger.info("fp8_matmul applies to training steps and their validation, and to nothing else.")
+    check_gpu(config.model.get("quantize"), gpu, "model")
+    student = build_model(blocks.model_config(config), student_dtype)
+    # That fault changes the teacher's layers, and must leave the student's alone.
+    share_with = student if for_training and config.guard.inject.fault != "teacher_nan" else None
+    if configs := blocks.teacher_configs(config):
+        teachers = build_teachers(
+            configs, compute_dtype, gpu, world, use_cache=use_cache, share_with=share_with
         )
-        for finding in checked.run():
-            report(finding)
-    if checked.failed:
-        raise UserError(f"These checks failed: {', '.join(checked.failed)}.")
-    models = running_models(checked.student, checked.teacher).values()
-    run = Run(
-        config=checked.config,
-        world=world,
-        sharding=choose_sharding(checked.config, world, checked.gpu, models, checked.memory_plan),
-        gpu=checked.gpu,
-        mode=checked.mode,
-        compute_dtype=checked.compute_dtype,
-        seed=checked.seed,
-        revisions=checked.revisions,
-        student=checked.student,
-        teacher=checked.teacher,
-        attention=checked.attention,
-        train_token_ids=checked.train_token_ids,
-        vocab=checked.vocab,
-        objectives=checked.objectives,
-        inputs=(checked.tokenizer, checked.data) if "data" in purpose.checks else None,
+    else:
+        teachers = no_teachers(blocks.teacher_config(config), student)
+    mode = ExecutionMode(
+        compile=config.compile, precision=precision, fp8_matmul=for_training and bool(config.fp8_matmul)
     )
-    if purpose.load == "shapes":
-        for role, model in run.models.items():
-            model.prepare(run.load_options(role))
-    if purpose.load != "weights":
-        return run
-    run.student.load(run.load_options("student"))
-    if recorded.checkpoint is not None:
-        recorded.checkpoint.check_student(run.student, world)
-    run.teacher.load(run.load_options("teacher"))
-    _warn_if_teacher_is_a_copy(run)
-    if config.guard.inject.fault is None:
-        return run
-    injector = FaultInjector(config.guard.inject, run.student, run.teacher.model, recorded.injected_into)
-    return dataclasses.replace(run, hooks=(injector,))
+    built = Models(
+        student=student, teachers=teachers, world=world, gpu=gpu, compute_dtype=compute_dtype, mode=mode
+    )
+    for role, model in built.models.items():
+        weights = model.weights
+        base = "" if weights.name == weights.label else f" is a PEFT adapter on {weights.label}, which"
+        logger.info(f"The {role} {weights.name}{base} has {model.spec.num_params:,} parameters.")
+    return built
 
 
-def _warn_if_teacher_is_a_copy(run: Run) -> None:
-    """The data check has warned already if the two are the same folder."""
-    if run.teacher.model is None or run.inputs is None or run.data.has_teacher_views:
-        return
-    student, teacher = run.student.weights, run.teacher.model.weights
-    may_be_copy = teacher.shapes == student.shapes and teacher.folder.resolve() != student.folder.resolve()
-    if not may_be_copy or (identity := run.teacher.identity(run.world)) is None:
-        return
-    if not identity.differences(identify(model_config(run.config, "student"), run.world, student), "teacher"):
-        logger.warning(
-            f"the teacher {teacher.name} is a copy of the student's own checkpoint, so it has nothing to teach."
+def check_files(models: Models) -> None:
+    for model in models.models.values():
+        model.check_files()
+
+
+def check_disk(config: Config, models: Models) -> None:
+    folder, resumes = Path(config.output_dir).expanduser(), config.resume_from_checkpoint
+    if models.world.is_main:
+        disk.check_is_free(folder, resumes)
+    # A new checkpoint is written in full before an old one is deleted, and the best one stays.
+    checkpoints = (config.keep_last_n_checkpoints or 1) + 1 + (config.val_data is not None)
+    models.world.on_main(lambda: disk.check_disk(folder, resumes, checkpoints, models.models))
+
+
+def build_objectives(config: Config, models: Models, device: torch.device | None = None) -> Objectives:
+    """`device` is where the loss will run, if not on that of `models`."""
+    class_loss = components.instantiate("loss", config.loss)
+    if not models.teachers.exist:
+        logger.info("Loss: class_loss alone, since there is no teacher.")
+        return fine_tuning_objectives(class_loss, config.kd_loss.get("chunk_size"))
+
+    def fastest(divergence: Divergence) -> ChunkLoss:
+        # Across tokenizers, the kernel gets sums of probabilities, which are never in half precision.
+        cases = dict.fromkeys(
+            (
+                replace(divergence, shared_vocab_size=one.shared_vocab_size),
+                models.compute_dtype if one.has_student_tokenizer else torch.float32,
+            )
+            for one in models.teachers.values()
         )
+        return fastest_chunk_loss(list(cases), models.student.spec.vocab_size, device or models.world.device)
+
+    objectives = choose_objectives(class_loss, components.instantiate("kd_loss", config.kd_loss), fastest)
+    models.teachers.each(
+        lambda one: one.check_loss(takes_logits=isinstance(objectives.fast, LogitsObjective))
+    )
+    logger.info(f"Loss: {1 - config.kd_ratio:g} x class_loss + {config.kd_ratio:g} x kd_loss.")
+    return objectives
+
+
+def read_data(
+    config: blocks.DataConfig,
+    models: Models,
+    tokenizer: Tokenizer,
+    scratch: Path | None = None,
+    recorded: DataIdentity | None = None,
+    for_training: bool = True,
+) -> tuple[Models, Data]:
+    """Tokenises and checks the data. The models that it returns have only the teachers that some row goes to.
+
+    `scratch` is a folder that all ranks share, for tokens that cannot be cached. None takes a temporary one.
+    `prepare_data` has the last two arguments.
+    """
+    # The temporary folder can be deleted at once, since memory-mapped files stay readable.
+    with nullcontext(scratch) if scratch else tempfile.TemporaryDirectory() as name:
+        renderers, folder = models.teachers.renderers(tokenizer), Path(name) / ".tt_ext_tokens"
+        data = prepare_data(
+            config, tokenizer, renderers, folder, models.world, for_training=for_training, recorded=recorded
+        )
+    corpora = data.corpora if for_training else data.corpora[1:]
+    teachers = models.teachers.for_data(corpora, for_training)
+    for name, teacher in teachers.items() if teachers.exist else ():
+        if teacher.profile.is_same_checkpoint(ModelProfile.of(models.student)) and not data.has_views_for(
+            name
+        ):
+            logger.warning(
+                f"the {teacher.config.role} is the student's own checkpoint, {teacher.profile.label}, so with no "
+                f"{teacher.config.key('prompt')} it has nothing to teach."
+            )
+    teachers.check_data(tokenizer, corpora)
+    tokens.check_lengths(corpora, models.student)
+    return replace(models, teachers=teachers), data
+
+
+def with_attention(
+    models: Models,
+    config: AttentionConfig,
+    keep: Mapping[str, str] | None = None,
+    roles: Sequence[str] | None = None,
+) -> Models:
+    """Chooses the back end of each model, or of those of `roles`. `keep` has those that an earlier run chose."""
+    world, gpu, chosen = models.world, models.gpu.name if models.gpu else "CPU", {}
+    for role in models.models if roles is None else roles:
+        spec = replace(models.models[role].spec.attention, dtype=models.compute_dtype)
+        select = partial(choose, spec, world.device, config, compiled=models.mode.compile)
+        choice = select(keep=(keep or {}).get(role))
+        # Timings vary, but a checkpoint records one back end, so ranks follow the first with the same GPU.
+        first = next(name for other, name in world.gather((gpu, choice.candidate.name)) if other == gpu)
+        if first != choice.candidate.name:
+            choice = select(keep=first)
+        chosen[role] = choice.candidate
+        # Ranks on different GPUs may choose differently. The gather also waits for ranks still compiling.
+        by_rank = world.gather(choice)
+        for name, other in {other.candidate.name: other for other in by_rank}.items():
+            ranks = [str(rank) for rank, own in enumerate(by_rank) if own.candidate.name == name]
+            where = "" if len(ranks) == world.size else f" on rank {', '.join(ranks)}"
+            logger.info(f"Attention for the {role}{where}: {other}.")
+    return replace(models, attention=chosen)
+
+
+def with_sharding(
+    models: Models, config: blocks.ShardingConfig, plan: memory.MemoryPlan | None = None
+) -> Models:
+    return replace(
+        models,
+        sharding=memory.choose_sharding(config, models.world, models.gpu, models.models.values(), plan),
+    )
+
+
+def with_injected_fault(run: Run, replayed: list[str] | None = None) -> Run:
+    """For `guard.inject`. `replayed` has the documents that it poisoned in the run that is replayed."""
+    if run.config.guard.inject.fault is None:
+        return run
+    teacher = next(iter(run.teachers.models.values()), None)
+    return replace(run, hooks=(FaultInjector(run.config.guard.inject, run.student, teacher, replayed),))
+
+
+def _warn_if_a_teacher_is_the_student(models: Models, data: Data) -> None:
+    """By their weights. `read_data` has warned already if the two are the same folder."""
+    student = models.student.weights
+    for name, teacher in models.teachers.items():
+        if (model := teacher.backend.model) is None or data.has_views_for(name):
+            continue
+        may_be_copy = (
+            model.weights.shapes == student.shapes
+            and model.weights.folder.resolve() != student.folder.resolve()
+        )
+        if not may_be_copy or (identity := teacher.backend.identity(models.world)) is None:
+            continue
+        if not identity.differences(identify(models.student.config, models.world, student), "teacher"):
+            logger.warning(
+                f"the {teacher.config.role} {teacher.profile.label} is a copy of the student's own checkpoint, so it "
+                "has nothing to teach."
+            )

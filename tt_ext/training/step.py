@@ -15,14 +15,17 @@ from torch import Tensor
 from tt_ext.data.batch import Batch, in_parts, supervised_count
 from tt_ext.data.loader import Microbatches
 from tt_ext.guard.health import StepMetrics, local_gradients, squared_norm
-from tt_ext.losses.objective import AlignedStates, HiddenStates, LossOutput, LossWeights, TeacherOutput
-from tt_ext.models.flops import ModelFlops
-from tt_ext.models.interface import MixtureOfExperts, forward
+from tt_ext.losses.objective import (
+    LossOutput,
+    LossWeights,
+    Segment,
+    mean_terms,
+    weighted_sum,
+)
+from tt_ext.models.interface import CausalLM, MixtureOfExperts, forward
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.torch_internals import multiply_
-from tt_ext.teacher.live import BaseModelTeacher
-from tt_ext.teacher.views import teacher_views, unwrapped
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 
 # On a CPU, micro-batches are split into parts of about this many tokens: it saves memory and costs no speed.
 CPU_TOKENS = 1024
@@ -30,15 +33,15 @@ CPU_TOKENS = 1024
 
 def compute_loss(run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights) -> LossOutput:
     """The forward passes and the loss of one micro-batch, for training and validation alike."""
-    return _student_loss(run, batch, run.teacher.output(batch, mode), mode, weights)
+    return _student_loss(run, batch, run.teachers.segments(batch, mode), mode, weights)
 
 
 def _student_loss(
-    run: Run, batch: Batch, teacher: TeacherOutput, mode: ExecutionMode, weights: LossWeights
+    run: Run, batch: Batch, segments: list[Segment], mode: ExecutionMode, weights: LossWeights
 ) -> LossOutput:
     student = forward(run.student, batch, mode)
     objective = run.objectives.fast if mode.fused_loss else run.objectives.safe
-    return objective(student, teacher, batch.targets, weights)
+    return objective(student, segments, batch.targets, weights)
 
 
 def host_batches(run: Run, microbatches: Microbatches) -> list[Batch]:
@@ -66,8 +69,10 @@ class TrainingStep:
         self.run, self.number, self.by_rank = run, number, by_rank
         self.tokens, self.has_labels = tokens, has_labels
         self.hooks = list(run.hooks)
-        ratio = run.config.kd_ratio
-        self.weights = LossWeights(class_loss=1 - ratio if has_labels else 0.0, kd_loss=ratio)
+        ratio, router_coef = run.config.kd_ratio, run.student.spec.router_loss_coef
+        # The loss is the sum of these terms' means, each times its weight.
+        self.weights = {"class_loss": 1 - ratio if has_labels else 0.0, "kd_loss": ratio}
+        self.weights |= {} if router_coef is None else {"router_loss": router_coef}
         self.local_terms: dict[str, Tensor] = {}  # each term's sum over this rank's tokens
         # By rank. The trainer puts here those that were prefetched, and the first pass builds any others.
         self.host_batches: dict[int, list[Batch]] = {}
@@ -87,14 +92,9 @@ class TrainingStep:
         *sums, squares, self.flops = world.sum(torch.stack(local)).tolist()
         if (sharding := self.run.sharding) is not None:
             squares /= sharding.replicas  # Under HSDP, each replica has added the same gradient.
-        means = {name: total / self.tokens for name, total in zip(self.local_terms, sums, strict=True)}
-        class_loss, kd_loss = means["class_loss"] if self.has_labels else 0.0, means["kd_loss"]
-        loss = self.weights.class_loss * class_loss + self.weights.kd_loss * kd_loss
-        if (coef := self.run.student.spec.router_loss_coef) is not None:
-            loss += coef * means["router_loss"]
-        return StepMetrics(
-            loss, class_loss, kd_loss, math.sqrt(squares), self.tokens, means.get("router_loss")
-        )
+        means = mean_terms(dict(zip(self.local_terms, sums, strict=True)), self.tokens)
+        means |= {} if self.has_labels else {"class_loss": 0.0}
+        return StepMetrics(weighted_sum(self.weights, means), means, math.sqrt(squares), self.tokens)
 
     def accumulate_gradients(self, mode: ExecutionMode, loss_scale: float = 1.0) -> None:
         """Runs each micro-batch forward and backward, with no host sync: the planner uses fake tensors."""
@@ -102,20 +102,23 @@ class TrainingStep:
         student.module.zero_grad()
         # Multiplied by the number of ranks, because FSDP averages their gradients.
         scale = loss_scale * run.world.size / self.tokens
-        weights = LossWeights(*(scale * weight for weight in self.weights))
+        weights = {name: scale * weight for name, weight in self.weights.items()}
         self.local_terms, self.local_flops = {}, 0
         for batch, is_last in self._batches():
             student.set_gradient_sync(is_last)
-            teacher = run.teacher.output(batch, mode)
-            self.local_flops += _flops_of(student.spec.flops, batch) + _teacher_flops(run, batch, teacher)
-            output = _student_loss(run, batch, teacher, mode, weights)
-            del teacher  # The backward pass does not need it.
-            if (coef := student.spec.router_loss_coef) is not None:
-                output = _with_router_loss(
-                    output, cast(MixtureOfExperts, student), len(batch.targets), scale * coef
-                )
-            output.loss.backward()
-            self.local_terms = {name: self.local_terms.get(name, 0) + x for name, x in output.terms.items()}
+            segments = run.teachers.segments(batch, mode)
+            self.local_flops += sum(segment.flops for segment in segments)
+            self.local_flops += student.spec.flops.of_batch(
+                batch.tokens.shape[1], len(batch.targets), batch.lengths
+            )
+            loss, terms = _student_loss(
+                run, batch, segments, mode, LossWeights(weights["class_loss"], weights["kd_loss"])
+            )
+            del segments  # The backward pass does not need them.
+            for name, term in _terms_of_the_model(student, len(batch.targets), loss).items():
+                loss, terms = loss + weights[name] * term, terms | {name: term.detach().double()}
+            loss.backward()
+            self.local_terms = {name: self.local_terms.get(name, 0) + x for name, x in terms.items()}
             for hook in self.hooks:
                 hook.after_batch()
         for hook in self.hooks:
@@ -137,33 +140,12 @@ class TrainingStep:
                 yield batch, index == len(batches)
 
 
-def _flops_of(flops: ModelFlops, batch: Batch) -> int:
-    return flops.of_batch(batch.tokens.shape[1], len(batch.targets), batch.lengths)
-
-
-def _teacher_flops(run: Run, batch: Batch, output: TeacherOutput) -> int:
-    teacher = unwrapped(run.teacher)
-    flops = teacher.model.spec.flops if teacher.model else None
-    if isinstance(teacher, BaseModelTeacher):
-        flops = run.student.spec.flops.base_model
-    if flops is None:
-        # Cached or served hidden states still go through the teacher's head here. Top-k outputs cost nothing.
-        states = output.states if isinstance(output, AlignedStates) else output
-        return (
-            2 * states.hidden.numel() * teacher.profile.vocab_size if isinstance(states, HiddenStates) else 0
-        )
-    if any(doc.teacher_view is not None for doc in batch.documents):
-        batch = Batch.on_host(teacher_views(batch.documents), run.world.device)
-    return _flops_of(flops, batch)
-
-
-def _with_router_loss(
-    output: LossOutput, student: MixtureOfExperts, tokens: int, weight: float
-) -> LossOutput:
-    """Each micro-batch's router loss counts once for each of its supervised tokens, as the other terms do."""
-    router_loss = student.take_router_loss()
-    total = output.loss.new_zeros(()) if router_loss is None else tokens * router_loss
-    return LossOutput(output.loss + weight * total, output.terms | {"router_loss": total.detach().double()})
+def _terms_of_the_model(student: CausalLM, tokens: int, loss: Tensor) -> dict[str, Tensor]:
+    """From its last forward pass, and not from its logits. Each counts once for every supervised token."""
+    if student.spec.router_loss_coef is None:
+        return {}
+    router_loss = cast(MixtureOfExperts, student).take_router_loss()
+    return {"router_loss": loss.new_zeros(()) if router_loss is None else tokens * router_loss}
 
 
 def count_tokens(microbatches: Microbatches) -> int:

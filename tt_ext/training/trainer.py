@@ -12,30 +12,28 @@ from tt_ext.attention.tiles import DTYPES
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint, settings_to_keep
 from tt_ext.checkpoint.state import TrainState, saving_on_out_of_memory
-from tt_ext.config.resumed import origin_record
-from tt_ext.config.secrets import without_secrets
 from tt_ext.data.identity import Comparison
 from tt_ext.data.loader import Cursor, DataLoader, DistributedBatchSampler
 from tt_ext.errors import UserError
+from tt_ext.generation.interface import StudentGenerator
 from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.models.identity import identify
-from tt_ext.report.metrics import MetricsLogger
+from tt_ext.report.metrics import MetricsFile, MetricsLogger
 from tt_ext.report.outcome import since_baseline
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.runtime.device import peak_flops, peak_memory_gib, versions
 from tt_ext.runtime.exits import Stopped, StopRequest
 from tt_ext.runtime.logging import logger
-from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.interface import TeacherUnavailable
-from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.routing import to_record
 from tt_ext.training.best_checkpoint import BestCheckpoint
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
-from tt_ext.training.on_policy import build_rollouts
+from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.optimizer import ScheduledOptimizer
 from tt_ext.training.prefetch import StepPrefetcher, UnavailableToAllRanks, wait_for_teacher
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 from tt_ext.training.validation import validation_losses
 from tt_ext.training.weight_history import CheckpointHistory
 
@@ -44,7 +42,12 @@ FIRST_EARLY_SAVE = 32  # and then at each power of two, until `save_every_n_step
 
 class Trainer:
     def __init__(
-        self, run: Run, checkpoints: Checkpoints, resume_point: ResumePoint | None, record: RunRecord
+        self,
+        run: Run,
+        checkpoints: Checkpoints,
+        resume_point: ResumePoint | None,
+        record: RunRecord,
+        generator: StudentGenerator,
     ) -> None:
         self.run, self.record = run, record
         self.config, self.world = config, world = run.config, run.world
@@ -70,7 +73,8 @@ class Trainer:
         # Taken now, since the files may change or go while the run lasts.
         known = resume_point.student if resume_point else None
         self.student_identity = identify(run.student.config, world, run.student.weights, known)
-        self.teacher_identity = run.teacher.identity(world, record.earlier_teacher)
+        identities = run.teachers.identities(world, record.earlier_teachers)
+        self.teacher_identities = {name: one and one.to_json() for name, one in identities.items()}
         settings = settings_to_keep(config, run.student, run.seed)
         settings |= {"data": run.data.identity.to_json(), "student": self.student_identity.to_json()}
         settings |= {"revisions": run.revisions, "train_token_ids": run.train_token_ids}
@@ -94,15 +98,20 @@ class Trainer:
         if changes_objective(changes):
             self.guard.forget_losses()
 
+        teachers = {
+            name: {"teacher": self.teacher_identities[name], "vocabulary_cut": one.vocab.shared_vocab_size}
+            for name, one in run.teachers.items()
+        }
         self.incidents = IncidentWriter(
             self.output_dir,
             world,
             config.guard.max_incident_gb,
             run.tokenizer.decode,
-            self.student_identity,
-            self.teacher_identity,
+            {"student": self.student_identity.to_json(), **to_record(teachers)},
         )
-        self.rollouts = build_rollouts(run, self.output_dir, self.state.step)
+        has_samples = world.is_main and self.state.step > 0 and config.on_policy.fraction > 0
+        lines = MetricsFile(self.output_dir).read() if has_samples else []
+        self.rollouts = Rollouts(run, generator, (line for line in lines if line["step"] <= self.state.step))
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
         stored = resume_point.state.get("best") if resume_point else None
         self.best = BestCheckpoint(self.history, stored, record.step_of_exports)
@@ -115,7 +124,7 @@ class Trainer:
     def train(self, extra_hooks: Sequence[StepHook] = ()) -> None:
         """Returns after the last step is saved. Any other ending raises, after saving what can be saved."""
         run, state = self.run, self.state
-        task = f"Distilling {run.teacher.profile.label} into" if self.config.has_teacher else "Fine-tuning"
+        task = f"Distilling {run.teachers.label} into" if self.config.has_teacher else "Fine-tuning"
         logger.info(
             f"{task} {run.student.weights.name}: "
             f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
@@ -174,7 +183,7 @@ class Trainer:
             microbatches = hook.before_step(number, world.rank, microbatches)
         prefetched = data.batches if microbatches is data.microbatches else None
         if prefetched is None:
-            self.run.teacher.prefetch(number, list(itertools.chain(*microbatches)))
+            self.run.teachers.prefetch(number, list(itertools.chain(*microbatches)))
         tokens = wait_for_teacher(self.run, number, microbatches, self._is_signalled)
         by_rank = {world.rank: microbatches}
         step = DiagnosableStep(
@@ -188,10 +197,13 @@ class Trainer:
             with world.watchdog.paused():
                 folder = record_incident(self.incidents, step, outcome, state.weights_version)
             self._last_incident, notes["incident"] = folder or self._last_incident, outcome.diagnosis.cause
-        if isinstance(teacher := self.run.teacher, AlignedTeacher) and tokens:
-            num_aligned = sum(teacher.terms_of(doc).num_aligned for doc in itertools.chain(*microbatches))
+        if (
+            tokens
+            and (num_aligned := self.run.teachers.num_aligned(list(itertools.chain(*microbatches))))
+            is not None
+        ):
             notes["aligned"] = world.sum_counts([num_aligned])[0] / tokens
-        self.run.teacher.release(number)
+        self.run.teachers.release(number)
 
         lr, self._is_updating = self.optimizer.lr, True
         if outcome.update:
@@ -246,13 +258,18 @@ class Trainer:
     def _describe(self) -> dict[str, Any]:
         """The description of the run that run.json stores."""
         run = self.run
-        served = served_teacher_in(run.teacher)
+        teachers = {
+            name: {
+                "teacher_identity": self.teacher_identities[name],
+                "servers": one.backend.server_fingerprints(),
+            }
+            for name, one in run.teachers.items()
+        }
         return {
             "student": run.student.weights.name,
-            "teacher": run.teacher.profile.label,
+            "teacher": run.teachers.label,
             "student_identity": self.student_identity.to_json(),
-            "teacher_identity": self.teacher_identity and self.teacher_identity.to_json(),
-            "servers": served and served.server_fingerprints(),
+            **to_record(teachers),
             "seed": run.seed,
             "ranks": self.world.size,
             "total_steps": self.total_steps,
@@ -260,8 +277,7 @@ class Trainer:
             "validation": [
                 x.digest for x in (run.data.validation, run.data.validation_prompts) if x is not None
             ],
-            "config": without_secrets(run.config),
-            "origin": origin_record(run.config),
+            "config": run.config.stored,
             "dtype": next(name for name, dtype in DTYPES.items() if dtype == run.compute_dtype),
             "versions": versions(self.world.device),
             "revisions": run.revisions,

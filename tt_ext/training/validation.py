@@ -11,12 +11,12 @@ from torch import Tensor
 from tt_ext.data.batch import Batch, supervised_count
 from tt_ext.data.loader import DistributedBatchSampler, Microbatches
 from tt_ext.data.samples import Document
-from tt_ext.generation.rollouts import Rollouts
-from tt_ext.losses.objective import LossWeights
+from tt_ext.losses.objective import LossWeights, mean_terms
 from tt_ext.runtime.console import progress
 from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
+from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.prefetch import with_teacher_outputs
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 from tt_ext.training.step import compute_loss
 
 _FIXED_STEP = 0  # Samples are seeded by their step. No training step has this number.
@@ -61,10 +61,15 @@ def validation_losses(
     share = len(prompts.corpus) / (len(prompts.corpus) + (0 if answered is None else len(answered.corpus)))
     kd_loss = share * on_samples["kd_loss"] + (1 - share) * losses.get("kd_loss", 0.0)
     ratio = run.config.kd_ratio
-    return losses | {
-        "loss": (1 - ratio) * losses.get("class_loss", 0.0) + ratio * kd_loss,
-        "kd_loss": kd_loss,
-    }
+    by_teacher = {name: x for name, x in on_samples.items() if "/" in name}  # for those with no answered row
+    return (
+        by_teacher
+        | losses
+        | {
+            "loss": (1 - ratio) * losses.get("class_loss", 0.0) + ratio * kd_loss,
+            "kd_loss": kd_loss,
+        }
+    )
 
 
 def with_samples(rollouts: Rollouts, microbatches: Microbatches, mode: ExecutionMode) -> Microbatches:
@@ -86,10 +91,10 @@ def mean_losses(
     """The mean losses per supervised token, over all ranks. None as for `loss_sums`."""
     if (rows := loss_sums(run, batches, mode, description, should_stop)) is None:
         return None
-    class_sum, kd_sum, tokens = run.world.sum(rows.sum(0)).tolist()
-    sums, ratio = {"class_loss": class_sum, "kd_loss": kd_sum}, run.config.kd_ratio
-    sums = {"loss": LossWeights(class_loss=1 - ratio, kd_loss=ratio).total(sums), **sums}
-    return {name: total / tokens for name, total in sums.items()}
+    totals = run.world.sum(torch.stack(list(rows.values()), dim=1).sum(0)).tolist()
+    sums, ratio = dict(zip(rows, totals, strict=True)), run.config.kd_ratio
+    tokens = sums.pop("tokens")
+    return mean_terms({"loss": LossWeights(class_loss=1 - ratio, kd_loss=ratio).total(sums), **sums}, tokens)
 
 
 def loss_sums(
@@ -98,8 +103,8 @@ def loss_sums(
     mode: ExecutionMode,
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
-) -> Tensor | None:
-    """A row for each of this rank's micro-batches: its class loss and KD loss as sums, and its supervised tokens.
+) -> dict[str, Tensor] | None:
+    """Each term's sums, and the supervised `tokens`, with an entry for each of this rank's micro-batches.
 
     Returns None once `should_stop` returns True, which it must do on all ranks at the same time.
     A result that is not finite is computed again in the safe mode, which is why `batches` is a function.
@@ -111,11 +116,9 @@ def loss_sums(
                 return None
             world.watchdog.progress(description.lower())
             terms = compute_loss(run, Batch.of(documents, world.device), mode, LossWeights(0.0, 0.0)).terms
-            class_sum, kd_sum = terms["class_loss"].double(), terms["kd_loss"].double()
-            rows.append(
-                torch.stack([class_sum, kd_sum, torch.full_like(kd_sum, supervised_count(documents))])
-            )
+            terms |= {"tokens": torch.full_like(terms["kd_loss"], supervised_count(documents))}
+            rows.append(torch.stack(list(terms.values())))
     stacked = torch.stack(rows)
     if not math.isfinite(world.sum(stacked.sum(0)).sum().item()) and mode != safe_mode(mode):
         return loss_sums(run, batches, safe_mode(mode), description, should_stop)
-    return stacked
+    return dict(zip(terms, stacked.T, strict=True))

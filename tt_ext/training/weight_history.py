@@ -3,28 +3,23 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from tt_ext.checkpoint.state import TrainState
-from tt_ext.data.batch import Batch
 from tt_ext.data.loader import DataLoader, Microbatches
-from tt_ext.data.samples import Document, document, without_prompts
-from tt_ext.generation.rollouts import Rollouts
+from tt_ext.data.samples import Document, without_prompts
 from tt_ext.guard.divergence import Losses, ReferenceStep, Score
-from tt_ext.losses.objective import HiddenStates
 from tt_ext.runtime import sharding
 from tt_ext.runtime.device import largest_magnitude
 from tt_ext.runtime.execution_mode import safe_mode
-from tt_ext.teacher.views import unwrapped
+from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.prefetch import wait_for_teacher, with_teacher_outputs
-from tt_ext.training.setup import Run
+from tt_ext.training.run import Run
 from tt_ext.training.step import TrainingStep
 from tt_ext.training.validation import mean_losses, with_samples
 
 _NEWEST_CHECKPOINTS = 3  # scored beside the last good one and the initial weights
 _PROMPTS_PER_STEP = 6  # on each rank, so that those of all reference steps are sampled in about one batch
-_TEACHER_PROBE_TOKENS = 32
 _TEACHER_TOLERANCE = 0.1  # relative; far above what kernels that are not deterministic cause
 
 
@@ -34,7 +29,7 @@ class CheckpointHistory:
     def __init__(self, run: Run, loader: DataLoader, state: TrainState, rollouts: Rollouts) -> None:
         self.run, self.loader, self.state, self.rollouts = run, loader, state, rollouts
         self.holds_earlier_weights = False  # True while the student must not be saved
-        self._teacher_at_start = self._probe_teacher() if run.config.guard.enabled else None
+        self._teachers_at_start = self._probe_teachers() if run.config.guard.enabled else []
 
     def score_current(self, steps: Sequence[ReferenceStep], whole_steps: bool = False) -> Score:
         largest = max(
@@ -77,15 +72,16 @@ class CheckpointHistory:
         else:
             microbatches = with_samples(self.rollouts, microbatches, self.state.guard.mode)
         # Under the number of the step that is being judged, so that the trainer releases these outputs too.
-        self.run.teacher.prefetch(number, [doc for documents in microbatches for doc in documents])
+        self.run.teachers.prefetch(number, [doc for documents in microbatches for doc in documents])
         tokens = wait_for_teacher(self.run, number, microbatches)
         return TrainingStep(self.run, number, {world.rank: microbatches}, tokens, has_labels)
 
     def has_teacher_changed(self) -> bool:
-        before, now = self._teacher_at_start, self._probe_teacher()
-        if before is None or now is None:
+        if not self._teachers_at_start:
             return False
-        return any(self.run.world.gather(bool((now - before).norm() > _TEACHER_TOLERANCE * before.norm())))
+        pairs = zip(self._teachers_at_start, self._probe_teachers(), strict=True)
+        has_changed = any((now - before).norm() > _TEACHER_TOLERANCE * before.norm() for before, now in pairs)
+        return any(self.run.world.gather(has_changed))
 
     def _losses_on(self, step: ReferenceStep, whole_step: bool) -> Losses:
         microbatches = without_prompts(self.loader.take(step.cursor)[0])
@@ -106,14 +102,6 @@ class CheckpointHistory:
         assert losses is not None
         return losses
 
-    @torch.no_grad()
-    def _probe_teacher(self) -> Tensor | None:
-        """The teacher's hidden states for a fixed text. None for a cached teacher, which has checksums."""
+    def _probe_teachers(self) -> list[Tensor]:
         run = self.run
-        if run.teacher.model is None:
-            return None
-        tokens = run.data.train.corpus[0].for_teacher.tokens[:_TEACHER_PROBE_TOKENS]
-        batch = Batch.of([document(tokens, [True] * len(tokens))], run.world.device)
-        output = unwrapped(run.teacher).output(batch, safe_mode(run.mode))
-        assert isinstance(output, HiddenStates)
-        return output.hidden.float()
+        return run.teachers.probe(run.data.train.corpus, run.world.device, safe_mode(run.mode))

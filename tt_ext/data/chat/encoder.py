@@ -1,11 +1,10 @@
-"""From one row to its documents: parses the row, then encodes the chat or text that it holds."""
+"""From one parsed row to its documents: encodes the chat or text that it holds."""
 
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from tt_ext.data.chat import layouts
 from tt_ext.data.chat.messages import EMPTY_ANSWER
@@ -63,7 +62,6 @@ def encoder_for(tokenizer: Tokenizer) -> Encoder:
 @dataclass(frozen=True)
 class RowEncoder:
     tokenizer: Tokenizer
-    columns: Mapping[str, str] | None
     train_on_input: bool
     teacher: TeacherRenderer
 
@@ -71,8 +69,7 @@ class RowEncoder:
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer)
 
-    def __call__(self, row: Any) -> Encoded:
-        parsed = layouts.parse(row, self.columns)
+    def __call__(self, parsed: layouts.Parsed) -> Encoded:
         sample, findings = parsed.sample, parsed.findings
         if sample is None:
             return Encoded([], is_marked_bad=True)

@@ -2,19 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
 
+from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data.chat import chat_tokens, turns
+from tt_ext.data.chat.messages import quote
 from tt_ext.data.chat.pairing import Pairing, TemplatePair
 from tt_ext.data.chat.reasoning import with_inline_reasoning
 from tt_ext.data.chat.template import PROBE_QUESTION, Message, without_nulls
 from tt_ext.data.chat.text_rows import HFEncoder
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.chat.torchtune_tokenizer import TorchtuneEncoder
-from tt_ext.data.samples import BadRow, Chat, Document, Encoded, Tokenizer, document, with_rendered_prompts
+from tt_ext.data.samples import (
+    BadRow,
+    Chat,
+    Document,
+    Encoded,
+    Tokenizer,
+    UnknownTeacher,
+    document,
+    with_rendered_prompts,
+)
 
 UNPAIRED = (
     "hold an answer that the teacher's rendering does not hold, so it is not trained. To keep it, give the chat "
@@ -66,7 +77,7 @@ class TeacherRenderer:
         self._prompt = prompt if prompt and prompt.strip() else None
         self._template_kwargs, backends = {}, None
         if self._own_tokenizer is not None:
-            assert isinstance(student, HFTokenizer), "Preflight refuses torchtune's tokenizers."
+            assert isinstance(student, HFTokenizer), "Set-up refuses torchtune's tokenizers."
             self._template_kwargs = student.chat_template_kwargs
             if teacher is not None:
                 student.use_plain_template()
@@ -186,6 +197,39 @@ class TeacherRenderer:
         warnings = tuple(each for each in student.warnings if each != unread or each in teacher.warnings)
         is_lossy = any(each not in warnings and not each.startswith(_HARMLESS) for each in teacher.warnings)
         return (*warnings, LEFT_OUT_FOR_TEACHER) if is_lossy else warnings
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherRenderers:
+    by_name: Mapping[str, TeacherRenderer]
+    reads_ids: bool = True  # False where no teacher is asked, so that a `teacher_id` means nothing
+
+    @classmethod
+    def for_student(cls, tokenizer: Tokenizer) -> "TeacherRenderers":
+        return cls({DEFAULT_TEACHER: TeacherRenderer(tokenizer)}, reads_ids=False)
+
+    @property
+    def fingerprint(self) -> str:
+        return repr(({name: each.fingerprint for name, each in self.by_name.items()}, self.reads_ids))
+
+    @property
+    def pairings(self) -> dict[str, Pairing]:
+        return {name: each.pairing for name, each in self.by_name.items()}
+
+    def choose(self, teacher_id: str | None) -> str:
+        """The name of a row's teacher."""
+        name = teacher_id if teacher_id is not None and self.reads_ids else DEFAULT_TEACHER
+        if name in self.by_name:
+            return name
+        known = ", ".join(self.by_name)
+        if teacher_id is None:
+            raise UnknownTeacher(
+                f"it has no teacher_id, and teacher is null. Give it one of {known}, or pass teacher=PATH_OR_HUB_ID"
+            )
+        raise UnknownTeacher(
+            f"its teacher_id is {quote(teacher_id)}, but the teachers are: {known}. Correct it, or add that one under "
+            "`teachers`. If the column is not meant for this, set dataset.columns.teacher_id=null"
+        )
 
 
 def _refused(error: BadRow) -> str:

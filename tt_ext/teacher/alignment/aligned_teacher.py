@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import torch
 
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.reasoning import THINK
+from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import BadRow, Chat, Document, Tokenizer, common_prefix_length
@@ -22,11 +23,19 @@ from tt_ext.losses.alignment import Vocabularies
 from tt_ext.losses.objective import AlignedStates, HiddenStates
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
+from tt_ext.runtime.world import World
+from tt_ext.teacher.alignment import checks
 from tt_ext.teacher.alignment.terms import DocumentTerms, batch_alignment, document_terms
 from tt_ext.teacher.alignment.vocabularies import STOP_SYMBOL, ByteVocabulary, VocabularyPair, to_symbols
-from tt_ext.teacher.interface import Teacher
-from tt_ext.teacher.views import ViewTeacher, teacher_views
-from tt_ext.teacher.vocabulary import find_tokenizer_file
+from tt_ext.teacher.interface import ModelProfile, TeacherBackend
+from tt_ext.teacher.teacher import Teacher, teacher_views
+from tt_ext.teacher.vocabulary import (
+    VocabMatch,
+    Vocabulary,
+    check_own_ids,
+    find_tokenizer_file,
+    warn_if_smaller,
+)
 
 _PROBE_REASONING, _PROBE_ANSWER = "Ponder", "Quiz"
 _HEADER_TOKENS = 3
@@ -166,21 +175,23 @@ class SampleTranslator:
         return after_break[starts.index(" \n") :] if " \n" in starts else ids
 
 
-MIN_ALIGNED = 0.5  # With a smaller share of the student's tokens aligned, a run is mostly not distillation.
-
 # By the document's `id`. Each entry holds the document too, so that Python cannot reuse that id.
 _Prefetched = dict[int, tuple[Document, Future[DocumentTerms]]]
 
 
-class AlignedTeacher(ViewTeacher):
-    """Call `pair_with` before it is used."""
-
+class AlignedTeacher(Teacher):
     has_student_tokenizer = False
     pair: VocabularyPair
     student_tokenizer: HFTokenizer
 
-    def __init__(self, inner: Teacher) -> None:
-        super().__init__(inner)
+    def __init__(self, backend: TeacherBackend) -> None:
+        if backend.top_k_vocab_size is not None or backend.config.cache_top_k:
+            raise UserError(
+                "teacher_alignment=bytes needs the teacher's whole distribution, and this teacher gives only its top "
+                "tokens. Use an exact cache (teacher_cache_top_k=null), a server that returns hidden states, "
+                "or a live teacher."
+            )
+        super().__init__(backend)
         self._tables: dict[torch.device, Vocabularies] = {}
         self._thread = ThreadPoolExecutor(1, "alignment")
         self._prefetched: dict[Hashable, _Prefetched] = {}
@@ -198,19 +209,64 @@ class AlignedTeacher(ViewTeacher):
         tokenizer.source = self.profile.label
         return tokenizer
 
-    def own_tokenizer(self) -> Tokenizer:
+    def own_tokenizer(self) -> HFTokenizer:
         return self.tokenizer
 
-    def pair_with(self, student_tokenizer: HFTokenizer, student_vocab_size: int) -> None:
-        for tokenizer in (student_tokenizer, self.tokenizer):
-            tokenizer.use_plain_template()  # if it has no template, which its stop tokens depend on
-        self.student_tokenizer = student_tokenizer
-        self.pair = VocabularyPair.of(
-            student_tokenizer, self.tokenizer, (student_vocab_size, self.profile.vocab_size)
+    def pair_with(
+        self, student: ModelProfile, tokenizer: Tokenizer, vocabulary: Vocabulary | None, keeps_template: bool
+    ) -> None:
+        if not isinstance(tokenizer, HFTokenizer):
+            raise UserError(
+                "teacher_alignment needs the student's Hugging Face tokenizer. "
+                "Set the tokenizer block to tt_ext.data.hf_tokenizer."
+            )
+        self._pair(student, tokenizer, vocabulary)
+        warn_if_smaller(student, self.profile)
+        logger.info(
+            f"The student has {self.vocab.num_real_tokens:,} tokens and the teacher {len(self.pair.teacher.ids):,}. "
+            f"They are aligned by their bytes, and {len(self.pair.same_tokens or self.pair.shared):,} are in both."
         )
 
+    def restore(
+        self, student: ModelProfile, shared_vocab_size: int | None, documents: Sequence[Document]
+    ) -> None:
+        """An incident has no tokenizer block, so the student's checkpoint supplies the tokenizer."""
+        self._pair(student, HFTokenizer(str(student.folder), None), None)
+
+    def _pair(self, student: ModelProfile, tokenizer: HFTokenizer, vocabulary: Vocabulary | None) -> None:
+        for each in (tokenizer, self.tokenizer):
+            each.use_plain_template()  # if it has no template, which its stop tokens depend on
+        self.student_tokenizer, self._student_vocab_size = tokenizer, student.vocab_size
+        self.vocab = VocabMatch.of_student(student, vocabulary)
+        self.pair = VocabularyPair.of(
+            tokenizer, self.tokenizer, (student.vocab_size, self.profile.vocab_size)
+        )
+
+    def renderer(self, tokenizer: Tokenizer) -> TeacherRenderer:
+        return TeacherRenderer(tokenizer, self.tokenizer, self.config.prompt, self.profile.max_positions)
+
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
-        super().check_data(self.tokenizer, corpora)
+        views = [corpus.for_teacher() for corpus in corpora]
+        check_own_ids(corpora, self.config.name, "student", self._student_vocab_size)
+        check_own_ids(views, self.config.name, "teacher", self.profile.vocab_size)
+        if corpora:
+            checks.check_data(self.pair, corpora[0])
+        self.backend.check_data(self.tokenizer, views)
+
+    def check_loss(self, takes_logits: bool) -> None:
+        if takes_logits:
+            raise UserError(
+                "teacher_alignment=bytes cannot use a custom loss, since the two models' logits do not correspond. "
+                "Set kd_loss to tt_ext.losses.DistillLoss, and loss to torch.nn.CrossEntropyLoss with no options."
+            )
+
+    def report_alignment(
+        self, corpus: Corpus, load: Callable[[], None], world: World, mode: ExecutionMode
+    ) -> None:
+        checks.report_probability(self, self.pair, corpus, load, world, mode)
+
+    def num_aligned(self, documents: Sequence[Document]) -> int:
+        return sum(self.terms_of(doc).num_aligned for doc in documents)
 
     def prefetch(self, step: Hashable, documents: Sequence[Document]) -> None:
         super().prefetch(step, documents)
@@ -224,19 +280,18 @@ class AlignedTeacher(ViewTeacher):
         for _, terms in self._prefetched.pop(step, {}).values():
             terms.cancel()
 
-    def output(self, batch: Batch, mode: ExecutionMode) -> AlignedStates:
+    def output(self, batch: Batch, mode: ExecutionMode) -> tuple[AlignedStates, int]:
         device = batch.tokens.device
         teacher_batch = Batch.of(teacher_views(batch.documents), device)
-        states = self.inner.output(teacher_batch, mode)
-        assert isinstance(states, HiddenStates), "Preflight refuses a top-k teacher."
+        states = self.backend.output(teacher_batch, mode)
+        assert isinstance(states, HiddenStates), "A top-k teacher is refused."
         # After the teacher's kernels are queued, so that a GPU works meanwhile.
         terms = [self.terms_of(doc) for doc in batch.documents]
         self._warn_if_little_aligns(batch.documents, terms)
         if device not in self._tables:
             self._tables[device] = self.pair.tables.to(device)
-        return AlignedStates(
-            states, teacher_batch.targets, batch_alignment(self._tables[device], terms).to(device)
-        )
+        alignment = batch_alignment(self._tables[device], terms).to(device)
+        return AlignedStates(states, teacher_batch.targets, alignment), self._flops(teacher_batch, states)
 
     def terms_of(self, doc: Document) -> DocumentTerms:
         for documents in self._prefetched.values():
@@ -245,9 +300,9 @@ class AlignedTeacher(ViewTeacher):
         return document_terms(self.pair, doc)
 
     def _warn_if_little_aligns(self, documents: Sequence[Document], terms: list[DocumentTerms]) -> None:
-        """Preflight has seen only a sample of the data, and none of the student's own answers."""
+        """Set-up has seen only a sample of the data, and none of the student's own answers."""
         num_aligned, total = sum(t.num_aligned for t in terms), sum(t.num_positions[0] for t in terms)
-        if num_aligned < MIN_ALIGNED * total and not self._has_warned:
+        if num_aligned < checks.MIN_ALIGNED * total and not self._has_warned:
             self._has_warned = True
             worst = max(range(len(terms)), key=lambda n: terms[n].num_positions[0] - terms[n].num_aligned)
             logger.warning(

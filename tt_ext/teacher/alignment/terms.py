@@ -13,7 +13,7 @@ from tt_ext.data.chat.pairing import Match, matching_words
 from tt_ext.data.samples import Document, answer_spans
 from tt_ext.losses.alignment import NEXT_POSITION, NUM_SYMBOLS, POSITION, SPECIAL, Alignment, Vocabularies
 from tt_ext.teacher.alignment.vocabularies import STOP_SYMBOL, ByteVocabulary, Prefix, VocabularyPair
-from tt_ext.teacher.views import teacher_views
+from tt_ext.teacher.teacher import teacher_views
 
 _ALL_SYMBOLS, _REST = (1 << NUM_SYMBOLS) - 1, 1 << NUM_SYMBOLS
 _MASK_BYTES = NUM_SYMBOLS // 8 + 1

@@ -20,7 +20,6 @@ import xxhash
 from torch import Tensor
 
 from tt_ext.attention.tiles import dtype_name
-from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch, in_batches
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document, Tokenizer
@@ -45,9 +44,9 @@ from tt_ext.teacher.cache.storage import (
     read_record,
     save_checked,
 )
-from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.interface import TeacherBackend
 from tt_ext.teacher.prefetch import prefetching
-from tt_ext.teacher.served.served_teacher import served_teacher_in
+from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.teacher.served.verification import servers_difference
 
 _CONFIG_AND_TOKENIZER_FILES = (
@@ -79,31 +78,20 @@ def check_is_cache_or_empty(folder: Path) -> None:
 class CacheBuilder:
     """Every rank calls `plan`, then `build` if the teacher is needed, and then `finish`."""
 
-    def __init__(
-        self,
-        config: Config,
-        teacher: Teacher,
-        corpus: Corpus,
-        num_real_tokens: int,
-        world: World,
-    ) -> None:
+    def __init__(self, teacher: TeacherBackend, corpus: Corpus, num_real_tokens: int, world: World) -> None:
         """`teacher` runs here or on a server. `corpus` has the documents as the teacher sees them."""
-        self.config, self.corpus, self.world, self.teacher = config, corpus, world, teacher
-        self.served, self.model = served_teacher_in(teacher), teacher.model
+        self.corpus, self.world, self.teacher, config = corpus, world, teacher, teacher.config
+        self.served, self.model = teacher if isinstance(teacher, ServedTeacher) else None, teacher.model
         source = self.served or self.model
         assert source is not None
         self.dtype = source.dtype
-        self.folder = Path(str(config.teacher_cache)).expanduser()
-        self._by_key = dict(
-            zip(keys_of(corpus).tolist(), itertools.count())
-        )  # Equal samples are stored once.
+        self.folder = Path(str(config.cache)).expanduser()
+        # Equal samples are stored once.
+        self._by_key = dict(zip(keys_of(corpus).tolist(), itertools.count()))
         self.top_k: dict[str, Any] | None = None
-        if config.teacher_cache_top_k:
-            k, temperature = (
-                min(config.teacher_cache_top_k, num_real_tokens),
-                config.kd_loss.get("temperature", 1.0),
-            )
-            self.top_k = {"k": k, "temperature": temperature, "width": num_real_tokens}
+        if config.cache_top_k:
+            k = min(config.cache_top_k, num_real_tokens)
+            self.top_k = {"k": k, "temperature": config.temperature, "width": num_real_tokens}
 
     def plan(self, tokenizer: Tokenizer) -> bool:
         """Starts the cache or checks the one that is there, and states its size. True if the teacher is needed."""
@@ -231,7 +219,7 @@ class CacheBuilder:
             "complete": False,
             "teacher": identity.to_json(),
             "dtype": dtype_name(self.dtype),
-            "servers": self.served.server_fingerprints() if self.served else None,
+            "servers": self.teacher.server_fingerprints(),
             "salt": salt,
             "profile": self.teacher.profile.to_json(),
             "data": describe_data(tokenizer, [self.corpus]),
@@ -315,17 +303,16 @@ class CacheBuilder:
         num_tokens = int(self.shards.num_tokens.sum())
         if self.top_k:
             return num_tokens * (8 * self.top_k["k"] + 4)
-        hidden_size = (self.served.checkpoint if self.served else self._model.spec).hidden_size
-        return (num_tokens + self.teacher.profile.vocab_size) * hidden_size * self.dtype.itemsize
+        return (num_tokens + self.teacher.profile.vocab_size) * self.teacher.hidden_size * self.dtype.itemsize
 
     def _state_size(self) -> None:
-        sharding, size = self.shards, self._size()
-        is_missing = np.isin(sharding.shard_of, self._missing)
+        shards, size = self.shards, self._size()
+        is_missing = np.isin(shards.shard_of, self._missing)
         logger.info(
-            f"Teacher cache: {len(sharding.keys):,} documents and {sharding.num_tokens.sum():,} supervised tokens take "
+            f"Teacher cache: {len(shards.keys):,} documents and {shards.num_tokens.sum():,} supervised tokens take "
             f"{size_in_words(size)} in {self.folder}. {(~is_missing).sum():,} documents are there already."
         )
-        needed = size * sharding.num_tokens[is_missing].sum() / sharding.num_tokens.sum()
+        needed = size * shards.num_tokens[is_missing].sum() / shards.num_tokens.sum()
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise UserError(
                 f"The teacher cache needs {size_in_words(needed)} more, but the disk has {size_in_words(free)} free. "

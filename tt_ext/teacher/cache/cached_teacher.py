@@ -10,8 +10,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
-from tt_ext.config.blocks import model_config
-from tt_ext.config.schema import Config
+from tt_ext.config.blocks import TeacherConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.chat.tokenizer import has_tokenizer
 from tt_ext.data.corpus import Corpus
@@ -19,7 +18,7 @@ from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity, identify
-from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
 from tt_ext.runtime.hub import downloaded_folder
 from tt_ext.runtime.logging import logger
@@ -85,11 +84,10 @@ def _data_differences(record: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 class CachedTeacher(PrefetchingTeacher):
-    model: CausalLM | None = None
     lookahead = 1
 
-    def __init__(self, config: Config, dtype: torch.dtype, world: World) -> None:
-        self.folder, self.dtype = Path(str(config.teacher_cache)).expanduser(), dtype
+    def __init__(self, config: TeacherConfig, dtype: torch.dtype, world: World) -> None:
+        self.config, self.folder, self.dtype = config, Path(str(config.cache)).expanduser(), dtype
         if (record := read_record(self.folder)) is None:
             raise UserError(
                 f"teacher_cache is {self.folder}, which holds no cache. Build it first: "
@@ -99,29 +97,24 @@ class CachedTeacher(PrefetchingTeacher):
             raise UserError(f"The teacher cache {self.folder} is not finished. {REBUILD}")
         self.record = record
         self._identity = stored = ModelIdentity.from_json(record["teacher"])
-        if differences := stored.differences(
-            identify(model_config(config, "teacher"), world, known=stored), "teacher"
-        ):
+        if differences := stored.differences(identify(config.model, world, known=stored), "teacher"):
             raise refusal(self.folder, differences)
         self.top_k: dict[str, Any] | None = record["top_k"]
-        if (
-            self.top_k
-            and (temperature := config.kd_loss.get("temperature", 1.0)) != self.top_k["temperature"]
-        ):
+        if self.top_k and (temperature := config.temperature) != self.top_k["temperature"]:
             own = self.top_k["temperature"]
             raise refusal(
                 self.folder,
                 [f"kd_loss.temperature: a top-k cache serves only its own, {own}, not {temperature}"],
             )
         self.profile = ModelProfile.from_json(
-            record["teacher"]["name"], self._tokenizer_folder(config), record["profile"]
+            record["teacher"]["name"], self._tokenizer_folder(), record["profile"]
         )
-        self.top_k_vocab_size: int | None = self.top_k["width"] if self.top_k else None
+        self.top_k_vocab_size = self.top_k["width"] if self.top_k else None
         self.shards = Shards(self.folder, record)
 
-    def _tokenizer_folder(self, config: Config) -> Path:
+    def _tokenizer_folder(self) -> Path:
         """The cache's copy, unless the teacher is on this disk with another chat template: it would read that one."""
-        copy, block = self.folder / "teacher", config.teacher_model
+        copy, block = self.folder / "teacher", self.config.model.component
         folder = downloaded_folder(block["source"], block.get("revision")) if block.get("source") else None
         if folder is None or not ((folder / "config.json").is_file() and has_tokenizer(folder)):
             return copy
@@ -166,6 +159,16 @@ class CachedTeacher(PrefetchingTeacher):
             return TopK(ids, log_probs, self.top_k["width"], self.top_k["temperature"])
         hidden = columns[0] if columns else torch.empty(0, device=batch.tokens.device)
         return with_head(hidden, self._head, mode, **self._scale_and_cap)
+
+    def why_only_top_k(self) -> str | None:
+        if not self.top_k:
+            return None
+        return (
+            f"a top-k cache cannot give the true KL. Add {self.config.key('cache')}=null to run the teacher"
+        )
+
+    def why_no_answers(self) -> str:
+        return f"a cache cannot generate. Add {self.config.key('cache')}=null."
 
     def _read(self, doc: Document) -> list[Tensor]:
         (sample,) = self.shards.find(np.array([key_of(doc)], dtype=np.int64))

@@ -9,26 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tt_ext.config.blocks import model_config
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.blocks import TeacherConfig
+from tt_ext.config.schema import DEFAULT_COMPONENTS
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
+from tt_ext.generation.interface import Generator
 from tt_ext.losses.objective import TeacherOutput, TopK
 from tt_ext.models.identity import ModelIdentity, identify
-from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
 from tt_ext.teacher.cache.cached_teacher import with_head
 from tt_ext.teacher.cache.storage import checksum
-from tt_ext.teacher.interface import Teacher
 from tt_ext.teacher.prefetch import Prefetcher, PrefetchingTeacher
 from tt_ext.teacher.served.checkpoint import HFCheckpoint, TeacherCheckpoint
 from tt_ext.teacher.served.connection import Connection, launch_for, start_command
 from tt_ext.teacher.served.endpoint import BadReply
+from tt_ext.teacher.served.generator import ServedGenerator
 from tt_ext.teacher.served.pool import ServerPool
 from tt_ext.teacher.served.protocols import (
     LlamaCpp,
@@ -37,7 +38,6 @@ from tt_ext.teacher.served.protocols import (
     checked_top_tokens,
     top_k_tensors,
 )
-from tt_ext.teacher.views import unwrapped
 
 _DEFAULT_LENGTH = 4096  # for a start command, if the config sets no max_seq_len
 _MASS_DOCUMENTS = 4  # on which the top k's share of the probability is measured
@@ -49,14 +49,13 @@ _THREADS_PER_REQUEST = 3
 class ServedTeacher(PrefetchingTeacher):
     """Building it reads no weight and contacts no server. `connect` does both."""
 
-    model: CausalLM | None = None
-    top_k_vocab_size: int | None = None
     top_k: int | None = None  # None if the outputs are hidden states
 
-    def __init__(self, config: Config, dtype: torch.dtype) -> None:
-        self.config, self.settings, self.dtype = config, config.teacher_server, dtype
+    def __init__(self, config: TeacherConfig, dtype: torch.dtype) -> None:
+        self.config, self.settings, self.dtype = config, config.server, dtype
         self.checkpoint = _open_checkpoint(config)
         self.profile, self.lookahead = self.checkpoint.profile, self.settings.lookahead
+        self.hidden_size = self.checkpoint.hidden_size
         self._pool: ServerPool | None = None
 
     def connect(
@@ -65,28 +64,19 @@ class ServedTeacher(PrefetchingTeacher):
         num_real_tokens: int | None = None,
         needs_outputs: bool = True,
         caching: bool = False,
-        longest_prompt: int | None = None,
     ) -> None:
-        """Checks that the servers run this teacher, as `pool` then does for each reply. Every rank calls it.
-
-        Args:
-            num_real_tokens: how many ids a top-k output may use.
-            needs_outputs: False if the teacher will only generate.
-            caching: whether a top-k output must have the k of `teacher_cache_top_k`.
-            longest_prompt: in tokens, for the command that starts a server that generates.
-        """
         config, self.world = self.config, world
-        self._longest_prompt = longest_prompt or config.tokenizer.get("max_seq_len") or _DEFAULT_LENGTH
+        self._longest_prompt = config.max_seq_len or _DEFAULT_LENGTH
         generates = not needs_outputs
-        length = self._longest_prompt + (config.generate.max_new_tokens if generates else 0)
-        if not config.teacher_url:
+        length = self._longest_prompt + (config.max_answer_tokens if generates else 0)
+        if not config.url:
             command = start_command(LlamaCpp, launch_for(self.checkpoint, length, generates))
             raise UserError(
                 f"{self.profile.label} is a GGUF file, which only a server can run. "
                 f"Add teacher_url=http://127.0.0.1:8080, and start one like this:{command} --port 8080"
             )
-        urls = [config.teacher_url] if isinstance(config.teacher_url, str) else config.teacher_url
-        top_k = config.teacher_cache_top_k if caching else None
+        urls = [config.url] if isinstance(config.url, str) else config.url
+        top_k = config.cache_top_k if caching else None
         with world.watchdog.paused():
             connection = Connection(urls, self.settings, self.checkpoint, length, generates)
             self._verification = verification = world.on_main(lambda: connection.verify(top_k))
@@ -95,10 +85,10 @@ class ServedTeacher(PrefetchingTeacher):
             self.servers, verification.check, 60 * self.settings.retry_minutes, world.rank
         )
         self._in_flight = {server: threading.Semaphore(self.settings.concurrency) for server in self.servers}
-        if config.teacher_alignment or generates:  # Otherwise the student's tokenizer makes the tokens.
+        if config.alignment or generates:  # Otherwise the student's tokenizer makes the tokens.
             with world.watchdog.paused():
                 world.on_main(connection.check_text_splits_alike)
-        if config.teacher_model.get("quantize"):
+        if config.model.component.get("quantize"):
             logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
         if verification.top_k is not None:
             self.top_k = verification.top_k
@@ -116,22 +106,33 @@ class ServedTeacher(PrefetchingTeacher):
         return self._pool
 
     def server_fingerprints(self) -> list[dict[str, Any]]:
-        """What the servers run, to store beside their outputs. Compare two with `probes.servers_difference`."""
         return [fingerprint.to_json() for fingerprint in self._verification.fingerprints.values()]
 
     def generating_commands(self, longest_prompt: int = 0) -> str:
         """Indented lines that start the servers so that they generate."""
-        length = max(longest_prompt, self._longest_prompt) + self.config.generate.max_new_tokens
+        length = max(longest_prompt, self._longest_prompt) + self.config.max_answer_tokens
         return self._connection.start_commands(length)
 
-    def can_generate(self) -> bool:
-        """False for vLLM's pooling server."""
-        return self._connection.can_generate(self._verification.probe.tokens[:2])
+    def why_only_top_k(self) -> str | None:
+        if not self.top_k:
+            return None
+        return f"the server gives only the top k tokens. Add {self.config.key('url')}=null to run the teacher here"
+
+    def why_no_answers(self) -> str | None:
+        """vLLM's pooling server does not generate."""
+        if self._connection.can_generate(self._verification.probe.tokens[:2]):
+            return None
+        return f"its server does not generate. For them, start it like this:{self.generating_commands()}"
+
+    def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
+        return ServedGenerator(
+            self.pool, self.servers, self.profile, self.generating_commands, world, batch_size
+        )
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
         """Of the files on this disk. They may be only the one with the head."""
         head = None if self.top_k else checksum([self.checkpoint.head.weight[:1024].float()])
-        identity = identify(model_config(self.config, "teacher"), world, known=known)
+        identity = identify(self.config.model, world, known=known)
         return identity if head is None else replace(identity, head=f"head {head % 2**64:x}")
 
     def check_data(self, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> None:
@@ -186,23 +187,23 @@ class ServedTeacher(PrefetchingTeacher):
     def _longest(self, corpus: Corpus, tokenizer: Tokenizer) -> int:
         """The most tokens that a document can have for the teacher, with any sample of the student's."""
         longest = int(corpus.lengths.max())
-        if not self.config.on_policy.fraction:
+        if not self.config.max_sampled_tokens:
             return longest
         # max_seq_len limits the student's tokens. The teacher's may be more, as with teacher_prompt.
         room = (tokenizer.max_seq_len or np.inf) - corpus.column("length")
-        sampled = (corpus.lengths + np.minimum(room, self.config.on_policy.max_new_tokens)).max()
+        sampled = (corpus.lengths + np.minimum(room, self.config.max_sampled_tokens)).max()
         return max(longest, int(min(sampled, self.profile.max_positions or np.inf)))
 
     def _check_top_k_serves(self, caching: bool) -> None:
-        config, temperature = self.config, self.config.kd_loss.get("temperature", 1.0)
+        config, temperature = self.config, self.config.temperature
         subject = f"The server gives the teacher's top {self.top_k} tokens, and not its hidden states"
         remove = "" if self.settings.top_k is None else "remove teacher_server.top_k, and "
         exact = f"{remove}start it like this:{self._connection.start_commands()}"
         if temperature != 1:
             raise UserError(f"{subject}, which is right only at kd_loss.temperature=1. Set that, or {exact}")
-        if config.teacher_alignment:
+        if config.alignment:
             raise UserError(f"{subject}, which teacher_alignment needs. To get them, {exact}")
-        if caching and not config.teacher_cache_top_k:
+        if caching and not config.cache_top_k:
             raise UserError(f"{subject}, which an exact cache needs. Set teacher_cache_top_k=20, or {exact}")
         logger.info(f"{subject}, so the other tokens count as one. For the whole distribution, {exact}")
 
@@ -217,16 +218,11 @@ class ServedTeacher(PrefetchingTeacher):
             )
 
 
-def served_teacher_in(teacher: Teacher) -> ServedTeacher | None:
-    inner = unwrapped(teacher)
-    return inner if isinstance(inner, ServedTeacher) else None
-
-
-def _open_checkpoint(config: Config) -> TeacherCheckpoint:
-    block = config.teacher_model
+def _open_checkpoint(config: TeacherConfig) -> TeacherCheckpoint:
+    block = config.model.component
     if block["_component_"] == DEFAULT_COMPONENTS["teacher_model"]["_component_"]:
         source = block["source"]
-    elif not (source := (config.teacher_checkpointer or {}).get("checkpoint_dir")):
+    elif not (source := (config.model.checkpointer or {}).get("checkpoint_dir")):
         raise UserError("teacher_url needs to know the teacher's files. Add teacher=PATH_OR_HUB_ID")
     if not is_gguf(source):
         return HFCheckpoint(str(source), block.get("revision"))

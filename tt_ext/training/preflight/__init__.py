@@ -1,1 +1,1 @@
-"""All that can be checked before any weight loads."""
+"""The checks that run before any weight loads, and `tt-ext check`, which runs them alone."""

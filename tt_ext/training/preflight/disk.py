@@ -7,7 +7,6 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from tt_ext.checkpoint.output_dir import EXPORTS, has_model, holds_something
-from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
 from tt_ext.models.export_config import export_dtype
 from tt_ext.models.interface import CausalLM
@@ -21,18 +20,17 @@ _COPIES = 3  # in a checkpoint: the weights, and Adam's two moments
 _WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPORTS)
 
 
-def check_disk(config: Config, models: Mapping[str, CausalLM]) -> None:
+def check_disk(folder: Path, resuming: bool, num_checkpoints: int, models: Mapping[str, CausalLM]) -> None:
     student = models["student"]
     trained = sum(p.numel() * p.element_size() for p in student.trainable().values())
     model = trained * student.spec.has_adapters
-    if not (student.spec.has_adapters and config.save_adapter_weights_only):
+    if not (student.spec.has_adapters and student.config.save_adapter_weights_only):
         model += student.spec.num_params * export_dtype(student.config, student.dtype).itemsize
-    folder, checkpoint = Path(config.output_dir).expanduser(), _COPIES * trained
-    # A new checkpoint is written in full before an old one is deleted, and the best one stays.
-    wanted = model + checkpoint * ((config.keep_last_n_checkpoints or 1) + 1 + (config.val_data is not None))
+    checkpoint = _COPIES * trained
+    wanted = model + checkpoint * num_checkpoints
     free = _free(folder)
     sizes = f"{size_in_words(wanted)} in {folder}, where {size_in_words(free)} is free"
-    if free < model + checkpoint * (not config.resume_from_checkpoint):
+    if free < model + checkpoint * (not resuming):
         raise UserError(f"The model and its checkpoints need {sizes}. Free some space, or change output_dir.")
     if free < wanted:
         logger.warning(f"the run may write {sizes}. Free some space, or lower keep_last_n_checkpoints.")

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from tt_ext.checkpoint.state import is_out_of_memory
+from tt_ext.config.blocks import ShardingConfig, sharding_config
 from tt_ext.config.loading import values_of
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError, first_line
@@ -33,7 +34,7 @@ class MemoryPlan(NamedTuple):
     shard_size: int
 
 
-def open_layouts(config: Config, ranks: int, ranks_per_node: int) -> list[MemoryPlan]:
+def open_layouts(config: ShardingConfig, ranks: int, ranks_per_node: int) -> list[MemoryPlan]:
     """What the config leaves open, from the least communication to the least memory."""
     placements: list[Literal["replicate", "shard"]]
     if config.frozen_weights == "auto":
@@ -50,11 +51,11 @@ def open_layouts(config: Config, ranks: int, ranks_per_node: int) -> list[Memory
 
 def plan_memory(config: Config, world: World) -> MemoryPlan | None:
     """The same plan on every rank, made for the smallest GPU. None on the CPU and on one rank, which need none."""
-    check_sharding_keys(config, world.size)
+    check_sharding_keys(keys := sharding_config(config), world.size)
     if world.size == 1 or (own_gpu := gpu_info(world.device)) is None:
         return None
     gpu, ranks_per_node = min(world.gather(own_gpu), key=lambda gpu: gpu.memory), world.ranks_per_node()
-    layouts = open_layouts(config, world.size, ranks_per_node)
+    layouts = open_layouts(keys, world.size, ranks_per_node)
     if len(layouts) == 1:
         return layouts[0]
     logger.info(
@@ -65,7 +66,7 @@ def plan_memory(config: Config, world: World) -> MemoryPlan | None:
     return layouts[-1] if answer is None else MemoryPlan(**answer)
 
 
-def check_sharding_keys(config: Config, ranks: int) -> None:
+def check_sharding_keys(config: ShardingConfig, ranks: int) -> None:
     if config.frozen_weights == "replicate" and config.fsdp_cpu_offload:
         raise UserError(
             "frozen_weights=replicate keeps the frozen weights on each GPU, but fsdp_cpu_offload=True moves them "
@@ -79,7 +80,11 @@ def check_sharding_keys(config: Config, ranks: int) -> None:
 
 
 def choose_sharding(
-    config: Config, world: World, gpu: GpuInfo | None, models: Iterable[CausalLM], plan: MemoryPlan | None
+    config: ShardingConfig,
+    world: World,
+    gpu: GpuInfo | None,
+    models: Iterable[CausalLM],
+    plan: MemoryPlan | None,
 ) -> Sharding | None:
     """The config's keys override the plan. This is a collective, and every rank gets the same answer."""
     if world.mesh is None:

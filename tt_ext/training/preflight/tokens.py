@@ -1,101 +1,41 @@
-"""Do the tokenizer, both models and the data agree on what each token id means?"""
+"""Do the tokenizer, the models and the data agree on each token id, and which ids has the student yet to learn?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tt_ext.config import components
-from tt_ext.config.schema import Component, Config
-from tt_ext.data.chat.pairing import TemplatePair
-from tt_ext.data.chat.tokenizer import HFTokenizer, has_tokenizer
+from tt_ext.config.schema import Component
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
+from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.runtime.logging import logger
-from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
-from tt_ext.teacher.interface import ModelProfile, Teacher
-from tt_ext.teacher.views import ViewTeacher
+from tt_ext.runtime.world import World
 from tt_ext.teacher.vocabulary import (
-    VocabMatch,
     Vocabulary,
-    check_pair,
     compare,
-    read_chat_template,
     read_vocabulary,
-    warn_if_smaller,
 )
-
-_BLOCK_TOKENS = 2**24
-
-
-def checked_tokenizer(config: Config, student: CausalLM, teacher: Teacher) -> tuple[Tokenizer, VocabMatch]:
-    tokenizer = components.instantiate("tokenizer", _tokenizer_block(config, student))
-    vocabulary = _data_vocabulary(config, tokenizer, student)
-    if isinstance(teacher, AlignedTeacher):
-        if not isinstance(tokenizer, HFTokenizer):
-            raise UserError(
-                "teacher_alignment needs the student's Hugging Face tokenizer. "
-                "Set the tokenizer block to tt_ext.data.hf_tokenizer."
-            )
-        teacher.pair_with(tokenizer, student.spec.vocab_size)
-        warn_if_smaller(ModelProfile.of(student), teacher.profile)
-    if isinstance(teacher, AlignedTeacher) or not config.has_teacher:
-        vocab_size = student.spec.vocab_size
-        return tokenizer, VocabMatch(None, min(vocab_size, vocabulary.size) if vocabulary else vocab_size)
-    match = check_pair(ModelProfile.of(student), teacher.profile, vocabulary)
-    if isinstance(tokenizer, HFTokenizer) and not config.tokenizer.get("chat_template"):
-        if tokenizer.template is None:
-            tokenizer.borrow_template(teacher.profile.folder, teacher.profile.label)
-        elif isinstance(teacher, ViewTeacher) and (own := _with_other_template(teacher.profile, tokenizer)):
-            logger.info(
-                "Data: the teacher has another chat template than the student, and reads chats in its own."
-            )
-            teacher.use_own_template(TemplatePair(tokenizer, own))
-    return tokenizer, match
+from tt_ext.training.run import Models
 
 
-def _with_other_template(teacher: ModelProfile, student: HFTokenizer) -> HFTokenizer | None:
-    """The teacher's tokenizer, if it has a chat template that is not the student's."""
-    text, own = read_chat_template(teacher.folder), student.template
-    assert own is not None
-    # One text renders differently where it reads `bos_token` or `eos_token`. Loading a tokenizer is slow.
-    if not text or (text == own.text and "_token" not in text) or not has_tokenizer(teacher.folder):
-        return None
-    tokenizer = HFTokenizer(str(teacher.folder), None)
-    tokenizer.source, other = teacher.label, tokenizer.template
-    if other is None:
-        return None
-    own_tokens, other_tokens = (
-        [t for t in each.special_tokens if t[0] in each.text] for each in (own, other)
-    )
-    return None if (own.text, own_tokens) == (other.text, other_tokens) else tokenizer
+def checked_tokenizer(block: Component, models: Models) -> Tokenizer:
+    """Also pairs each teacher with the student."""
+    student = models.student
+    tokenizer = components.instantiate("tokenizer", _tokenizer_block(block, student))
+    vocabulary = _data_vocabulary(block, tokenizer, student)
+    models.teachers.pair_with(student, tokenizer, vocabulary, keeps_template=bool(block.get("chat_template")))
+    return tokenizer
 
 
-def describe_vocabulary(config: Config, teacher: Teacher, match: VocabMatch) -> str:
-    tokens_found = f"{match.num_real_tokens:,} tokens"
-    if isinstance(teacher, AlignedTeacher):
-        pair = teacher.pair
-        return (
-            f"The student has {tokens_found} and the teacher {len(pair.teacher.ids):,}. They are aligned by their "
-            f"bytes, and {len(pair.same_tokens or pair.shared):,} are in both."
-        )
-    if config.has_teacher:
-        return f"The teacher's vocabulary matches the student's, over {tokens_found}."
-    return f"The student's vocabulary has {tokens_found}."
-
-
-def pair_for_replay(student: CausalLM, teacher: AlignedTeacher) -> None:
-    """An incident has no tokenizer block, so the student's checkpoint supplies the tokenizer."""
-    teacher.pair_with(HFTokenizer(str(student.weights.tokenizer_folder), None), student.spec.vocab_size)
-
-
-def _tokenizer_block(config: Config, student: CausalLM) -> Component:
+def _tokenizer_block(block: Component, student: CausalLM) -> Component:
     """A PEFT adapter with no tokenizer of its own has that of its base model."""
-    block, weights = config.tokenizer, student.weights
+    weights = student.weights
     if not isinstance(weights, AdaptedWeights) or block.get("source") != weights.name:
         return block
     if weights.tokenizer_folder == weights.adapter.folder:
@@ -106,14 +46,14 @@ def _tokenizer_block(config: Config, student: CausalLM) -> Component:
     return block | {"source": weights.label, "revision": weights.revision}
 
 
-def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) -> Vocabulary | None:
+def _data_vocabulary(block: Component, tokenizer: Tokenizer, student: CausalLM) -> Vocabulary | None:
     """The vocabulary that the data is tokenised with, after checking that it is the student's."""
     weights = student.weights
     of_student = read_vocabulary(weights.tokenizer_folder)
     if isinstance(tokenizer, HFTokenizer):
         source = Path(tokenizer.hf.name_or_path)
     else:
-        source = Path(config.tokenizer.get("path") or weights.tokenizer_folder)
+        source = Path(block.get("path") or weights.tokenizer_folder)
     if (
         source.resolve() == weights.tokenizer_folder.resolve()
         or (of_tokenizer := read_vocabulary(source)) is None
@@ -125,65 +65,90 @@ def _data_vocabulary(config: Config, tokenizer: Tokenizer, student: CausalLM) ->
     return of_tokenizer if isinstance(tokenizer, HFTokenizer) else of_student or of_tokenizer
 
 
-def check_tokens(corpora: Sequence[Corpus], match: VocabMatch, student: CausalLM, teacher: Teacher) -> None:
-    """Can each model read its own view of the data?"""
-    views = [corpus.for_teacher() for corpus in corpora]
-    sizes = student.spec.vocab_size, teacher.profile.vocab_size
-    if isinstance(teacher, AlignedTeacher):
-        _check_own_ids("student", corpora, sizes[0])
-        _check_own_ids("teacher", views, sizes[1])
-    elif isinstance(teacher, ViewTeacher) and teacher.templates:
-        # The teacher's template may use tokens that the student lacks. Answers are in the student's.
-        check_ids(corpora, match, min(sizes))
-        _check_own_ids("teacher", views, sizes[1])
-    else:
-        check_ids([*corpora, *views], match, min(sizes))
-    check_lengths(corpora, {"student": student})
-
-
-def _check_own_ids(role: str, corpora: Sequence[Corpus], vocab_size: int) -> None:
-    for store in {store for corpus in corpora for store in corpus.stores}:
-        if (token := store.id_range[1]) >= vocab_size:
-            raise UserError(
-                f"{store.holder_of(int(store.tokens.argmax())).origin} has id {token} in the {role}'s tokenizer, but "
-                f"the {role} has only {vocab_size:,} embeddings. Use the tokenizer that came with its weights."
-            )
-
-
-def check_ids(corpora: Sequence[Corpus], match: VocabMatch, vocab_size: int) -> None:
-    """`vocab_size` is the smaller of the two models'."""
-    for store in {store for corpus in corpora for store in corpus.stores}:
-        if not match.conflicts and store.id_range[0] >= 0 and store.id_range[1] < vocab_size:
-            continue
-        for start in range(0, len(store.tokens), _BLOCK_TOKENS):
-            block = store.tokens[start : start + _BLOCK_TOKENS]
-            bad = np.flatnonzero(np.isin(block, list(match.conflicts)) | (block >= vocab_size) | (block < 0))
-            if len(bad):
-                token, origin = int(block[bad[0]]), store.holder_of(start + bad[0]).origin
-                reason = match.conflicts.get(
-                    token, f"id {token} is outside the {vocab_size:,} that both models have"
-                )
-                raise UserError(
-                    f"{origin} uses a token that the two models do not share: {reason}.\n"
-                    "Use models with the same special tokens (both base, or both instruct), data without it, or "
-                    "teacher_alignment=bytes."
-                )
-
-
-def check_lengths(corpora: Sequence[Corpus], models: Mapping[str, CausalLM]) -> None:
+def check_lengths(corpora: Sequence[Corpus], student: CausalLM) -> None:
     longest = max(int(corpus.lengths.max()) for corpus in corpora)
-    for role, model in models.items():
-        if model.spec.has_position_table and longest > model.spec.max_positions:
+    if student.spec.has_position_table and longest > student.spec.max_positions:
+        raise UserError(
+            f"A document has {longest:,} tokens, but the student takes {student.spec.max_positions:,}. "
+            "Lower tokenizer.max_seq_len."
+        )
+
+
+_BLOCK_TOKENS = 2**24
+
+
+def choose_train_tokens(
+    student: CausalLM,
+    tokenizer: Tokenizer,
+    corpora: Sequence[Corpus],
+    world: World,
+    recorded_ids: list[int] | None,
+) -> list[int]:
+    """A resumed run passes the ids that it has trained so far."""
+    is_auto = student.spec.train_tokens == "auto"
+    ids = (
+        recorded_ids
+        if is_auto and recorded_ids is not None
+        else world.on_main(lambda: _resolve(student, tokenizer, corpora))
+    )
+    if recorded_ids is not None and ids != recorded_ids:
+        raise UserError(
+            f"Cannot resume: model.train_tokens gives the ids {ids}, but the run has trained "
+            f"{recorded_ids}. Set model.train_tokens=auto to go on with those, or start anew in "
+            "another output_dir."
+        )
+    if ids:
+        reason = ", which the checkpoint never learned" if is_auto else ""
+        logger.info(
+            f"Tokens: training the embedding and head rows of {_token_names(ids, tokenizer)}{reason}."
+        )
+    return ids
+
+
+def _resolve(student: CausalLM, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> list[int]:
+    """`auto` reads the student's embeddings, and so may download its weights."""
+    if student.spec.train_tokens == "auto":
+        return unlearned_tokens(student.weights, _in_data(_added_tokens(tokenizer), corpora))
+    return sorted(
+        {_token_id(token, tokenizer, student.spec.vocab_size) for token in student.spec.train_tokens or ()}
+    )
+
+
+def _token_names(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    added = _added_tokens(tokenizer)
+    names = [f"{added.get(token) or tokenizer.decode([token])!r} ({token})" for token in ids[:10]]
+    return ", ".join(names) + (f" and {len(ids) - 10:,} more" if len(ids) > 10 else "")
+
+
+def _added_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Special and added tokens: a chat template may use these although pretraining never did."""
+    if isinstance(tokenizer, HFTokenizer):
+        return {number: str(token) for number, token in tokenizer.hf.added_tokens_decoder.items()}
+    return {number: token for token, number in getattr(tokenizer, "special_tokens", {}).items()}
+
+
+def _in_data(added: dict[int, str], corpora: Sequence[Corpus]) -> list[int]:
+    found: set[int] = set()
+    for store in {store for corpus in corpora for store in corpus.stores}:
+        for start in range(0, len(store.tokens), _BLOCK_TOKENS):
+            found.update(np.flatnonzero(np.bincount(store.tokens[start : start + _BLOCK_TOKENS])).tolist())
+    return sorted(found & added.keys())
+
+
+def _token_id(token: str | int, tokenizer: Tokenizer, vocab_size: int) -> int:
+    if isinstance(token, str):
+        if isinstance(tokenizer, HFTokenizer):
+            number = tokenizer.hf.backend_tokenizer.token_to_id(token)
+        else:
+            number = getattr(tokenizer, "special_tokens", {}).get(token)
+        if number is None:
             raise UserError(
-                f"A document has {longest:,} tokens, but the {role} takes {model.spec.max_positions:,}. "
-                "Lower tokenizer.max_seq_len."
+                f"model.train_tokens holds {token!r}, which is not one token of the student's vocabulary. "
+                "Spell it as tokenizer.json does, or give its id."
             )
-
-
-def teacher_data_options(config: Config, teacher: Teacher) -> dict[str, Any]:
-    """The arguments of `prepare_data` that say how the teacher tokenises a document."""
-    return {
-        "teacher_tokenizer": teacher.tokenizer if isinstance(teacher, AlignedTeacher) else None,
-        "teacher_max_positions": teacher.profile.max_positions if config.has_teacher else None,
-        "templates": teacher.templates if isinstance(teacher, ViewTeacher) else None,
-    }
+        token = number
+    if not 0 <= token < vocab_size:
+        raise UserError(
+            f"model.train_tokens holds the id {token}, but the student's ids are 0 to {vocab_size - 1:,}."
+        )
+    return token

@@ -7,25 +7,26 @@ from pathlib import Path
 
 import torch
 
-from tt_ext.config.blocks import Role
-from tt_ext.data.loader import Microbatches
+from tt_ext.config.blocks import Role, teacher_role
+from tt_ext.data.batch import supervised_count
+from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
 from tt_ext.guard.diagnosis import Diagnosis
 from tt_ext.guard.incidents import Incident
 from tt_ext.guard.policy import Guard
-from tt_ext.guard.replay import bug_report
-from tt_ext.guard.replay.recorded_config import recorded_config
-from tt_ext.guard.replay.trials import investigate
+from tt_ext.guard.replay import describe_module, investigate, markdown, trials_table
+from tt_ext.guard.replay_config import recorded_config
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime import files
 from tt_ext.runtime.device import versions
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, pick_device
-from tt_ext.teacher.views import ViewTeacher
+from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.routing import from_record
+from tt_ext.training import setup
 from tt_ext.training.diagnostics import DiagnosableStep
-from tt_ext.training.preflight.purposes import REPLAY, Recorded
-from tt_ext.training.setup import Run, build_run
+from tt_ext.training.run import Models, Run
 from tt_ext.training.step import count_tokens
 
 
@@ -38,36 +39,46 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
             mode, by_rank = incident.execution_mode(), incident.microbatches_by_rank()
             guard = Guard(config.guard, mode)
             guard.spikes.load_state_dict(record["history"])
-            recorded = Recorded(
-                seed=record["random_state"]["seed"],
-                train_token_ids=record.get("train_token_ids", []),
-                shared_vocab_size=record["vocabulary_cut"],
-                injected_into=record["injected_into"],
-                # On a CPU, SDPA is the only back end, and nothing was chosen.
-                attention=record["attention"] if record["versions"]["gpu"] else None,
-            )
+            cuts, injected_into = from_record(record, "vocabulary_cut"), record["injected_into"]
+            choices = {
+                "seed": record["random_state"]["seed"],
+                "train_token_ids": record.get("train_token_ids", []),
+            }
+            # On a CPU, SDPA is the only back end, and nothing was chosen.
+            attention = record["attention"] if record["versions"]["gpu"] else None
         world = World(pick_device(config.device))
-        run = build_run(config, world, REPLAY, recorded)
+        # An incident's config has its revisions pinned already.
+        models = replace(setup.build_models(config, world, for_training=True), **choices)
+        documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
+        _check_documents(models, incident, documents)
+        teachers = models.teachers.only({doc.teacher_id for doc in documents})
+        own, student = teachers.split(documents), ModelProfile.of(models.student)
+        teachers.each(lambda one: one.restore(student, cuts.get(one.config.name), own[one.config.name]))
+        run = setup.build_run_without_data(config, replace(models, teachers=teachers), attention)
+        run = setup.with_injected_fault(run, injected_into)
         _check_same_models(run, incident)
-        _check_token_ids(run, incident, by_rank)
         _restore_weights(run.student, incident)
-        if isinstance(run.teacher, ViewTeacher):
-            run.teacher.find_stop_ids([doc for each in by_rank.values() for batch in each for doc in batch])
         tokens = sum(map(count_tokens, by_rank.values()))
         step = DiagnosableStep(run, record["step"], by_rank, tokens, record["labelled"])
+
+        def step_on(rank: int, doc: Document) -> DiagnosableStep:
+            return DiagnosableStep(
+                run, step.number, {rank: [[doc]]}, supervised_count([doc]), step.has_labels
+            )
+
         diagnosis = investigate(
-            step, guard, mode, record["fault"], is_half=run.compute_dtype != torch.float32
+            step, by_rank, step_on, guard, mode, record["fault"], is_half=run.compute_dtype != torch.float32
         )
 
-    logger.info(f"\n{bug_report.trials_table(diagnosis)}\n")
-    logger.info(f"First bad module: {bug_report.describe_module(diagnosis)}")
+    logger.info(f"\n{trials_table(diagnosis)}\n")
+    logger.info(f"First bad module: {describe_module(diagnosis)}")
     logger.info(f"Verdict: {diagnosis.verdict}")
     here = versions(world.device)
     if diagnosis.one_off and here["gpu"] != record["versions"]["gpu"]:
         logger.warning(
             f"it happened on {record['versions']['gpu'] or 'a CPU'}. Replay it there to rule out its kernels."
         )
-    logger.info(f"Bug report: {_write(folder, bug_report.markdown(record, diagnosis, here))}")
+    logger.info(f"Bug report: {_write(folder, markdown(record, diagnosis, here))}")
     return diagnosis
 
 
@@ -86,19 +97,26 @@ def _check_same_models(run: Run, incident: Incident) -> None:
             )
 
     with incident.reading():
-        student, teacher = incident.identities()
+        student, teachers = incident.identities()
         check("student", student, identify(run.student.config, run.world, run.student.weights))
-        check("teacher", teacher, teacher and run.teacher.identity(run.world))
+        known = run.teachers.only(teachers) if teachers.keys() & run.teachers.keys() else None
+        if known is not None:
+            known.each(
+                lambda one: check("teacher", teachers[one.config.name], one.backend.identity(run.world))
+            )
 
 
-def _check_token_ids(run: Run, incident: Incident, by_rank: dict[int, Microbatches]) -> None:
-    documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
+def _check_documents(run: Models, incident: Incident, documents: Sequence[Document]) -> None:
+    if unknown := {doc.teacher_id for doc in documents} - run.teachers.keys():
+        raise UserError(
+            f"{incident.folder} holds documents for the {teacher_role(min(unknown))}, which is not set."
+        )
     has_unknown_ids = any(
         view.tokens.min(initial=0) < 0 or view.tokens.max(initial=0) >= vocab_size
         for doc in documents
         for view, vocab_size in (
             (doc, run.student.spec.vocab_size),
-            (doc.for_teacher, run.teacher.profile.vocab_size),
+            (doc.for_teacher, run.teachers[doc.teacher_id].profile.vocab_size),
         )
     )
     if has_unknown_ids:

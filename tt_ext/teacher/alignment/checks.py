@@ -1,54 +1,40 @@
-"""Under `teacher_alignment`: what the run cannot use, and how much of the data and of the teacher aligns."""
+"""Under `teacher_alignment`: how much of the data and of the teacher aligns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import psutil
 import torch
 
-from tt_ext.config.schema import Config
 from tt_ext.data.batch import Batch
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document, answer_spans
 from tt_ext.errors import UserError
 from tt_ext.losses.aligned import probabilities
-from tt_ext.losses.components import LogitsObjective, Objectives
-from tt_ext.models.interface import LoadOptions
+from tt_ext.losses.objective import AlignedStates
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
 from tt_ext.runtime.logging import logger
-from tt_ext.teacher.alignment.aligned_teacher import MIN_ALIGNED, AlignedTeacher
+from tt_ext.runtime.world import World
 from tt_ext.teacher.alignment.terms import document_terms
-from tt_ext.teacher.alignment.vocabularies import shown
+from tt_ext.teacher.alignment.vocabularies import VocabularyPair, shown
 from tt_ext.teacher.live import BaseModelTeacher
+from tt_ext.teacher.teacher import Teacher
 
 _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS = 1000, 200_000
+MIN_ALIGNED = 0.5  # With a smaller share of the student's tokens aligned, a run is mostly not distillation.
 _WELL_ALIGNED = 0.95
 _TOKENS_SHOWN = 40
 _SCORED_DOCUMENTS, _SCORED_TOKENS, _CHUNK_SIZE = 4, 512, 64
 
 
-def check_loss(config: Config, teacher: AlignedTeacher, objectives: Objectives) -> None:
-    if teacher.top_k_vocab_size is not None or config.teacher_cache_top_k:
-        raise UserError(
-            "teacher_alignment=bytes needs the teacher's whole distribution, and this teacher gives only its top "
-            "tokens. Use an exact cache (teacher_cache_top_k=null), a server that returns hidden states, "
-            "or a live teacher."
-        )
-    if isinstance(objectives.fast, LogitsObjective):
-        raise UserError(
-            "teacher_alignment=bytes cannot use a custom loss, since the two models' logits do not correspond. "
-            "Set kd_loss to tt_ext.losses.DistillLoss, and loss to torch.nn.CrossEntropyLoss with no options."
-        )
-
-
-def check_data(teacher: AlignedTeacher, corpus: Corpus) -> None:
+def check_data(pair: VocabularyPair, corpus: Corpus) -> None:
     """Shows one answer in both models' tokens, and refuses data of which most does not align."""
     documents = _spread(corpus, _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS)
     if not documents:
         return
-    _show_answer(teacher, documents[0])
-    terms = [document_terms(teacher.pair, doc) for doc in documents]
+    _show_answer(pair, documents[0])
+    terms = [document_terms(pair, doc) for doc in documents]
     unaligned = np.array([of_doc.num_positions[0] - of_doc.num_aligned for of_doc in terms])
     total = sum(of_doc.num_positions[0] for of_doc in terms)
     share, at_boundaries = 1 - unaligned.sum() / total, sum(len(t.token_positions) for t in terms) / total
@@ -72,10 +58,15 @@ def check_data(teacher: AlignedTeacher, corpus: Corpus) -> None:
 
 
 def report_probability(
-    teacher: AlignedTeacher, corpus: Corpus, options: LoadOptions, mode: ExecutionMode
+    teacher: Teacher,
+    pair: VocabularyPair,
+    corpus: Corpus,
+    load: Callable[[], None],
+    world: World,
+    mode: ExecutionMode,
 ) -> None:
     """For `tt-ext check`: runs the teacher on a few documents, unless that would need a download or much memory."""
-    documents, pair = _spread(corpus, _SCORED_DOCUMENTS, _SCORED_TOKENS), teacher.pair
+    documents = _spread(corpus, _SCORED_DOCUMENTS, _SCORED_TOKENS)
     if not documents:
         logger.info("The data has only prompts. `aligned` in metrics.jsonl will have the share of each step.")
         return
@@ -83,19 +74,20 @@ def report_probability(
     spellings = pair.teacher.spell(range(teacher.profile.vocab_size))
     kinds = torch.tensor([[bool(pair.class_of(token)), token in pair.shared] for token in spellings]).double()
     sums, total = torch.zeros(2, dtype=torch.float64), 0
-    if obstacle := _why_not_to_run(teacher, options.world.device):
+    if obstacle := _why_not_to_run(teacher, world.device):
         source = f"Estimated from the teacher's tokens in the data, since {obstacle}"
         for doc in _spread(corpus, _SAMPLE_DOCUMENTS, _SAMPLE_TOKENS):
             targets = doc.for_teacher.tokens[doc.for_teacher.supervised]
-            sums += kinds[targets[_aligned_positions(teacher, doc)].astype(np.int64)].sum(0)
+            sums += kinds[targets[_aligned_positions(pair, doc)].astype(np.int64)].sum(0)
             total += len(targets)
     else:
         source = f"From the teacher's outputs for {len(documents)} of the documents"
-        teacher.load(options)
+        load()
         for doc in documents:
-            output = teacher.output(Batch.of([doc], options.world.device), safe_mode(mode))
+            output, _ = teacher.output(Batch.of([doc], world.device), safe_mode(mode))
+            assert isinstance(output, AlignedStates)
             vocabulary = output.alignment.vocabularies.teacher
-            for positions in torch.from_numpy(_aligned_positions(teacher, doc)).split(_CHUNK_SIZE):
+            for positions in torch.from_numpy(_aligned_positions(pair, doc)).split(_CHUNK_SIZE):
                 with torch.no_grad():
                     probs = probabilities(output.states.head(output.states.hidden[positions]), vocabulary)
                 sums += probs.sum(0).cpu() @ kinds[vocabulary.ids.cpu()]
@@ -107,14 +99,14 @@ def report_probability(
     )
 
 
-def _aligned_positions(teacher: AlignedTeacher, doc: Document) -> np.ndarray:
-    return np.flatnonzero(document_terms(teacher.pair, doc).is_teacher_aligned)
+def _aligned_positions(pair: VocabularyPair, doc: Document) -> np.ndarray:
+    return np.flatnonzero(document_terms(pair, doc).is_teacher_aligned)
 
 
-def _why_not_to_run(teacher: AlignedTeacher, device: torch.device) -> str | None:
-    if isinstance(teacher.inner, BaseModelTeacher):
+def _why_not_to_run(teacher: Teacher, device: torch.device) -> str | None:
+    if isinstance(teacher.backend, BaseModelTeacher):
         return "it shares the student's weights, which are not loaded"
-    if (model := teacher.model) is None:
+    if (model := teacher.backend.model) is None:
         return None
     if isinstance(model.weights, HFWeights) and not model.weights.is_downloaded:
         return "its weights are not downloaded yet"
@@ -133,15 +125,15 @@ def _spread(corpus: Corpus, max_documents: int, max_tokens: int) -> list[Documen
     return [doc for doc in documents if doc.supervised.any()]
 
 
-def _show_answer(teacher: AlignedTeacher, doc: Document) -> None:
+def _show_answer(pair: VocabularyPair, doc: Document) -> None:
     def split(tokens: Sequence[str]) -> str:
-        words = [shown(token, teacher.pair.specials) for token in tokens[:_TOKENS_SHOWN]]
+        words = [shown(token, pair.specials) for token in tokens[:_TOKENS_SHOWN]]
         return " ".join(words) + (" ..." if len(tokens) > _TOKENS_SHOWN else "")
 
     lines = [f"Alignment: the first answer of {doc.origin}, as each model splits it:"]
     for role, vocabulary, view in (
-        ("student", teacher.pair.student, doc),
-        ("teacher", teacher.pair.teacher, doc.for_teacher),
+        ("student", pair.student, doc),
+        ("teacher", pair.teacher, doc.for_teacher),
     ):
         ids = [token for answer in answer_spans(view)[:1] for token in view.tokens[answer].tolist()]
         lines.append(f"    {role}: {split(vocabulary.spell(ids))}")

@@ -1,9 +1,11 @@
-"""The drill's runs. Each rank of a launcher runs: python -m tt_ext.guard.drill.run FOLDER CONFIG [key=value ...]"""
+"""`tt-ext drill`: injects each kind of fault into a short run, and checks what the guard and a resume make of it."""
 
 import contextlib
 import json
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +14,14 @@ from safetensors.torch import load_file
 
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.report.metrics import MetricsFile
+from tt_ext.guard.toys import write_toy
 from tt_ext.runtime.console import table
-from tt_ext.runtime.exits import Stopped, plain_errors
+from tt_ext.runtime.exits import Stopped
 from tt_ext.runtime.files import read_json
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, join_world
-from tt_ext.training import distill
+
+Recipe = Callable[[str, Sequence[str]], object]  # takes a config and its overrides, as `distill` does
 
 _CHECKPOINT_STEP, _FAULT_STEP, _STEPS = 8, 10, 15
 _SETTINGS = (
@@ -82,8 +85,8 @@ def settings_for(name: str, folder: Path, overrides: Sequence[str], ranks: int) 
     return [*overrides, *_SETTINGS, f"guard.inject={json.dumps(injection)}", f"output_dir={output_dir}"]
 
 
-def drill(folder: Path, config: str, overrides: Sequence[str]) -> None:
-    """Scenarios that kill the process were run in separate jobs before this is called."""
+def play_all(distill: Recipe, folder: Path, config: str, overrides: Sequence[str]) -> None:
+    """On each rank. Scenarios that kill the process were run in separate jobs before this is called."""
     with join_world(load_config(config, overrides).device) as world:
         for name in ("clean", *SCENARIOS):
             logger.info(f"Running {name}")
@@ -93,11 +96,13 @@ def drill(folder: Path, config: str, overrides: Sequence[str]) -> None:
                 contextlib.redirect_stdout(log),
                 contextlib.redirect_stderr(log),
             ):
-                _play(name, folder / name, config, settings, world)
+                _play(distill, name, folder / name, config, settings, world)
         world.on_main(lambda: _judge(folder, world.size))
 
 
-def _play(name: str, output_dir: Path, config: str, settings: list[str], world: World) -> None:
+def _play(
+    distill: Recipe, name: str, output_dir: Path, config: str, settings: list[str], world: World
+) -> None:
     scenario = SCENARIOS.get(name)
     if scenario is None or not scenario.ends_the_process:
         with contextlib.suppress(Stopped) if name == "signal" else contextlib.nullcontext():
@@ -150,7 +155,8 @@ def _read_log(file: Path) -> str:
 
 
 def _ending(run: Path, clean: Path) -> str:
-    lines, weights = MetricsFile(run).read(), _trained_weights(run)
+    lines = [json.loads(line) for line in _read_log(run / "metrics.jsonl").splitlines()]
+    weights = _trained_weights(run)
     if not weights.isfinite().all():
         return "non-finite weights"
     if any("rolled_back_to" in line for line in lines):
@@ -170,6 +176,44 @@ def _trained_weights(run: Path) -> torch.Tensor:
     return torch.cat([x.flatten() for file in files for _, x in sorted(load_file(file).items())])
 
 
-if __name__ == "__main__":
-    with plain_errors():
-        drill(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
+def drill(
+    distill: Recipe, config: str | None, overrides: Sequence[str], ranks: int, output_dir: Path | None
+) -> None:
+    """On toy models unless given a config, and in this process unless asked for several ranks."""
+    folder = output_dir or Path(tempfile.mkdtemp(prefix="tt_ext_drill_"))
+    if any(folder.glob("*")):
+        raise UserError(f"{folder} is not empty. Choose another --output-dir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    hang_minutes = 2.0
+    if config is None:
+        toys = {role: write_toy(folder / role, seed=seed) for seed, role in enumerate(("student", "teacher"))}
+        sources = [f"{role}={json.dumps(str(toy))}" for role, toy in toys.items()]
+        # All weights are trained: adapters alone cannot make a random model much worse than it is.
+        config, overrides = "cpu_360M_to_135M", [*sources, "batch_size=2", "model.lora_rank=null", *overrides]
+        hang_minutes = 0.1
+    launcher = [sys.executable]
+    if ranks > 1:
+        launcher += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+
+    for name, scenario in SCENARIOS.items():
+        if scenario.ends_the_process:
+            logger.info(f"Running with {name}, in a job of its own")
+            settings = settings_for(name, folder, overrides, ranks)
+            if scenario.fault == "hang":
+                settings.append(f"hang_timeout_minutes={hang_minutes}")
+            with (folder / f"{name}.job.log").open("wb") as log:
+                command = [*launcher, "-m", "tt_ext.kd_distributed", "--config", config, *settings]
+                subprocess.run(command, stdout=log, stderr=log)
+    as_rank = [
+        "-m",
+        "tt_ext.cli",
+        "drill",
+        "--as-rank",
+        f"--output-dir={folder}",
+        f"--config={config}",
+        *overrides,
+    ]
+    if ranks == 1:
+        play_all(distill, folder, config, overrides)
+    elif status := subprocess.run([*launcher, *as_rank]).returncode:
+        raise SystemExit(status)

@@ -1,53 +1,46 @@
-"""The `Generator` for a teacher on a server, and the choice between that and the local one."""
+"""The `Generator` for a teacher on a server."""
 
 import itertools
 import math
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tt_ext.errors import UserError
-from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
-from tt_ext.generation.local import local_generator
-from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.generation.interface import Completion, Request, SamplingParams
 from tt_ext.runtime.world import World
-from tt_ext.teacher.interface import Teacher
+from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.served.connection import SPARE_CONTEXT
 from tt_ext.teacher.served.endpoint import BadReply
+from tt_ext.teacher.served.pool import ServerPool
 from tt_ext.teacher.served.protocols import Sampling, Server
-from tt_ext.teacher.served.served_teacher import ServedTeacher, served_teacher_in
-
-
-def teacher_generator(
-    teacher: Teacher, world: World, mode: ExecutionMode, batch_size: int
-) -> Generator | None:
-    """None if the teacher cannot sample: it is absent, cached, or on a server that only pools."""
-    if teacher.model is not None:
-        return local_generator(teacher.model, world, mode, batch_size)
-    served = served_teacher_in(teacher)
-    if served is None or not served.can_generate():
-        return None
-    return ServedGenerator(served, world, batch_size)
 
 
 class ServedGenerator:
     """Up to `batch_size` requests run at once. The server draws the random numbers, from each request's seed."""
 
-    def __init__(self, teacher: ServedTeacher, world: World, batch_size: int) -> None:
-        self.teacher, self.world = teacher, world
+    def __init__(
+        self,
+        pool: ServerPool,
+        servers: Sequence[Server],
+        profile: ModelProfile,
+        start_commands: Callable[[int], str],
+        world: World,
+        batch_size: int,
+    ) -> None:
+        """`start_commands` gives those of servers with room for a prompt of some length."""
+        self.pool, self.profile, self.start_commands, self.world = pool, profile, start_commands, world
         # A request that waits for a slot is using up its time limit, behind answers that can take minutes.
-        self.batch_size = min(batch_size, sum(server.slots or batch_size for server in teacher.servers))
+        self.batch_size = min(batch_size, sum(server.slots or batch_size for server in servers))
         # One position is left spare: the servers differ in whether the last token needs one.
-        self.max_length = min(
-            (server.context - 1 for server in teacher.servers if server.context), default=None
-        )
+        self.max_length = min((server.context - 1 for server in servers if server.context), default=None)
 
     def generate(
         self, requests: Iterable[Request], params: SamplingParams
     ) -> Iterator[tuple[int, Completion]]:
-        allowed = frozenset(params.allowed_ids or range(self.teacher.profile.vocab_size))
+        allowed = frozenset(params.allowed_ids or range(self.profile.vocab_size))
         results: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
 
         def work(index: int, request: Request) -> None:
@@ -90,20 +83,20 @@ class ServedGenerator:
                 raise BadReply("returned a token that it was not to use")
             return tokens
 
-        vocab_size = self.teacher.profile.vocab_size
+        vocab_size = self.profile.vocab_size
         while len(answer) < limit:
             seed = int(seeds.randint(2**31 - 1))
             sampling = Sampling(
                 limit - len(answer), params.temperature, params.top_p, seed, params.stop_ids, tuple(banned)
             )
-            for token in self.teacher.pool.call(request_more, "a completion"):
+            for token in self.pool.call(request_more, "a completion"):
                 if token not in allowed:
                     banned.add(token)
                     break
                 answer.append(token)
                 if token in params.stop_ids:
                     return Completion(answer, stopped=True)
-        longest = self.teacher.profile.max_positions or math.inf
+        longest = self.profile.max_positions or math.inf
         # To count it as unfinished would leave out the teacher's longer answers, or score them as wrong.
         if limit < request.max_new_tokens and len(prompt) + limit < longest - SPARE_CONTEXT:
             raise self._short_context(len(prompt))
@@ -114,5 +107,5 @@ class ServedGenerator:
         return UserError(
             f"The server's context is too short: it holds {self.max_length + 1:,} tokens, and a prompt of "
             f"{prompt_length:,} needs more for its answer. Lower generate.max_new_tokens, or start it like this:"
-            f"{self.teacher.generating_commands(prompt_length)}"
+            f"{self.start_commands(prompt_length)}"
         )
