@@ -211,7 +211,7 @@ def test_exports_follow_the_umask(run, umask):
 def test_a_stock_checkpointers_export_keeps_the_gain_and_the_users_files(
     source, toys, tmp_path, umask, monkeypatch
 ):
-    monkeypatch.setattr("tt_ext.models.torchtune.export.FAMILIES", {})  # As for Phi or Gemma.
+    monkeypatch.setattr("tt_ext.models.export.FAMILIES", {})  # As for Phi or Gemma.
     student, folder = source("llama"), tmp_path / "out/epoch_0"
     config = stock_config(tmp_path, Toys(student, toys.teacher), rows=ROWS)
     settings = ["optimizer.lr=5e-5", "kd_ratio=0", *ADAPTERS]

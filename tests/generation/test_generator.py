@@ -25,7 +25,7 @@ from tt_ext.generation.sampling import NON_FINITE, TokenSampler
 from tt_ext.guard.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
-from tt_ext.models.merged import mergeable_layers, running_merged
+from tt_ext.models.lora import mergeable_layers, running_merged
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import captured_logs
 

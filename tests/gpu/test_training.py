@@ -108,5 +108,5 @@ def test_transformers_modules_in_fp32(step, tmp_path, capsys, family, fields, is
     """In half precision, rounding would send some tokens to other experts."""
     student, teacher = (write_tiny(tmp_path / str(seed), family, seed, **SIZES | fields) for seed in (0, 1))
     output = step(student, teacher, ALL_WEIGHTS, "dtype=fp32", "enable_activation_checkpointing=True")
-    assert (ON_TRANSFORMERS if is_packed else "runs each document apart") in capsys.readouterr().out
+    assert (ON_TRANSFORMERS if is_packed else "runs its documents unpacked") in capsys.readouterr().out
     assert_took_step(output, in_float64(student), in_float64(output.folder / "final"), teacher, 5e-3)

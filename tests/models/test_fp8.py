@@ -13,8 +13,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torchtune.modules import peft
 from transformers.pytorch_utils import Conv1D
 
-from tt_ext.config.blocks import model_config
-from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
@@ -42,9 +40,7 @@ def rounded(matrix):
 
 def converted(*layers, sharding=None):
     block, fp8_layers = nn.Sequential(*layers), fp8.Fp8Layers()
-    fp8_layers.convert(
-        block, [block], model_config(load_config("cpu_360M_to_135M", ["fp8_matmul=both"])), sharding
-    )
+    fp8_layers.convert([block], sharding)
     return fp8_layers
 
 

@@ -29,7 +29,7 @@ from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
-from tt_ext.models.hf.lora_targets import lora_targets
+from tt_ext.models.hf.backbone import lora_targets
 from tt_ext.training.replay import replay
 
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
@@ -56,7 +56,7 @@ def train(toys, folder, *overrides, rows=ROWS, **options):
 def test_loss_and_gradient_are_those_of_transformers(pair, tmp_path, capsys, family):
     toys = pair(family)
     output = train(toys, tmp_path, *ONE_STEP)
-    assert ("runs each document apart" in capsys.readouterr().out) == (family in (*HYBRIDS, "jamba"))
+    assert ("runs its documents unpacked" in capsys.readouterr().out) == (family in (*HYBRIDS, "jamba"))
     hf_oracle.assert_took_step(output, toys.student, toys.teacher)
     assert weights_in(output.folder / "final").keys() == weights_in(toys.student).keys()
 
@@ -110,7 +110,7 @@ def test_what_shows_only_in_long_documents_is_exact(toys, tmp_path, family, fiel
 def test_half_precision_keeps_master_weights_and_the_probes_verdict(pair, tmp_path, capsys, family, dtype):
     toys = pair(family)
     output = train(toys, tmp_path, *ONE_STEP, f"dtype={dtype}", "export_dtype=fp32")
-    assert ("runs each document apart" in capsys.readouterr().out) == (family in HYBRIDS)
+    assert ("runs its documents unpacked" in capsys.readouterr().out) == (family in HYBRIDS)
     hf_oracle.assert_took_step(output, toys.student, toys.teacher, tolerance=0.2 if dtype == "bf16" else 0.05)
 
 

@@ -23,8 +23,7 @@ from support.stock import stock_config
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
 from tt_ext.guard.toys import write_toy
-from tt_ext.models.interface import forward
-from tt_ext.models.torchtune.causal_lm import TorchtuneCausalLM
+from tt_ext.models.interface import CausalLM, forward
 from tt_ext.training import distill
 from tt_ext.training.replay import replay
 
@@ -56,14 +55,14 @@ def test_bf16_gains_what_fp32_does_at_a_small_rate(run, toys, tmp_path, trained)
 def test_only_trained_tensors_are_fp32_and_compute_is_bf16(toys, tmp_path, trained):
     run = built(toys, tmp_path, "dtype=bf16", trained)
     outputs = set()
-    for module in run.student.decoder.layers.modules():
+    for module in run.student.module.layers.modules():
         module.register_forward_hook(lambda _module, _args, output: outputs.add(output[0].dtype))
     batch = Batch.of([document(list(range(9)), [True] * 9)], torch.device("cpu"))
     logits = forward(run.student, batch, run.mode).logits()
     logits.sum().backward()
     assert outputs | {logits.dtype} == {torch.bfloat16}
     for model in run.models.values():
-        for p in model.decoder.parameters():
+        for p in model.module.parameters():
             assert (p.dtype, p.grad is not None and p.grad.dtype) == (
                 (torch.float32, torch.float32) if p.requires_grad else (torch.bfloat16, False)
             )
@@ -94,7 +93,7 @@ def test_stock_builders_train_in_bf16(toys, tmp_path, option):
 
 def test_a_checkpoint_and_an_incident_in_bf16_load_into_master_weights(run, monkeypatch):
     """Runs of earlier releases trained, and so stored, bf16 tensors."""
-    build = TorchtuneCausalLM.__init__
+    build = CausalLM.__init__
 
     def without_master_weights(model, *args, **kwargs):
         build(model, *args, **kwargs)
@@ -108,7 +107,7 @@ def test_a_checkpoint_and_an_incident_in_bf16_load_into_master_weights(run, monk
 
     settings = ("dtype=bf16", "optimizer.lr=0.01", inject("student_nan", step=2))
     with monkeypatch.context() as patch:
-        patch.setattr(TorchtuneCausalLM, "__init__", without_master_weights)
+        patch.setattr(CausalLM, "__init__", without_master_weights)
         output = run(*settings, "max_steps=3", into="old")
     incident = output.folder / "incidents/step_2"
     assert stored(3) == {torch.bfloat16}

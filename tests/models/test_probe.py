@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tt_ext.attention import packed
 from tt_ext.errors import UserError
-from tt_ext.models.hf.causal_lm import HFCausalLM
+from tt_ext.models.hf.root import TransformersRoot
 from tt_ext.teacher.live import LiveTeacher
 
 _MATMULS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm)
@@ -83,20 +83,20 @@ def test_tf32_that_cannot_be_turned_off_is_told_from_a_fault(toys, gemma, tmp_pa
 @pytest.fixture
 def with_fp8_inputs(monkeypatch):
     """As in a pre-quantized teacher on a GPU: no fp32, and each layer rounds its inputs to e4m3."""
-    own_probe = HFCausalLM._probe
+    own_probe = TransformersRoot.probe
 
     def round_input(_layer, inputs):
         scale = inputs[0].float().abs().amax(-1, keepdim=True) / 448
         return ((inputs[0] / scale).to(torch.float8_e4m3fn).float() * scale).to(inputs[0].dtype)
 
-    def probe(model, world):
-        model.backbone.can_upcast = False
-        for layer in torch.nn.ModuleList(model.blocks()).modules():
+    def probe(root, world):
+        root.can_upcast = False
+        for layer in torch.nn.ModuleList(root.backbone.blocks()).modules():
             if isinstance(layer, torch.nn.Linear):
                 layer.register_forward_pre_hook(round_input)
-        own_probe(model, world)
+        own_probe(root, world)
 
-    monkeypatch.setattr(HFCausalLM, "_probe", probe)
+    monkeypatch.setattr(TransformersRoot, "probe", probe)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The check behind `make sweep-models` passes a model that is right, and fails one that is not."""
 
 from tools.model_check import check_model_type
-from tt_ext.models.hf import backbone
+from tt_ext.models import backbone
 
 
 def test_a_head_without_its_scale_is_found_wrong(tmp_path, monkeypatch):

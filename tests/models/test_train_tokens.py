@@ -46,7 +46,7 @@ def test_an_unlearned_row_is_found_in_either_matrix(tmp_path, kind, name):
         weights[name][2] = UNLEARNED[kind](weights[name])
 
     edit_weights(write_toy(tmp_path), change)
-    assert unlearned_tokens(HFWeights(str(tmp_path)), [0, 1, 2]) == [2]
+    assert unlearned_tokens(HFWeights(str(tmp_path)), [EMBEDDINGS, HEAD], [0, 1, 2]) == [2]
 
 
 def test_a_student_that_knows_its_template_gets_none(run, capsys):

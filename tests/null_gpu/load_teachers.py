@@ -11,6 +11,7 @@ from tools.null_gpu import counters
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.models.build import build_model
+from tt_ext.models.hf.root import TransformersRoot
 from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.world import World
 
@@ -34,12 +35,12 @@ class HostWork(TorchDispatchMode):
         return result
 
 
+TransformersRoot.probe = lambda *_: None  # It follows the load, and runs the model.
 found = []
 for argument in sys.argv[1:]:
     folder, _, scheme = argument.rpartition(":")
     config = load_config("h100_8B_to_3B", [f"teacher={folder}", f"teacher_model.quantize={scheme}"])
     model = build_model(model_config(config, "teacher"), torch.bfloat16, frozen=True)
-    model._probe = lambda _world: None  # On transformers' modules it follows the load, and runs the model.
     torch.cuda.reset_peak_memory_stats()
     before = counters.totals()
     with HostWork() as host:
@@ -47,7 +48,7 @@ for argument in sys.argv[1:]:
     after = counters.totals()
     found.append(
         {
-            "class": type(model).__name__,
+            "backbone": model.backbone.name,
             "host operations": sorted(host.operations),
             "bytes sent": host.sent,
             "tensors": len(model.weights.shapes),

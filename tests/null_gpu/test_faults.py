@@ -20,7 +20,7 @@ def with_fault(shallow_run, tmp_path):
         copy = tmp_path / "copy"
         shutil.copytree(PACKAGE, copy / "tt_ext")
         (copy / "configs").symlink_to(PACKAGE.parent / "configs")
-        layer = copy / "tt_ext/models/torchtune/self_attention.py"
+        layer = copy / "tt_ext/models/torchtune/modules.py"
         source = layer.read_text()
         assert source.count(LAST_LINE) == 1
         layer.write_text(source.replace(LAST_LINE, f"        {line}\n{LAST_LINE}"))

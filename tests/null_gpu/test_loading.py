@@ -18,7 +18,7 @@ def test_the_host_only_sends_the_bytes_of_a_teacher_that_is_quantized(tmp_path, 
     teachers = [f"{on_torchtune}:nf4", f"{on_torchtune}:fp8", f"{on_transformers}:int8"]
     script = Path(__file__).with_name("load_teachers.py")
     loads = json.loads(execute([sys.executable, script, *teachers], **environment(scratch)).splitlines()[-1])
-    assert [load["class"] for load in loads] == ["TorchtuneCausalLM"] * 2 + ["HFCausalLM"]
+    assert [load["backbone"] for load in loads] == ["torchtune"] * 2 + ["transformers"]
     for load in loads:
         assert load["host operations"] == []
         assert load["bytes sent"] == pytest.approx(

@@ -25,7 +25,7 @@ from tt_ext.attention.tiles import DTYPES
 from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data.dataset import as_pack
-from tt_ext.models.torchtune import loading
+from tt_ext.models import loading
 from tt_ext.runtime import sharding
 from tt_ext.runtime.device import peak_flops
 from tt_ext.runtime.files import write_json

@@ -122,10 +122,10 @@ def test_a_quantized_student_leaves_the_teacher_as_it_is(toys, tmp_path, monkeyp
         Trainer, "train", lambda trainer, *rest: (runs.append(trainer.run), train(trainer, *rest))
     )
     distill(stock_config(tmp_path, wide, model={"quantize_base": True}), ["max_steps=1"])
-    student, teacher = (list(runs[0].models[role].decoder.parameters()) for role in ("student", "teacher"))
+    student, teacher = (list(runs[0].models[role].module.parameters()) for role in ("student", "teacher"))
     assert any(isinstance(p, NF4Tensor) for p in student)
     assert all(type(p) is torch.nn.Parameter and not (p.is_meta or p.requires_grad) for p in teacher)
-    assert not runs[0].teacher.model.decoder.training
+    assert not runs[0].teacher.model.module.training
     assert weights_in(tmp_path / "out/final").keys() == weights_in(wide.student).keys()
 
 

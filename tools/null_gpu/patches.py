@@ -19,9 +19,9 @@ def _answer_probe_from_config(module: Any) -> None:
 
     def measure(original: Callable[..., None], probe: Any) -> None:
         original(probe)
-        config = probe.backbone.model.config.get_text_config()
-        probe.backbone.logit_scale = 1.0
-        probe.backbone.soft_cap = getattr(config, "final_logit_softcapping", None)
+        config = probe.root.module.config.get_text_config()
+        probe.root.logit_scale = 1.0
+        probe.root.soft_cap = getattr(config, "final_logit_softcapping", None)
 
     _wrap(module.Probe, "_measure_head", measure)
     _wrap(

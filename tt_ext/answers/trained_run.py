@@ -149,7 +149,9 @@ class TrainedRun:
             logger.info(f"After: {point}" + (f", of step {step:,}" if step else ""))
             return exported_student(run, point)
         logger.info(f"After: {point.path}")
-        model = build_model(run.student.config, run.student.dtype)
+        model = build_model(
+            dataclasses.replace(run.student.config, backbone=point.backbone), run.student.dtype
+        )
         train_token_ids = point.state["run"].get("train_token_ids", [])
         model.load(dataclasses.replace(run.load_options("student"), train_token_ids=train_token_ids))
         point.check_student(model, run.world)
@@ -181,7 +183,7 @@ def no_student_error(folder: Path) -> UserError:
 
 def exported_student(run: Evaluation, source: Path) -> CausalLM:
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
-    config = dataclasses.replace(run.student.config, component=block, checkpointer=None)
+    config = dataclasses.replace(run.student.config, component=block, checkpointer=None, backbone=None)
     model = build_model(config, run.student.dtype, frozen=True)
     model.load(run.load_options("student"))
     return model

@@ -14,6 +14,7 @@ from tt_ext.data.identity import Comparison, DataIdentity, compare
 from tt_ext.data.loader import Cursor
 from tt_ext.data.prepare import Data
 from tt_ext.errors import UserError
+from tt_ext.models.build import backbone_of_tensors
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime import files
@@ -40,6 +41,12 @@ class ResumePoint:
     @property
     def student(self) -> ModelIdentity:
         return ModelIdentity.from_json(self.state["run"].get("student") or {})
+
+    @property
+    def backbone(self) -> str:
+        """The student's. Its tensors have other names on the other backbone, so a resume must use this one."""
+        run = self.state["run"]
+        return run.get("backbone") or backbone_of_tensors(run["trained"])
 
     def check_settings(self, config: TrainingConfig, student: CausalLM, seed: int) -> None:
         """What can be checked without the student's weights."""
@@ -119,6 +126,7 @@ def settings_to_keep(config: TrainingConfig, student: CausalLM, seed: int) -> di
         "shuffle": config.shuffle,
         "seed": seed,
         "optimizer": config.optimizer["_component_"].rpartition(".")[2],
+        "backbone": student.backbone.name,
         "model": student.identity(),
     }
 

@@ -25,12 +25,13 @@ _OWN_KEYS = ("url", "server", "cache", "cache_top_k", "alignment", "prompt")  # 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """All that one model is built from. The fields after `checkpointer` are the config's keys of the same names."""
+    """All that one model is built from. The fields after `backbone` are the config's keys of the same names."""
 
     role: Role
     key: str  # of `component` in the config, for messages
     component: Component
     checkpointer: Component | None = None
+    backbone: str | None = None  # "torchtune" or "transformers", if stored tensors need that one
     compile: bool = False
     fp8_matmul: bool = False
     enable_activation_checkpointing: bool = False

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -21,8 +20,8 @@ from tt_ext.generation.cuda_graphs import CudaGraphBackend, GraphedSteps
 from tt_ext.generation.interface import Completion, Request, SamplingParams, StudentGenerator
 from tt_ext.generation.sampling import Sample, TokenSampler
 from tt_ext.generation.slot_cache import KVCache, LayerShape, ShapeRecorder, bytes_per_token
-from tt_ext.models.interface import CausalLM, Decoder, WithOwnCache
-from tt_ext.models.merged import mergeable_layers, merged_bytes, running_merged
+from tt_ext.models.interface import CausalLM, Decoder
+from tt_ext.models.lora import mergeable_layers, merged_bytes, running_merged
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import without_fsdp_hooks
@@ -41,7 +40,7 @@ def run_static_batch(
     sequences = [np.array([*sample.request.tokens, *sample.new_tokens]) for sample in samples]
     decoder: Decoder
     if use_own_cache:
-        decoder = cast(WithOwnCache, model).own_cache_decoder(sequences, mode, world.device)
+        decoder = model.own_cache_decoder(sequences, mode, world.device)
     else:
         decoder = _UncachedDecoder(model, sequences, mode, world.device)
     head, hidden = model.head(mode), decoder.start()
@@ -136,8 +135,7 @@ class LocalGenerator:
             stack.enter_context(model.evaluating())
             stack.enter_context(model.gathered())
             shapes = gather_and_find_cache_shapes(model, self.mode, self.world.device)
-            # FSDP's root is the backbone around `model.module`.
-            stack.enter_context(without_fsdp_hooks(cast(Any, model).backbone))
+            stack.enter_context(without_fsdp_hooks(model.root))
             while chunk := list(itertools.islice(samples, _READ_AHEAD * self.batch_size)):
                 with ExitStack() as merging:
                     budget = self._merge_weights(merging, chunk, shapes)

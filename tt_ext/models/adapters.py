@@ -1,4 +1,4 @@
-"""A PEFT adapter as a model's starting point: reading its folder, and putting it on a model.
+"""PEFT adapter folders: reading one, putting it on a model, and writing a student's adapters as one.
 
 A setting or a tensor that is not implemented here is refused by name.
 """
@@ -7,22 +7,23 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tt_ext.config.sources import base_of, has_tokenizer, is_adapter_folder
 from tt_ext.errors import UserError
-from tt_ext.models.lora import LoraSettings, add_lora, is_adapter, merge
-from tt_ext.models.quantize import is_linear
-from tt_ext.models.weights import HFWeights, Shape, read_tensor, shapes_in
+from tt_ext.models.lora import LoraSettings, add_lora, is_adapter, lora_scaling, merge
+from tt_ext.models.quantize import is_linear, is_transposed
+from tt_ext.models.weights import HFWeights, Shape, Weights, read_tensor, shapes_in
 from tt_ext.runtime import hub
 from tt_ext.runtime.device import is_finite
-from tt_ext.runtime.files import read_json
+from tt_ext.runtime.files import read_json, write_json
 
 PEFT_PREFIX = "base_model.model."
 PEFT_SUFFIXES = {
@@ -75,7 +76,7 @@ class PeftAdapter:
     @functools.cached_property
     def _file(self) -> Path:
         for name in _WEIGHT_FILES:
-            if (file := hub_file(self.label, self.revision, name)).is_file():
+            if (file := _hub_file(self.label, self.revision, name)).is_file():
                 return file
         raise UserError(f"The adapter {self.label} holds no {' or '.join(_WEIGHT_FILES)}. Download it again.")
 
@@ -183,7 +184,7 @@ class PeftAdapter:
         return xxhash.xxh3_128_hexdigest(f"{base_fingerprint} {self.fingerprint}".encode())
 
 
-def hub_file(source: str, revision: str | None, name: str) -> Path:
+def _hub_file(source: str, revision: str | None, name: str) -> Path:
     commit = hub.resolved_revision(source, revision)
     return (
         hub.model_folder(source) if commit is None else hub.download_files(source, commit, (name,))
@@ -225,35 +226,42 @@ def open_weights(source: str, revision: str | None = None, base_revision: str | 
     return HFWeights(source, revision)
 
 
+class AdapterNaming(NamedTuple):
+    """How a model's names match an adapter's."""
+
+    of_parameter: Callable[[str], str]  # from the name in the model to that in the adapter
+    unused: Collection[str] = ()  # the adapter's tensors for parts that do not run, such as a vision tower
+
+    def of_module(self, name: str) -> str:
+        return self.of_parameter(f"{name}.weight").removesuffix(".weight")
+
+
 class AttachedAdapter:
     """Gives a model the adapter's layers, and then each parameter's initial value.
 
     Args:
         root: on the meta device, not yet quantized, with its head untied if `adapter.unties` says so.
-        transformers_name: from the name of one of `root`'s parameters to its name in the transformers model.
-        head: the name of the output projection in the transformers model.
+        head: the adapter's name for the output projection.
         frozen: for a teacher. LoRA on its head is merged, so that the head is one matrix for the cache.
         dropout: replaces the adapter's own.
-        ignored: the adapter's tensors for parts that `root` does not run, such as a vision tower.
     """
 
     def __init__(
         self,
         adapter: PeftAdapter,
         root: nn.Module,
-        transformers_name: Callable[[str], str],
-        head: str = "lm_head",
-        frozen: bool = False,
-        dropout: float | None = None,
-        ignored: Collection[str] = (),
+        naming: AdapterNaming,
+        head: str,
+        frozen: bool,
+        dropout: float | None,
     ) -> None:
-        self.adapter, self._frozen, self._ignored = adapter, frozen, ignored
+        self.adapter, self._frozen, self._unused = adapter, frozen, naming.unused
         self._merged = head if frozen and head in adapter.layers else None
-        self.names = {name: transformers_name(name) for name, _ in root.named_parameters()}
+        self.names = {name: naming.of_parameter(name) for name, _ in root.named_parameters()}
         owners = {other: name.rpartition(".")[0] for name, other in self.names.items()}
         layers = {}
         for module, settings in adapter.layers.items():
-            if f"{module}.lora_a.weight" in ignored:
+            if f"{module}.lora_a.weight" in naming.unused:
                 continue
             if (owner := owners.get(f"{module}.weight")) is None:
                 raise self._mismatch(f"adapts {module}, which its base model does not have")
@@ -277,7 +285,7 @@ class AttachedAdapter:
         return [] if self._frozen else sorted(set().union(*self.adapter.token_ids.values()))
 
     def has(self, name: str) -> bool:
-        return self.names.get(name) in self.adapter.keys and self.names[name] not in self._ignored
+        return self.names.get(name) in self.adapter.keys and self.names[name] not in self._unused
 
     def value(self, name: str, rows: slice, read_base: Callable[[slice], Tensor]) -> Tensor:
         """A slice of dim 0 of one of `root`'s parameters, on the CPU. `read_base` gives it without the adapter."""
@@ -297,7 +305,7 @@ class AttachedAdapter:
                 raise self._mismatch(f"has no tensor for {name}")
         for name, shape in adapter.shapes.items():
             module, _, kind = name.rpartition(".")
-            if name in self._ignored:
+            if name in self._unused:
                 continue
             if module == head and f"{head}.weight" not in in_model:
                 continue  # PEFT also saves a tied head, as a copy of the embeddings.
@@ -320,3 +328,74 @@ class AttachedAdapter:
             f"{self.adapter.base[0]} as the base. An adapter that resizes the vocabulary, or adapts experts or "
             f"no text layer, cannot be loaded unmerged. {_MERGE_HINT}"
         )
+
+
+TokenIndices = list[int] | dict[str, list[int]] | None
+"""PEFT's `trainable_token_indices`. A list means the embeddings, and with them a tied head."""
+
+
+def write_peft_adapter(
+    folder: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    layers: Mapping[str, nn.Module],
+    token_indices: TokenIndices,
+    weights: Weights,
+) -> None:
+    """All names are those of the transformers model.
+
+    Args:
+        tensors: every trained tensor, unsharded. Trained token rows are named `MODULE.token_rows`, and hold the
+            rows' new values, not their change.
+        layers: a LoRA layer for each of `target_modules`.
+    """
+    trained = {name: tensor.cpu().contiguous() for name, tensor in tensors}
+    stored = {_peft_key(name): tensor for name, tensor in trained.items()}
+    config = _new_config(layers)
+    if isinstance(weights, AdaptedWeights):
+        # The modules, ranks and alphas are still those of the adapter that the student began from.
+        config = weights.adapter.config | {key: config[key] for key in ("lora_dropout", "inference_mode")}
+        stored |= _frozen_tensors(weights.adapter, trained)
+    source = Path(weights.label).expanduser()
+    config["base_model_name_or_path"] = str(source.resolve()) if source.is_dir() else weights.label
+    if revision := getattr(weights, "revision", None):
+        config["revision"] = revision
+    if token_indices:
+        config["trainable_token_indices"] = token_indices
+    save_file(stored, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_json(folder / "adapter_config.json", config)
+
+
+def _peft_key(name: str) -> str:
+    for suffix, peft_suffix in PEFT_SUFFIXES.items():
+        if name.endswith(f".{suffix}"):
+            return PEFT_PREFIX + name.removesuffix(suffix) + peft_suffix
+    return PEFT_PREFIX + name
+
+
+def _frozen_tensors(adapter: PeftAdapter, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT may store the embeddings and the head with an adapter, and they replace the base model's."""
+    frozen = {}
+    for name in adapter.keys.keys() - trained.keys():
+        module, _, kind = name.rpartition(".")
+        key = adapter.keys[name]
+        if f"{module}.token_rows" in trained:
+            key = f"{PEFT_PREFIX}{module}.token_adapter.base_layer.{kind}"
+        frozen[key] = adapter.read(name).clone()
+    return frozen
+
+
+def _new_config(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    first: Any = next(iter(layers.values()))
+    rank = first.lora_a.out_features
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": lora_scaling(first) * rank,
+        "lora_dropout": getattr(first.dropout, "p", 0.0),
+        "target_modules": sorted(layers),
+        "use_dora": hasattr(first, "magnitude"),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    return config | ({"fan_in_fan_out": True} if is_transposed(first) else {})

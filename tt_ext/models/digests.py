@@ -16,8 +16,7 @@ import xxhash
 from torch import Tensor
 
 from tt_ext.errors import UserError, first_line
-from tt_ext.models.torchtune.names import without_wrappers
-from tt_ext.models.weights import Shape, Weights, read_tensor, shapes_in
+from tt_ext.models.weights import Shape, Weights, read_tensor, shapes_in, without_wrappers
 from tt_ext.runtime.console import progress
 from tt_ext.runtime.files import cache_root
 

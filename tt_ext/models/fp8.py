@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8.inference import addmm_float8_unwrapped_inference
 from torchtune.modules import peft
 
-from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.quantize import QuantizableLinear, is_linear, is_transposed, must_stay_exact, quantizer_of
@@ -134,12 +133,7 @@ class Fp8Layers:
         self._switch = _Switch()
         self._awaiting_copy: list[Any] = []
 
-    def convert(
-        self, model: nn.Module, blocks: Sequence[nn.Module], config: ModelConfig, sharding: Sharding | None
-    ) -> None:
-        """Does nothing unless `fp8_matmul` covers this model. Call it before compiling and sharding."""
-        if not config.fp8_matmul:
-            return
+    def convert(self, blocks: Sequence[nn.Module], sharding: Sharding | None) -> None:
         for module, shape in _frozen_linears(blocks):
             module.fp8 = Fp8Weight(self._switch, shape[0] * shape[1])
             if not isinstance(module, QuantizableLinear):

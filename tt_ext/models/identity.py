@@ -15,14 +15,14 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from tt_ext.config import components
 from tt_ext.config.blocks import ModelConfig, Role
+from tt_ext.config.schema import Component
 from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
 from tt_ext.models import digests
 from tt_ext.models.adapters import AdaptedWeights, PeftAdapter
-from tt_ext.models.torchtune.identity import builder_identity
-from tt_ext.models.torchtune.stock_weights import CheckpointerWeights
-from tt_ext.models.weights import HFWeights, Weights, gguf_parts
+from tt_ext.models.weights import CheckpointerWeights, HFWeights, Weights, gguf_parts
 from tt_ext.runtime import files
 from tt_ext.runtime.hub import downloaded_folder, is_gguf, looks_like_hub_id
 from tt_ext.runtime.world import World
@@ -34,6 +34,7 @@ _NO_EFFECT = re.compile(
 )
 _ROPE_OF_ANY_LENGTH = ("default", "linear", "llama3", "yarn")  # The others scale with the context length.
 _FIELDS_SHOWN = 5
+_HARMLESS_BUILDER_ARGUMENTS = ("max_seq_len", "attention_backend", "kernel_options")
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,8 @@ class ModelIdentity:
     # All that releases up to 0.2 knew of the weights: `Weights.fingerprint`, or a hash of a served teacher's head.
     fingerprint: str | None = None
     head: str | None = None
-    stamp: str | None = (
-        None  # of the files that were read. It saves reading them again, and is never compared.
-    )
+    # Of the files that were read. It saves reading them again, and is never compared.
+    stamp: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -120,6 +120,23 @@ def identify(
     """
     with world.watchdog.paused():
         return world.on_main(lambda: _identify(config, weights, known))
+
+
+def builder_identity(block: Component) -> dict[str, Any]:
+    """For a torchtune builder: its arguments, with their defaults filled in."""
+    arguments = dict(block)
+    builder = arguments.pop("_component_")
+    builder = arguments.pop("builder", builder)  # tt_ext.attention.device_aware wraps the real one.
+    defaults: dict[str, Any] = {
+        name: parameter.default
+        for name, parameter in components.parameters("model", {"_component_": builder}).items()
+        if isinstance(parameter.default, bool | int | float | str | None)
+    }
+    identity: dict[str, Any] = {"model._component_": builder.rpartition(".")[2]}
+    for name, value in (defaults | arguments).items():
+        if name not in _HARMLESS_BUILDER_ARGUMENTS and not name.endswith("dropout"):
+            identity[f"model.{name}"] = sorted(value) if name == "lora_attn_modules" else value
+    return identity
 
 
 def _identify(config: ModelConfig, weights: Weights | None, known: ModelIdentity | None) -> ModelIdentity:

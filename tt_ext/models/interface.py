@@ -1,156 +1,168 @@
-"""All that the rest of tt_ext knows of a student or a live teacher."""
+"""`CausalLM`: all that the rest of tt_ext knows of a student or a live teacher."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.attention.packed import AttentionFactory, PackedAttention
 from tt_ext.config.blocks import ModelConfig
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Tokenizer
+from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates
-from tt_ext.models.flops import ModelFlops
-from tt_ext.models.token_rows import TrainTokens
-from tt_ext.models.weights import Weights
+from tt_ext.models import export, loading, parallelize, token_rows
+from tt_ext.models.backbone import Backbone, Decoder, Head, LoadOptions, ModelSpec, Root
+from tt_ext.models.converters import CONVERTERS
+from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.execution_mode import ExecutionMode
-from tt_ext.runtime.sharding import Sharding
+from tt_ext.runtime.sharding import Sharding, is_nf4
 from tt_ext.runtime.world import World
 
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """What is known of a model before any weight loads."""
-
-    vocab_size: int  # the head's outputs, padding included
-    hidden_size: int
-    num_params: int  # without adapters
-    max_positions: int
-    has_position_table: bool  # If so, a document longer than `max_positions` cannot run at all.
-    has_adapters: bool
-    attention: AttentionSpec
-    flops: ModelFlops
-    train_tokens: TrainTokens = None  # as the config has it
-    # For transformers' modules this is an estimate until `load` has compared with the model's own forward pass.
-    can_pack: bool = True
-    has_own_cache: bool = False  # for sampling, if it cannot pack; see `WithOwnCache`
-    max_packed_length: int | None = None  # A batch with a longer document runs each document apart.
-    router_loss_coef: float | None = None  # set for a mixture-of-experts student that has a router loss
+__all__ = ["CausalLM", "Decoder", "Head", "LoadOptions", "ModelSpec", "forward"]
 
 
-@dataclass(frozen=True)
-class Head:
-    """The output projection. Under FSDP2 it is valid only after a forward pass, which gathers it.
-
-    `logits` computes soft_cap * tanh(scale * linear(hidden, weight, bias) / soft_cap).
-    """
-
-    logits: Callable[[Tensor], Tensor]  # [n, hidden_size] to new logits [n, vocab_size]
-    weight: Tensor  # [vocab_size, hidden_size], without any adapter
-    bias: Tensor | None
-    trainable: Sequence[Tensor]  # all that `logits` uses and that needs a gradient
-    scale: float = 1.0
-    soft_cap: float | None = None
-
-
-def scale_and_cap(logits: Tensor, scale: float, soft_cap: float | None) -> Tensor:
-    if soft_cap is not None:
-        return torch.tanh(logits * (scale / soft_cap)) * soft_cap
-    return logits if scale == 1 else logits * scale
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    world: World
-    attention: AttentionFactory = PackedAttention
-    seed: int = 0  # for the adapters' initial values
-    train_token_ids: Sequence[int] = ()  # tokens whose embedding and head rows are trained beside LoRA
-    sharding: Sharding | None = None  # None for a single process with no launcher
-
-
-class CausalLM(Protocol):
+class CausalLM:
     """It is built on the meta device, which takes no memory and reads no weight. Call `load` before running it."""
 
-    config: ModelConfig
-    spec: ModelSpec
-    weights: Weights  # the pretrained checkpoint
-    dtype: torch.dtype  # of compute and of frozen weights. Trainable weights are always fp32.
-    module: nn.Module  # Its submodules' names are those that the guard reports.
-    attention: AttentionFactory  # the fast back end
+    root: Root  # from `prepare` on
+
+    def __init__(self, config: ModelConfig, backbone: Backbone) -> None:
+        self.config, self.backbone = config, backbone
+        self.weights = backbone.settings.weights  # the pretrained checkpoint
+        self.dtype = backbone.dtype  # of compute and of frozen weights. Trainable weights are always fp32.
+        self.attention: AttentionFactory = PackedAttention  # the fast back end
+        self._sharding: Sharding | None = None
+        self._converters = [converter(backbone, config) for converter in CONVERTERS]
+        for converter in self._converters:
+            converter.on_build()
+        if backbone.settings.frozen:
+            self.module.requires_grad_(False)
+        # In bf16, an update below 1/256 of a weight would be rounded away.
+        for parameter in self.trainable().values():
+            parameter.data = parameter.data.float()
+        self.spec = backbone.describe()
+
+    @property
+    def module(self) -> nn.Module:
+        """Its submodules' names are those that the guard reports."""
+        return self.backbone.module
 
     def blocks(self) -> Sequence[nn.Module]:
         """The decoder layers: the units of FSDP2, activation checkpointing and compile."""
-
-    def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
-        """After the final norm, at `batch.loss_indices`: [n, hidden_size]."""
-
-    def head(self, mode: ExecutionMode) -> Head: ...
+        return self.backbone.blocks()
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """Under the names that checkpoints and incidents store."""
+        return self.backbone.trainable()
 
     def identity(self) -> dict[str, Any]:
         """The settings that give the trainable tensors their meaning, as JSON values under readable names."""
+        return self.backbone.identity()
 
     def check_files(self) -> None:
         """Checks names and shapes from the files' headers, if the weights are on this disk already."""
+        if (
+            isinstance(self.weights, HFWeights)
+            and self.weights.is_downloaded
+            and not self.backbone.quantization
+        ):
+            self.backbone.checkpoint.check()
+
+    def unlearned_tokens(self, candidates: Sequence[int]) -> list[int]:
+        """Those whose embedding row or head row shows no sign of training. It may download the weights."""
+        if not candidates:
+            return []
+        modules = self.backbone.embedding_name, self.backbone.head_name
+        matrices = [self.backbone.checkpoint.stored_name(f"{module}.weight") for module in modules]
+        return token_rows.unlearned_tokens(self.weights, matrices, candidates)
 
     def load(self, options: LoadOptions) -> None:
-        """Quantizes, compiles and shards the model, and reads this rank's part of the weights."""
+        """Converts, compiles and shards the model, and reads this rank's part of the weights."""
+        backbone, world = self.backbone, options.world
+        if backbone.quantization:
+            backbone.load_quantized(world.device)
+            self.prepare(options)
+        else:
+            loading.match_checkpoint(backbone)
+            self.prepare(options)
+            is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
+            storage = torch.device("cpu") if is_offloaded else world.device
+            loading.load_weights(backbone, loading.Devices(world.device, storage), options.seed)
+        self.root.sharded_over = None if self._sharding is None else world
+        self.root.probe(world)
+        self.spec = self.root.spec
+        loading.dither_master_weights(backbone)
 
     def prepare(self, options: LoadOptions) -> None:
         """As `load`, but the parameters stay on the meta device. For the planner, with `allocate`."""
+        backbone, self.attention = self.backbone, options.attention
+        if (
+            not backbone.quantization
+        ):  # A quantization library's modules can be neither converted nor sharded.
+            for converter in self._converters:
+                converter.on_prepare(options)
+            loading.place_buffers(self.module, options.world.device)
+            self._sharding = parallelize.sharding_of(self.module, options.sharding)
+        self.root = root = backbone.wrap(self.config, self.spec, options.world)
+        root.train(not backbone.settings.frozen)
+        if self._sharding is not None:
+            parallelize.shard(root, root.fsdp_units(), self._sharding, self.config, root.fsdp_dtype())
 
     def allocate(self) -> None:
         """Gives each parameter memory on the default device, and no value."""
+        if any(map(is_nf4, self.module.parameters())):
+            raise UserError(
+                f"The planner cannot simulate the NF4 tensors of `{self.config.key}`. Plan without quantize_base."
+            )
+        loading.allocate(self.module)
+        self.root.skip_probe()
 
     def reset(self, seed: int) -> None:
         """Gives the trainable tensors their initial values again."""
+        loading.reset_trainable(self.backbone, seed)
+        loading.dither_master_weights(self.backbone)
 
-    def set_gradient_sync(self, is_last_microbatch: bool) -> None: ...
+    def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
+        """After the final norm, at `batch.loss_indices`: [n, hidden_size]."""
+        return self.root.hidden_states(batch, attention, mode)
+
+    def head(self, mode: ExecutionMode) -> Head:
+        return self.root.head(mode)
+
+    def take_router_loss(self) -> Tensor | None:
+        """transformers' `aux_loss` over the last `hidden_states`. None without a router loss, or a document."""
+        loss, self.root.router_loss = self.root.router_loss, None
+        return loss
+
+    def own_cache_decoder(
+        self, prompts: Sequence[np.ndarray], mode: ExecutionMode, device: torch.device
+    ) -> Decoder:
+        """For a model whose `spec.has_own_cache` is set, such as a recurrent hybrid."""
+        return self.root.own_cache_decoder(prompts, mode, device)
+
+    def set_gradient_sync(self, is_last_microbatch: bool) -> None:
+        parallelize.set_gradient_sync(self.root, self._sharding, self.spec.has_adapters, is_last_microbatch)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """No dropout and no gradients."""
+        return parallelize.evaluating(self.root)
 
-    def gathered(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
         """Inside `evaluating`: after one forward pass on every rank, each may run as many more as it likes."""
+        with parallelize.keeping_gathered(self.root, self._sharding, self.config), self.root.sampling():
+            yield
 
     def export(
         self, output_dir: Path, tokenizer: Tokenizer, trained_on_chats: bool, world: World
     ) -> list[Path]:
         """Writes final/ and adapter/, and returns the folders. Every rank calls it."""
-
-
-class MixtureOfExperts(CausalLM, Protocol):
-    """A student whose `spec.router_loss_coef` is set."""
-
-    def take_router_loss(self) -> Tensor | None:
-        """transformers' `aux_loss` over all tokens of the last `hidden_states`. None if it had no document."""
-
-
-class Decoder(Protocol):
-    """Extends sequences a token at a time. `start` and `append` return each one's last hidden state."""
-
-    def start(self) -> Tensor: ...
-
-    def keep(self, slots: list[int]) -> None:
-        """Drops the other sequences."""
-
-    def append(self, tokens: Tensor) -> Tensor: ...
-
-
-class WithOwnCache(CausalLM, Protocol):
-    """A model whose `spec.has_own_cache` is set, such as a recurrent hybrid."""
-
-    def own_cache_decoder(
-        self, prompts: Sequence[np.ndarray], mode: ExecutionMode, device: torch.device
-    ) -> Decoder: ...
+        return export.export(self.backbone, self.config, tokenizer, trained_on_chats, output_dir, world)
 
 
 def forward(model: CausalLM, batch: Batch, mode: ExecutionMode) -> HiddenStates:

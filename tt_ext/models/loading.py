@@ -1,20 +1,155 @@
-"""Turns a checkpoint's tensor into a parameter's shard. The host only sends the stored bytes to the device."""
+"""Fills a model on the meta device with its weights.
 
+Each rank reads only its own shards. The host only sends the stored bytes, and the device casts or quantizes them.
+"""
+
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torchao.dtypes.nf4tensor import to_nf4
+from torchtune.training import load_from_full_model_state_dict
 
 from tt_ext.errors import UserError
-from tt_ext.models.quantize import Quantizer
+from tt_ext.models.backbone import Backbone
+from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
+from tt_ext.models.quantize import Quantizer, quantizer_of
+from tt_ext.models.rounding import HALF_DTYPES, dither_
+from tt_ext.runtime import sharding
 from tt_ext.runtime.device import is_finite
 
+_BLOCK_ROWS = 8192  # compared at a time
 _BLOCK_VALUES = 2**23  # converted at a time, which keeps the temporaries under 256 MiB
 
 
 class Devices(NamedTuple):
     compute: torch.device  # casts, checks and quantizes
     storage: torch.device  # holds the result: the CPU, if FSDP offloads it
+
+
+def match_checkpoint(backbone: Backbone) -> None:
+    """Before sharding, checks the checkpoint's tensors, and unties the head if it differs from the embeddings."""
+    checkpoint = backbone.checkpoint
+    checkpoint.check()
+    embedding, head = f"{backbone.embedding_name}.weight", f"{backbone.head_name}.weight"
+    if not (backbone.is_tied() and checkpoint.has(embedding) and checkpoint.has(head)):
+        return
+    starts = range(0, len(backbone.head_module().weight), _BLOCK_ROWS)
+    blocks = (slice(start, start + _BLOCK_ROWS) for start in starts)
+    if not all(torch.equal(checkpoint.read(embedding, rows), checkpoint.read(head, rows)) for rows in blocks):
+        backbone.untie_head()
+
+
+def place_buffers(root: nn.Module, device: torch.device) -> None:
+    """Those that the checkpoint stores stay on the meta device until `load_weights`."""
+    for module in root.modules():
+        if rope_init := getattr(module, "rope_init", None):  # torchtune's way to fill a buffer
+            with device:
+                rope_init()
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if not buffer.is_meta:
+                setattr(module, name, buffer.to(device))
+
+
+def load_weights(backbone: Backbone, devices: Devices, seed: int) -> None:
+    root, values, sharded_nf4 = backbone.module, {}, {}
+    for name, parameter in root.named_parameters():
+        if not sharding.is_nf4(parameter):
+            values[name] = sharding.sharded_like(parameter, _initial_shard(backbone, name, devices, seed))
+        elif isinstance(
+            parameter, DTensor
+        ):  # A torchtune builder's `quantize_base`, which only it can shard.
+            sharded_nf4[name] = _read(
+                backbone, name, slice(None), devices._replace(storage=torch.device("cpu"))
+            )
+        else:
+            whole = _read(backbone, name, slice(None), devices)
+            values[name] = to_nf4(whole, parameter.block_size, parameter.scaler_block_size)
+    if sharded_nf4:
+        load_from_full_model_state_dict(root, sharded_nf4, devices.storage)
+    _assign(root, values)
+    for name, buffer in list(root.named_buffers(remove_duplicate=False)):
+        if buffer.is_meta:
+            set_tensor(
+                root, name, backbone.checkpoint.read(name).to(devices.compute, buffer.dtype, copy=True)
+            )
+    _finish(backbone)
+
+
+def reset_trainable(backbone: Backbone, seed: int) -> None:
+    for name, parameter in backbone.trainable().items():
+        shard = sharding.local(parameter)
+        shard.copy_(_initial_shard(backbone, name, Devices(shard.device, shard.device), seed))
+    _finish(backbone)
+
+
+def allocate(root: nn.Module) -> None:
+    def empty(parameter: Tensor) -> Tensor:
+        shard = torch.empty(sharding.local(parameter).shape, dtype=parameter.dtype)
+        return sharding.sharded_like(parameter, shard)
+
+    _assign(root, {name: empty(parameter) for name, parameter in root.named_parameters()})
+
+
+def dither_master_weights(backbone: Backbone) -> None:
+    """For weights that have just been read from the source. Their cast to bf16 still gives the source's values.
+
+    A bf16 run computes with that cast. Without the dither, its forward pass would miss most of a small update, and
+    the optimizer would push the master weights well past the model that the run trains and validates.
+    """
+    if (dtype := dither_dtype(backbone)) is not None:
+        for name, parameter in backbone.trainable().items():
+            dither_(parameter, dtype, name)
+
+
+def dither_dtype(backbone: Backbone) -> torch.dtype | None:
+    """A source in fp32 needs no dither, since its weights already lie anywhere between two bf16 values."""
+    if backbone.dtype == torch.float32 or backbone.has_adapters() or not backbone.trainable():
+        return None
+    stored = backbone.settings.weights.stored_dtype
+    return stored if stored in HALF_DTYPES else None
+
+
+def set_tensor(root: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(root.get_submodule(owner), leaf, tensor)
+
+
+def _assign(root: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Replaces those parameters, and keeps tied ones tied."""
+    old = dict(root.named_parameters(remove_duplicate=False))
+    new = {id(old[name]): nn.Parameter(value, old[name].requires_grad) for name, value in values.items()}
+    state = {name: new[id(parameter)] for name, parameter in old.items() if id(parameter) in new}
+    root.load_state_dict(state, strict=False, assign=True)
+
+
+def _finish(backbone: Backbone) -> None:
+    backbone.checkpoint.release()
+    if backbone.adapter is None:  # A PEFT adapter has its own magnitudes.
+        init_dora_magnitudes(backbone.module)
+
+
+def _initial_shard(backbone: Backbone, name: str, devices: Devices, seed: int) -> Tensor:
+    """This rank's shard of a parameter, before any training."""
+    parameter, adapter = backbone.module.get_parameter(name), backbone.adapter
+    rows = sharding.local_rows(parameter)
+    if is_adapter(name) and not (adapter and adapter.has(name)):
+        return initial_value(name, parameter.shape, seed)[rows].to(
+            devices.storage, parameter.dtype, copy=True
+        )
+    return _read(backbone, name, rows, devices)
+
+
+def _read(backbone: Backbone, name: str, rows: slice, devices: Devices) -> Tensor:
+    read_base, adapter = partial(backbone.checkpoint.read, name), backbone.adapter
+    stored = read_base(rows) if adapter is None else adapter.value(name, rows, read_base)
+    target = quantizer_of(backbone.module, name) or backbone.module.get_parameter(name).dtype
+    return converted(
+        stored, target, devices, backbone.settings.weights.label, backbone.checkpoint.stored_name(name)
+    )
 
 
 def converted(

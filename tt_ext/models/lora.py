@@ -1,7 +1,8 @@
-"""LoRA and DoRA on any linear layer: the module, its initial values, and merging it for export."""
+"""LoRA and DoRA on any linear layer: the module, its initial values, and merging it for export and for sampling."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torchtune.modules import peft
 
-from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed
+from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transposed, quantizer_of
+from tt_ext.models.rounding import round_stochastically
 from tt_ext.runtime import sharding
 
 _BLOCK_VALUES = 2**22  # A weight is merged in blocks, so that its float64 copies stay small.
@@ -189,3 +191,48 @@ def merged_parameter(
 def _gain(magnitude: Tensor, norm: Tensor) -> Tensor:
     """An output whose weights are all zero, as in a pruned or padded layer, would otherwise give 0 / 0."""
     return magnitude.float() / norm.masked_fill(norm == 0, 1.0)
+
+
+def mergeable_layers(root: nn.Module) -> list[nn.Module]:
+    """Not a layer whose `forward` is replaced already, such as the head of a transformers model."""
+    return [
+        module
+        for module in root.modules()
+        if (hasattr(module, "lora_a") or isinstance(module, QuantizableLinear))
+        and "forward" not in vars(module)
+        and not getattr(module, "disabled", False)
+    ]
+
+
+def merged_bytes(layers: Sequence[Any], dtype: torch.dtype) -> int:
+    shapes = [(quantizer_of(layer, "weight") or layer.weight).shape for layer in layers]
+    return sum(map(math.prod, shapes)) * dtype.itemsize
+
+
+@contextmanager
+def running_merged(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    """For sampling: runs plain copies of LoRA and quantized layers, so that each costs one product a token.
+
+    The layers must be gathered, and in evaluation mode. Their own tensors are only read, since subtracting an
+    adapter again would not restore them bit for bit.
+    """
+    try:
+        for number, layer in enumerate(layers):
+            layer.forward = partial(_linear, *_merged_copy(layer, dtype, str(number)))
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def _merged_copy(layer: nn.Module, dtype: torch.dtype, name: str) -> tuple[Tensor, Tensor | None]:
+    weight, bias = full_parameter(layer, "weight"), getattr(layer, "bias", None)
+    if hasattr(layer, "lora_a"):
+        weight = round_stochastically(merged_parameter(layer, "weight", weight), dtype, name)
+        bias = None if bias is None else merged_parameter(layer, "bias", bias)
+    weight = weight.T if is_transposed(layer) else weight
+    return weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype)

@@ -1,12 +1,12 @@
-"""torch.compile and FSDP2 for any decoder. Apply them in that order, so that FSDP's hooks stay outside the graph."""
+"""torch.compile, activation checkpointing and FSDP2. Compile first, so that FSDP's hooks stay outside the graph."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -14,16 +14,13 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.utils.checkpoint import checkpoint
 
 from tt_ext.config.blocks import ModelConfig
-from tt_ext.runtime.sharding import Sharding
+from tt_ext.errors import UserError
+from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.runtime.sharding import Sharding, is_nf4
 from tt_ext.runtime.torch_internals import allow_recompiles, compile_as_unsharded, compiling_for_any_length
-
-
-def compile_blocks(blocks: Sequence[nn.Module]) -> None:
-    """Each block's `forward` gains an argument `compiled`, with which the guard can still run it eagerly."""
-    for block in blocks:
-        block.forward = _switchable(block.forward, compiled(block.forward))
 
 
 def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,13 +33,6 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
             return graph(*args, **kwargs)
 
     return run
-
-
-def _switchable(eager: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(*args: Any, compiled: bool = True, **kwargs: Any) -> Any:
-        return (fast if compiled else eager)(*args, **kwargs)
-
-    return forward
 
 
 def sharding_of(model: nn.Module, sharding: Sharding | None) -> Sharding | None:
@@ -60,8 +50,13 @@ def shard(
 ) -> None:
     """`root` stays gathered after its forward pass, so that the loss can use the head that it holds.
 
-    `cast_to` is the compute dtype of a model with fp32 master weights.
+    With `cast_to`, FSDP2 casts every parameter to that dtype, and reduces gradients in fp32.
     """
+    if sharding.replicas > 1 and not sharding.replicates_frozen and any(map(is_nf4, root.parameters())):
+        raise UserError(
+            f"torchtune cannot shard the NF4 tensors of `{config.key}` under HSDP. "
+            "Add frozen_weights=replicate, or fsdp_shard_size=null."
+        )
     mesh = sharding.mesh
     offload = CPUOffloadPolicy() if config.fsdp_cpu_offload and mesh.device_type != "cpu" else OffloadPolicy()
     precision = MixedPrecisionPolicy()
@@ -101,11 +96,16 @@ def set_gradient_sync(root: nn.Module, sharding: Sharding | None, has_adapters: 
         root.set_reshard_after_backward(is_last)
 
 
-def offloading_activations(config: ModelConfig, device: torch.device) -> AbstractContextManager[Any]:
-    """Around a checkpointed block, whose inputs are all that it saves."""
-    if not config.enable_activation_offloading:
-        return nullcontext()
-    return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
+def run_block(
+    run: Callable[..., Any], inputs: Sequence[Tensor], config: ModelConfig, mode: ExecutionMode
+) -> Any:
+    """With activation checkpointing if that is on. `inputs` are then all that is saved, and may be offloaded."""
+    offloads = config.enable_activation_offloading
+    checkpoints = config.enable_activation_checkpointing or offloads or mode.needs_checkpointing
+    if not (checkpoints and torch.is_grad_enabled()):
+        return run(*inputs)
+    with torch.autograd.graph.save_on_cpu(pin_memory=inputs[0].is_cuda) if offloads else nullcontext():
+        return checkpoint(run, *inputs, use_reentrant=False)
 
 
 @contextmanager

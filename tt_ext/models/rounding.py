@@ -12,7 +12,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from tt_ext.models.interface import CausalLM
 from tt_ext.runtime import sharding
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -24,41 +23,26 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, name: str) -> Tenso
     if dtype == torch.float32:
         return values
     result = torch.empty(values.shape, dtype=dtype, device=values.device)
-    for place, block in _dithered_blocks(values, dtype, name):
-        result.view(-1)[place] = block
-    return result
+    return _filled(result, _dithered_blocks(values, dtype, name))
 
 
-def dither_master_weights(student: CausalLM) -> None:
-    """For weights that have just been read from the source. Their cast to bf16 still gives the source's values.
-
-    A bf16 run computes with that cast. Without the dither, its forward pass would miss most of a small update, and
-    the optimizer would push the master weights well past the model that the run trains and validates.
-    """
-    if (dtype := _dither_dtype(student)) is None:
-        return
-    for name, parameter in student.trainable().items():
-        shard = sharding.local(parameter)
-        first = (sharding.local_rows(parameter).start or 0) * math.prod(parameter.shape[1:])
-        for place, block in _dithered_blocks(shard, dtype, name, first):
-            shard.view(-1)[place] = block
+def dither_(parameter: Tensor, dtype: torch.dtype, name: str) -> None:
+    """Moves this rank's shard of an fp32 parameter by less than half a step of `dtype`."""
+    shard = sharding.local(parameter)
+    first = (sharding.local_rows(parameter).start or 0) * math.prod(parameter.shape[1:])
+    _filled(shard, _dithered_blocks(shard, dtype, name, first))
 
 
-def without_dither(student: CausalLM, name: str, values: Tensor) -> Tensor:
-    """A whole master weight as the source's value plus the update."""
-    if (dtype := _dither_dtype(student)) is None:
-        return values
+def without_dither(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Undoes `dither_` on a whole master weight, which leaves the source's value plus the update."""
     result = torch.empty(values.shape, dtype=values.dtype, device=values.device)
-    for place, block in _dithered_blocks(values, dtype, name, sign=-1):
+    return _filled(result, _dithered_blocks(values, dtype, name, sign=-1))
+
+
+def _filled(result: Tensor, blocks: Iterator[tuple[slice, Tensor]]) -> Tensor:
+    for place, block in blocks:
         result.view(-1)[place] = block
     return result
-
-
-def _dither_dtype(student: CausalLM) -> torch.dtype | None:
-    """A source in fp32 needs none, since its weights already lie anywhere between two bf16 values."""
-    if student.dtype == torch.float32 or student.spec.has_adapters or not student.trainable():
-        return None
-    return student.weights.stored_dtype if student.weights.stored_dtype in HALF_DTYPES else None
 
 
 def _dithered_blocks(

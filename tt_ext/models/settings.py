@@ -1,4 +1,4 @@
-"""The arguments of the two `from_pretrained` components, validated, for either implementation of `CausalLM`."""
+"""The arguments of the two `from_pretrained` components, validated, for either backbone."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,7 @@ from tt_ext.models.adapters import AdaptedWeights, PeftAdapter, open_weights
 from tt_ext.models.lora import LoraSettings
 from tt_ext.models.quantize import Scheme
 from tt_ext.models.token_rows import TrainTokens
-from tt_ext.models.weights import HFWeights
+from tt_ext.models.weights import Weights
 from tt_ext.runtime.logging import logger
 
 _DEFAULT_ATTENTION_TARGETS = ("q_proj", "v_proj", "output_proj")
@@ -17,7 +17,7 @@ _DEFAULT_ATTENTION_TARGETS = ("q_proj", "v_proj", "output_proj")
 
 @dataclass(frozen=True)
 class ModelSettings:
-    weights: HFWeights  # of the base model, if `source` is an adapter
+    weights: Weights  # of the base model, if `source` is an adapter
     frozen: bool = False
     quantize: Scheme | None = None
     lora: LoraSettings | None = None  # for new adapters, so None if `source` is an adapter

@@ -54,12 +54,9 @@ class TokenRows(nn.Module):
         return matrix[self.ids].float() + sharding.whole(self.delta).T
 
 
-def unlearned_tokens(weights: Weights, candidates: Sequence[int]) -> list[int]:
-    """The candidates whose embedding row or head row shows no sign of training."""
-    if not candidates:
-        return []
+def unlearned_tokens(weights: Weights, names: Sequence[str], candidates: Sequence[int]) -> list[int]:
+    """The candidates whose row shows no sign of training, in any of the matrices `names` that is stored."""
     initial_std = read_json(weights.folder / "config.json").get("initializer_range", 0.02)
-    names = [weights.stored_name(name) for name in ("tok_embeddings.weight", "output.weight")]
     found = [_unlearned(weights, name, candidates, initial_std) for name in names if name in weights.shapes]
     return [token for token, *flags in zip(candidates, *found, strict=True) if any(flags)]
 

@@ -7,7 +7,7 @@ import math
 import os
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,19 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torchtune.training import FormattedCheckpointFiles
 
+from tt_ext.config.components import instantiate
+from tt_ext.config.schema import Component
 from tt_ext.errors import UserError, first_line
-from tt_ext.models.torchtune.names import hf_name, without_wrappers
 from tt_ext.runtime.files import read_json
 from tt_ext.runtime.hub import downloaded_folder, model_folder
 
 Shape = tuple[int, ...]
+
+MISMATCH_HINT = "The model's settings and its weights do not belong together: check both, or download again."
+# What torch.compile, DDP, activation checkpointing and FSDP1 put into the names of the modules that they wrap.
+_WRAPPERS = ("_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module")
 
 
 class Weights(abc.ABC):
@@ -55,27 +61,8 @@ class Weights(abc.ABC):
     def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
         """`rows` is a slice of dim 0."""
 
-    def stored_name(self, name: str) -> str:
-        """What the checkpoint calls the tensor that torchtune calls `name`."""
-        return name
-
     def release(self) -> None:  # noqa: B027
         """Frees any memory that reading took."""
-
-    def check_fit(self, wanted: Mapping[str, Shape], optional: Iterable[str] = ()) -> None:
-        """Refuses a checkpoint whose tensors differ from the model's. The `optional` ones may be there or not."""
-        stored = {self.stored_name(name): shape for name, shape in wanted.items()}
-        hint = "The model's settings and its weights do not belong together: check both, or download again."
-        for name, shape in stored.items():
-            if name not in self.shapes:
-                raise UserError(f"{self.label} has no tensor {name}. {hint}")
-            if self.shapes[name] != shape:
-                raise UserError(f"{self.label}: {name} has shape {self.shapes[name]}, not {shape}. {hint}")
-        unused = self.shapes.keys() - stored.keys() - {self.stored_name(name) for name in optional}
-        if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
-            raise UserError(
-                f"{self.label} has a tensor {min(unused)} that the model has no place for. {hint}"
-            )
 
     @functools.cached_property
     def stored_dtype(self) -> torch.dtype:
@@ -109,9 +96,6 @@ class HFWeights(Weights):
     @property
     def folder(self) -> Path:
         return model_folder(self.label, revision=self.revision)
-
-    def stored_name(self, name: str) -> str:
-        return hf_name(name)
 
     @property
     def is_downloaded(self) -> bool:
@@ -154,6 +138,62 @@ class HFWeights(Weights):
         raise UserError(
             f"{self.label} holds no model.safetensors, pytorch_model.bin or index of shards. Download its weights."
         )
+
+
+class CheckpointerWeights(Weights):
+    """Those that one of torchtune's checkpointers reads, under torchtune's names."""
+
+    def __init__(self, key: str, block: Component) -> None:
+        self.key, self.block = key, block
+        self.label = str(block.get("checkpoint_dir", key))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.label)
+
+    @property
+    def files(self) -> list[Path]:
+        names = self.block.get("checkpoint_files") or []
+        if isinstance(names, dict):
+            names = FormattedCheckpointFiles.from_dict(names).build_checkpoint_filenames()
+        paths = [self.folder / name for name in names]
+        return paths if all(path.is_file() for path in paths) else []
+
+    @functools.cached_property
+    def checkpointer(self) -> Any:
+        if "checkpoint_dir" in self.block and not self.folder.is_dir():
+            raise UserError(
+                f"{self.key}.checkpoint_dir is {self.label}, which is not a folder. Run `tune download`."
+            )
+        return instantiate(self.key, self.block)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        checkpointer = self.checkpointer
+        try:
+            return checkpointer.load_checkpoint()["model"]
+        except UserError:
+            raise
+        except Exception as error:  # torchtune's converters raise bare Exceptions.
+            raise UserError(
+                f"{self.key} cannot load {self.label}: {first_line(error)}.\n"
+                "Check its checkpoint_files and model_type."
+            ) from error
+
+    @functools.cached_property
+    def shapes(self) -> Mapping[str, Shape]:
+        return {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def read(self, stored_name: str, rows: slice = slice(None)) -> Tensor:
+        return self._tensors[stored_name][rows]
+
+    def release(self) -> None:
+        self.fingerprint, self.stored_dtype  # noqa: B018 (computed and cached before the tensors are freed)
+        vars(self).pop("_tensors", None)
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def gguf_parts(file: Path) -> list[Path]:

@@ -16,9 +16,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import is_kernels_available
 
 from tt_ext.models.hf import prequantized
-from tt_ext.models.hf.causal_lm import HFCausalLM
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import is_linear
+from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.device import GpuInfo
 from tt_ext.runtime.fake_run import Meter
 
@@ -34,7 +34,7 @@ def without_library_checks() -> AbstractContextManager[Any]:
 
 def shrink_if_prequantized(model: CausalLM, gpu: GpuInfo | None, meter: Meter) -> None:
     """For a model that is allocated at full size."""
-    if not isinstance(model, HFCausalLM) or not (settings := model.quantization):
+    if not (settings := model.backbone.quantization):
         return
     method = prequantized.method_of(settings)
     if _is_dequantized(method, settings, gpu):
@@ -67,7 +67,7 @@ def _is_dequantized(method: str, settings: Settings, gpu: GpuInfo | None) -> boo
     return method == "mxfp4" and (not is_kernels_available() or (gpu is not None and gpu.capability < (7, 5)))
 
 
-def _quantized_weights(model: HFCausalLM, method: str, settings: Settings) -> list[tuple[nn.Module, str]]:
+def _quantized_weights(model: CausalLM, method: str, settings: Settings) -> list[tuple[nn.Module, str]]:
     """Each as its module and its name there. The embeddings and the head stay as they are."""
     skipped = settings.get("modules_to_not_convert") or settings.get("llm_int8_skip_modules") or []
     in_blocks = {module for block in model.blocks() for module in block.modules()}
@@ -102,10 +102,10 @@ def _stored_bytes(method: str, settings: Settings, shape: torch.Size) -> float |
     return None
 
 
-def _sizes_from_files(model: HFCausalLM, weights: list[nn.Parameter]) -> list[float]:
+def _sizes_from_files(model: CausalLM, weights: list[nn.Parameter]) -> list[float]:
     """The weights share what the other tensors leave of the files' size. With no files they count in full."""
     full, share = sum(weight.nbytes for weight in weights), 1.0
-    if full and model.settings.weights.is_downloaded:
+    if full and isinstance(model.weights, HFWeights) and model.weights.is_downloaded:
         others = sum(parameter.nbytes for parameter in model.module.parameters()) - full
         share = min(1.0, max(0, sum(file.stat().st_size for file in model.weights.files) - others) / full)
     return [share * weight.nbytes for weight in weights]

@@ -11,8 +11,7 @@ from tt_ext.config.schema import Config
 from tt_ext.data.batch import TYPICAL_FLOPS_PER_BYTE, computed_tokens, supervised_count
 from tt_ext.data.samples import Document
 from tt_ext.models.flops import ModelFlops
-from tt_ext.models.hf.decoding import cache_argument
-from tt_ext.models.hf.passes import group_by_length
+from tt_ext.models.hf.passes import cache_argument, group_by_length
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.lora import is_adapter
 from tt_ext.planner.hardware import Hardware

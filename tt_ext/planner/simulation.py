@@ -28,7 +28,7 @@ from tt_ext.generation.local import MEMORY_FRACTION, gather_and_find_cache_shape
 from tt_ext.generation.sampling import TokenSampler
 from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention, bytes_per_token
 from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, Segment, TeacherOutput
-from tt_ext.models.merged import mergeable_layers, merged_bytes
+from tt_ext.models.lora import mergeable_layers, merged_bytes
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.known_models import with_known_shapes
 from tt_ext.planner.prequantized import shrink_if_prequantized, without_library_checks

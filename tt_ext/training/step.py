@@ -6,7 +6,6 @@ to `Guard.run`, which calls `forward_backward`. If the step is healthy, optimize
 
 import math
 from collections.abc import Iterator
-from typing import cast
 
 import torch
 import xxhash
@@ -22,7 +21,7 @@ from tt_ext.losses.objective import (
     mean_terms,
     weighted_sum,
 )
-from tt_ext.models.interface import CausalLM, MixtureOfExperts, forward
+from tt_ext.models.interface import CausalLM, forward
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.torch_internals import multiply_
 from tt_ext.training.run import Run
@@ -144,7 +143,7 @@ def _terms_of_the_model(student: CausalLM, tokens: int, loss: Tensor) -> dict[st
     """From its last forward pass, and not from its logits. Each counts once for every supervised token."""
     if student.spec.router_loss_coef is None:
         return {}
-    router_loss = cast(MixtureOfExperts, student).take_router_loss()
+    router_loss = student.take_router_loss()
     return {"router_loss": loss.new_zeros(()) if router_loss is None else tokens * router_loss}
 
 

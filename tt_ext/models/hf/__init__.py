@@ -1,1 +1,1 @@
-"""`CausalLM` on transformers' own modules."""
+"""The backbone on transformers' own modules."""

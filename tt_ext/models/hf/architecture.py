@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 
 from tt_ext.attention.candidates import AttentionSpec
 from tt_ext.errors import UserError
+from tt_ext.models.loading import set_tensor
 from tt_ext.models.torchtune.architecture import context_length
 from tt_ext.runtime.files import read_json
 
@@ -106,9 +107,8 @@ def build_on_meta(config: Any, dtype: torch.dtype, label: str) -> Any:
             f"{label}: {type(model).__name__} has no single linear head over its vocabulary, which "
             "distillation needs. Use another model."
         )
-    for (
-        parameter
-    ) in model.parameters():  # As from_pretrained leaves them, even a table that was built frozen.
+    # As from_pretrained leaves them, even a table that was built frozen.
+    for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and stays_fp32(model, name, dtype):
@@ -131,12 +131,6 @@ def embedding_and_head_names(model: Any) -> tuple[str, str]:
 
 def is_tied(model: Any) -> bool:
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
-
-
-def untie_head(model: Any) -> None:
-    head = model.get_output_embeddings()
-    head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
-    model.config.tie_word_embeddings = False
 
 
 def drop_other_modalities(model: Any) -> None:
@@ -297,11 +291,6 @@ def config_identity(folder: Path) -> dict[str, Any]:
     return {
         f"config.json: {name}": value for name, value in fields.items() if not name.endswith(_NOT_IN_IDENTITY)
     }
-
-
-def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    owner, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(owner), leaf, tensor)
 
 
 def in_one_line(error: BaseException) -> str:

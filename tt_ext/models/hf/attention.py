@@ -2,7 +2,7 @@
 
 A model builds its masks through `_mask` and hands each layer the one for its type. So every layer gets its
 sliding window from the code that defines the model's own eager attention, however long that window is.
-Whatever the back ends cannot do raises `CannotPack`, and the model then runs each document apart.
+Whatever the back ends cannot do raises `CannotPack`, and the model then runs its documents unpacked.
 """
 
 from collections.abc import Iterator
@@ -103,7 +103,7 @@ def _attend(
         value = F.pad(value, (0, head_dim - value_dim))
     # Under autocast, RoPE leaves queries and keys in fp32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    # A kernel's tiles were proven for one head_dim, and some models have a second one in a few layers.
+    # A kernel's tiles were checked for one head_dim, and some models have a second one in a few layers.
     attend = mask.attention.attend if head_dim == mask.head_dim else mask.attention.attend_any_shape
     out = attend(query, key, value, dropout, mask.window, ScoreOptions(scaling, softcap, s_aux))
     return out[..., :value_dim].transpose(1, 2).contiguous(), None

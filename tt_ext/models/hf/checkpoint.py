@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -20,14 +20,30 @@ from transformers.core_model_loading import (
 )
 
 from tt_ext.errors import UserError
-from tt_ext.models.adapters import PeftAdapter
-from tt_ext.models.hf.architecture import in_one_line, text_config_of
+from tt_ext.models.adapters import AdapterNaming, PeftAdapter
+from tt_ext.models.backbone import Merged, NamedTensors
+from tt_ext.models.hf.architecture import (
+    embedding_and_head_names,
+    find_blocks,
+    in_one_line,
+    is_tied,
+    stays_fp32,
+    text_config_of,
+)
 from tt_ext.models.lora import is_adapter
 from tt_ext.models.rounding import round_stochastically
-from tt_ext.models.weights import Shape, Weights
+from tt_ext.models.settings import ModelSettings
+from tt_ext.models.weights import MISMATCH_HINT, Shape
+from tt_ext.runtime.world import World
 
-_HINT = "The model's settings and its weights do not belong together: check both, or download again."
-_BLOCK_ROWS = 8192
+# Where the text model is, and its head: in a text-only class, a multimodal one, and that before transformers 4.52.
+_HEADS_BY_PREFIX = {
+    "model.": "lm_head",
+    "model.language_model.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "model.text_model.": "lm_head",  # Idefics and SmolVLM
+    "thinker.model.": "thinker.lm_head",  # Qwen's Omni models
+}
 
 
 @dataclass(eq=False)
@@ -36,17 +52,16 @@ class Source:
 
     first_name: str
     converter: Any  # None if the tensor is only renamed
-    stored: list[tuple[str, str | None]] = field(
-        default_factory=list
-    )  # each with the pattern that it matched
+    stored: list[tuple[str, str | None]] = field(default_factory=list)  # each name, and its pattern
     shapes: dict[str, Shape] = field(default_factory=dict)  # of the model's tensors that they give
 
 
-class Checkpoint:
-    """Build it before the model is changed in any way. It opens the files only when `sources` is first used."""
+class TransformersCheckpoint:
+    """A `Checkpoint`. Build it before the model is changed in any way. It opens the files only when it must."""
 
-    def __init__(self, model: Any, weights: Weights) -> None:
-        self.model, self.weights = model, weights
+    def __init__(self, model: Any, settings: ModelSettings, is_multimodal: bool) -> None:
+        self.model, self.weights, self._is_multimodal = model, settings.weights, is_multimodal
+        self._trained_adapter = None if settings.frozen else settings.adapter
         self._transforms = get_model_conversion_mapping(model)
         state = model.state_dict(keep_vars=True)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
@@ -55,9 +70,6 @@ class Checkpoint:
             by_tensor.setdefault(id(tensor), []).append(name)
         self._tied_names = {name: by_tensor[id(tensor)] for name, tensor in state.items()}
         self._last_converted: tuple[Source, dict[str, Tensor]] | None = None
-        # For a student that starts from a PEFT adapter: the adapter's name for one of the model's tensors.
-        self.adapter_name: Callable[[str], str] = lambda name: name
-        self._adapted: dict[str, tuple[PeftAdapter, str]] = {}  # by stored name
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
@@ -79,19 +91,27 @@ class Checkpoint:
             source.shapes = {name: tuple(tensor.shape) for name, tensor in empty.items()}
         return {name: source for source in by_first_name.values() for name in source.shapes}
 
-    def stored_as(self, name: str) -> str | None:
+    def _stored_as(self, name: str) -> str | None:
         """The model's name under which the checkpoint has this tensor: its own, or that of one tied to it."""
         return next((each for each in (name, *self._tied_names.get(name, ())) if each in self.sources), None)
 
-    def check(self, names: Iterable[str], block_names: Iterable[str]) -> None:
-        """Refuses a checkpoint that lacks one of `names`, or that has weights of a layer which the model lacks."""
+    def has(self, name: str) -> bool:
+        return name in self.sources
+
+    def stored_name(self, name: str) -> str:
+        source = self.sources.get(name)
+        return name if source is None or source.converter is not None else source.stored[0][0]
+
+    def check(self) -> None:
         label = self.weights.label
-        for name in names:
-            if (stored_as := self.stored_as(name)) is None:
-                raise UserError(f"{label} has no tensor {name}. {_HINT}")
+        for name in filter(self._shapes.__contains__, self.model.state_dict()):
+            if (stored_as := self._stored_as(name)) is None:
+                raise UserError(f"{label} has no tensor {name}. {MISMATCH_HINT}")
             if (shape := self.sources[stored_as].shapes[stored_as]) != self._shapes[name]:
-                raise UserError(f"{label}: {name} has shape {shape}, not {self._shapes[name]}. {_HINT}")
-        lists = {name.rpartition(".")[0] for name in block_names}
+                raise UserError(
+                    f"{label}: {name} has shape {shape}, not {self._shapes[name]}. {MISMATCH_HINT}"
+                )
+        lists = {name.rpartition(".")[0] for name in find_blocks(self.model)}
         used = [
             stored
             for name, source in self.sources.items()
@@ -99,20 +119,31 @@ class Checkpoint:
             if _starts(name, lists)
         ]
         stored_lists = {re.split(r"\.\d+\.", stored)[0] for stored in used}
-        for stored in self.unused(self.sources):
+        for stored in self._unused(self.sources):
             is_weight = stored.endswith(".weight") or len(self.weights.shapes[stored]) in (1, 3)
             if is_weight and _starts(stored, stored_lists) and not self._is_spare(stored):
-                raise UserError(f"{label} has a tensor {stored} that the model has no place for. {_HINT}")
+                raise UserError(
+                    f"{label} has a tensor {stored} that the model has no place for. {MISMATCH_HINT}"
+                )
+        self._adapted  # noqa: B018 (refuses an adapter that could not be exported)
 
-    def unused(self, names: Iterable[str]) -> list[str]:
+    def _unused(self, names: Iterable[str]) -> list[str]:
         """The stored tensors that give none of `names`."""
         used = {stored for name in names if name in self.sources for stored, _ in self.sources[name].stored}
         return sorted(self.weights.shapes.keys() - used)
 
-    def keep_for_export(self, adapter: PeftAdapter, names: Iterable[str]) -> None:
-        """From now on these tensors of the adapter, which text never reaches, are merged into what is read."""
+    def adapter_naming(self, adapter: PeftAdapter) -> AdapterNaming:
+        unused = _names_outside_text_model(adapter) if self._is_multimodal else set()
+        return AdapterNaming(_adapter_renaming(adapter, find_blocks(self.model)), unused)
+
+    @functools.cached_property
+    def _adapted(self) -> dict[str, tuple[PeftAdapter, str]]:
+        """By stored name, the tensors of a student's adapter that text never reaches. An export must keep them."""
+        if (adapter := self._trained_adapter) is None:
+            return {}
         renamings = [each for each in self._transforms if isinstance(each, WeightRenaming)]
-        for name in names:
+        adapted = {}
+        for name in self.adapter_naming(adapter).unused:
             if is_adapter(name) and not name.endswith(".lora_a.weight"):
                 continue
             target = name.replace(".lora_a.weight", ".weight")
@@ -124,9 +155,10 @@ class Checkpoint:
                 raise adapter.refusal(
                     f"changes {target}, a tensor that its base model stores in another form"
                 )
-            self._adapted[stored] = adapter, name
+            adapted[stored] = adapter, name
+        return adapted
 
-    def read_stored(self, stored: str) -> Tensor:
+    def _read_stored(self, stored: str) -> Tensor:
         """A tensor that training does not change, by its name in the files, with the starting adapter merged in."""
         value = self.weights.read(stored)
         if stored not in self._adapted:
@@ -138,12 +170,14 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """A slice of dim 0. A tensor that needs a conversion is read whole, so one layer's experts at most."""
-        name = self.stored_as(name) or name
+        name = self._stored_as(name) or name
         source = self.sources[name]
         if source.converter is None:
             stored = source.stored[0][0]
             return (
-                self.read_stored(stored)[rows] if stored in self._adapted else self.weights.read(stored, rows)
+                self._read_stored(stored)[rows]
+                if stored in self._adapted
+                else self.weights.read(stored, rows)
             )
         if self._last_converted is None or self._last_converted[0] is not source:
             self._last_converted = None  # Frees the last one first.
@@ -153,14 +187,44 @@ class Checkpoint:
     def release(self) -> None:
         self._last_converted = None
 
-    def differ(self, one: str, other: str) -> bool:
-        """Whether both are stored, with different values."""
-        if one not in self.sources or other not in self.sources:
-            return False
-        blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, self._shapes[one][0], _BLOCK_ROWS)]
-        return not all(torch.equal(self.read(one, rows), self.read(other, rows)) for rows in blocks)
+    def final_tensors(self, merged: Merged, dtype: torch.dtype, world: World) -> NamedTensors:
+        """In the source checkpoint's own names and layout, with its tensors for other modalities."""
+        model = self.model
+        buffers = dict(model.named_buffers(remove_duplicate=False))
 
-    def to_stored(self, source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        def value(name: str) -> Tensor:
+            if name in buffers:
+                return buffers[name]
+            return merged(name, torch.float32 if stays_fp32(model, name, dtype) else dtype)
+
+        in_model = [name for name in model.state_dict(keep_vars=True) if name in self.sources]
+        for source in dict.fromkeys(self.sources[name] for name in in_model):
+            # Copies, because safetensors refuses tensors that share memory, as tied ones and split experts do.
+            for name, tensor in self._to_stored(
+                source, {name: value(name) for name in source.shapes}
+            ).items():
+                yield name, tensor.to("cpu", copy=True)
+        head = f"{embedding_and_head_names(model)[1]}.weight"
+        if head not in self.sources and not is_tied(model):  # An adapter has untied it.
+            yield head, value(head)
+        if world.is_main:
+            yield from ((name, self._read_stored(name)) for name in self._unused(in_model))
+
+    def ties_word_embeddings(self) -> bool:
+        # A model that ties other tensors than its head, such as a bias, keeps its own setting.
+        return is_tied(self.model) or getattr(self.model.config, "tie_word_embeddings", False)
+
+    def peft_tensors(self, trained: NamedTensors) -> NamedTensors:
+        if self._trained_adapter is None:
+            return trained
+        rename = self.adapter_naming(self._trained_adapter).of_parameter
+        return ((rename(name), tensor) for name, tensor in trained)
+
+    def peft_target(self, module_name: str) -> str:
+        """The full name, since a short one may also match a vision tower, or a layer of another role."""
+        return module_name
+
+    def _to_stored(self, source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """From the model's tensors that `source` gives, back to the checkpoint's names and layout."""
         if source.converter is None:
             return {source.stored[0][0]: tensors[source.first_name]}
@@ -178,7 +242,7 @@ class Checkpoint:
             converted = converter.convert(source.first_name, model=self._as_built(), config=self.model.config)
         except Exception as error:
             raise UserError(
-                f"{self.weights.label}: cannot assemble {source.first_name} ({in_one_line(error)}). {_HINT}"
+                f"{self.weights.label}: cannot assemble {source.first_name} ({in_one_line(error)}). {MISMATCH_HINT}"
             ) from error
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
@@ -207,3 +271,30 @@ class Checkpoint:
 
 def _starts(name: str, modules: Iterable[str]) -> bool:
     return name.startswith(tuple(f"{module}." for module in modules))
+
+
+def _adapter_renaming(adapter: PeftAdapter, block_names: Collection[str]) -> Callable[[str], str]:
+    """Returns a function from a name in the model to the name that the adapter uses for it."""
+    in_model, in_adapter = _text_prefix(block_names), _text_prefix(adapter.layers)
+
+    def rename(name: str) -> str:
+        if in_model is None or in_adapter is None:
+            return name
+        if name.startswith(in_model):
+            return in_adapter + name.removeprefix(in_model)
+        head = _HEADS_BY_PREFIX[in_model]
+        return _HEADS_BY_PREFIX[in_adapter] + name.removeprefix(head) if name.startswith(head) else name
+
+    return rename
+
+
+def _names_outside_text_model(adapter: PeftAdapter) -> set[str]:
+    """For a multimodal base: the adapter's tensors in the vision and audio towers, and in their projectors."""
+    if (prefix := _text_prefix(adapter.layers)) is None:
+        return set()
+    return {name for name in adapter.keys if not name.startswith((prefix, f"{_HEADS_BY_PREFIX[prefix]}."))}
+
+
+def _text_prefix(names: Collection[str]) -> str | None:
+    found = (prefix for prefix in _HEADS_BY_PREFIX for name in names if name.startswith(f"{prefix}layers."))
+    return next(found, None)

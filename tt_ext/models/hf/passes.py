@@ -1,9 +1,10 @@
-"""Turns a micro-batch into forward passes: one packed sequence, or rows that each hold one document."""
+"""The calls of a transformers model: one packed sequence, padded rows of one document each, or a decoding step."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,12 @@ from torch import Tensor
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Document
+from tt_ext.models.backbone import Root
+from tt_ext.runtime.execution_mode import ExecutionMode
 
 _MAX_PADDING = 0.2  # of a pass's tokens
+# The newest transformers has one name for every model's cache. Older versions have one of the other two.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,15 @@ class Pass:
     real_indices: Tensor  # where each token of each document is: no padding, and shared prefixes repeated
     inputs: dict[str, Any] = field(default_factory=dict)  # further arguments of the model's forward pass
     attention: PackedAttention | None = None  # for a packed sequence
-    announced: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while the pass runs
+    while_running: Callable[[], AbstractContextManager[None]] = (
+        nullcontext  # tells the guard's hooks its rows
+    )
+
+
+class PassOutput(NamedTuple):
+    hidden: Tensor  # [n, hidden_size]: what the model gave its head, at each pass's `output_indices`
+    router_loss: Tensor | None  # over all passes' real tokens
+    model_output: Any  # of the last pass, with the root's `stand_in_logits` in place of the head's
 
 
 def packed_pass(batch: Batch, attention: PackedAttention) -> Pass:
@@ -68,7 +81,7 @@ def padded_pass(
     rows = [] if running_rows is None else running_rows
 
     @contextmanager
-    def announced() -> Iterator[None]:
+    def while_running() -> Iterator[None]:
         rows.extend(group)
         if not group:
             rows.append(None)
@@ -77,7 +90,7 @@ def padded_pass(
         finally:
             rows.clear()
 
-    return Pass(on_device[0], on_device[1], on_device[2], announced=announced)
+    return Pass(on_device[0], on_device[1], on_device[2], while_running=while_running)
 
 
 def batch_order(
@@ -87,3 +100,50 @@ def batch_order(
     numbers = np.array([number for group in groups for number in group], np.int64)
     counts = np.array([documents[number].supervised.sum() for number in numbers], np.int64)
     return torch.from_numpy(np.argsort(np.repeat(numbers, counts), kind="stable")).to(device)
+
+
+def cache_argument(model: Any) -> str | None:
+    """The name under which a model's forward pass takes its cache, if it takes one."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_NAMES if name in parameters), None)
+
+
+class OwnCacheDecoder:
+    """A `Decoder` on one left-padded batch, as in transformers' `generate`. The probe says whether it is exact."""
+
+    def __init__(
+        self, root: Root, prompts: Sequence[np.ndarray], mode: ExecutionMode, device: torch.device
+    ) -> None:
+        self.root, self.mode = root, mode
+        width = max(len(prompt) for prompt in prompts)
+        padded = np.stack([np.pad(prompt.astype(np.int64), (width - len(prompt), 0)) for prompt in prompts])
+        is_real = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
+        self._prompts, self._mask = (torch.from_numpy(x).long().to(device) for x in (padded, is_real))
+        self._cache: Any = None
+        self._cache_name = cache_argument(root.module) or "cache"
+
+    def start(self) -> Tensor:
+        return self._run(self._prompts)
+
+    def keep(self, slots: list[int]) -> None:
+        index = torch.tensor(slots, device=self._mask.device)
+        self._mask = self._mask[index]
+        self._cache.reorder_cache(index)
+
+    def append(self, tokens: Tensor) -> Tensor:
+        self._mask = torch.cat([self._mask, torch.ones_like(tokens)[:, None]], dim=1)
+        return self._run(tokens[:, None])
+
+    def _run(self, tokens: Tensor) -> Tensor:
+        rows, width = tokens.shape
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+        inputs = {
+            "attention_mask": self._mask,
+            "position_ids": positions,
+            self._cache_name: self._cache,
+            "use_cache": True,
+        }
+        last_tokens = torch.arange(1, rows + 1, device=tokens.device) * width - 1
+        output = self.root([Pass(tokens, last_tokens, last_tokens, inputs)], self.mode)
+        self._cache = getattr(output.model_output, self._cache_name)
+        return output.hidden

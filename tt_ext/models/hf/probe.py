@@ -6,8 +6,7 @@ Every rank runs the same passes, because FSDP gathers weights in them, and all r
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import Document, document
 from tt_ext.errors import UserError
+from tt_ext.models.backbone import scale_and_cap
 from tt_ext.models.hf.architecture import (
     has_sparse_attention,
     in_one_line,
@@ -26,12 +26,12 @@ from tt_ext.models.hf.architecture import (
     text_config_of,
 )
 from tt_ext.models.hf.attention import CannotPack
-from tt_ext.models.hf.backbone import Backbone, BackboneOutput
-from tt_ext.models.hf.decoding import OwnCacheDecoder
-from tt_ext.models.hf.passes import Pass, packed_pass, padded_pass
-from tt_ext.models.interface import ModelSpec, scale_and_cap
+from tt_ext.models.hf.passes import OwnCacheDecoder, Pass, PassOutput, packed_pass, padded_pass
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
+
+if TYPE_CHECKING:
+    from tt_ext.models.hf.root import TransformersRoot
 
 _LENGTHS = (14, 23, 17)
 _FP32_TOLERANCE = 1e-4  # of each token's hidden state
@@ -50,41 +50,46 @@ class ProbeResult(NamedTuple):
 
 
 class Probe:
-    def __init__(
-        self, backbone: Backbone, spec: ModelSpec, label: str, mode: ExecutionMode, world: World
-    ) -> None:
-        """`mode` is the run's own, for a model that cannot compute in fp32."""
-        self.backbone, self.spec, self.label, self.world = backbone, spec, label, world
-        self.run_mode = replace(mode, compile=False)
-        self.mode = ExecutionMode(precision="fp32") if backbone.can_upcast else self.run_mode
+    def __init__(self, root: "TransformersRoot", world: World) -> None:
+        self.root, self.spec, self.label, self.world = (
+            root,
+            root.spec,
+            root.backbone.settings.weights.name,
+            world,
+        )
+        # For a model that cannot compute in fp32.
+        self.run_mode = ExecutionMode(precision="fp16" if root.dtype == torch.float16 else "stored")
+        self.mode = ExecutionMode(precision="fp32") if root.can_upcast else self.run_mode
         self._references: dict[int, Tensor] = {}
         self._noise: dict[int, float] = {}
         self._rounding: float | None = None  # the relative error of an operation, unless it is that of fp32
 
     def run(self) -> ProbeResult:
-        """Also sets the backbone's own attention, and the scale and soft cap of its head."""
-        backbone = self.backbone
+        """Also sets the root's own attention, and the scale and soft cap of its head."""
+        root = self.root
         self._check_that_it_runs()
         self._rounding = self._measure_rounding()
         self._measure_head()
-        if not self._passes(self._future_is_hidden):
+        if not self._succeeds(self._future_is_hidden):
             raise self._refusal(
                 "it is not causal: a token's hidden state changes with the tokens after it",
                 "Use a decoder-only model; an encoder needs is_decoder = true in its config.json",
             )
         self._check_router_loss()
-        obstacle = known_packing_obstacle(backbone.model) or self._packing_obstacle()
+        obstacle = known_packing_obstacle(root.module) or self._packing_obstacle()
         if obstacle is None and self.spec.max_packed_length is None:
             return ProbeResult(None, can_pad=False, has_own_cache=False)
-        if may_use_sdpa(backbone.model) and self._passes(
+        if may_use_sdpa(root.module) and self._succeeds(
             lambda draw: self._own_attention_matches(draw, "sdpa", padded=False)
         ):
-            backbone.own_attention = "sdpa"
-        chosen = backbone.own_attention
-        can_pad = not has_sparse_attention(backbone.model) and self._passes(
+            root.own_attention = "sdpa"
+        chosen = root.own_attention
+        can_pad = not has_sparse_attention(root.module) and self._succeeds(
             lambda draw: self._own_attention_matches(draw, chosen, padded=True)
         )
-        return ProbeResult(obstacle, can_pad, obstacle is not None and self._passes(self._own_cache_matches))
+        return ProbeResult(
+            obstacle, can_pad, obstacle is not None and self._succeeds(self._own_cache_matches)
+        )
 
     def _check_that_it_runs(self) -> None:
         for mode in dict.fromkeys([self.mode, self.run_mode]):  # Some fused kernels take no fp32.
@@ -96,7 +101,7 @@ class Probe:
                 failure = in_one_line(error)
             if not (failure := next(filter(None, self.world.gather(failure)), None)):
                 return
-        is_quantized = any(hasattr(module, "quantizers") for module in self.backbone.modules())
+        is_quantized = any(hasattr(module, "quantizers") for module in self.root.modules())
         hint = "It may read a quantized weight directly: set its quantize to null"
         raise self._refusal(
             f"its forward pass fails on plain token ids ({failure})",
@@ -104,8 +109,8 @@ class Probe:
         )
 
     def _measure_rounding(self) -> float | None:
-        if self.mode.precision != "fp32" and self.backbone.dtype != torch.float32:
-            return torch.finfo(self.backbone.dtype).eps / 2
+        if self.mode.precision != "fp32" and self.root.dtype != torch.float32:
+            return torch.finfo(self.root.dtype).eps / 2
         # A library's own environment variable can force TF32, whatever torch asks for.
         x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), device="cpu")
         on_device = x.to(self.world.device)
@@ -115,30 +120,30 @@ class Probe:
         error = max(self.world.gather(float(errors.mean())))
         if error < _FP32_ROUNDING:
             # A quantizer's layers may round their inputs, and so make a large difference of a small one.
-            return None if self.backbone.can_upcast else _FP32_ROUNDING
+            return None if self.root.can_upcast else _FP32_ROUNDING
         return error
 
     def _measure_head(self) -> None:
         """Gives the model known values as its head's output, and sees what logits it makes of them."""
-        backbone, tiny, huge = self.backbone, 2.0**-14, 2.0**20
+        root, tiny, huge = self.root, 2.0**-14, 2.0**20
         given = torch.linspace(-60, 60, self.spec.vocab_size, device=self.world.device)
         given[:2] = given.new_tensor([tiny, huge])
-        backbone.stand_in_logits = given
-        logits = self._run([self._alone(self._documents(0)[0])]).model_output.logits.flatten().float()
-        backbone.stand_in_logits = None
+        root.stand_in_logits = given
+        logits = self._run([self._unpacked(self._documents(0)[0])]).model_output.logits.flatten().float()
+        root.stand_in_logits = None
         if logits.shape == given.shape and logits[0] > 0:
             scale, largest = float(logits[0]) / tiny, float(logits[1])
             soft_cap = float(f"{largest:.7g}") if largest < scale * huge / 2 else None
             scale = 1.0 if abs(scale - 1) < 1e-6 else float(f"{scale:.7g}")
             if torch.allclose(scale_and_cap(given, scale, soft_cap), logits, rtol=1e-5, atol=1e-6):
-                backbone.logit_scale, backbone.soft_cap = scale, soft_cap
+                root.logit_scale, root.soft_cap = scale, soft_cap
                 return
         raise self._refusal("it changes its head's logits by more than a scale and a soft cap")
 
     def _check_router_loss(self) -> None:
         if self.spec.router_loss_coef is None:
             return
-        output = self.backbone([self._alone(self._documents(0)[0])], self.mode, with_router_loss=True)
+        output = self.root([self._unpacked(self._documents(0)[0])], self.mode, with_router_loss=True)
         own = output.model_output.aux_loss
         if output.router_loss is None or not torch.allclose(output.router_loss, own, rtol=1e-3):
             raise self._refusal("tt_ext cannot reproduce its router loss", "It can still be the teacher")
@@ -148,7 +153,7 @@ class Probe:
         kept = len(tokens) // 2
         changed = _all_supervised(np.concatenate([tokens[:kept], others[kept:]]))
         return self._is_close(
-            self._run([self._alone(changed)]).hidden[:kept], self._reference(draw)[:kept], draw
+            self._run([self._unpacked(changed)]).hidden[:kept], self._reference(draw)[:kept], draw
         )
 
     def _packing_obstacle(self) -> str | None:
@@ -162,7 +167,7 @@ class Probe:
             obstacle = "its attention works only with transformers' own masks"
         if obstacle := next(filter(None, self.world.gather(obstacle)), None):
             return obstacle
-        if not self._passes(self._packing_matches):
+        if not self._succeeds(self._packing_matches):
             return "a packed sequence does not reproduce its own forward pass"
         return None
 
@@ -174,7 +179,7 @@ class Probe:
         def poison(_module: torch.nn.Module, _args: object, output: Tensor) -> Tensor:
             return output.index_fill(1, torch.arange(length, device=output.device), torch.nan)
 
-        with self.backbone.model.get_input_embeddings().register_forward_hook(poison):
+        with self.root.module.get_input_embeddings().register_forward_hook(poison):
             return bool(self._run_packed(documents)[length - 1 :].isfinite().all())
 
     def _packing_matches(self, draw: int) -> bool:
@@ -190,7 +195,7 @@ class Probe:
         """Starts three tokens before each document's end, and goes on without the first document."""
         rows = [doc.tokens for doc in self._documents(draw)]
         expected = self._reference(draw).split([len(row) - 1 for row in rows])
-        decoder = OwnCacheDecoder(self.backbone, [row[:-3] for row in rows], self.mode, self.world.device)
+        decoder = OwnCacheDecoder(self.root, [row[:-3] for row in rows], self.mode, self.world.device)
         found = [decoder.start()[1:]]
         decoder.keep([1, 2])
         for index in (-3, -2):
@@ -201,7 +206,7 @@ class Probe:
             torch.stack(found, dim=1), torch.stack([hidden[-3:] for hidden in expected[1:]]), draw
         )
 
-    def _passes(self, test: Callable[[int], bool]) -> bool:
+    def _succeeds(self, test: Callable[[int], bool]) -> bool:
         for draw in range(_DRAWS):
             try:
                 has_passed = test(draw)
@@ -213,7 +218,7 @@ class Probe:
 
     def _documents(self, draw: int) -> list[Document]:
         """Three documents of ordinary tokens. The last two share a prefix."""
-        model, spec = self.backbone.model, self.spec
+        model, spec = self.root.module, self.spec
         fields = model.config.to_dict() | text_config_of(model).to_dict()
         special = [value for name, value in fields.items() if "token_i" in name and type(value) is int]
         ordinary = np.setdiff1d(np.arange(spec.vocab_size // 8, spec.vocab_size // 2), special)
@@ -226,7 +231,7 @@ class Probe:
 
     def _reference(self, draw: int) -> Tensor:
         if draw not in self._references:
-            self._references[draw] = self._run([self._alone(doc) for doc in self._documents(draw)]).hidden
+            self._references[draw] = self._run([self._unpacked(doc) for doc in self._documents(draw)]).hidden
         return self._references[draw]
 
     def _rounding_noise(self, draw: int, rounding: float) -> float:
@@ -237,26 +242,26 @@ class Probe:
             return (output * torch.from_numpy(1 + rounding * signs).to(output.device)).to(output.dtype)
 
         if draw not in self._noise:
-            with self.backbone.model.get_input_embeddings().register_forward_hook(nudge):
-                nudged = self._run([self._alone(doc) for doc in self._documents(draw)]).hidden
+            with self.root.module.get_input_embeddings().register_forward_hook(nudge):
+                nudged = self._run([self._unpacked(doc) for doc in self._documents(draw)]).hidden
             self._noise[draw] = float(_errors(nudged, self._reference(draw)).quantile(_QUANTILE))
         return self._noise[draw]
 
-    def _alone(self, doc: Document) -> Pass:
+    def _unpacked(self, doc: Document) -> Pass:
         return padded_pass([doc], [0], self.world.device)
 
     def _run_packed(self, documents: Sequence[Document]) -> Tensor:
         batch = Batch.of(documents, self.world.device)
         return self._run([packed_pass(batch, batch.layout(PackedAttention(batch.lengths)))]).hidden
 
-    def _run(self, passes: Sequence[Pass], implementation: str = "eager") -> BackboneOutput:
-        backbone, chosen = self.backbone, self.backbone.own_attention
-        backbone.own_attention = implementation
+    def _run(self, passes: Sequence[Pass], implementation: str = "eager") -> PassOutput:
+        root, chosen = self.root, self.root.own_attention
+        root.own_attention = implementation
         self.world.watchdog.progress("checking a model")
         try:
-            return backbone(passes, self.mode)
+            return root(passes, self.mode)
         finally:
-            backbone.own_attention = chosen
+            root.own_attention = chosen
 
     def _is_close(self, found: Tensor, expected: Tensor, draw: int) -> bool:
         errors = _errors(found, expected)
@@ -267,7 +272,7 @@ class Probe:
         return bool(errors.isfinite().all() and errors.quantile(_QUANTILE) <= tolerance)
 
     def _refusal(self, reason: str, hint: str = "Use another model") -> UserError:
-        name = type(self.backbone.model).__name__
+        name = type(self.root.module).__name__
         return UserError(f"{self.label} ({name}) cannot be used, because {reason}. {hint}.")
 
 

@@ -1,1 +1,1 @@
-"""`CausalLM` on torchtune's modules."""
+"""The backbone on torchtune's modules."""

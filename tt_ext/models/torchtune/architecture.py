@@ -1,6 +1,6 @@
 """Reads config.json for the families that run on torchtune's modules, and refuses by name what those cannot run."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,16 @@ _UNIMPLEMENTED = (
     "rope_interleaved",
     "num_local_experts",
     "num_experts",
+)
+# Checkpoints store these keys, so they must never change.
+_STORED_NAMES = {"sliding_windows": "sliding_window by layer"}
+# The RoPE frequencies are left out, since their last bits vary by machine. `rope_parameters` defines them.
+_NOT_IN_IDENTITY = (
+    "max_positions",
+    "attention_dropout",
+    "rope_frequencies",
+    "rope_attention_factor",
+    "rope_parameters",
 )
 
 
@@ -92,6 +102,16 @@ def architecture_of(fields: dict[str, Any], label: str) -> Architecture:
         rope_frequencies=frequencies,
         rope_attention_factor=attention_factor,
     )
+
+
+def architecture_identity(architecture: Architecture) -> dict[str, Any]:
+    """What a checkpoint records, because its tensors compute something else if any of it changes."""
+    fields = asdict(architecture) | architecture.rope_parameters
+    return {
+        f"config.json: {_STORED_NAMES.get(name, name)}": list(value) if type(value) is tuple else value
+        for name, value in fields.items()
+        if name not in _NOT_IN_IDENTITY
+    }
 
 
 def context_length(max_position_embeddings: int, rope: dict[str, Any]) -> int:

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tt_ext.errors import UserError
+from tt_ext.models.backbone import scale_and_cap
 from tt_ext.models.hf import architecture
-from tt_ext.models.interface import scale_and_cap
 from tt_ext.runtime.files import read_json
 
 _CHANGES_LOGITS = re.compile(

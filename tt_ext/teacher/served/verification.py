@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tt_ext.errors import UserError
+from tt_ext.models.backbone import scale_and_cap
 from tt_ext.models.digests import digest_of_files
-from tt_ext.models.interface import scale_and_cap
 from tt_ext.models.weights import HFWeights
 from tt_ext.teacher.served.checkpoint import FinalNorm, StoredHead
 from tt_ext.teacher.served.endpoint import BadReply, Rejected, WrongModel

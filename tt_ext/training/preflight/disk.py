@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from tt_ext.checkpoint.output_dir import EXPORTS, has_model, holds_something
 from tt_ext.errors import UserError
-from tt_ext.models.export_config import export_dtype
+from tt_ext.models.export import export_dtype
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.weights import HFWeights
 from tt_ext.report import own_files

@@ -13,7 +13,6 @@ from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.interface import CausalLM
-from tt_ext.models.token_rows import unlearned_tokens
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
 from tt_ext.teacher.vocabulary import (
@@ -108,7 +107,7 @@ def choose_train_tokens(
 def _resolve(student: CausalLM, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> list[int]:
     """`auto` reads the student's embeddings, and so may download its weights."""
     if student.spec.train_tokens == "auto":
-        return unlearned_tokens(student.weights, _in_data(_added_tokens(tokenizer), corpora))
+        return student.unlearned_tokens(_in_data(_added_tokens(tokenizer), corpora))
     return sorted(
         {_token_id(token, tokenizer, student.spec.vocab_size) for token in student.spec.train_tokens or ()}
     )
