@@ -146,7 +146,7 @@ def train(code: str, runs: list[str]) -> None:
 
     if not Path(tt_ext.__file__).is_relative_to(code):
         sys.exit(f"tt_ext was imported from {tt_ext.__file__}, and not from {code}.")
-    is_main, urls = os.environ.get("RANK", "0") == "0", [{}]
+    is_main, urls = os.environ.get("RANK", "0") == "0", [dict[str, str]()]
     if is_main:
         write_models()
         urls = [start_servers()]

@@ -9,8 +9,7 @@ from support.processes import execute
 from support.stock import RECIPES
 
 from tt_ext.errors import UserError
-from tt_ext.stock.patch.command import patch
-from tt_ext.stock.patch.fixes import FIXES
+from tt_ext.stock.patch.fixes import FIXES, patch
 
 
 def git(checkout, *arguments):

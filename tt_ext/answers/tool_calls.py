@@ -22,7 +22,7 @@ from tt_ext.data.chat.template import (
 )
 from tt_ext.data.chat.tool_calls import call_format
 from tt_ext.data.chat.turns import render_chat
-from tt_ext.data.io.json_rows import nested
+from tt_ext.data.io.values import nested
 from tt_ext.data.samples import BadRow, Chat
 
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}

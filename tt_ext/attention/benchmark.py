@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -23,18 +23,26 @@ from tt_ext.runtime.device import choose_dtypes, gpu_info, tensor_peak
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import pick_device
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _COLUMNS = ("length", "back end", "forward ms", "with backward ms", "peak MB", "times as fast as dense")
 
 
-def bench_attention(
-    spec: AttentionSpec, device: torch.device, lengths: Sequence[int], document: int, repeats: int
+def bench(
+    subject: str, lengths: list[int], document: int, heads: list[int], dtype: str | None, repeats: int
 ) -> None:
     """Building the mask is not timed, because a model builds it once for all of its layers."""
+    num_heads, num_kv_heads, head_dim = heads
+    if num_heads % num_kv_heads:
+        raise UserError(
+            f"--heads: {num_heads} query heads cannot share {num_kv_heads} key heads. Give a multiple."
+        )
+    device = pick_device(None)
+    _, compute_dtype, _ = choose_dtypes(dtype, gpu_info(device))
+    spec = AttentionSpec(num_heads, num_kv_heads, head_dim, compute_dtype, backward=True)
     backends, rows = _usable_backends(spec, device), []
     for length in lengths:
         documents = _random_document_lengths(length, document)
-        variants: dict[str, tuple[Attend, bool]] = {
+        variants: dict[str, tuple[_Attend, bool]] = {
             "torchtune's dense-mask SDPA": (_dense(documents, device), True)
         }
         for candidate, backward in backends:
@@ -86,7 +94,7 @@ def _random_document_lengths(length: int, typical: int) -> list[int]:
     return np.diff([0, *ends[ends < length], length]).tolist()
 
 
-def _dense(documents: list[int], device: torch.device) -> Attend:
+def _dense(documents: list[int], device: torch.device) -> _Attend:
     mask = create_block_causal_mask([torch.tensor(documents)]).to(device)[:, None]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -96,7 +104,7 @@ def _dense(documents: list[int], device: torch.device) -> Attend:
     return attend
 
 
-def _run(attend: Attend, inputs: list[Tensor], backward: bool) -> None:
+def _run(attend: _Attend, inputs: list[Tensor], backward: bool) -> None:
     with torch.set_grad_enabled(backward):
         out = attend(*(x.detach().requires_grad_(backward) for x in inputs))
     if backward:
@@ -111,17 +119,3 @@ def _milliseconds(work: Callable[[], None], device: torch.device, repeats: int) 
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - started)
     return 1000 * statistics.median(times[1:])
-
-
-def bench(
-    subject: str, lengths: list[int], document: int, heads: list[int], dtype: str | None, repeats: int
-) -> None:
-    num_heads, num_kv_heads, head_dim = heads
-    if num_heads % num_kv_heads:
-        raise UserError(
-            f"--heads: {num_heads} query heads cannot share {num_kv_heads} key heads. Give a multiple."
-        )
-    device = pick_device(None)
-    _, compute_dtype, _ = choose_dtypes(dtype, gpu_info(device))
-    spec = AttentionSpec(num_heads, num_kv_heads, head_dim, compute_dtype, backward=True)
-    bench_attention(spec, device, lengths, document, repeats)

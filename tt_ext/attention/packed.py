@@ -100,7 +100,14 @@ class PackedAttention:
         scores: ScoreOptions = PLAIN,
     ) -> Tensor:
         """q: [b, heads, s, d]; k and v: [b, heads or kv_heads, s, d]; returns q's shape."""
-        return _sdpa_by_document(self, q, k, v, dropout, window, scores)
+        if torch.compiler.is_compiling():
+            return packed_sdpa(q, k, v, self.bounds.host_cu_seqlens, dropout, window, scores)
+        # The backward of `split` is one `cat`. That of each slice would allocate a full-length tensor of zeros.
+        documents = zip(*(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True)
+        outputs = [
+            causal_attention(q, k, v, dropout, window, scores).transpose(1, 2) for q, k, v in documents
+        ]
+        return torch.cat(outputs, dim=1).transpose(1, 2)
 
     def attend_any_shape(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
@@ -119,24 +126,7 @@ class KernelAttention(PackedAttention):
     def attend_any_shape(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scores: ScoreOptions
     ) -> Tensor:
-        return _sdpa_by_document(self, q, k, v, dropout, window, scores)
-
-
-def _sdpa_by_document(
-    packed: PackedAttention,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout: float,
-    window: int | None,
-    scores: ScoreOptions,
-) -> Tensor:
-    if torch.compiler.is_compiling():
-        return packed_sdpa(q, k, v, packed.bounds.host_cu_seqlens, dropout, window, scores)
-    # The backward of `split` is one `cat`. That of each slice would allocate a full-length tensor of zeros.
-    documents = zip(*(x.split(packed.lengths, dim=2) for x in (q, k, v)), strict=True)
-    outputs = [causal_attention(q, k, v, dropout, window, scores).transpose(1, 2) for q, k, v in documents]
-    return torch.cat(outputs, dim=1).transpose(1, 2)
+        return PackedAttention.attend(self, q, k, v, dropout, window, scores)
 
 
 class SharedPrefix(PackedAttention):

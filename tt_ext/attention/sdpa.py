@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+_EXPLICIT_QUERIES = 512
+
 
 class ScoreOptions(NamedTuple):
     scale: float | None = None  # None is 1 / sqrt(head_dim).
@@ -51,9 +53,6 @@ def explicit_attention(
 def share_beside_sinks(logsumexp: Tensor, sinks: Tensor) -> Tensor:
     """The probability that the real keys keep: from [b, heads, s] and [heads] to [b, heads, s, 1]."""
     return torch.sigmoid(logsumexp - sinks.float()[:, None])[..., None]
-
-
-_EXPLICIT_QUERIES = 512
 
 
 @contextmanager

@@ -40,6 +40,8 @@ _KERNEL_LIMIT_MESSAGE = re.compile(
     r"|FA\d flash_attention \w+ unsupported[^\n]*",
     re.IGNORECASE,
 )
+_CACHE_VERSION = 3
+_MIN_GAIN = 0.05  # A later candidate must be this much faster, so that noise does not decide.
 
 
 def probe(
@@ -65,7 +67,7 @@ def _compare(
         try:
             results = next(found)
         except Exception as error:
-            if (limit := kernel_limit(error)) is None:
+            if (limit := _kernel_limit(error)) is None:
                 raise
             return f"{direction}: {limit}"
         for result, reference in zip(results, references, strict=True):
@@ -132,7 +134,7 @@ def _compiled_attend(backend: str) -> Callable[..., Tensor]:
     return torch.compile(_attend, backend=backend, dynamic=True)
 
 
-def kernel_limit(error: BaseException) -> str | None:
+def _kernel_limit(error: BaseException) -> str | None:
     """A one-line summary if the error means that a kernel cannot be built or launched here, else None."""
     chain = [error]
     while (
@@ -143,10 +145,6 @@ def kernel_limit(error: BaseException) -> str | None:
         if found := _KERNEL_LIMIT_MESSAGE.search(str(link)):
             return found[0].rpartition("Error: ")[2].rstrip(".")
     return next((first_line(link) for link in chain if isinstance(link, kernel_limit_errors())), None)
-
-
-_CACHE_VERSION = 3
-_MIN_GAIN = 0.05  # A later candidate must be this much faster, so that noise does not decide.
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Variable-length flash attention: torch's own, whose kernels need no compiler, and FlashAttention 3 and 4.
 
-That call replaces torch's flash kernels for the whole process, SDPA's included. But each model chooses its own back
-end, and the guard's safe path must not run a kernel that it suspects. So the name of the implementation is an
-argument of a custom operator, which activates it only while it launches its kernel. The name then travels with a
-compiled graph, a recomputation and a backward pass, on whichever thread they run.
+Activating one of those replaces torch's flash kernels for the whole process, SDPA's included. But each model chooses
+its own back end, and the guard's safe path must not run a kernel that it suspects. So the name of the implementation
+is an argument of a custom operator, which activates it only while it launches its kernel. The name then travels with
+a compiled graph, a recomputation and a backward pass, on whichever thread they run.
 """
 
 import functools
@@ -28,6 +28,7 @@ from tt_ext.attention.sdpa import PLAIN, ScoreOptions, repeat_key_heads
 from tt_ext.runtime.versions import installed_version
 
 SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not in torch 2.11.
+_ACTIVATION = threading.Lock()
 
 
 class VarlenAttention(KernelAttention):
@@ -63,7 +64,7 @@ class VarlenAttention(KernelAttention):
         return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scale, **settings)  # type: ignore[return-value]
 
 
-class FlashPackage(NamedTuple):
+class _FlashPackage(NamedTuple):
     name: str
     impl: str  # in torch's registry
     distribution: str
@@ -80,14 +81,13 @@ class FlashPackage(NamedTuple):
 
 # By the value of `attention.backend`, which is that of transformers' `attn_implementation`.
 FLASH_PACKAGES = {
-    "flash_attention_3": FlashPackage(
+    "flash_attention_3": _FlashPackage(
         "FlashAttention 3", "FA3", "flash_attn_3", "build the folder hopper/ of Dao-AILab/flash-attention"
     ),
-    "flash_attention_4": FlashPackage(
+    "flash_attention_4": _FlashPackage(
         "FlashAttention 4", "FA4", "flash-attn-4", "pip install --pre flash-attn-4", "nvidia-cutlass-dsl"
     ),
 }
-_ACTIVATION = threading.Lock()
 
 
 class FlashAttention(VarlenAttention):

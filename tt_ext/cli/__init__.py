@@ -187,7 +187,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--dtype", choices=["bf16", "fp16", "fp32"])
     bench.add_argument("--repeats", type=_positive_int, default=3)
 
-    patch = command("patch", "stock.patch.command:patch", "commit tt_ext's fixes to a torchtune checkout")
+    patch = command("patch", "stock.patch.fixes:patch", "commit tt_ext's fixes to a torchtune checkout")
     patch.add_argument("checkout", metavar="CHECKOUT", type=Path)
     patch.add_argument("--only", nargs="+", metavar="FIX", help="default: all")
     return parser

@@ -20,9 +20,9 @@ import xxhash
 from tt_ext.config.schema import DEFAULT_TEACHER
 from tt_ext.data import store
 from tt_ext.data.chat.pairing import Overlong, Pairing
-from tt_ext.data.io.json_rows import JsonText
 from tt_ext.data.io.readers import Note
 from tt_ext.data.io.sources import DataFile
+from tt_ext.data.io.values import JsonText
 from tt_ext.data.samples import BadRow, Document, Encoded, UnknownTeacher
 from tt_ext.data.store import Chunk, Counts, TokenStore, index_entry
 from tt_ext.errors import UserError

@@ -25,9 +25,10 @@ from tt_ext.runtime.logging import logger
 MANIFEST = ".tt_ext_files.json"
 _MANIFEST_VERSION = 1
 
-Checksums = dict[str, str]  # by a file's path inside its folder
+_Checksums = dict[str, str]  # by a file's path inside its folder
 
 _owner_files: list[Path] = []  # one inside each folder that this process has claimed
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".gguf", ".bin", ".pt", ".pth", ".onnx")
 
 
 class FolderLost(UserError):
@@ -72,20 +73,20 @@ def checksum(*files: Path) -> str:
     return digest.hexdigest()
 
 
-def files_in(folder: Path) -> list[str]:
+def _files_in(folder: Path) -> list[str]:
     """Every file and link at any depth, but not the manifest."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted({path.relative_to(folder).as_posix() for path in paths} - {MANIFEST})
 
 
-def read_manifest(folder: Path) -> Checksums:
+def read_manifest(folder: Path) -> _Checksums:
     """What tt_ext wrote into the folder. With no readable manifest, no file counts as ours."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         return dict(json.loads((folder / MANIFEST).read_bytes())["files"])
     return {}
 
 
-def add_to_manifest(folder: Path, names: Iterable[str], known: Checksums) -> Checksums:
+def add_to_manifest(folder: Path, names: Iterable[str], known: _Checksums) -> _Checksums:
     files = known | {name: checksum(folder / name) for name in names}
     record = {"format_version": _MANIFEST_VERSION, "files": files}
     draft = folder / f"{MANIFEST}.partial"
@@ -95,7 +96,7 @@ def add_to_manifest(folder: Path, names: Iterable[str], known: Checksums) -> Che
     return files
 
 
-def users_files(folder: Path, *manifests: Checksums) -> list[str]:
+def users_files(folder: Path, *manifests: _Checksums) -> list[str]:
     """The files whose content none of the manifests has under that name: the user added or edited them.
 
     A folder that holds nothing of ours, such as .git, counts as one file, so that it stays in one piece.
@@ -107,7 +108,7 @@ def users_files(folder: Path, *manifests: Checksums) -> list[str]:
         return bool(ours) and not (folder / name).is_symlink() and checksum(folder / name) in ours
 
     added = sorted(path.name for path in folder.glob("*") if path.name not in our_tops)
-    return added + [n for n in files_in(folder) if n.partition("/")[0] in our_tops and not is_ours(n)]
+    return added + [n for n in _files_in(folder) if n.partition("/")[0] in our_tops and not is_ours(n)]
 
 
 def unused_name(path: Path) -> Path:
@@ -118,13 +119,10 @@ def unused_name(path: Path) -> Path:
     )
 
 
-def move_files(names: Iterable[str], source: Path, target: Path) -> None:
+def _move_files(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).replace(target / name)
-
-
-_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".gguf", ".bin", ".pt", ".pth", ".onnx")
 
 
 def cache_root() -> Path:
@@ -230,7 +228,7 @@ def remove(folder: Path, users_files: Iterable[str] = ()) -> Path | None:
     kept, names = unused_name(folder.with_name(f"kept_from_{folder.name}")), list(users_files)
     if folder.is_symlink():  # The user made it, and what it points to is theirs.
         return folder.rename(kept)
-    move_files(names, folder, kept)
+    _move_files(names, folder, kept)
     # Renamed first, so that a kill cannot leave it half deleted under its real name.
     renamed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(renamed, ignore_errors=True)
@@ -243,15 +241,12 @@ def remove(folder: Path, users_files: Iterable[str] = ()) -> Path | None:
 def _replace_keeping_users_files(target: Path) -> None:
     """Puts the draft in place. Each file that the user added or edited stays in `target`, or moves beside it."""
     draft = draft_of(target)
-    old, new = (
-        read_manifest(target),
-        add_to_manifest(draft, files_in(draft), {}),
-    )
+    old, new = read_manifest(target), add_to_manifest(draft, _files_in(draft), {})
     theirs = users_files(target, old, new)
     has_same_weights = all(old.get(name) == new[name] for name in new if name.endswith(_WEIGHT_SUFFIXES))
 
     def stays(name: str) -> bool:
-        inner = [] if name.startswith(".") else files_in(target / name)
+        inner = [] if name.startswith(".") else _files_in(target / name)
         # Converted from earlier weights, it would pass for the new ones.
         if any(each.endswith(_WEIGHT_SUFFIXES) for each in (name, *inner)):
             return has_same_weights and name not in new
@@ -263,7 +258,7 @@ def _replace_keeping_users_files(target: Path) -> None:
     draft.rename(target)
     if kept is not None:
         if staying:
-            move_files(staying, kept, target)
+            _move_files(staying, kept, target)
             logger.info(f"Left as they were in {target}: {', '.join(staying)}.")
         if len(staying) < len(theirs):
             logger.info(f"What else {target} held, and may be yours, is now in {kept}.")

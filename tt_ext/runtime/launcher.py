@@ -1,8 +1,4 @@
-"""The launcher's key-value store. The ranks find each other through it, and agree on who shows a warning.
-
-Rank 0 prints at once. Another rank waits a moment, and prints with its number unless rank 0 has raised the
-same warning. The ranks compare through the launcher's store, since a warning cannot be a collective.
-"""
+"""The launcher's key-value store. The ranks find each other through it, and agree on who shows a warning."""
 
 import atexit
 import functools
@@ -28,6 +24,7 @@ T = TypeVar("T")
 
 _STORE_SECONDS = 10
 _attempt: str | None = None  # Set by `start_attempt`.
+_DELAY_SECONDS = 5
 
 
 def under_launcher() -> bool:
@@ -142,10 +139,12 @@ def _shared_connection() -> dist.Store:
     return store
 
 
-_DELAY_SECONDS = 5
-
-
 class RankWarnings:
+    """Shows a warning once. The ranks compare through the store, since a warning cannot be a collective.
+
+    Rank 0 prints at once. Another rank waits a moment, and prints with its number unless rank 0 has raised it too.
+    """
+
     def __init__(
         self, store: Callable[[], dist.Store], rank: int, size: int, show: Callable[[str], None]
     ) -> None:

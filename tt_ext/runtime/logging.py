@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING
 
 from tt_ext.runtime.console import print_line, rank_name
@@ -24,15 +26,6 @@ class _ConsoleHandler(logging.Handler):
             print_line(f"Warning: {message}" if rank == "0" else f"Warning (rank {rank}): {message}")
 
 
-class _ListHandler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
-
-
 # It has a handler from the start, because torchtune's recipes use our components with no set-up call.
 logger = logging.getLogger("tt_ext")
 logger.addHandler(_ConsoleHandler())
@@ -43,10 +36,10 @@ logger.propagate = False
 @contextmanager
 def captured_logs() -> Iterator[list[logging.LogRecord]]:
     """Collects what is logged inside the block, and prints none of it."""
-    collector, handlers = _ListHandler(), logger.handlers
+    collector, handlers = BufferingHandler(capacity=sys.maxsize), logger.handlers
     logger.handlers = [collector]
     try:
-        yield collector.records
+        yield collector.buffer
     finally:
         logger.handlers = handlers
 

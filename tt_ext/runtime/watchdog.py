@@ -37,9 +37,10 @@ from tt_ext.runtime.monitor import Monitor, dump_stacks_and_kill
 from tt_ext.runtime.torch_internals import collectives_started, stop_watching_compiles, watch_compiles
 
 _STACK_FRAMES = 40
+_watch_numbers = itertools.count()  # Gives each watch a prefix in the store, the same on every rank.
 
 
-class Heartbeat(NamedTuple):
+class _Heartbeat(NamedTuple):
     number: int  # Increases as long as the process runs Python at all.
     progress: int  # Increases as long as it completes work.
     collectives: int
@@ -56,16 +57,16 @@ class Heartbeat(NamedTuple):
         return False
 
 
-class HeartbeatExchange:
+class _HeartbeatExchange:
     """Exchanges heartbeats through the launcher's store, on a thread of its own since the store can block."""
 
     def __init__(self, name: str, rank: int, size: int, interval: float) -> None:
         self.name, self.rank, self.size, self.interval = name, rank, size, interval
-        self.latest: dict[int, Heartbeat] = {}
+        self.latest: dict[int, _Heartbeat] = {}
         self.rounds = 0  # Increases as long as the store responds.
         self._closed = threading.Event()
 
-    def start(self, heartbeat: Callable[[], Heartbeat], stack: Callable[[], str]) -> None:
+    def start(self, heartbeat: Callable[[], _Heartbeat], stack: Callable[[], str]) -> None:
         self._thread = threading.Thread(target=self._run, args=(heartbeat, stack), daemon=True)
         self._thread.start()
 
@@ -85,7 +86,7 @@ class HeartbeatExchange:
     def _connect(self) -> dist.Store:
         return dist.PrefixStore(self.name, launcher_store(new_connection()))
 
-    def _run(self, heartbeat: Callable[[], Heartbeat], stack: Callable[[], str]) -> None:
+    def _run(self, heartbeat: Callable[[], _Heartbeat], stack: Callable[[], str]) -> None:
         store, ranks = None, list[int]()
         while True:
             try:
@@ -95,7 +96,7 @@ class HeartbeatExchange:
                 )
                 ranks += [r for r in range(self.size) if r not in ranks and store.check([f"heartbeat/{r}"])]
                 found = store.multi_get([f"heartbeat/{rank}" for rank in ranks])
-                self.latest = {r: Heartbeat(*json.loads(text)) for r, text in zip(ranks, found, strict=True)}
+                self.latest = {r: _Heartbeat(*json.loads(text)) for r, text in zip(ranks, found, strict=True)}
                 self.rounds += 1
             except RuntimeError:
                 store = None  # A call that timed out leaves its late answer on the connection.
@@ -103,7 +104,7 @@ class HeartbeatExchange:
                 return
 
 
-def stack_of(thread_id: int) -> str:
+def _stack_of(thread_id: int) -> str:
     frame = sys._current_frames().get(thread_id)
     frames = list(traceback.walk_stack(frame))[:_STACK_FRAMES] if frame else []
     return "\n".join(
@@ -112,7 +113,7 @@ def stack_of(thread_id: int) -> str:
     )
 
 
-def describe_ranks(heartbeats: dict[int, Heartbeat], stacks: dict[int, str], suspects: list[int]) -> str:
+def _describe_ranks(heartbeats: dict[int, _Heartbeat], stacks: dict[int, str], suspects: list[int]) -> str:
     """Each rank's host and stack, with the suspects first. Ranks with the same stack share an entry."""
     groups = defaultdict(list)
     for rank, heartbeat in sorted(heartbeats.items()):
@@ -122,9 +123,6 @@ def describe_ranks(heartbeats: dict[int, Heartbeat], stacks: dict[int, str], sus
         hosts = ", ".join(sorted({heartbeats[rank].host for rank in ranks}))
         entries.append(f"Last seen of {name_ranks(ranks)} on {hosts}, in {label}:\n{stack}")
     return "\n".join(entries)
-
-
-_watch_numbers = itertools.count()  # Gives each watch a prefix in the store, the same on every rank.
 
 
 class Watchdog:
@@ -216,7 +214,7 @@ class _Watch:
         self.interval = min(timeout / 10, 5)
         self._thread_id = threading.get_ident()
         self._process = (socket.gethostname(), os.getpid(), psutil.Process().create_time())
-        self._own = Heartbeat(0, *watchdog.status(self._thread_id), *self._process)
+        self._own = _Heartbeat(0, *watchdog.status(self._thread_id), *self._process)
         self._unchanged: dict[Hashable, tuple[object, float]] = {}
         self._closed = threading.Event()
         # With several ranks, the others report a silent one, so its own monitor waits twice as long. If every
@@ -224,9 +222,9 @@ class _Watch:
         self._monitor = Monitor(
             rank, timeout if size == 1 else 2 * timeout, self.interval, size == 1 and under_launcher()
         )
-        self._exchange = HeartbeatExchange(f"watch/{next(_watch_numbers)}", rank, size, self.interval)
+        self._exchange = _HeartbeatExchange(f"watch/{next(_watch_numbers)}", rank, size, self.interval)
         if size > 1:
-            self._exchange.start(lambda: self._own, lambda: stack_of(self._thread_id))
+            self._exchange.start(lambda: self._own, lambda: _stack_of(self._thread_id))
         self._thread = threading.Thread(target=self._run, name="tt_ext watchdog", daemon=True)
         self._thread.start()
 
@@ -240,12 +238,12 @@ class _Watch:
     def _run(self) -> None:
         while not self._closed.wait(self.interval):
             self._monitor.heartbeat()
-            self._own = Heartbeat(
+            self._own = _Heartbeat(
                 self._own.number + 1, *self.watchdog.status(self._thread_id), *self._process
             )
             self._check(self._exchange.latest | {self.rank: self._own})
 
-    def _check(self, heartbeats: dict[int, Heartbeat]) -> None:
+    def _check(self, heartbeats: dict[int, _Heartbeat]) -> None:
         duration = f"{self.timeout / 60:g} minutes"
         # While the store does not respond, stale heartbeats say nothing about the other ranks.
         store_silence = self._seconds_unchanged("store", self._exchange.rounds) if self.size > 1 else 0
@@ -298,17 +296,17 @@ class _Watch:
         return seconds
 
     def _end(
-        self, heartbeats: dict[int, Heartbeat], suspects: list[int], cause: str, are_silent: bool = False
+        self, heartbeats: dict[int, _Heartbeat], suspects: list[int], cause: str, are_silent: bool = False
     ) -> NoReturn:
         try:
             # This thread sends no more heartbeats, so the monitor would kill the process in mid-report.
             self._monitor.close()
             stacks = self._exchange.stacks() if self.size > 1 else {}
-            stacks[self.rank] = stack_of(self._thread_id)
+            stacks[self.rank] = _stack_of(self._thread_id)
             print_once(  # On a new line, since the progress bar is still open.
                 f"\nError: {name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}. Ending the job, "
                 "so that it can restart with resume_from_checkpoint=True. If the work was only slow, raise "
-                f"hang_timeout_minutes.\n{describe_ranks(heartbeats, stacks, suspects)}"
+                f"hang_timeout_minutes.\n{_describe_ranks(heartbeats, stacks, suspects)}"
             )
             for rank in suspects if are_silent else ():
                 if rank in heartbeats and heartbeats[rank].is_on_this_machine():

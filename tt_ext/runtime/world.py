@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.launcher import choose_gloo_interface, launcher_store, start_attempt
-from tt_ext.runtime.launcher import under_launcher as under_launcher
+from tt_ext.runtime.launcher import choose_gloo_interface, launcher_store, start_attempt, under_launcher
 from tt_ext.runtime.logging import flush_warnings
 from tt_ext.runtime.watchdog import Watchdog
 

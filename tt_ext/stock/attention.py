@@ -88,7 +88,7 @@ class _MaskConverter:
     def get(self, mask: Any) -> PackedAttention | None:
         tensor = mask.kv_indices if isinstance(mask, BlockMask) else mask
         if self._mask() is not tensor:
-            lengths = document_lengths(mask)
+            lengths = _document_lengths(mask)
             self._mask, self._packed = weakref.ref(tensor), self.backend(lengths) if lengths else None
         return self._packed
 
@@ -122,7 +122,7 @@ class _PackedCall:
         return out[0].unflatten(1, (num_packs, -1)).transpose(0, 1)
 
 
-def document_lengths(mask: Any) -> list[int] | None:
+def _document_lengths(mask: Any) -> list[int] | None:
     """The document lengths of all packs in the batch, or None if the mask is not causal within documents."""
     if isinstance(mask, BlockMask):
         return _lengths_from_block_mask(mask)

@@ -1,9 +1,8 @@
 """Turns a chat's rendered documents into tokens, and marks those of its completions as supervised.
 
-The text of a special token inside a message, such as <|im_end|>, does not end or start a turn.
-
-Each literal occurrence becomes a placeholder before the chat is rendered, so that every special token
-in the rendered text is the template's own. The occurrences are then restored, and encoded as ordinary text.
+The text of a special token inside a message, such as <|im_end|>, does not end or start a turn. It becomes a
+placeholder before the chat is rendered, so that every special token in the rendered text is the template's own.
+It is then restored, and encoded as ordinary text.
 
 At inference the prompt is tokenised alone. In the whole text its end may be tokenised differently, as when the
 line break that ends it merges with an answer's indentation. Such an answer is tokenised separately from its prompt.
@@ -34,8 +33,12 @@ _PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+)x")
 
 Span = tuple[int, int]
 
+# Only the end of a prompt can depend on what follows. So many of its tokens are compared, and twice as many are
+# encoded again, since the first of those are taken for the start of a text.
+_COMPARED_TOKENS = 8
 
-class ControlText:
+
+class _ControlText:
     """Added tokens that are not special, such as <tool_call>, are meant to be written, and stay tokens."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
@@ -112,11 +115,6 @@ class ControlText:
         return plain
 
 
-# Only the end of a prompt can depend on what follows. So many of its tokens are compared, and twice as many are
-# encoded again, since the first of those are taken for the start of a text.
-_COMPARED_TOKENS = 8
-
-
 class _Text(NamedTuple):
     text: str
     spelled: list[Span]  # the control tokens that are a message's own text
@@ -150,7 +148,7 @@ def encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = 
 class ChatTokens:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        self.control_text = ControlText(backend)
+        self.control_text = _ControlText(backend)
         added = backend.get_added_tokens_decoder()
         # The tokenizer first splits the raw text at these tokens, so encoding can restart at any of them.
         self._boundary_ids = {n for n, token in added.items() if not (token.normalized or token.single_word)}

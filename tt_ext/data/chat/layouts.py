@@ -19,7 +19,7 @@ from tt_ext.data.chat.messages import (
     turn_of,
     turns_of,
 )
-from tt_ext.data.io.json_rows import Cell, JsonText, from_json, nested
+from tt_ext.data.io.values import Cell, JsonText, from_json, nested
 from tt_ext.data.samples import BadRow, Chat, Document, from_token_ids
 from tt_ext.errors import UserError, suggest
 

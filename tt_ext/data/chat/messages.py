@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tt_ext.data.chat.reasoning import is_empty_answer
-from tt_ext.data.io.json_rows import Decimal, nested
+from tt_ext.data.io.values import Decimal, nested
 from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
 
 _ROLES = {

@@ -1,7 +1,7 @@
 """Pairs the student's documents with the teacher's, answer by answer, and cuts both to fit their models.
 
-It reads the prompt in its own template, and then the student's tokens of the answer, so that both models are
-scored on the same tokens. Only the token that ends the turn is each model's own.
+A teacher with the same vocabulary reads the prompt in its own template, and then the student's tokens of the
+answer, so that both models are scored on the same tokens. Only the token that ends the turn is each model's own.
 
 A "run" is the consecutive supervised tokens of one answer. A "boundary" is a pair of token indices, one for each
 model, before which both have read the same part of their answers.
@@ -35,6 +35,13 @@ from tt_ext.data.samples import (
 
 _TAG_TOKENS = 16  # the most that white space and a reasoning tag take at the start of an answer
 _PROBE_CHAT = Chat([PROBE_QUESTION, PROBE_ANSWER], [False, True])
+_TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
+_MIN_MATCH = 8  # characters. Two unrelated texts have shorter stretches in common by chance.
+_MATCHED_AT_ONCE = 2**16  # characters, since difflib's time grows with the square of the length
+_WORD = re.compile(r"[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
+
+
+Overlong = Literal["truncate", "split", "drop"]
 
 
 class TemplatePair:
@@ -102,14 +109,6 @@ def _empty_block(tokenizer: HFTokenizer) -> str:
         return ""
     turn = doc.tokens[tokenizer.prefill_in(prompt.tokens)[1] :]
     return reasoning.empty_block(tokenizer.template, tokenizer.decode(turn.tolist()))
-
-
-Overlong = Literal["truncate", "split", "drop"]
-
-_TEXT_START = 256  # tokens in which two encodings of a text must have a boundary in common
-_MIN_MATCH = 8  # characters. Two unrelated texts have shorter stretches in common by chance.
-_MATCHED_AT_ONCE = 2**16  # characters, since difflib's time grows with the square of the length
-_WORD = re.compile(r"[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)
 
 
 class Match(NamedTuple):

@@ -121,20 +121,20 @@ class ChatTemplate:
         return next(cut, length)
 
 
-class AnswerEnd(NamedTuple):
+class _AnswerEnd(NamedTuple):
     stop_token: str  # the last token that the model writes
     trailer: str  # what the template writes after it, such as ChatML's line break
     is_rendered: bool  # False if the template leaves the stop token out
 
 
 @cached_probe
-def answer_end(template: ChatTemplate) -> AnswerEnd:
+def answer_end(template: ChatTemplate) -> _AnswerEnd:
     chat = [PROBE_QUESTION, PROBE_ANSWER]
     at_end = text_after(ANSWER, template.probe(chat))
     in_history = text_after(ANSWER, template.probe([*chat, PROBE_QUESTION], add_generation_prompt=True))
     tokens = template.find_control_tokens(at_end)
     if not tokens:
-        return AnswerEnd(implied_stop_token(template, in_history.removeprefix(at_end)), "", False)
+        return _AnswerEnd(implied_stop_token(template, in_history.removeprefix(at_end)), "", False)
 
     # A turn may close with several tokens, as Cohere2's does. A token that is absent when the chat goes on,
     # such as Phi's eos, closes the chat and not the turn. Ordinary text belongs to the next turn's header.
@@ -143,7 +143,7 @@ def answer_end(template: ChatTemplate) -> AnswerEnd:
     if not closing or any_of(template.control_tokens).sub("", at_end[tokens[0].end() :]).strip():
         closing = tokens[:1]
     stop = next((token for token in closing if token[0] in template.configured_stops), closing[-1])
-    return AnswerEnd(stop[0], at_end[stop.end() :], True)
+    return _AnswerEnd(stop[0], at_end[stop.end() :], True)
 
 
 def implied_stop_token(template: ChatTemplate, next_turn: str) -> str:

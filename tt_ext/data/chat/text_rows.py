@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from tt_ext.data.chat import chat_tokens
+from tt_ext.data.chat.chat_tokens import encode
 from tt_ext.data.chat.tokenizer import PLAIN_TEMPLATE, HFTokenizer
 from tt_ext.data.samples import BadRow, Chat, Document, Encoded, document, prompt_document
 
@@ -19,11 +19,11 @@ _MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 _ANY_TEMPLATE = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
 _QUESTION, _ANSWER = "tt_ext-question", "tt_ext-answer"
 
-RENDERED_TEXT = (
+_RENDERED_TEXT = (
     "hold text that the chat template has already rendered. It is not wrapped again, and all of it is "
     "supervised, the user's turns too. Give messages, or a prompt and a completion, to train on answers only."
 )
-FOREIGN_MARKERS = (
+_FOREIGN_MARKERS = (
     "start with a chat marker, but not as this tokenizer's chat template writes a chat, so they are read as "
     "ordinary text. If another model's template rendered them, give the plain messages instead."
 )
@@ -44,7 +44,7 @@ def _first_marker(text: str) -> str:
 
 
 def foreign_marker_warnings(text: str) -> tuple[str, ...]:
-    return (FOREIGN_MARKERS,) if _ANY_TEMPLATE.match(text) else ()
+    return (_FOREIGN_MARKERS,) if _ANY_TEMPLATE.match(text) else ()
 
 
 class HFEncoder:
@@ -82,7 +82,7 @@ class HFEncoder:
             end = self._tokenizer.end_of_turn_id if is_rendered else self._tokenizer.eos_id
             ids += [] if is_rendered else self._suffix
             ids += [end] if end is not None and ids[-1:] != [end] else []
-        warnings = (RENDERED_TEXT,) if is_rendered else foreign_marker_warnings(text.removeprefix(self._bos))
+        warnings = (_RENDERED_TEXT,) if is_rendered else foreign_marker_warnings(text.removeprefix(self._bos))
         return Encoded([document(ids, np.ones(len(ids), dtype=bool))], is_rendered, warnings)
 
     def encode_rendered_pair(self, prompt: str, completion: str) -> Document | None:
@@ -175,15 +175,11 @@ class HFEncoder:
             # The text before the chunk goes first and is then removed, so that the chunk is not taken for
             # the start of a text, to which SentencePiece adds a space.
             before = text[max(0, start - _CONTEXT) : start]
-            context = self._encode(before).ids if before else []
-            chunk = self._encode(before + text[start:end]).ids
-            ids += (
-                chunk[len(context) :]
-                if chunk[: len(context)] == context
-                else self._encode(text[start:end]).ids
-            )
+            context = encode(self._backend, before).ids if before else []
+            chunk = encode(self._backend, before + text[start:end]).ids
+            if chunk[: len(context)] == context:
+                ids += chunk[len(context) :]
+            else:
+                ids += encode(self._backend, text[start:end]).ids
             start = end
         return ids
-
-    def _encode(self, text: str) -> Any:
-        return chat_tokens.encode(self._backend, text)

@@ -32,6 +32,23 @@ _PROBES = (
     "你好，世界 😀 café नमस्ते",  # noqa: RUF001
 )
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+DEFAULT_MAX_SEQ_LEN = 2048
+_PREFILL_TOKENS = 24
+
+# For a model with no chat template, under `teacher_alignment`: the other model's has tokens that this one lacks.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
+    "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+ONLY_LAST_DOCUMENT = (
+    "hold answers that each need a document of their own. This data set can give only one sample for a row, so "
+    "only the last document is trained. To train every answer, use tt_ext.data.auto_dataset."
+)
+_MEDIA = (
+    "hold images, which this tokenizer leaves out. To keep them, use the model's own torchtune transform."
+)
+_CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them whole, raise it."
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -39,7 +56,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
 
 
-def load_tokenizer(folder: Path, source: str, follow_file: bool = True) -> Any:
+def load_tokenizer(folder: Path, source: str) -> Any:
     """`AutoTokenizer`'s result, unless it splits text differently from tokenizer.json.
 
     A tokenizer class keeps the file's vocabulary, but brings its own rules for splitting text. If
@@ -55,7 +72,7 @@ def load_tokenizer(folder: Path, source: str, follow_file: bool = True) -> Any:
         # With mistral_common installed, transformers would pick its tokenizer, which has no Jinja template.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         _without_limits(tokenizer.backend_tokenizer)
-        if follow_file and (folder / "tokenizer.json").is_file():
+        if (folder / "tokenizer.json").is_file():
             tokenizer = _following_file(tokenizer, folder, source)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}.\n{hint}") from error
@@ -66,7 +83,7 @@ def _following_file(loaded: Any, folder: Path, source: str) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     in_file = _without_limits(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
-    differing = [text for text in _PROBES if _ids(loaded.backend_tokenizer, text) != _ids(in_file, text)]
+    differing = [t for t in _PROBES if encode(loaded.backend_tokenizer, t).ids != encode(in_file, t).ids]
     if not differing:
         return loaded
     logger.info(
@@ -95,30 +112,6 @@ def _without_limits(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
-
-
-def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    return backend.encode(text, add_special_tokens=False).ids
-
-
-DEFAULT_MAX_SEQ_LEN = 2048
-_PREFILL_TOKENS = 24
-
-# For a model with no chat template, under `teacher_alignment`: the other model's has tokens that this one lacks.
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
-    "{{ eos_token + '\\n' if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-
-ONLY_LAST_DOCUMENT = (
-    "hold answers that each need a document of their own. This data set can give only one sample for a row, so "
-    "only the last document is trained. To train every answer, use tt_ext.data.auto_dataset."
-)
-_MEDIA = (
-    "hold images, which this tokenizer leaves out. To keep them, use the model's own torchtune transform."
-)
-_CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them whole, raise it."
 
 
 class Call(NamedTuple):
@@ -274,10 +267,8 @@ class HFTokenizer:
         """For torchtune's data sets: its messages become tokens, and a mask that is True where not trained."""
         messages = sample["messages"]
         turns = [{"role": m.role.replace("ipython", "tool"), "content": m.text_content} for m in messages]
-        chat, trains_on_input = (
-            Chat(turns, [not m.masked for m in messages]),
-            not any(m.masked for m in messages),
-        )
+        chat = Chat(turns, [not m.masked for m in messages])
+        trains_on_input = all(chat.trained)
         encoded = self.encode_chat(chat)
         if any(m.contains_media for m in messages):
             encoded = encoded._replace(warnings=(*encoded.warnings, _MEDIA))

@@ -26,7 +26,7 @@ _RESULT_ROLES = ("tool", "ipython", "environment", "observation", "function")
 
 
 @dataclasses.dataclass(frozen=True)
-class CallFormat:
+class _CallFormat:
     """How a template wants an assistant message that calls tools."""
 
     json_arguments: bool  # a JSON string in place of an object
@@ -48,10 +48,10 @@ class CallFormat:
 
 
 @cached_probe
-def call_format(template: ChatTemplate) -> CallFormat | None:
+def call_format(template: ChatTemplate) -> _CallFormat | None:
     """None if the template has no syntax for tool calls."""
     for needs_ids, null_content, json_arguments in itertools.product((False, True), repeat=3):
-        form = CallFormat(json_arguments, null_content, needs_ids)
+        form = _CallFormat(json_arguments, null_content, needs_ids)
         text = _probe_calls(template, form, [_FIRST_VALUE])
         # A template that prints the arguments verbatim needs a JSON string: a dict would print as its repr.
         if _FUNCTION not in text or _FIRST_VALUE not in text or repr({"key": _FIRST_VALUE}) in text:
@@ -149,7 +149,7 @@ def _reads_bare_schemas(template: ChatTemplate) -> bool:
 
 
 def _probe_calls(
-    template: ChatTemplate, form: CallFormat, values: list[str], result_role: str = "", **fields: str
+    template: ChatTemplate, form: _CallFormat, values: list[str], result_role: str = "", **fields: str
 ) -> str:
     calls = [{"type": "function", "function": {"name": _FUNCTION, "arguments": {"key": v}}} for v in values]
     messages = [

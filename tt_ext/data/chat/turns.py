@@ -93,9 +93,12 @@ UNREAD_KWARGS = (
 _KINDS = {"system": "system message", "user": "user message", "assistant": "previous answer"}
 # A system message shorter than this may appear in the prompt by chance.
 _DISTINCTIVE_LENGTH = 16
+_WINDOW = 8  # answers; see `_Renderer.in_windows`
 
 
-def answer_warnings(template: ChatTemplate, answer: Message, completion: str, rendered: str) -> Iterator[str]:
+def _answer_warnings(
+    template: ChatTemplate, answer: Message, completion: str, rendered: str
+) -> Iterator[str]:
     """`answer` is a trained message, with any reasoning in its field. `rendered` is the chat up to its end."""
     if not _holds(rendered, answer.get("name", "")):
         yield NAME
@@ -106,7 +109,7 @@ def answer_warnings(template: ChatTemplate, answer: Message, completion: str, re
     if thought not in (completion if calls else before_content):
         yield REASONING
     tags = tags_of(template) or THINK
-    warnings = list(call_warnings(template, answer))
+    warnings = list(_call_warnings(template, answer))
     if content.startswith((tags.start, THINK.start)) and tags.end not in content and THINK.end not in content:
         yield UNCLOSED_REASONING
     elif content not in completion and TEXT_BESIDE_CALLS not in warnings:
@@ -116,7 +119,7 @@ def answer_warnings(template: ChatTemplate, answer: Message, completion: str, re
     yield from warnings
 
 
-def call_warnings(template: ChatTemplate, answer: Message) -> Iterator[str]:
+def _call_warnings(template: ChatTemplate, answer: Message) -> Iterator[str]:
     """Warns of what the template's tool syntax cannot express, in a trained answer or in the history."""
     if not answer.get("tool_calls"):
         return
@@ -130,7 +133,7 @@ def call_warnings(template: ChatTemplate, answer: Message) -> Iterator[str]:
         yield SOME_CALLS
 
 
-def context_warnings(
+def _context_warnings(
     template: ChatTemplate, messages: list[Message], tools: list[Any] | None, prompt: str
 ) -> Iterator[str]:
     """`prompt` is the rendering of `messages`, which are all those before the last trained answer."""
@@ -163,7 +166,7 @@ def context_warnings(
 def _is_doubtful(message: Message, prompt: str) -> bool:
     content = (message["content"] or "").strip()
     if not content or message.get("tool_calls"):
-        return False  # Inference also drops what came with an earlier call, and `call_warnings` has seen it.
+        return False  # Inference also drops what came with an earlier call, and `_call_warnings` has seen it.
     if message["role"] not in _KINDS:
         return True  # Answers repeat tool results, so finding the text shows nothing.
     return content not in prompt or (message["role"] == "system" and len(content) < _DISTINCTIVE_LENGTH)
@@ -172,9 +175,6 @@ def _is_doubtful(message: Message, prompt: str) -> bool:
 def _holds(prompt: str, value: Any) -> bool:
     text = str(value).strip()
     return text in prompt or json.dumps(text, ensure_ascii=False)[1:-1] in prompt
-
-
-_WINDOW = 8  # answers; see `_Renderer.in_windows`
 
 
 class Completion(NamedTuple):
@@ -215,7 +215,7 @@ def render_prompt(template: ChatTemplate, chat: Chat) -> tuple[list[RenderedDocu
     """Like `render_chat`, for the one document that inference would build to have the chat answered."""
     renderer = _Renderer(template, dataclasses.replace(chat, trained=[False] * len(chat.messages)))
     prompt = renderer.prompt(renderer.history)
-    omitted = context_warnings(template, renderer.history, renderer.tools, prompt)
+    omitted = _context_warnings(template, renderer.history, renderer.tools, prompt)
     return [RenderedDocument(prompt, [])], [*renderer.warnings, *omitted]
 
 
@@ -248,7 +248,7 @@ class _Renderer:
             if not thought.as_written or reasoning.reads_field(template):
                 history[index] = reasoning.with_reasoning(answer, thought)
             if not chat.trained[index]:
-                self.warnings += call_warnings(template, history[index])
+                self.warnings += _call_warnings(template, history[index])
         self.history = tool_calls.adapt_messages(template, history)
 
     def documents(self) -> list[RenderedDocument]:
@@ -259,7 +259,7 @@ class _Renderer:
         if whole is None:
             check_split(answers=len(self.trained))
         last_turn = self.last_turn
-        self.warnings += context_warnings(self.template, self.history[:last], self.tools, last_turn.context)
+        self.warnings += _context_warnings(self.template, self.history[:last], self.tools, last_turn.context)
 
         documents = [whole] if whole else _merge(itertools.chain(self.earlier_turns(earlier), [last_turn]))
         if last + 1 < len(self.history):
@@ -332,7 +332,7 @@ class _Renderer:
         is_rendered = bool(thought.text) and reasoning.renders_field(template, has_calls)
         masked, completion = reasoning.continue_prompt(template, prefill, turn, thought, is_rendered)
         completion, trailer = _through_stop_token(template, completion, has_calls)
-        self.warnings += answer_warnings(template, given, completion, rendered)
+        self.warnings += _answer_warnings(template, given, completion, rendered)
         return _Turn(prompt + masked, completion, trailer, None if self.switch else len(prompt), index)
 
     def prompt(self, before: list[Message]) -> str:

@@ -14,8 +14,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from tt_ext.data.io.json_rows import TOO_DEEP, Cell, JsonText, from_json, wrapped_rows
-from tt_ext.data.io.tables import arrow_rows, open_sheets
+from tt_ext.data.io.values import TOO_DEEP, Cell, JsonText, arrow_rows, from_json, open_sheets, wrapped_rows
 from tt_ext.data.samples import LONGEST_ROW, TOO_LONG, BadRow
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.text_files import (

@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
-from tt_ext.data.io.tables import arrow_rows
+from tt_ext.data.io.values import arrow_rows
 from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.runtime.files import checksum
 from tt_ext.runtime.hub import downloading, looks_like_hub_id
@@ -40,9 +40,11 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset-metadata|metadata|config|croissant)\.json|~\$.*"
 )
 _MOST_LISTED = 20
+TRAINING_SPLITS = ("train",)
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
 
 
-def choose_files(folder: Path, splits: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
+def _choose_files(folder: Path, splits: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
     """The files of the first of `splits` that has any, and why each other file is left out."""
     names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*"))}
     visible = [path for path, name in names.items() if "/." not in f"/{name}" and not path.is_dir()]
@@ -111,10 +113,6 @@ def _files_of(split: str, split_of: dict[Path, str], stems: dict[Path, str], is_
     return [path for path, stem in stems.items() if word.search(stem)]
 
 
-TRAINING_SPLITS = ("train",)
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "train")
-
-
 @dataclass(frozen=True)
 class DataFile:
     """One file or one Arrow data set."""
@@ -130,16 +128,16 @@ def find_parts(
     """Returns the parts to read and, for a folder, why each other file is left out."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return [_arrow_part(source, partial(datasets.load_from_disk, str(path)), options)], {}
+        return [_from_arrow(source, partial(datasets.load_from_disk, str(path)), options)], {}
     if path.is_dir():
-        files, left_out = choose_files(path, options.splits)
-        return [_file_part(file, options) for file in files], left_out
+        files, left_out = _choose_files(path, options.splits)
+        return [_from_file(file, options) for file in files], left_out
     if path.is_file():
-        return [_file_part(path, options)], {}
+        return [_from_file(path, options)], {}
     if not is_hub_data(source):
         raise UserError(f"The data '{source}' is not a file, folder or hub id (owner/name). Check the path.")
     with downloading(source, "dataset", Path(datasets.config.HF_DATASETS_CACHE)):
-        return [_arrow_part(source, partial(datasets.load_dataset, source, subset), options)], {}
+        return [_from_arrow(source, partial(datasets.load_dataset, source, subset), options)], {}
 
 
 def is_hub_data(source: str) -> bool:
@@ -147,14 +145,14 @@ def is_hub_data(source: str) -> bool:
     return looks_like_hub_id(source) and not kind_of(Path(source))
 
 
-def _file_part(path: Path, options: ReadOptions) -> DataFile:
+def _from_file(path: Path, options: ReadOptions) -> DataFile:
     try:
         return DataFile(str(path.resolve()), checksum(path), partial(read_rows, path, options))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
-def _arrow_part(source: str, load: Callable[[], Any], options: ReadOptions) -> DataFile:
+def _from_arrow(source: str, load: Callable[[], Any], options: ReadOptions) -> DataFile:
     splits = options.splits
     try:
         table = load()

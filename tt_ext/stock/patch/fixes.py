@@ -1,15 +1,22 @@
-"""The fixes, which are independent of each other. Each yields its edited sources, and has a test in new_files/.
+"""`tt-ext patch`: commits our fixes to a checkout of torchtune. Each is independent, and has a test in new_files/.
 
 An edit finds its place by name, and leaves every other character as it was.
 """
 
 import ast
+import subprocess
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tt_ext.attention.tiles import load_table
+from tt_ext.errors import UserError, suggest
+from tt_ext.runtime.logging import logger
+
+NEW_FILES = Path(__file__).with_name("new_files")
+_RECIPES = [f"recipes/knowledge_distillation_{kind}.py" for kind in ("single_device", "distributed")]
+_HELPER = "tests/recipes/tiny_kd.py"
 
 
 class DoesNotApply(Exception):
@@ -93,11 +100,6 @@ def _subjects(node: ast.AST) -> Iterator[str]:
     for inner in (inner for part in parts if isinstance(part, ast.AST) for inner in ast.walk(part)):
         if isinstance(inner, ast.Name | ast.Attribute):
             yield inner.id if isinstance(inner, ast.Name) else inner.attr
-
-
-NEW_FILES = Path(__file__).with_name("new_files")
-_RECIPES = [f"recipes/knowledge_distillation_{kind}.py" for kind in ("single_device", "distributed")]
-_HELPER = "tests/recipes/tiny_kd.py"
 
 
 @dataclass(frozen=True)
@@ -240,3 +242,46 @@ FIXES = {
         (_HELPER,),
     ),
 }
+
+
+def patch(checkout: Path, only: Sequence[str] | None = None) -> None:
+    for name in only or ():
+        if name not in FIXES:
+            raise UserError(f"There is no fix '{name}'. {suggest(name, FIXES)}")
+    if not ((checkout / "torchtune").is_dir() and (checkout / ".git").exists()):
+        raise UserError(f"{checkout} is not the root of a git checkout of torchtune. Clone one, and name it.")
+    if _git(checkout, "status", "--porcelain", "--untracked-files=no"):
+        raise UserError(f"{checkout} has changes that are not committed. Commit or stash them first.")
+    _git(checkout, "var", "GIT_AUTHOR_IDENT")  # Fails before any edit if git does not know who commits.
+    for name in only or FIXES:
+        try:
+            _commit(checkout, FIXES[name])
+            logger.info(f"{name}: committed")
+        except DoesNotApply as reason:
+            logger.info(f"{name}: left out, since {reason}")
+
+
+def _commit(checkout: Path, fix: Fix) -> None:
+    if (checkout / fix.test).exists():
+        raise DoesNotApply("it has this fix already")
+    texts = {source.name: source.text for source in fix.edit(checkout)}
+    texts |= {
+        name: (NEW_FILES / Path(name).name).read_text(encoding="utf-8") for name in (fix.test, *fix.helpers)
+    }
+    for name, text in texts.items():
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkout / name).write_text(text, encoding="utf-8")
+    _git(checkout, "add", "--", *texts)
+    _git(checkout, "commit", "--quiet", "--message", fix.message)
+
+
+def _git(checkout: Path, *arguments: str) -> str:
+    try:
+        result = subprocess.run(["git", "-C", str(checkout), *arguments], capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise UserError("git is not installed. Install it first.") from error
+    if result.returncode:
+        raise UserError(
+            f"`git {arguments[0]}` failed in {checkout}:\n{(result.stderr or result.stdout).strip()}"
+        )
+    return result.stdout

@@ -20,6 +20,7 @@ from tt_ext.losses.alignment import NUM_SYMBOLS, SPECIAL, STOP, SortedVocabulary
 
 STOP_SYMBOL = chr(STOP)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CACHED_PREFIXES = 2**18
 
 
 class SpecialSymbols(dict[str, str]):
@@ -34,13 +35,13 @@ def to_symbols(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
-def token_names(tokenizer: HFTokenizer, vocab_size: int) -> dict[int, str]:
+def _token_names(tokenizer: HFTokenizer, vocab_size: int) -> dict[int, str]:
     """By id, as the tokenizer's file writes them. The head's other rows are padding."""
     vocabulary = tokenizer.hf.backend_tokenizer.get_vocab(with_added_tokens=True)
     return {number: name for name, number in vocabulary.items() if number < vocab_size}
 
 
-def spell_tokens(tokenizer: HFTokenizer, names: dict[int, str], specials: SpecialSymbols) -> dict[int, str]:
+def _spell_tokens(tokenizer: HFTokenizer, names: dict[int, str], specials: SpecialSymbols) -> dict[int, str]:
     # Imported here: transformers is slow to import, and stock configs do not need it.
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -99,9 +100,6 @@ def shown(symbols: str, specials: SpecialSymbols) -> str:
     text = repr(symbols.encode("latin-1").decode(errors="surrogateescape"))
     # surrogateescape writes the byte 0xNN as U+DCNN. The first alternative skips an escaped backslash.
     return re.sub(r"\\\\|\\udc(..)", lambda found: f"\\x{found[1]}" if found[1] else found[0], text)
-
-
-_CACHED_PREFIXES = 2**18
 
 
 class Prefix(NamedTuple):
@@ -202,14 +200,14 @@ class VocabularyPair:
     @classmethod
     def of(cls, student: HFTokenizer, teacher: HFTokenizer, vocab_sizes: tuple[int, int]) -> "VocabularyPair":
         """`vocab_sizes` are those of the student's and the teacher's heads."""
-        student_names, teacher_names = map(token_names, (student, teacher), vocab_sizes)
+        student_names, teacher_names = map(_token_names, (student, teacher), vocab_sizes)
         # With other stop tokens, the teacher would teach the student an ending that its template never writes.
         has_same_tokens = sorted(student_names.values()) == sorted(teacher_names.values()) and (
             student_names.get(student.end_of_turn_id) == teacher_names.get(teacher.end_of_turn_id)  # type: ignore[arg-type]
         )
         specials = SpecialSymbols()
-        of_student = spell_tokens(student, student_names, specials)
-        of_teacher = spell_tokens(teacher, teacher_names, specials)
+        of_student = _spell_tokens(student, student_names, specials)
+        of_teacher = _spell_tokens(teacher, teacher_names, specials)
         if not has_same_tokens:
             return cls(of_student, of_teacher, vocab_sizes, specials)
 

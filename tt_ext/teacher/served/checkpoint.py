@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from huggingface_hub import HfFileSystem, parse_safetensors_file_metadata
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
+from tt_ext.models.backbone import scale_and_cap
 from tt_ext.models.weights import read_tensor, shapes_in
 from tt_ext.runtime import hub
 from tt_ext.runtime.files import read_json
@@ -28,7 +29,10 @@ _EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|wte|embed_in|embed|(word_|tok_)?e
 _FINAL_NORM = re.compile(r"(.+\.)?(norm|norm_f|ln_f|final_(layer_?)?norm)\.weight")
 _NOT_THE_DECODER = re.compile(r"\.\d+\.|vision|visual|audio|projector|mtp|embeddings\.")
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-USE_TOP_K = "Set teacher_server.top_k=20 to use the server's own log-probabilities"
+_USE_TOP_K = "Set teacher_server.top_k=20 to use the server's own log-probabilities"
+_CHANGES_LOGITS = re.compile(
+    r"(?<!attn_)(?<!router_)logits?_(scal|soft)|(lm_head|output)_mult|dim_model_base|mup"
+)
 
 
 @dataclass(frozen=True)
@@ -84,9 +88,7 @@ class HFCheckpoint:
             raise UserError(f"{source} has no config.json. Name a transformers checkpoint or a GGUF file.")
         fields = read_json(folder / "config.json")
         self._fields: dict[str, Any] = fields | (fields.get("text_config") or {})
-        from tt_ext.teacher.served.head_function import describe  # transformers' models are slow to import.
-
-        self._model = model = describe(folder, source, self._fields)
+        self._model = model = _describe(folder, source, self._fields)
         self.hidden_size = model.hidden_size
         self.profile = ModelProfile(source, folder, model.vocab_size, model.num_params, model.max_positions)
 
@@ -107,10 +109,10 @@ class HFCheckpoint:
     def head(self) -> StoredHead:
         model = self._model
         if model.scale is None:
-            raise UserError(f"tt_ext cannot tell how {self.source} turns states into logits. {USE_TOP_K}.")
+            raise UserError(f"tt_ext cannot tell how {self.source} turns states into logits. {_USE_TOP_K}.")
         name = _only(_HEAD, self._files) or (_only(_EMBEDDING, self._files) if model.is_tied else None)
         if name is None:
-            raise UserError(f"{self.source} has no unquantized head among its tensors. {USE_TOP_K}.")
+            raise UserError(f"{self.source} has no unquantized head among its tensors. {_USE_TOP_K}.")
         weight, bias_name = self._read(name), name.removesuffix("weight") + "bias"
         if weight.dtype not in _FLOAT_TYPES.values():
             raise UserError(f"The head of {self.source} is quantized. Name the unquantized checkpoint.")
@@ -141,7 +143,7 @@ class HFCheckpoint:
             if (file := self._downloaded(single)).is_file():
                 return dict.fromkeys(shapes_in(file), single)
         raise UserError(
-            f"{self.source} holds no weights, and its head is needed. {USE_TOP_K}, or download it."
+            f"{self.source} holds no weights, and its head is needed. {_USE_TOP_K}, or download it."
         )
 
     def _downloaded(self, file_name: str) -> Path:
@@ -182,3 +184,90 @@ def _only(pattern: re.Pattern[str], names: Iterable[str]) -> str | None:
         if pattern.fullmatch(name) and not _NOT_THE_DECODER.search(name.removesuffix(".weight"))
     ]
     return found[0] if len(found) == 1 else None
+
+
+class _ModelDescription(NamedTuple):
+    vocab_size: int
+    hidden_size: int
+    num_params: int | None
+    max_positions: int | None
+    is_tied: bool
+    scale: float | None  # None if the logits are not known to be a scaled and capped linear map of the states
+    soft_cap: float | None
+
+
+def _describe(folder: Path, label: str, fields: dict[str, Any]) -> _ModelDescription:
+    """`fields` are those of config.json, with its text_config's on top."""
+    # Imported here, since transformers' models are slow to import.
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    from tt_ext.models.hf import architecture
+
+    if read_json(folder / "config.json").get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return _from_fields(label, fields)
+    model = architecture.build_on_meta(architecture.read_config(folder, label), torch.float32, label)
+    architecture.drop_other_modalities(model)
+    head, num_params = model.get_output_embeddings(), sum(p.numel() for p in model.parameters())
+    sizes = head.out_features, head.in_features, num_params, architecture.max_positions(model)[0]
+    return _ModelDescription(*sizes, architecture.is_tied(model), *_measure(model))
+
+
+def _from_fields(label: str, fields: dict[str, Any]) -> _ModelDescription:
+    """For a model that only the server has the code of."""
+    from tt_ext.models.hf import architecture
+
+    if not all(isinstance(fields.get(key), int) for key in ("vocab_size", "hidden_size")):
+        raise UserError(f"{label}: config.json gives no vocab_size and hidden_size. Name another checkpoint.")
+    is_plain = not any(
+        _CHANGES_LOGITS.search(key) and value not in (None, 1) for key, value in fields.items()
+    )
+    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    rope, positions = {"rope_type": rope.get("type")} | rope, fields.get("max_position_embeddings")
+    return _ModelDescription(
+        fields["vocab_size"],
+        fields["hidden_size"],
+        num_params=None,
+        max_positions=positions and architecture.context_length(positions, rope),
+        is_tied=fields.get("tie_word_embeddings", True),
+        scale=1.0 if is_plain else None,
+        soft_cap=None,
+    )
+
+
+class _DecoderOutput:
+    """Stands in for any of transformers' output classes. Every field but the states is None."""
+
+    def __init__(self, states: Tensor) -> None:
+        self.last_hidden_state = states
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, _name: str) -> None:
+        return None
+
+
+@torch.no_grad()
+def _measure(model: Any) -> tuple[float | None, float | None]:
+    """Runs the model's own code after its decoder on known values, to find its logit scale and soft cap."""
+    head, tiny, huge = model.get_output_embeddings(), 2.0**-14, 2.0**20
+    given = torch.linspace(-60, 60, head.out_features)
+    given[:2] = torch.tensor([tiny, huge])
+    output = _DecoderOutput(torch.ones(1, 1, head.in_features))
+    for decoder in (model.base_model, model.get_decoder()):
+        if decoder is not model:
+            decoder.forward = lambda *_args, **_kwargs: output
+    # It depends on its input, since some models scale the states and not the logits.
+    head.forward = lambda states: states[..., :1] * given
+    head.weight = torch.nn.Parameter(torch.empty(0))  # Some models move the states to its device.
+    try:
+        logits = model.eval()(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits.flatten().float()
+        scale, largest = float(logits[0]) / tiny, float(logits[1])
+    except Exception:  # It has more layers with weights after the decoder.
+        return None, None
+    soft_cap = float(f"{largest:.7g}") if largest < scale * huge / 2 else None
+    scale = 1.0 if abs(scale - 1) < 1e-6 else float(f"{scale:.7g}")
+    is_explained = logits.shape == given.shape and torch.allclose(
+        scale_and_cap(given, scale, soft_cap), logits, rtol=1e-5, atol=1e-6
+    )
+    return (scale, soft_cap) if is_explained else (None, None)

@@ -33,6 +33,9 @@ _EMPTY_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root
 _GENERATING_SLOTS = 4
 VLLM_MAX_LOG_PROBS = 20  # unless it is started with --max-logprobs
 
+# The tail is 1 minus the top k, from fp32 log-probabilities, so anything smaller is rounding.
+_MIN_TAIL = 1e-7
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -367,9 +370,8 @@ def detect(endpoint: Endpoint, model: str | None) -> Server:
     if model is None and len({card.get("root") or card["id"] for card in cards}) > 1:
         raise ServerError(f"has several models: {listed}. Choose one with teacher_server.model=NAME")
     card = cards[0 if model is None else names.index(model)]
-    if card.get("parent") and not card.get(
-        "max_model_len"
-    ):  # An adapter's card leaves that to its base model's.
+    # An adapter's card leaves that to its base model's.
+    if card.get("parent") and not card.get("max_model_len"):
         card = card | {"max_model_len": cards[0].get("max_model_len")}
     return server_type(endpoint, card, model)
 
@@ -378,10 +380,6 @@ def _token_ids(values: Sequence[Any]) -> list[int]:
     if not isinstance(values, list) or not all(type(value) is int for value in values):
         raise TypeError("token ids must be a list of integers")
     return values
-
-
-# The tail is 1 minus the top k, from fp32 log-probabilities, so anything smaller is rounding.
-_MIN_TAIL = 1e-7
 
 
 def checked_states(server: Server, tokens: list[int], hidden_size: int) -> Tensor:

@@ -35,8 +35,19 @@ PROBE_TEXT = (
 _TOP_K = 10
 _PROJECTED_SIZE = 32  # Projected states keep their distances, and are small enough to store.
 
+_NOISE_MARGIN = 3
+_MIN_OVERLAP = 0.6
+
+# A head that the server has quantized to 4 bits must pass. `check_final_norm` is what detects another fine-tune.
+_MAX_HEAD_GAP = 0.5
+# Words in a model's name that say how it is stored, or who made it, and not which model it is.
+_PACKAGING = re.compile(
+    r"awq|gptq|gguf|bnb|hf|meta|marlin|dynamic|block|quantized|unsloth|ud|autoround|[kms]|x+[sl]|0|1|of|0000\d"
+    r"|(nv|mx)?(b?f|fp|nf|int|i?q)\d+|w\d+a\d+|\d+bits?|g\d+"
+)
+
 Form = Literal["hidden states", "top tokens", "next tokens"]
-"""Top tokens are those in the place of each token of a prompt, and next tokens those after each of `prefixes`."""
+"""Top tokens are those in the place of each token of a prompt, and next tokens those after each of `_prefixes`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +60,6 @@ class _Limits:
 
 
 _STATE_LIMITS, _LOG_PROB_LIMITS = _Limits(0.002, 0.05, 0.15), _Limits(0.001, 0.07, 0.2)
-_NOISE_MARGIN = 3
-_MIN_OVERLAP = 0.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +73,7 @@ class Probe:
         tokens = self.tokens[:length]
         if self.form == "hidden states":
             states = checked_states(server, tokens, self.hidden_size)
-            is_half = fits(states, torch.bfloat16) or fits(states, torch.float16)
+            is_half = _fits(states, torch.bfloat16) or _fits(states, torch.float16)
             return Answer(self.form, (states @ _projection(self.hidden_size)).numpy(), is_half)
         is_next = self.form == "next tokens"
         tops = next_tokens(server, tokens) if is_next else checked_top_tokens(server, tokens, _TOP_K)
@@ -114,7 +123,7 @@ class Answer:
         ours, theirs = self.values[:count], other.values[:count]
         if self.form == "hidden states":
             return state_distance(torch.tensor(theirs), torch.tensor(ours))
-        gap, overlap = compare_top_tokens(_as_top_tokens(ours), _as_top_tokens(theirs))
+        gap, overlap = _compare_top_tokens(_as_top_tokens(ours), _as_top_tokens(theirs))
         return gap if overlap >= _MIN_OVERLAP else math.inf
 
     def is_exactly(self, other: "Answer") -> bool:
@@ -187,12 +196,12 @@ def servers_difference(
     return None
 
 
-def prefixes(tokens: list[int]) -> list[list[int]]:
+def _prefixes(tokens: list[int]) -> list[list[int]]:
     return [tokens[:length] for length in (4, 12, 20, 32) if length <= len(tokens)]
 
 
 def next_tokens(server: Server, tokens: list[int]) -> list[TopTokens]:
-    return [server.next_tokens(prefix, _TOP_K) for prefix in prefixes(tokens)]
+    return [server.next_tokens(prefix, _TOP_K) for prefix in _prefixes(tokens)]
 
 
 def state_distance(found: Tensor, expected: Tensor) -> float:
@@ -204,7 +213,7 @@ def state_distance(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm(dim=1) / spread.clamp(min=1e-12)).median())
 
 
-def compare_top_tokens(expected: list[TopTokens], found: list[TopTokens]) -> tuple[float, float]:
+def _compare_top_tokens(expected: list[TopTokens], found: list[TopTokens]) -> tuple[float, float]:
     """The mean gap in log-probability, weighted by probability, and the fraction of tokens that both list."""
     gaps, overlaps = [], []
     for one, other in zip(expected, found, strict=True):
@@ -216,7 +225,7 @@ def compare_top_tokens(expected: list[TopTokens], found: list[TopTokens]) -> tup
     return (float(np.mean(gaps)), float(np.mean(overlaps))) if gaps else (0.0, 1.0)
 
 
-def fits(states: Tensor, dtype: torch.dtype) -> bool:
+def _fits(states: Tensor, dtype: torch.dtype) -> bool:
     return torch.equal(states.to(dtype).float(), states)
 
 
@@ -245,15 +254,6 @@ def _projection(hidden_size: int) -> Tensor:
     # Stored signatures depend on these numbers, and numpy promises never to change RandomState's.
     values = np.random.RandomState(0).standard_normal((hidden_size, _PROJECTED_SIZE))
     return torch.from_numpy(values.astype(np.float32))
-
-
-# A head that the server has quantized to 4 bits must pass. `check_final_norm` is what detects another fine-tune.
-_MAX_HEAD_GAP = 0.5
-# Words in a model's name that say how it is stored, or who made it, and not which model it is.
-_PACKAGING = re.compile(
-    r"awq|gptq|gguf|bnb|hf|meta|marlin|dynamic|block|quantized|unsloth|ud|autoround|[kms]|x+[sl]|0|1|of|0000\d"
-    r"|(nv|mx)?(b?f|fp|nf|int|i?q)\d+|w\d+a\d+|\d+bits?|g\d+"
-)
 
 
 def check_vocabulary(server: Server, vocabulary: Vocabulary | None, vocab_size: int) -> bool:
@@ -352,9 +352,9 @@ def check_head(server: Server, tokens: list[int], log_probs: Tensor) -> bool:
         raise WrongModel("predicts tokens beyond the teacher's vocabulary")
     ours = [
         {token: float(log_probs[len(prefix) - 1, token]) for token in top}
-        for prefix, top in zip(prefixes(tokens), served, strict=True)
+        for prefix, top in zip(_prefixes(tokens), served, strict=True)
     ]
-    gap, _ = compare_top_tokens(served, ours)
+    gap, _ = _compare_top_tokens(served, ours)
     if not gap <= _MAX_HEAD_GAP:
         raise WrongModel(
             "returns states that do not belong to the teacher's head: with it they give log-probabilities "
@@ -379,7 +379,7 @@ def final_norm_error(states: Tensor, norm: FinalNorm, is_trained: bool) -> float
     fine-tune that changed the norm's weight does.
     """
     rounding = next(
-        (torch.finfo(half).eps / 2 for half in (torch.bfloat16, torch.float16) if fits(states, half)),
+        (torch.finfo(half).eps / 2 for half in (torch.bfloat16, torch.float16) if _fits(states, half)),
         0.0,
     )
     # The norm's epsilon lowers the mean square by eps / (its input's), which is tiny once a model is trained.
