@@ -21,7 +21,6 @@ from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.runtime.execution_mode import ExecutionMode
-from tt_ext.teacher.served import connection
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
 from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE, Endpoint, Rejected, TooLong, Unreachable
 from tt_ext.teacher.served.protocols import Sampling
@@ -108,7 +107,8 @@ def test_a_server_that_is_loading_is_waited_for(connect, serve, monkeypatch, cap
     server.fault = loading
     if how == "refuses connections":
         server.stop()
-    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    for module in ("tenacity", "tenacity.nap"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     message = refusal(connect, server, settings=["teacher_server.retry_minutes=0.1"])
     assert clock.now == pytest.approx(6) and "retry_minutes=0.1" in message
     assert message.count("--host 127.0.0.1") == 3

@@ -58,11 +58,12 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
 def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     sample = _sample(path)
     candidates = _WIDE_ENCODINGS if 4 * sample[:4096].count(0) > len(sample[:4096]) else _ENCODINGS
-    # Its scores take code and symbols for a wrong decoding, so they neither reject a match nor favour cp1252.
+    # Its scores take code and symbols for a wrong decoding, so they neither reject a match nor rank them.
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    # Garbled text takes more bytes in UTF-8.
+    match = min(matches, key=lambda match: len(match.output()), default=None)
     if match is not None and match.encoding != "cp1252":
         return codecs.lookup(match.encoding).name
     line = first_undecodable_line(path, "utf-8") or 1
