@@ -6,14 +6,18 @@ import pytest
 import torch
 from support.families import write_tiny
 from support.models import BACKBONES, CPU, build, logits_of, one_rank_sharding
+from support.runs import assert_same_weights, edit_json, inject, weights_in
 from support.stock import stock_config
 
+from tt_ext.cli import main
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.models import converters, interface
-from tt_ext.models.build import backbone_of_tensors, build_model
+from tt_ext.models.build import FORCE_TRANSFORMERS, backbone_of_tensors, build_model
 from tt_ext.models.interface import LoadOptions
+from tt_ext.runtime import files
+from tt_ext.training.replay import replay
 
 TRAINED = {"full": {}, "lora": {"lora_rank": 4}, "qlora": {"lora_rank": 4, "quantize": "nf4"}}
 
@@ -65,3 +69,26 @@ def test_a_recorded_backbone_that_cannot_run_the_model_is_refused(toys, tmp_path
         build_model(dataclasses.replace(builder, backbone="transformers"), torch.float32)
     with pytest.raises(UserError, match="Upgrade tt_ext"):
         build(toys.student, "megatron")
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "told by names"])
+def test_a_run_keeps_its_backbone_when_the_rules_would_choose_the_other(run, monkeypatch, is_recorded):
+    settings = (inject("student_nan", step=2), "teacher=null", "kd_ratio=0")
+    with monkeypatch.context() as patch:
+        patch.setenv(FORCE_TRANSFORMERS, "1")
+        straight, folder = run(*settings, "max_steps=3"), run(*settings, "max_steps=2", into="stopped").folder
+    if not is_recorded:
+        checkpoint = folder / "checkpoints/step_2"
+        edit_json(checkpoint / "state.json", lambda state: state["run"].pop("backbone"))
+        checksum = files.checksum(checkpoint / "state.json")
+        edit_json(checkpoint / "checksums.json", lambda sums: sums.update({"state.json": checksum}))
+        edit_json(folder / "incidents/step_2/incident.json", lambda record: record.pop("backbone"))
+
+    assert replay(folder / "incidents/step_2").cause == "student_forward"
+    main(["export", str(folder), "--to", str(run.root / "exported")])
+    torch.testing.assert_close(
+        weights_in(run.root / "exported"), weights_in(folder / "final"), rtol=0, atol=0
+    )
+    assert_same_weights(
+        run(*settings, "max_steps=3", "resume_from_checkpoint=True", into="stopped"), straight
+    )

@@ -19,6 +19,7 @@ from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError, first_line
 from tt_ext.guard.diagnosis import Diagnosis
+from tt_ext.models.build import backbone_of_tensors
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.runtime import files, sharding
 from tt_ext.runtime.execution_mode import ExecutionMode
@@ -254,6 +255,13 @@ class Incident:
         if self.record["format_version"] <= 3:
             return ModelIdentity.from_json(self.record["student_fingerprint"]), {}
         return ModelIdentity.from_json(self.record["student"]), stored_identities(self.record, "teacher")
+
+    def backbone(self) -> str | None:
+        """The student's. None for an older incident without weights, which any backbone can replay."""
+        if "backbone" in self.record or not self.record["has_weights"]:
+            return self.record.get("backbone")
+        names = [name for name, _ in self.weights()]
+        return backbone_of_tensors(names) if names else None
 
     def execution_mode(self) -> ExecutionMode:
         stored = self.record["route"]

@@ -94,6 +94,7 @@ def record_incident(
             "by_rank": [seed_of(run.seed, step.number, rank) for rank in range(world.size)],
         },
         "history": diagnosis.history,
+        "backbone": run.student.backbone.name,
         "train_token_ids": run.train_token_ids,
         "injected_into": [origin for origins in world.gather(tampered) for origin in origins],
         "dtype": dtype_name(run.compute_dtype),

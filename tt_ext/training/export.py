@@ -61,7 +61,7 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
         alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
         stored = point.state["run"]
-        run = build_models(alone, world)
+        run = build_models(alone, world, backbone=point.backbone)
         run = dataclasses.replace(run, seed=stored["seed"], train_token_ids=stored.get("train_token_ids", []))
         tokenizer = _tokenizer_of(run, config, has_chats)
         if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):

@@ -48,7 +48,9 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
             attention = record["attention"] if record["versions"]["gpu"] else None
         world = World(pick_device(config.device))
         # An incident's config has its revisions pinned already.
-        models = replace(setup.build_models(config, world, for_training=True), **choices)
+        models = replace(
+            setup.build_models(config, world, for_training=True, backbone=incident.backbone()), **choices
+        )
         documents = [doc for microbatches in by_rank.values() for batch in microbatches for doc in batch]
         _check_documents(models, incident, documents)
         teachers = models.teachers.only({doc.teacher_id for doc in documents})

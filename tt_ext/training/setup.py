@@ -49,7 +49,8 @@ def build_run(
     seed = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
     check_logger(config)
     config, revisions = pin_revisions(config, world, earlier.get("revisions"))
-    models = replace(build_models(config, world, for_training=True), seed=seed)
+    backbone = resume_point.backbone if resume_point else None
+    models = replace(build_models(config, world, for_training=True, backbone=backbone), seed=seed)
     tokenizer = tokens.checked_tokenizer(config.tokenizer, models)
     models.teachers.connect(world)
     check_files(models)
@@ -111,6 +112,7 @@ def build_models(
     gpu: GpuInfo | None = None,
     for_training: bool = False,
     use_cache: bool = True,
+    backbone: str | None = None,
 ) -> Models:
     """On the meta device. It reads no weight and contacts no server.
 
@@ -118,6 +120,7 @@ def build_models(
         gpu: a GPU to plan for, in place of the one that `world` has.
         for_training: models with the same base weights hold them once, and `fp8_matmul` applies.
         use_cache: False makes a teacher live or served, whatever `teacher_cache` says.
+        backbone: the student's, as a checkpoint or an incident records it.
     """
     gpu = gpu or gpu_info(world.device)
     student_dtype, compute_dtype, precision = choose_dtypes(config.dtype, gpu)
@@ -125,7 +128,7 @@ def build_models(
     if config.fp8_matmul and not for_training:
         logger.info("fp8_matmul applies to training steps and their validation, and to nothing else.")
     check_gpu(config.model.get("quantize"), gpu, "model")
-    student = build_model(blocks.model_config(config), student_dtype)
+    student = build_model(replace(blocks.model_config(config), backbone=backbone), student_dtype)
     # That fault changes the teacher's layers, and must leave the student's alone.
     share_with = student if for_training and config.guard.inject.fault != "teacher_nan" else None
     if configs := blocks.teacher_configs(config):
