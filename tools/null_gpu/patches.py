@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -46,6 +47,12 @@ def _mark_models(module: Any) -> None:
     _wrap(module, "_combined", lambda original, digests: original({**digests, "null GPU": ""}))
     # The stamp must differ too, or a real run would skip hashing the files and trust the stored digest.
     _wrap(module, "stamp_of", lambda original, paths: f"{original(paths)}-null")
+
+    def of_small_tensors(original: Callable[..., Any], shapes: dict[str, Any], *rest: Any) -> Any:
+        """Reading the gigabytes of zeros that inputs.py writes would take much of a short run."""
+        return original({name: shape for name, shape in shapes.items() if math.prod(shape) <= 2**20}, *rest)
+
+    _wrap(module, "_tensor_digests", of_small_tensors)
 
 
 def _record_steps(module: Any) -> None:
