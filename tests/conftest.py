@@ -1,11 +1,17 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 # Before torch and the hub client read them. Child processes inherit them.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ |= {
+        "OMP_NUM_THREADS": "1",
+        # The tests compile too few kernels to repay a pool of compilers or a precompiled header.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+    }
 
 # The fixtures import torch and tt_ext themselves. xdist's controller needs neither, and its workers wait for it.
 import pytest
@@ -56,6 +62,24 @@ def pytest_collection():
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
     os.environ["TT_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Lazy imports and torch's caches pile up, and each later collection would walk them all."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_crash_protection():
+    """Nothing here must outlive a power cut, and no monitor may kill pytest. Child processes keep both."""
+    with (
+        mock.patch("os.fsync", lambda _descriptor: None),
+        mock.patch("tt_ext.runtime.watchdog.Monitor"),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,8 @@ class FakeGpu:
         def kernel(q, k, v, tables, options, scores):
             positions = torch.arange(q.shape[2])
             visible = flex.block_mask(tables, q.shape[2]).mask_mod(0, 0, positions[:, None], positions)
-            out = explicit_attention(q, k, v, visible, 0.0, scores)
+            # As a real kernel accumulates. Many CPUs are also very slow in bf16.
+            out = explicit_attention(q.float(), k.float(), v.float(), visible, 0.0, scores).to(q.dtype)
             return self._finish(out, options | {"autotune": autotune})
 
         return kernel

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
-from support.processes import execute
+from support.processes import PYTHON, execute
 from support.runs import CONFIG, Output, chat
 from torchtune._cli.tune import main as tune_main
 
@@ -83,7 +83,7 @@ def test_a_sample_prints_on_any_terminal_and_cannot_steer_it(run):
     assert b"\x1b" not in terminal.buffer.getvalue()
 
 
-def test_importing_patches_nothing():
+def test_importing_patches_nothing(tmp_path):
     script = """
 import importlib, sys
 import torch.nn.attention.flex_attention, torchtune.modules.loss, torchtune.training, torchtune.datasets
@@ -99,7 +99,8 @@ for part in ("attention", "data", "guard", "losses", "models", "teacher", "train
 after = names()
 print("changed:", [key[1] for key, value in before.items() if after[key] is not value])
 """
-    assert "changed: []" in execute([sys.executable, "-c", script])
+    (tmp_path / "imports.py").write_text(script)
+    assert "changed: []" in execute([*PYTHON, tmp_path / "imports.py"])
 
 
 def test_a_missing_logger_package_is_named_before_anything_loads(run, toys, capsys, monkeypatch):

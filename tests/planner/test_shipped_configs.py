@@ -76,8 +76,10 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
 
 
 def test_advice_that_cuts_documents_says_so_and_keeps_no_needless_saving(toys, tmp_path):
-    settings = toys.settings(tmp_path, "tokenizer.max_seq_len=524288", "enable_activation_checkpointing=True")
-    config = load_config(CONFIG, settings)
+    # A simulation's time grows with the tokens, and a wide student overflows with fewer of them.
+    wide = f"student={write_toy(tmp_path / 'wide', intermediate_size=8192)}"
+    settings = toys.settings(tmp_path, "tokenizer.max_seq_len=16384", "enable_activation_checkpointing=True")
+    config = load_config(CONFIG, [*settings, wide])
     plan = make_plan(config, hardware_for(config, "2GiB"))
     assert f"no document may then have over {plan.advice.cuts_at:,} tokens" in plan.hint
     assert [x.partition("=")[0] for x in plan.advice.overrides] == [

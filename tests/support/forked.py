@@ -24,7 +24,12 @@ _CONTEXT.set_forkserver_preload(
         "transformers.modeling_utils",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama.modeling_llama",
+        "transformers.generation.utils",
+        "httpx",
         "matplotlib.figure",
+        "matplotlib.backends.backend_agg",
+        "matplotlib.backends.backend_svg",
         "pydantic.type_adapter",
     ]
 )
