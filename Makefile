@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full lint-and-rehearsal test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -41,16 +41,14 @@ lint: install
 config-docs: install
 	$(BIN)/python -m tools.config_reference
 
-# For everyday work: the losses, data, config and one-process training, with no launch and no simulation.
-FAST_TESTS := tests/config tests/data tests/formats tests/losses tests/training/test_objective.py \
-	--ignore tests/data/test_trl_templates.py --ignore tests/losses/test_triton_compiles.py
+# tests/conftest.py puts the slow files first. xdist's own order would leave them to the end, where a core idles.
+CPU_PYTEST = CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/null_gpu
 
 test-fast: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile $(FAST_TESTS)
+	$(CPU_PYTEST) -m 'not gpu and not soak and not slow'
 
-# tests/conftest.py puts the slow files first. xdist's own order would leave them to the end, where a core idles.
 pytest: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m 'not gpu and not soak' --ignore tests/null_gpu
+	$(CPU_PYTEST) -m 'not gpu and not soak'
 
 gpu-rehearsal: install
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/pytest -q tests/gpu -p support.results --results=outputs/gpu-rehearsal.jsonl
@@ -63,11 +61,12 @@ test-null-gpu: install
 test-null-gpu-full: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.null_gpu.sweep $(CONFIGS)
 
-# Run in parallel, since each uses only one core.
-lint-and-rehearsal: install
-	$(MAKE) -j 2 --output-sync lint gpu-rehearsal
+# The other parts run in turn beside pytest, and take the cores while its tests wait for a timeout or another rank.
+ifeq ($(MAKECMDGOALS),test)
+MAKEFLAGS += --jobs=2 --output-sync=target
+endif
 
-test: lint-and-rehearsal pytest test-null-gpu
+test: pytest lint gpu-rehearsal test-null-gpu
 
 test-torch%:
 	$(MAKE) pytest gpu-rehearsal test-null-gpu VENV=.venv-torch$* PINS="'torch==$*.*' $(NUMPY_PIN)"

@@ -1,6 +1,5 @@
 import gc
 import os
-from pathlib import Path
 from unittest import mock
 
 # Before torch and the hub client read them. Child processes inherit them.
@@ -17,35 +16,16 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
 import pytest
 from support.processes import stop_ignoring_signals
 
-# Slowest first. xdist hands out whole files in this order, so its workers finish at about the same time.
-SLOW_FILES = (
-    "null_gpu/test_training.py",
-    "guard/test_recipe.py",
-    "training/test_launching.py",
-    "training/test_two_ranks.py",
-    "training/test_hsdp.py",
-    "planner/test_shipped_configs.py",
-    "planner/test_against_real_runs.py",
-    "guard/test_good_work.py",
-    "attention/test_tiles.py",
-    "stock/test_stock_recipes.py",
-    "checkpoint/test_resume.py",
-    "data/test_trl_templates.py",
-    "soak/test_soak.py",
-    "stock/test_patches.py",
-    "losses/test_triton_compiles.py",
-    "planner/test_safe_path.py",
-    "runtime/test_hangs.py",
-)
-
 
 def pytest_configure():
     stop_ignoring_signals()
 
 
 def pytest_collection_modifyitems(items):
-    order = {Path(__file__).parent / name: place for place, name in enumerate(SLOW_FILES)}
-    items.sort(key=lambda item: order.get(item.path, len(order)))
+    """xdist hands out whole files in this order. With the quick ones last, its workers finish together."""
+    has_slow = {item.path for item in items if item.get_closest_marker("slow")}
+    has_fast = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path in has_fast, item.path not in has_slow))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,6 +21,7 @@ def test_sdpa_per_document_matches_dense(lengths, window):
     assert_matches_dense(PackedAttention, lengths, AttentionSpec(9, 3, 96, torch.float32, True, window))
 
 
+@pytest.mark.slow
 def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     counters = torch._dynamo.utils.counters["stats"]
     before, backend = counters["unique_graphs"], BackendCandidate("flex", "").backend(torch.float32)
@@ -30,6 +31,7 @@ def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     assert counters["unique_graphs"] - before == 1
 
 
+@pytest.mark.slow
 def test_flex_stays_fused_in_a_compiled_model_that_has_not_prepared_its_mask():
     attention, q, k, v = (
         BackendCandidate("flex", "").backend(torch.float32)([170, 30]),
@@ -68,6 +70,7 @@ def test_no_mask_of_length_squared_is_built():
     assert tensor_peak(lambda: DocumentBounds(lengths).block_tables(None), CPU) < 8192**2 / 16
 
 
+@pytest.mark.slow
 def test_the_bench_command_compares_what_runs_here(capsys):
     main(
         [

@@ -192,6 +192,7 @@ def test_without_the_package_it_is_no_candidate_and_its_name_says_how_to_get_it(
         chosen(backend="flash_attention_4")
 
 
+@pytest.mark.slow
 def test_a_run_trains_and_resumes_with_it_and_the_safe_path_does_not_use_it(
     kernels, milliseconds, monkeypatch, run, capsys
 ):

@@ -281,6 +281,7 @@ def test_a_choice_can_be_forced(gpu):
         chosen(kernel_options={"fwd_BLOCK_m": 32})
 
 
+@pytest.mark.slow
 def test_the_recipe_trains_through_flex_and_the_safe_path_does_not(gpu, run, capsys):
     settings = ("enable_activation_checkpointing=True", "batch_size=2")
     through_flex = run(*settings)

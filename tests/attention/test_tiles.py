@@ -22,10 +22,12 @@ def compiled():
     return json.loads(execute([*PYTHON, Path(__file__).with_name("offline.py")]).splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_tiles_of_torch_overflow_at_head_dim_256_and_the_reduced_ones_fit(compiled):
     assert min(compiled["torch"].values()) > LIMIT >= max(compiled["reduced"].values()) > 0
 
 
+@pytest.mark.slow
 def test_the_reported_failure_at_head_dim_128_ends_on_tiles_that_fit(compiled):
     required = re.search(
         r"kernel_options failed \(backward: out of resource.*Required: (\d+)", compiled["choice"]
@@ -34,6 +36,7 @@ def test_the_reported_failure_at_head_dim_128_ends_on_tiles_that_fit(compiled):
     assert compiled["kind"] == "flex"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not torch.__version__.startswith(TABLE["versions"]["torch"]), reason="made with another torch"
 )

@@ -93,6 +93,7 @@ def export(output, *overrides, name="exported"):
     return output.folder.parent / name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "trained", "dtype"),
     [

@@ -98,6 +98,7 @@ def test_a_newer_format_asks_for_an_upgrade(run):
         run(RESUME, into="run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "checksums.json"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "gone"])
 def test_a_damaged_checkpoint_is_named_and_passed_over(run, capsys, name, damage):

@@ -212,6 +212,7 @@ def check(name, tokenizer, stops, messages):
     assert ("line of JSON" in warned) == bool(tools and "tool_calls" not in template_text(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_answer_is_trained_once_after_the_prompt_of_inference(name, tmp_path):
     stops = next(tokens for pattern, tokens in STOPS.items() if re.match(pattern, name))

@@ -43,6 +43,7 @@ def test_a_collapse_gets_one_warning(medians, finding):
     assert finding in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("share_of_long", [0.05, 0.5, 0.9])
 def test_noise_gets_none(count, share_of_long):

@@ -217,6 +217,7 @@ def test_a_bad_graph_is_announced_once_and_not_used(model_of, backend, reason):
     assert [reason in record.getMessage() for record in logs] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -133,6 +133,7 @@ def test_a_stop_saves_the_healthy_weights_and_the_run_goes_on_from_it(run):
         assert_same_weights(output, run(*settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save_every", [1, 500])
 def test_a_slow_divergence_is_rolled_back_to_weights_that_are_shown_to_be_good(run, monkeypatch, save_every):
     monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.002)
@@ -174,6 +175,7 @@ def test_a_last_update_that_ruins_the_weights_is_not_exported(run):
     assert_same_weights(output, run(*settings, "max_steps=4"))
 
 
+@pytest.mark.slow
 def test_a_rate_that_warms_up_too_far_is_caught_and_the_best_checkpoint_survives(run, capsys):
     schedule = "{_component_: torchtune.training.get_cosine_schedule_with_warmup, num_warmup_steps: 100}"
     data = run.data(prose(100))
@@ -202,6 +204,7 @@ def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):
     assert rollbacks(run(*settings, RESUME, into="run")) == [4]
 
 
+@pytest.mark.slow
 def test_by_default_a_rate_of_skips_stops_a_run_and_their_total_does_not(run, monkeypatch):
     attempt = TrainingStep.forward_backward
     monkeypatch.setattr("tt_ext.guard.incidents.IncidentWriter.write", lambda *_: None)
@@ -237,6 +240,7 @@ def test_forgetting_is_no_divergence(run):
     assert outcome(output)["lost_updates"] == 0
 
 
+@pytest.mark.slow
 def test_a_late_divergence_that_stays_below_the_initial_loss(toys, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.02)
     run = Runner(toys, tmp_path)

@@ -37,6 +37,7 @@ def checkpoint(output, step):
     return torch.load(output.folder / "whole.pt")
 
 
+@pytest.mark.slow
 def test_the_drill_on_one_rank(tmp_path, capsys, monkeypatch):
     def forked(command, stdout, stderr):
         with started([*PYTHON, *command[1:]]) as process:
@@ -54,6 +55,7 @@ def test_the_drill_on_two_ranks(tmp_path):
     assert "is not, on rank 1" in said
 
 
+@pytest.mark.slow
 def test_the_drill_fails_without_the_guard(tmp_path, monkeypatch):
     monkeypatch.setattr("tt_ext.guard.drill.SCENARIOS", {"spike": SCENARIOS["spike"]})
     with pytest.raises(UserError, match="mishandled: spike"):

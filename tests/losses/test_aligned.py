@@ -105,6 +105,7 @@ def random_logits(answers, vocab_size, dtype=torch.float64):
 PAIRS = [("large", "small"), ("small", "large"), ("sentencepiece", "large"), ("small", "sentencepiece")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "case"), list(enumerate(itertools.product(toys.PIECES, PAIRS))), ids=str)
 def test_loss_and_gradient_equal_the_float64_reference(sides, seed, case):
     """Two packed documents, one with two turns. Over the cases, each divergence meets each pair."""

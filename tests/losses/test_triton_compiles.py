@@ -14,6 +14,8 @@ from tt_ext.losses import on_triton
 from tt_ext.losses.reference import Divergence
 from tt_ext.losses.triton_kernel import DIVERGENCES, WARPS, distill_loss_kernel
 
+pytestmark = pytest.mark.slow
+
 
 def case(capability, name):
     """CI compiles every divergence for an H100, and the one with the most terms for every GPU."""

@@ -67,6 +67,7 @@ def test_a_student_takes_the_step_that_peft_takes(run, bases, name):
     peft_oracle.assert_took_step(output, bases[kind], adapter, bases[kind], ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["patterns", "unsorted_token_rows", "saved_modules", "lora_on_tied_head", "soft_capped", "scaled"]
 )
@@ -188,6 +189,7 @@ def test_a_stock_recipe_cannot_load_its_base_weights_over_an_adapter(toys, tmp_p
         model.load_state_dict(teacher.from_pretrained(str(toys.student)).state_dict(), strict=False)
 
 
+@pytest.mark.slow
 def test_the_other_commands_take_adapters_with_qlora(run, toys, capsys):
     student = write_adapter(run.root / "student", toys.student, use_dora=True, trainable_token_indices=[2])
     given = (f"student={student}", f"teacher={write_adapter(run.root / 'teacher', toys.teacher)}")

@@ -107,6 +107,7 @@ def test_torch_accepts_the_kernels_operands_on_a_gpu():
     assert (out.shape, out.dtype) == ((77, 48), torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "setting", "roundings"),
     [("torchtune", "model.quantize=int8", 14), ("phi3", "model.quantize=null", 4)],

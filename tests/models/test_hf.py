@@ -61,6 +61,7 @@ def test_loss_and_gradient_are_those_of_transformers(pair, tmp_path, capsys, fam
     assert weights_in(output.folder / "final").keys() == weights_in(toys.student).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe", "lfm2"])
 def test_checkpointing_and_compile_keep_the_gradient(pair, tmp_path, monkeypatch, family):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
@@ -123,6 +124,7 @@ def test_a_leak_far_below_rounding_is_still_found(pair, tmp_path):
     assert not built(Toys(student, toys.teacher), tmp_path).student.spec.can_pack
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "adapted"),
     [
@@ -150,6 +152,7 @@ def test_peft_loads_the_adapter_and_it_equals_the_merged_model(pair, tmp_path, f
     assert again.column("kd_loss") == pytest.approx([0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_was_made_on_the_multimodal_class_loads(pair, tmp_path):
     base = pair("qwen3_5").student
     settings = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
@@ -170,6 +173,7 @@ def test_a_multimodal_export_loads_in_the_dtype_that_was_asked_for(pair, tmp_pat
     assert transformers.AutoModelForCausalLM.from_pretrained(output.folder / "final").dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["jamba", "gemma3n_text", "deepseek_v32"])
 def test_weights_that_a_model_reads_directly_are_not_quantized(pair, tmp_path, family):
     settings = ("max_steps=1", "dtype=bf16")
@@ -207,6 +211,7 @@ def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, fam
         assert completion.tokens == logits[len(request.tokens) - 1 : -1].argmax(-1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fault", "cause", "module"),
     [
@@ -223,6 +228,7 @@ def test_replay_names_the_cause_and_the_module(pair, tmp_path, family, fault, ca
     assert diagnosis.first_bad_module.documents == output.incident(2).get("injected_into", [])
 
 
+@pytest.mark.slow
 def test_a_resume_continues_exactly_and_refuses_another_config(pair, tmp_path):
     toys = Toys(shutil.copytree(pair("gemma3").student, tmp_path / "student"), pair("gemma3").teacher)
     settings = (ALL_WEIGHTS, "epochs=3", *PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")

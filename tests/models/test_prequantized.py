@@ -192,6 +192,7 @@ def stored_bytes(folder):
     return sum(x.nbytes for x in safetensors.torch.load_file(folder / "model.safetensors").values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "quantize", "gpu", "stays_quantized"),
     [
@@ -219,6 +220,7 @@ def test_the_plan_takes_any_other_format_at_the_size_of_its_files(toys, tmp_path
     assert planned_bytes(toys, quantized, "h100") == pytest.approx(size, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_plan_needs_no_weights_and_gives_each_rank_all_of_it(toys, tmp_path):
     folder = without_weights(toys, tmp_path / "teacher", {"quant_method": "awq", "bits": 4})
     alone = planned_bytes(toys, folder, "h100")

@@ -22,6 +22,7 @@ ROWS = demo_chats(2)
 DORA = "model.use_dora=True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantize", "use_dora"),
     [

@@ -5,6 +5,8 @@ import json
 import pytest
 from support.runs import weights_in
 
+pytestmark = pytest.mark.slow
+
 QWEN = ("student=Qwen/Qwen2.5-0.5B-Instruct", "teacher=Qwen/Qwen2.5-1.5B-Instruct")
 VARLEN = "attention.backend=varlen"
 # Each adapted projection adds seconds to a compile. `make test-null-gpu-full` adapts all that the configs name.

@@ -12,6 +12,8 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 CASES = list(itertools.product(["model.lora_rank=16", ALL_WEIGHTS], [False, True]))
 
 

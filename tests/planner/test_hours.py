@@ -268,6 +268,7 @@ def test_large_data_and_long_runs_are_estimated_from_samples(planned, tmp_path, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "has_cache"), [("lfm2", True), ("openai-gpt", False)])
 def test_a_student_that_cannot_pack_samples_in_whole_batches(planned, tmp_path, family, has_cache):
     fields = {"layer_types": ["conv", "full_attention"]} if has_cache else {}
@@ -279,6 +280,7 @@ def test_a_student_that_cannot_pack_samples_in_whole_batches(planned, tmp_path, 
     assert decode < prefill if has_cache else 10 * prefill < decode < 11 * prefill
 
 
+@pytest.mark.slow
 def test_what_makes_a_step_on_an_h100_slower_or_faster(planned):
     def seconds(*overrides):
         facts = "--document-length", 1024, "--tokens", "1M"

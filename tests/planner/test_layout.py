@@ -68,6 +68,7 @@ def planner_in_this_process(monkeypatch):
     monkeypatch.setattr(subprocess, "run", planner)
 
 
+@pytest.mark.slow
 def test_the_planners_answer_lays_out_the_run(config, on_h100s, planner_in_this_process):
     assert memory.plan_memory(config(), World(CPU, size=4)) == ("replicate", 2)
     replicated, sharded = (

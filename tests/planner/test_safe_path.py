@@ -10,6 +10,8 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("dtype", "checkpointing"), [("fp16", False), ("fp16", True), ("bf16", True)])
 def test_a_step_that_is_retried_stays_within_the_estimate(tmp_path, dtype, checkpointing):

@@ -27,6 +27,7 @@ FOR_GPUS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOR_GPUS)
 def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     config = load_config(name)
@@ -41,6 +42,7 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     assert float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_configs())
 def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, name):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
@@ -57,6 +59,7 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
     assert all(x.isfinite().all() for x in output.weights.values())
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     settings = toys.settings(
         tmp_path, "tokenizer.max_seq_len=8192", "batch_size=64", "kd_loss.chunk_size=65536"
@@ -75,6 +78,7 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     assert "the changes that make it fit" in before["speed_estimate"]["subject"]
 
 
+@pytest.mark.slow
 def test_advice_that_cuts_documents_says_so_and_keeps_no_needless_saving(toys, tmp_path):
     # A simulation's time grows with the tokens, and a wide student overflows with fewer of them.
     wide = f"student={write_toy(tmp_path / 'wide', intermediate_size=8192)}"
@@ -98,6 +102,7 @@ def test_a_kv_cache_that_is_too_large_is_met_with_fewer_samples_at_once(toys, tm
     assert plan.advice.overrides == ["on_policy.batch_size=1024"]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_ends_with_advice(run, monkeypatch):
     monkeypatch.setattr(
         TrainingStep, "accumulate_gradients", lambda *_: torch.empty(2**60, dtype=torch.uint8)

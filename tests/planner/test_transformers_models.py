@@ -9,6 +9,8 @@ from tt_ext.errors import UserError
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("family", "most"), [("qwen3_moe", 1.1), ("lfm2", 1.2)])
 def test_the_estimate_is_near_the_measured_peak(toys, tmp_path, family, most):

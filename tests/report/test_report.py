@@ -67,6 +67,7 @@ def test_several_runs_overlay(run, tmp_path):
     assert [colour in first_chart for colour in COLOURS[:3]] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_evaluate_scores_as_transformers_does(run, toys):
     rows = demo_chats(4)
     held_out = f"val_{run.data(rows)}"

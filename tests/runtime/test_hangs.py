@@ -6,6 +6,8 @@ import signal
 import pytest
 from support.processes import PYTHON, execute
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):

@@ -7,6 +7,8 @@ import pytest
 from support.processes import execute
 from support.runs import read_lines
 
+pytestmark = pytest.mark.slow
+
 TESTS = """
 import os, pathlib, subprocess, time
 

@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 from support.processes import PYTHON, execute
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_slice_of_the_soak_with_every_kind_of_event(tmp_path):

@@ -32,6 +32,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_each_fix_is_one_commit_and_its_tests_pass(checkout, capsys):
     patch(checkout)
     subjects = git(checkout, "log", "--reverse", "--format=%s").splitlines()[1:]

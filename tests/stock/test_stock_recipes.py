@@ -55,6 +55,7 @@ def test_each_swap_alone_trains_to_the_same_weights(plain, toys, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_all_swaps_together_in_a_real_process(plain, toys, tmp_path):
     recipe, expected = plain
     said = execute(
@@ -159,6 +160,7 @@ def test_the_checkpointer_warns_of_special_tokens_and_refuses_another_tokenizer(
         train(tmp_path / "b", other, KD, teacher_checkpointer=block)
 
 
+@pytest.mark.slow
 def test_all_swaps_in_a_compiled_recipe(toys, tmp_path, monkeypatch):
     """The student has one key head, whose expanded view crosses a graph break."""
     torch.compiler.reset()  # Shapes seen by earlier tests would make these dynamic, which hides that case.

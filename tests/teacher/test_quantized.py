@@ -27,6 +27,7 @@ def test_nf4_weights_are_those_of_torchao_but_for_its_rounded_scales(tmp_path):
     torch.testing.assert_close(ours, to_nf4(plain).get_original_weight(), rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 def test_the_full_precision_model_never_exists(tmp_path):
     folder = write_toy(tmp_path, hidden_size=128, intermediate_size=256, num_hidden_layers=40)
     # In shards, since a file counts as allocated while it is mapped.

@@ -9,6 +9,8 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, Runner, assert_
 
 from tt_ext.training.replay import replay
 
+pytestmark = pytest.mark.slow
+
 COMMON = (
     *PLAIN_SGD,
     "optimizer.lr=0.1",

@@ -13,6 +13,8 @@ from support import processes
 from support.processes import FRESH_TUNE, PYTHON, REPOSITORY, TUNE, execute, output_of, started, wait_for
 from support.runs import CONFIG, PLAIN_SGD, Output, assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 RECIPE = ["tt_ext/kd_distributed", "--config", CONFIG]
 LONG_RUN = (
     "max_steps=60",
@@ -93,19 +95,21 @@ def test_the_example_script_trains_with_its_own_loss(run, toys):
 
 
 def test_the_slurm_script_starts_a_run(toys, tmp_path):
-    srun = 'echo "grace: $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; while [ "$1" != tune ]; do shift; done; exec "$@"'
+    """This srun prints its command, so that the test can fork it."""
+    srun = 'echo "grace: $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; while [ "$1" != tune ]; do shift; done; printf "%s\\n" "$@"'
     for name, body in {"scontrol": "echo 127.0.0.1", "srun": srun}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     said = execute(
         ["bash", REPOSITORY / "recipes/multinode.slurm", *toys.settings(tmp_path / "out")],
-        PATH=f"{tmp_path}:{sysconfig.get_path('scripts')}:/usr/bin:/bin",
+        PATH=f"{tmp_path}:/usr/bin:/bin",
         CONFIG=CONFIG,
         RDZV_PORT=processes.free_port(),
-        PET_LOCAL_ADDR="127.0.0.1",
         **dict.fromkeys(
             ("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_GPUS_ON_NODE", "SLURM_JOB_ID"), 1
         ),
     )
+    grace, tune, verb, *arguments = said.splitlines()
+    assert (grace, tune, verb) == ("grace: 290", "tune", "run")
+    execute([*TUNE, *arguments], PET_LOCAL_ADDR="127.0.0.1", TORCH_ELASTIC_SHUTDOWN_TIMEOUT=290)
     assert Output(tmp_path / "out").column("step") == [1, 2]
-    assert "grace: 290" in said

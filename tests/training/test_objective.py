@@ -63,6 +63,7 @@ def test_documents_that_start_alike_share_their_work_and_not_their_gradient(run,
     oracle.assert_took_step(output, toys.student, oracle.step(toys.student, toys.teacher, rows))
 
 
+@pytest.mark.slow
 def test_compiled_step_and_a_bounded_number_of_graphs(run, toys, expected, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "aot_eager")
     torch._dynamo.reset()
@@ -74,6 +75,7 @@ def test_compiled_step_and_a_bounded_number_of_graphs(run, toys, expected, monke
     assert 0 < first <= counters["unique_graphs"] <= 2 * first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("widths", [(151_936, 152_064), (152_064, 151_936), (TOKENS + 4, TOKENS + 12)])
 def test_heads_that_differ_only_in_padding_train(run, tmp_path, capsys, widths):
     student, teacher = (

@@ -76,6 +76,7 @@ def test_an_incident_replays_with_the_teachers_prompt(run, toys):
     assert kd_loss == output.incident(1)["measure"]["kd_loss"] > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["on_policy.temperature=0", "on_policy.max_new_tokens=2"])
 def test_other_sampling_starts_a_new_baseline_only_for_validation_on_prompts(run, change):
     settings = (run.data(PROMPTS), PROMPT, "on_policy.fraction=1", *SAMPLING, "resume_from_checkpoint=True")
@@ -90,6 +91,7 @@ def test_other_sampling_starts_a_new_baseline_only_for_validation_on_prompts(run
         assert [line["step"] for line in output.validations] == steps
 
 
+@pytest.mark.slow
 def test_a_run_on_prompts_validates_under_fixed_seeds_and_resumes(run):
     settings = (
         run.data(PROMPTS),

@@ -6,9 +6,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 from support.families import write_tiny
 from support.processes import execute
 from support.runs import CONFIG, Toys
+
+pytestmark = pytest.mark.slow
 
 
 def test_stderr_holds_only_progress_bars(toys, tmp_path, monkeypatch):

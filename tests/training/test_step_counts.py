@@ -28,6 +28,7 @@ def config(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow
 def test_a_layer_is_one_graph_under_fsdp(config):
     assert count_graphs(config(1, "frozen_weights=replicate"), 8) == 1
 

@@ -30,6 +30,7 @@ def test_each_passes_validation_unchanged(file):
     assert load_config(str(file)).model["_component_"] == OmegaConf.load(file).model._component_
 
 
+@pytest.mark.slow
 def test_qwen_config_runs_with_only_sizes_and_paths_changed(tmp_path, capsys):
     """With its own tokenizer, data set class, losses, schedule and logger."""
     config = OmegaConf.load(
@@ -69,6 +70,7 @@ def test_qwen_config_runs_with_only_sizes_and_paths_changed(tmp_path, capsys):
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_distributed_llama_config_runs_with_only_sizes_and_paths_changed(tmp_path):
     config = OmegaConf.load(next(file for file in SHIPPED if file.stem == "8B_to_1B_KD_lora_distributed"))
     for seed, role in enumerate(("", "teacher_")):

@@ -35,6 +35,8 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.training import distill
 from tt_ext.training.replay import replay
 
+pytestmark = pytest.mark.slow
+
 ROWS = demo_chats(7)
 SGD = (*PLAIN_SGD, "optimizer.lr=0.1", "optimizer.momentum=0.9")
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1", "dataset.packed=False")
