@@ -3,6 +3,7 @@
 docs/config.md is generated from this file, in this order. After changing a key, run `make config-docs`.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import InitVar
@@ -338,6 +339,14 @@ class Config:
     @property
     def dataset_blocks(self) -> list[Component]:
         return self.dataset if isinstance(self.dataset, list) else [self.dataset]
+
+    @property
+    def pretrained_blocks(self) -> dict[str, Component]:
+        """The blocks that may name a folder or a hub id as their `source`, by dotted key."""
+        return {key: getattr(self, key) for key in ("model", "teacher_model", "tokenizer")}
+
+    def with_pretrained_blocks(self, blocks: Mapping[str, Any]) -> "Config":
+        return dataclasses.replace(self, **blocks)
 
     def environment_values(self) -> tuple[EnvironmentValue, ...]:
         return self.from_environment  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import dataclasses
 from contextlib import suppress
 from pathlib import Path
 
+from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config
 from tt_ext.errors import UserError
 from tt_ext.runtime import hub
@@ -55,9 +56,6 @@ def base_of(folder: Path, label: str) -> tuple[str, str | None]:
     )
 
 
-_BLOCKS = ("model", "teacher_model", "tokenizer")
-
-
 def with_pinned_revisions(
     config: Config, recorded: dict[str, str] | None, use_cache: bool = True
 ) -> tuple[Config, dict[str, str]]:
@@ -69,6 +67,8 @@ def with_pinned_revisions(
     """
     blocks: dict[str, Component] = {}
     record: dict[str, str] = {}
+    given = config.pretrained_blocks
+    cached = {one.model.key for one in teacher_configs(config).values() if one.cache and use_cache}
 
     def pin(key: str, argument: str, source: str, requested: str | None, is_loaded: bool) -> None:
         owner = key if argument == "revision" else f"{key}.base"
@@ -83,13 +83,12 @@ def with_pinned_revisions(
             commit = str(hub.resolved_revision(source, requested))
         else:
             return
-        record[name], blocks[key] = commit, blocks.get(key, getattr(config, key)) | {argument: commit}
+        record[name], blocks[key] = commit, blocks.get(key, given[key]) | {argument: commit}
 
-    for key in _BLOCKS:
-        block = getattr(config, key)
+    for key, block in given.items():
         if not _takes_revision(key, block) or block["source"] is None or hub.is_gguf(block["source"]):
             continue
-        is_loaded = key != "teacher_model" or not (use_cache and config.teacher_cache)
+        is_loaded = key not in cached
         if hub.is_hub_model(block["source"]):
             if key == "tokenizer" and _tokenizer_follows_student(config) and "model" in blocks:
                 blocks[key] = block | {"revision": blocks["model"]["revision"]}
@@ -99,7 +98,7 @@ def with_pinned_revisions(
             base = adapter_base(block["source"], blocks.get(key, block).get("revision"))
             if base is not None and hub.is_hub_model(base[0]):
                 pin(key, "base_revision", base[0], block.get("base_revision") or base[1], is_loaded)
-    return dataclasses.replace(config, **blocks), record  # type: ignore[arg-type]
+    return config.with_pretrained_blocks(blocks), record
 
 
 def with_students_tokenizer_revision(config: Config) -> Config:
@@ -110,7 +109,11 @@ def with_students_tokenizer_revision(config: Config) -> Config:
 
 
 def _takes_revision(key: str, block: Component | None) -> bool:
-    return block is not None and block["_component_"] == DEFAULT_COMPONENTS[key]["_component_"]
+    return (
+        block is not None
+        and block["_component_"]
+        == DEFAULT_COMPONENTS.get(key, DEFAULT_COMPONENTS["teacher_model"])["_component_"]
+    )
 
 
 def _tokenizer_follows_student(config: Config) -> bool:

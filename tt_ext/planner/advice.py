@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.loading import with_overrides
 from tt_ext.config.schema import Config
 from tt_ext.planner.hardware import Hardware
@@ -114,13 +115,11 @@ def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> I
         and (config.kd_loss.get("chunk_size") or 257) > 256
     ):
         yield {"kd_loss.chunk_size": 256}
-    can_quantize = (
-        config.teacher_model["_component_"] == "tt_ext.teacher.from_pretrained"
-        and config.has_teacher
-        and not (config.teacher_cache or config.teacher_url)
-    )
-    if can_quantize and (scheme := config.teacher_model.get("quantize")) != "nf4":
-        yield {"teacher_model.quantize": "nf4" if scheme else "int8"}
+    live = [one.model for one in teacher_configs(config).values() if not (one.cache or one.is_served)]
+    own = [model for model in live if model.component["_component_"] == "tt_ext.teacher.from_pretrained"]
+    # Every teacher in 8 bits, before any in 4.
+    yield from ({f"{model.key}.quantize": "int8"} for model in own if not model.component.get("quantize"))
+    yield from ({f"{model.key}.quantize": "nf4"} for model in own if model.component.get("quantize") != "nf4")
     # QLoRA saves little unless the student's weights are a large part of the peak.
     is_lora = config.model["_component_"] == "tt_ext.models.from_pretrained" and config.model.get("lora_rank")
     if is_lora and not config.model.get("quantize") and parts["student"] > footprint.peak / 4:

@@ -1,6 +1,5 @@
 """The shapes of the shipped configs' models, so that planning them needs no network and no licence."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +53,14 @@ KNOWN: dict[str, dict[str, Any]] = {
 def with_known_shapes(config: Config, scratch: Path) -> Config:
     """Points each known model that is not downloaded to a config.json, which it writes under `scratch`."""
     blocks: dict[str, Any] = {}
-    for key in ("model", "teacher_model"):
-        block = getattr(config, key)
+    for key, block in config.pretrained_blocks.items():
         source = block.get("source")
-        if source in KNOWN and downloaded_folder(source, block.get("revision")) is None:
+        if (
+            key != "tokenizer"
+            and source in KNOWN
+            and downloaded_folder(source, block.get("revision")) is None
+        ):
             (scratch / source).mkdir(parents=True, exist_ok=True)
             write_json(scratch / source / "config.json", KNOWN[source])
             blocks[key] = block | {"source": str(scratch / source), "revision": None}
-    return dataclasses.replace(config, **blocks)
+    return config.with_pretrained_blocks(blocks)
