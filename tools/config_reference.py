@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 
 from tt_ext.config import components
 from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
-from tt_ext.config.validation import config_keys, describe_bounds
+from tt_ext.config.validation import config_keys, describe_bounds, named_block
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "config.md"
 
@@ -76,7 +76,7 @@ ENVIRONMENT = """
 `~/.cache/tt_ext`, and can be deleted between runs. `TORCH_COMPILE_BACKEND` works as in torchtune.
 `TT_EXT_CUDA_GRAPHS=0` makes
 [sampling](generation.md) run without CUDA graphs. A [served teacher](served_teachers.md) gets
-the API key in `TT_EXT_TEACHER_API_KEY`.
+the API key in `TT_EXT_TEACHER_API_KEY`, or for `teachers.NAME` in `TT_EXT_TEACHER_API_KEY_NAME`.
 """
 
 # hf_tokenizer accepts these only so that a block written for one of torchtune's tokenizers still loads.
@@ -103,6 +103,13 @@ def _field_rows(key: str, field: FieldInfo) -> Iterator[str]:
     if is_pydantic_dataclass(annotation):
         for name, nested in config_keys(annotation).items():
             yield from _field_rows(f"{key}.{name}", nested)
+    elif block := named_block(annotation):
+        yield _row(key, {}, annotation, field.description)
+        for name, nested in config_keys(block).items():
+            if is_pydantic_dataclass(nested.annotation):  # type: ignore[arg-type]
+                yield _row(f"{key}.NAME.{name}", {}, nested.annotation, nested.description)
+            else:
+                yield from _field_rows(f"{key}.NAME.{name}", nested)
     elif key in DEFAULT_COMPONENTS:
         path = DEFAULT_COMPONENTS[key]["_component_"]
         yield _row(key, path, annotation, field.description)

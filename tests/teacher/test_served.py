@@ -26,9 +26,9 @@ from tools.write_gguf import write_gguf
 from tt_ext.answers.evaluate import evaluate
 from tt_ext.answers.generate import generate
 from tt_ext.cli.check import check
+from tt_ext.config.blocks import API_KEY_VARIABLE
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 
 ROWS = demo_chats(6)

@@ -17,12 +17,13 @@ import torch
 from support.runs import CONFIG
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
+from tt_ext.config.blocks import API_KEY_VARIABLE
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.teacher.served.checkpoint import HFCheckpoint
-from tt_ext.teacher.served.endpoint import API_KEY_VARIABLE, Endpoint, Rejected, TooLong, Unreachable
+from tt_ext.teacher.served.endpoint import Endpoint, Rejected, TooLong, Unreachable
 from tt_ext.teacher.served.protocols import Sampling
 
 GENERATING = {"task": "generate"}

@@ -20,7 +20,7 @@ from tt_ext.answers.token_scores import score, why_no_kl
 from tt_ext.answers.trained_run import Evaluation, TrainedRun, no_student_error
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import blocks
-from tt_ext.config.schema import Config
+from tt_ext.config.schema import Config, as_default_teachers_key
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.corpus import PackedDataset
 from tt_ext.data.identity import DataIdentity
@@ -145,7 +145,7 @@ def _changes(run: Evaluation, trained: TrainedRun) -> list[_Note]:
     if settings := [
         f"{key} was {change['was']!r}, and is {change['is']!r}"
         for key, change in changes.items()
-        if key.startswith(_RUN_SETTINGS)
+        if as_default_teachers_key(key).startswith(_RUN_SETTINGS)
     ]:
         notes.append(_Note(f"These settings are not the run's: {'; '.join(settings)}."))
     if "teacher_model.source" not in changes and (differences := trained.teacher_differences(run)):

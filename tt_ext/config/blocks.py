@@ -1,7 +1,7 @@
 """What each part of a run needs of the config. Set-up makes these blocks, so that no part takes the whole `Config`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from tt_ext.config.schema import (
@@ -20,6 +20,7 @@ from tt_ext.runtime.hub import is_gguf
 Role = Literal["student", "teacher"]
 Block = TypeVar("Block")
 
+API_KEY_VARIABLE = "TT_EXT_TEACHER_API_KEY"
 _OWN_KEYS = ("url", "server", "cache", "cache_top_k", "alignment", "prompt")  # Each teacher has its own.
 
 
@@ -80,6 +81,13 @@ class TeacherConfig:
     @property
     def role(self) -> str:
         return teacher_role(self.name)
+
+    @property
+    def api_key_variable(self) -> str:
+        """Each has its own, so that one server never gets another's key."""
+        return API_KEY_VARIABLE + (
+            "" if self.name == DEFAULT_TEACHER else f"_{self.name.upper().replace('-', '_')}"
+        )
 
     @property
     def is_served(self) -> bool:
@@ -180,7 +188,14 @@ def teacher_config(config: Config) -> TeacherConfig:
 
 def teacher_configs(config: Config) -> dict[str, TeacherConfig]:
     """By name. Empty for a run with no teacher."""
-    return {DEFAULT_TEACHER: teacher_config(config)} if config.has_teacher else {}
+    default = teacher_config(config)
+    teachers = {DEFAULT_TEACHER: default} if config.has_default_teacher else {}
+    for name, own in sorted(config.teachers.items()):
+        model = replace(default.model, key=f"teachers.{name}", component=own.component, checkpointer=None)
+        teachers[name] = replace(
+            default, name=name, model=model, **{key: getattr(own, key) for key in _OWN_KEYS}
+        )
+    return teachers
 
 
 def data_config(config: Config) -> DataConfig:

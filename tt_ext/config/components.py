@@ -51,8 +51,8 @@ def check(key: str, block: Component) -> None:
     takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in found.values())
     path = block["_component_"]
     for name, value in _arguments(block).items():
-        if (key, name) == ("dataset", "weight") and name not in named:
-            continue  # Any data set may have a share of a mix. data/row_selection.py checks it.
+        if key == "dataset" and name in ("weight", "teacher_id") and name not in named:
+            continue  # Any data set may have these. data/prepare.py takes them out.
         if name not in named and not takes_kwargs:
             hint = suggest(name, named) if named else "It takes no arguments."
             raise UserError(f"Unknown config key '{key}.{name}': {path} has no such argument. {hint}")

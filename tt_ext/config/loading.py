@@ -16,13 +16,19 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic.dataclasses import is_pydantic_dataclass
 
-from tt_ext.config import components, resumed
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Component, Config, EnvironmentValue, Origin
+from tt_ext.config import components, resumed, teacher_keys
+from tt_ext.config.schema import (
+    DEFAULT_COMPONENTS,
+    Component,
+    Config,
+    EnvironmentValue,
+    Origin,
+    as_default_teachers_key,
+)
 from tt_ext.config.secrets import REMOVED
 from tt_ext.config.shipped import PACKAGE, find_config
 from tt_ext.config.sources import with_students_tokenizer_revision
-from tt_ext.config.teacher_prompt import with_teacher_prompt_read
-from tt_ext.config.validation import config_keys, unknown_key_error, validate
+from tt_ext.config.validation import config_keys, named_block, unknown_key_error, validate
 from tt_ext.errors import UserError, first_line
 from tt_ext.runtime.text_files import detect_encoding, open_text
 
@@ -38,6 +44,8 @@ def with_numbers(values: dict[str, Any], schema: Any = Config) -> dict[str, Any]
         annotation: Any = fields[key].annotation
         if is_pydantic_dataclass(annotation) and isinstance(value, dict):
             result[key] = with_numbers(value, annotation)
+        elif (block := named_block(annotation)) and isinstance(value, dict):
+            result[key] = {name: with_numbers(inner, block) for name, inner in value.items()}
         elif key == "dataset" and isinstance(value, list):
             result[key] = [_in_component(key, block) for block in value]
         elif _takes_no_text(annotation) or (key == "val_data" and _names_no_file(value)):
@@ -125,7 +133,7 @@ def load_config(
     else:
         tree = _read(find_config(name := os.fspath(source)))
         shipped = None if Path(name).expanduser().is_file() else name.removesuffix(".yaml")
-    return with_teacher_prompt_read(_build_config(tree, overrides, shipped, keeps_settings))
+    return teacher_keys.with_prompts_read(_build_config(tree, overrides, shipped, keeps_settings))
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -182,7 +190,13 @@ def _build_config(
     file = {} if shipped else resumed.line_checksums(_unresolved(tree))
     # Unknown keys are allowed if an interpolation uses them, even one that an override goes on to replace.
     used = _interpolated_names(tree)
-    override_keys = {key for override in overrides for key in _apply_override(tree, override)}
+    override_keys = set[str]()
+    teacher_keys.expand(tree)
+    for override in overrides:
+        override_keys.update(_apply_override(tree, override))
+        teacher_keys.expand(tree)
+    if _unresolved(tree).get("teachers") and "teacher" not in list(tree):
+        tree.teacher = None
     teachers = [override.partition("=")[2] for override in overrides if override.startswith("teacher=")]
     if teachers and teachers[-1] in ("None", "null"):
         # It also removes a teacher that the file names without `${teacher}`, as torchtune's own configs do.
@@ -204,7 +218,8 @@ def _build_config(
     config = validate(Config, values)
     if keeps_settings(config) and (record := resumed.recorded_run(config.output_dir)):
         today = config
-        config = validate(Config, resumed.with_recorded_settings(values, _unresolved(tree), origin, record))
+        values = resumed.with_recorded_settings(values, _unresolved(tree), origin, record)
+        config = validate(Config, teacher_keys.without_removed(values))
         origin = origin._replace(kept=resumed.differences(config, today))
     _check_components(config)
     _check_combinations(config)
@@ -242,29 +257,7 @@ def _check_combinations(config: Config) -> None:
     lr = config.optimizer.get("lr")
     if lr is not None and not (type(lr) in (int, float) and 0 < lr < math.inf):
         raise UserError(f"optimizer.lr is {lr!r}, but it must be a number above 0, such as 1e-4.")
-    if not config.has_teacher:
-        _check_needs_no_teacher(config)
-    if config.on_policy.fraction and config.teacher_cache:
-        raise UserError(
-            "on_policy needs a live teacher: a teacher_cache cannot hold samples that the student has yet to "
-            "generate. Set teacher_cache=null or on_policy.fraction=0."
-        )
-    if config.on_policy.fraction and config.kd_ratio == 0:
-        raise UserError("on_policy steps learn only from the teacher, but kd_ratio is 0. Raise kd_ratio.")
-
-
-def _check_needs_no_teacher(config: Config) -> None:
-    needs_teacher = {
-        "kd_ratio=0": config.kd_ratio != 0,
-        "on_policy.fraction=0": config.on_policy.fraction != 0,
-        "teacher_cache=null": config.teacher_cache is not None,
-        "teacher_url=null": bool(config.teacher_url),
-    }
-    if changes := [change for change, is_needed in needs_teacher.items() if is_needed]:
-        raise UserError(
-            f"teacher is null, so there is nothing to distil from. For plain fine-tuning, add {' '.join(changes)}. "
-            "To distil, pass teacher=PATH_OR_HUB_ID, even with a teacher_cache."
-        )
+    teacher_keys.check(config)
 
 
 def _read(path: Path) -> DictConfig:
@@ -290,8 +283,10 @@ def _apply_override(tree: DictConfig, override: str) -> list[str]:
             raise UserError(f"Cannot read the override '{override}'. Write key=value, or ~key to remove one.")
         if value in ("None", "null"):
             value = "null"
-        elif key in _TEXT_KEYS and not _QUOTED.fullmatch(value):
+        elif as_default_teachers_key(key) in _TEXT_KEYS and not _QUOTED.fullmatch(value):
             value = json.dumps(escaped(value), ensure_ascii=False)
+        elif re.fullmatch(r"teachers\.[^.]+", key) and not value.lstrip().startswith("{"):
+            key += ".source"  # As with `teacher=`, the teacher's other keys stay.
         elif key.endswith("max_filename"):
             value = f"'{value}'"  # Quoted, so that YAML keeps the leading zeros of 00004.
         elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
@@ -384,5 +379,6 @@ def _resolve(tree: DictConfig) -> Any:
 def _check_components(config: Config) -> None:
     for key, value in vars(config).items():
         for block in value if isinstance(value, list) else [value]:
-            if isinstance(block, dict) and (key != "teacher_model" or config.has_teacher):
+            is_unused = key == "teacher_model" and not config.has_default_teacher
+            if isinstance(block, dict) and key != "teachers" and not is_unused:
                 components.check(key, block)

@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from tt_ext.config import components
-from tt_ext.config.schema import Config, Origin
+from tt_ext.config.schema import Config, Origin, as_default_teachers_key
 from tt_ext.config.secrets import REMOVED, without_secrets
 from tt_ext.config.validation import config_keys
 from tt_ext.errors import UserError
@@ -128,7 +128,7 @@ class _Merge:
     chosen: set[str]  # dotted keys
 
     def value(self, key: str, now: Any, then: Any) -> Any:
-        if _PER_LAUNCH.fullmatch(key) or self._is_chosen(key):
+        if _PER_LAUNCH.fullmatch(as_default_teachers_key(key)) or self._is_chosen(key):
             return now
         has_choices = any(name.startswith(f"{key}.") for name in self.chosen)
         old, new = _as_block(then), _as_block(now)

@@ -5,6 +5,7 @@ docs/config.md is generated from this file, in this order. After changing a key,
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import InitVar
 from typing import Annotated, Any, Literal, NamedTuple
@@ -147,6 +148,44 @@ class TeacherServerConfig:
     """How long to wait for the whole of one reply."""
     retry_minutes: Number = Field(default=10, ge=0, allow_inf_nan=False)
     """How long to wait for a server that is loading, and to retry a failed request before the run saves and stops."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class NamedTeacher:
+    source: str
+    """A folder or a hub id, as for `teacher`. `teachers.NAME=SOURCE` is short for it."""
+    revision: str | None = None
+    """As `teacher_model.revision`."""
+    base_revision: str | None = None
+    """As `teacher_model.base_revision`."""
+    quantize: Literal["nf4", "int8", "fp8"] | None = None
+    """As `teacher_model.quantize`."""
+    url: str | list[str] | None = None
+    """As `teacher_url`."""
+    server: TeacherServerConfig = TeacherServerConfig()
+    """The keys of `teacher_server`."""
+    cache: str | None = None
+    """As `teacher_cache`. Each teacher needs its own folder."""
+    cache_top_k: int | None = Field(default=None, ge=1)
+    """As `teacher_cache_top_k`."""
+    alignment: Literal["bytes"] | None = None
+    """As `teacher_alignment`."""
+    prompt: str | None = None
+    """As `teacher_prompt`."""
+
+    @property
+    def component(self) -> Component:
+        return DEFAULT_COMPONENTS["teacher_model"] | {key: getattr(self, key) for key in _MODEL_KEYS}
+
+
+_MODEL_KEYS = ("source", "revision", "base_revision", "quantize")
+
+
+def as_default_teachers_key(key: str) -> str:
+    """`teacher_url` for `teachers.NAME.url`, and so on, so that a rule for one teacher's key holds for all."""
+    if (found := re.fullmatch(r"teachers\.[^.]+\.(.+)", key)) is None:
+        return key
+    return f"teacher_model.{found[1]}" if found[1] in _MODEL_KEYS else f"teacher_{found[1]}"
 
 
 AttentionBackend = Literal[
@@ -294,6 +333,8 @@ class Config:
     """The folder of a [teacher cache](teacher.md#the-cache)."""
     teacher_cache_top_k: int | None = Field(default=None, ge=1)
     """Build a smaller cache that holds only the teacher's top k tokens for each position."""
+    teachers: dict[str, NamedTeacher] = Field(default_factory=dict)
+    """[Further teachers](several_teachers.md), by name. A row's `teacher_id` chooses one."""
 
     resume_from_checkpoint: bool = False
     """Continue from the last checkpoint in `output_dir`, [with its settings](checkpoints.md#resuming), or start
@@ -333,6 +374,10 @@ class Config:
 
     @property
     def has_teacher(self) -> bool:
+        return self.has_default_teacher or bool(self.teachers)
+
+    @property
+    def has_default_teacher(self) -> bool:
         """False for `teacher=null`. A torchtune builder's block has no `source` at all."""
         return self.teacher_model.get("source", "") is not None
 
@@ -343,10 +388,15 @@ class Config:
     @property
     def pretrained_blocks(self) -> dict[str, Component]:
         """The blocks that may name a folder or a hub id as their `source`, by dotted key."""
-        return {key: getattr(self, key) for key in ("model", "teacher_model", "tokenizer")}
+        named = {f"teachers.{name}": teacher.component for name, teacher in self.teachers.items()}
+        return {key: getattr(self, key) for key in ("model", "teacher_model", "tokenizer")} | named
 
     def with_pretrained_blocks(self, blocks: Mapping[str, Any]) -> "Config":
-        return dataclasses.replace(self, **blocks)
+        own, teachers = dict(blocks), dict(self.teachers)
+        for name, teacher in teachers.items():
+            if block := own.pop(f"teachers.{name}", None):
+                teachers[name] = dataclasses.replace(teacher, **{key: block[key] for key in _MODEL_KEYS})
+        return dataclasses.replace(self, **own, teachers=teachers)
 
     def environment_values(self) -> tuple[EnvironmentValue, ...]:
         return self.from_environment  # type: ignore[attr-defined]

@@ -56,6 +56,16 @@ def safe_settings(values: dict[str, Any]) -> dict[str, Any]:
     return {key: _filter_allowed(key, value) for key, value in values.items()}
 
 
+def without_prompts(values: dict[str, Any]) -> dict[str, Any]:
+    """For what is meant to be posted. A teacher's prompt is as private as the data."""
+    hidden = values | ({"teacher_prompt": REMOVED} if values.get("teacher_prompt") else {})
+    named = {
+        name: x | ({"prompt": REMOVED} if x.get("prompt") else {})
+        for name, x in values.get("teachers", {}).items()
+    }
+    return hidden | ({"teachers": named} if named else {})
+
+
 def without_credentials(text: str) -> str:
     """Removes the user, password, query and fragment from every URL in the text."""
     return _URL_QUERY.sub(rf"\1{REMOVED}", without_url_users(text))
@@ -98,7 +108,7 @@ def _filter_allowed(key: str, value: Any) -> Any:
     components = [str(value[name]) for name in ("_component_", "builder") if name in value]
     is_known = key != "metric_logger" and all(map(_KNOWN_COMPONENTS.fullmatch, components))
     return {
-        name: _filter_allowed(key, inner)
+        name: _filter_allowed("teacher_url" if (key, name) == ("teachers", "url") else key, inner)
         if is_known or _SAFE_ARGUMENTS.fullmatch(str(name))
         else _filter_unknown(str(name), inner, keep_numbers=key in _NUMERIC_BLOCKS)
         for name, inner in value.items()

@@ -39,6 +39,12 @@ def config_keys(schema: Any) -> dict[str, FieldInfo]:
     return {name: field for name, field in schema.__pydantic_fields__.items() if not field.init_var}
 
 
+def named_block(annotation: Any) -> Any:
+    """The schema of each entry, for a key that holds blocks under names that the user chooses."""
+    is_mapping = get_origin(annotation) is dict
+    return get_args(annotation)[1] if is_mapping and is_pydantic_dataclass(get_args(annotation)[1]) else None
+
+
 def validate(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds `schema` from plain values. `prefix` is the block's dotted path, for messages."""
     fields = config_keys(schema)
@@ -50,6 +56,8 @@ def validate(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         annotation: Any = fields[name].annotation
         if is_pydantic_dataclass(annotation) and isinstance(value, dict | None):
             arguments[name] = validate(annotation, value or {}, f"{prefix}{name}.")
+        elif (block := named_block(annotation)) and isinstance(value, dict):
+            arguments[name] = {key: validate(block, x, f"{prefix}{name}.{key}.") for key, x in value.items()}
     try:
         return schema(**arguments)
     except ValidationError as error:

@@ -62,6 +62,7 @@ class AutoDataset:
     encoding: str | None
     skip_bad_rows: bool
     weight: float | None = None
+    teacher_id: str | None = None
     teachers: TeacherRenderers | None = None  # set by tt_ext's recipes
 
     def spec(self, default_splits: Sequence[str] = TRAINING_SPLITS) -> DatasetSpec:
@@ -75,7 +76,7 @@ class AutoDataset:
             options = dataclasses.replace(options, is_prompt_header=layouts.is_prompt_header)
         parts, left_out = find_parts(self.source, self.name, options)
         fingerprint = encoder_for(self.tokenizer).fingerprint
-        key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits)
+        key = (fingerprint, self.columns, self.train_on_input, self.encoding, splits, self.teacher_id)
         settings = repr((key, teachers.fingerprint)) if fingerprint else None
         encoders = {
             name: RowEncoder(self.tokenizer, self.train_on_input, x) for name, x in teachers.by_name.items()
@@ -98,7 +99,7 @@ class AutoDataset:
         )
 
     def teacher_of(self, row: layouts.Parsed, teachers: TeacherRenderers) -> str:
-        return teachers.choose(None)
+        return teachers.choose(row.teacher_id or self.teacher_id)
 
     # The rest serves only torchtune's own recipes.
 
@@ -114,9 +115,9 @@ class AutoDataset:
 
     @functools.cached_property
     def packs(self) -> PackedDataset:
-        if self.weight is not None:
+        for key in (key for key in ("weight", "teacher_id") if getattr(self, key) is not None):
             raise UserError(
-                "dataset.weight works only in tt_ext's recipes. Remove it, or run tt_ext/kd_distributed."
+                f"dataset.{key} works only in tt_ext's recipes. Remove it, or run tt_ext/kd_distributed."
             )
         with tempfile.TemporaryDirectory() as scratch:  # A memory-mapped file stays readable once deleted.
             corpus = load_corpus("Data", [self.spec()], Path(scratch))
@@ -149,6 +150,7 @@ def auto_dataset(
     encoding: str | None = None,
     skip_bad_rows: bool = False,
     weight: float | None = None,
+    teacher_id: str | int | None = None,
 ) -> AutoDataset:
     """Chats or text in any of the usual layouts. docs/data.md lists them.
 
@@ -165,6 +167,7 @@ def auto_dataset(
         encoding: The encoding of a text file. Unicode and Windows-1252 are detected.
         skip_bad_rows: Count and skip the rows that cannot be read. Otherwise the first one stops the run.
         weight: In a list of data sets, this one's share of an epoch's rows, relative to the other weights.
+        teacher_id: The name of its teacher, in `teachers`. A column of that name overrides it for a row.
     """
     check_packing(tokenizer, packed)
     try:
@@ -186,6 +189,7 @@ def auto_dataset(
         encoding,
         skip_bad_rows,
         weight,
+        None if teacher_id is None else str(teacher_id),
     )
 
 

@@ -229,6 +229,8 @@ def _config_settings(config: Mapping[str, Any], has_prompts: bool) -> dict[str, 
     others = {"val_data": fraction} | {
         key: config.get(key) or None for key in ("teacher_prompt", "teacher_alignment")
     }
+    for name, block in config.get("teachers", {}).items():
+        others |= {f"teachers.{name}.{key}": block[key] or None for key in ("prompt", "alignment")}
     if has_prompts:
         on_policy = config["on_policy"]
         others["on_policy.fraction"] = {0: "0", 1: "1"}.get(on_policy["fraction"], "between 0 and 1")

@@ -19,7 +19,7 @@ from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
 from tt_ext.data.io.sources import VALIDATION_SPLITS
-from tt_ext.data.samples import Tokenizer
+from tt_ext.data.samples import Tokenizer, UnknownTeacher
 from tt_ext.data.tokenising import DatasetSpec
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
@@ -103,12 +103,16 @@ def _prepare(
         raise UserError("dataset is an empty list. Give it at least one block.")
 
     # Rows: each `dataset` block becomes a spec, which knows its files and how to encode one row.
-    blocks, weights = zip(*map(_split_weight, blocks), strict=True)
-    shares = row_selection.shares_of(weights)
+    blocks, weights = zip(*(_split(block, "weight") for block in blocks), strict=True)
+    blocks, teacher_ids = zip(*(_split(block, "teacher_id") for block in blocks), strict=True)
+    shares, teacher_ids = (
+        row_selection.shares_of(weights),
+        tuple(x if x is None else str(x) for x in teacher_ids),
+    )
     built = [(*torchtune_datasets.instantiate(block, tokenizer), block) for block in blocks]
     datasets = [(dataset, block) for dataset, _, block in built]
     specs = choose_rows(
-        [_spec(dataset, calls, block, tokenizer, teachers) for dataset, calls, block in built]
+        [_spec(*one, name, tokenizer, teachers) for one, name in zip(built, teacher_ids, strict=True)]
     )
     is_packed = [
         bool(getattr(dataset, "packed", False) or block.get("packed")) for dataset, block in datasets
@@ -120,7 +124,7 @@ def _prepare(
     train, held_out, holdout = load_corpus("Data", specs, scratch), None, None
     settings = settings_of(config.stored, tokenizer, teachers, bool(train.is_prompt.any()))
     if isinstance(config.val_data, str):
-        spec = _validation_spec(config.val_data, datasets[0][0], tokenizer, teachers)
+        spec = _validation_spec(config.val_data, datasets[0][0], set(teacher_ids), tokenizer, teachers)
         held_out = load_corpus("Validation data", choose_rows([spec]), scratch / "validation")
     elif config.val_data is not None:
         holdout = holdout_for(train, config.val_data, recorded)
@@ -161,6 +165,10 @@ def _prepare(
     if packed and for_training and train.is_prompt.any():
         notes.append(Notice(f"Packs leave each prompt room for {answer_length:,} sampled tokens."))
 
+    if len(teachers.by_name) > 1:
+        by_teacher = (f"{len(train.of_teacher(name)):,} to {name}" for name in teachers.by_name)
+        notes.append(Notice(f"Of the training documents, these go to each teacher: {', '.join(by_teacher)}."))
+
     counts, epoch = train.counts, train_packs.corpus
     summary: dict[str, Any] = counts.to_json() | {
         "sources": [part for store in train.stores for part in store.parts],
@@ -183,22 +191,35 @@ def _prepare(
     return Data(train_packs, validation_packs, summary, identity, held_out, validation_prompts)
 
 
-def _split_weight(block: Component) -> tuple[Component, Any]:
-    """The block without its `weight`, and that weight. A user's component may have its own argument of that name."""
-    if "weight" not in block or (
-        "weight" in components.parameters("dataset", block)
+def _split(block: Component, key: str) -> tuple[Component, Any]:
+    """The block without a key that any data set may have, and its value. A user's component may take it itself."""
+    if key not in block or (
+        key in components.parameters("dataset", block)
         and components.resolve("dataset", block) is not auto_dataset
     ):
         return block, None
-    return {key: value for key, value in block.items() if key != "weight"}, block["weight"]
+    return {name: value for name, value in block.items() if name != key}, block[key]
 
 
 def _spec(
-    dataset: Any, calls: list[Call], block: Component, tokenizer: Tokenizer, teachers: TeacherRenderers
+    dataset: Any,
+    calls: list[Call],
+    block: Component,
+    teacher_id: str | None,
+    tokenizer: Tokenizer,
+    teachers: TeacherRenderers,
 ) -> DatasetSpec:
     if isinstance(dataset, AutoDataset):
-        return dataclasses.replace(dataset, teachers=teachers).spec()
-    name = teachers.choose(None)
+        return dataclasses.replace(dataset, teacher_id=teacher_id, teachers=teachers).spec()
+    if len(teachers.by_name) > 1 and "teacher_id" in dataset_columns(dataset):
+        raise UserError(
+            f"{block['_component_']} gives only tokens, so its teacher_id column cannot be read. Read the data with "
+            "tt_ext.data.auto_dataset."
+        )
+    try:
+        name = teachers.choose(teacher_id)
+    except UnknownTeacher as error:
+        raise UserError(f"The data set {block['_component_']}: {error}.") from None
     teacher, has_column = teachers.by_name[name], "teacher_prompt" in dataset_columns(dataset)
     if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
         raise UserError(
@@ -216,11 +237,19 @@ def _spec(
 
 
 def _validation_spec(
-    source: str, first_dataset: Any, tokenizer: Tokenizer, teachers: TeacherRenderers
+    source: str,
+    first_dataset: Any,
+    teacher_ids: set[str | None],
+    tokenizer: Tokenizer,
+    teachers: TeacherRenderers,
 ) -> DatasetSpec:
-    """`val_data` is read with the options of the first training set, such as its columns."""
+    """`val_data` is read with the options of the first training set, such as its columns.
+
+    It has the training sets' `teacher_id` only if that is the same for all.
+    """
+    teacher_id = teacher_ids.pop() if len(teacher_ids) == 1 else None
     base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
-    dataset = dataclasses.replace(base, source=source, split=None, teachers=teachers)
+    dataset = dataclasses.replace(base, source=source, split=None, teacher_id=teacher_id, teachers=teachers)
     return dataset.spec(VALIDATION_SPLITS)
 
 

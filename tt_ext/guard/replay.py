@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tt_ext.config.secrets import REMOVED, safe_settings, without_credentials
+from tt_ext.config.secrets import safe_settings, without_credentials, without_prompts
 from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document
 from tt_ext.guard.diagnosis import Diagnosis, Trial, differences, with_component
@@ -99,9 +99,7 @@ def markdown(record: dict[str, Any], diagnosis: Diagnosis, here: dict[str, Any])
     recent = [(f"{m['loss']}", f"{m['grad_norm']}") for m in record["history"]["recent"][-10:]]
     blamed = [entry for entry in record["documents"] if entry["origin"] in diagnosis.documents][:3]
     names = [name for name in here if here[name] or record["versions"].get(name)]
-    config = safe_settings(record["config"])
-    if config.get("teacher_prompt"):
-        config["teacher_prompt"] = REMOVED
+    config = without_prompts(safe_settings(record["config"]))
     sections = {
         "Verdict": f"{without_credentials(diagnosis.verdict)}\nFirst bad module: {describe_module(diagnosis)}",
         "What the run saw": f"Step {record['step']}, on {record['ranks']} rank(s): "

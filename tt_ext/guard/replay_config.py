@@ -34,6 +34,7 @@ _KEPT = (
     "guard",
     "teacher_cache",
     "teacher_alignment",
+    "teachers",
 )
 _MODEL = (
     r"tt_ext\.((models|teacher)\.from_pretrained|attention\.device_aware)|torchtune\.models(\.[a-z]\w*){2}"
@@ -55,6 +56,17 @@ def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: boo
             block["output_dir"] = str(scratch / key)
     if not Path(values.get("teacher_cache") or scratch).expanduser().exists():
         del values["teacher_cache"]
+    for name, block in values.get("teachers", {}).items():
+        is_moved = {f"teachers.{name}", f"teachers.{name}.source"} & overridden
+        has_cache = Path(block.get("cache") or scratch).expanduser().exists()
+        for key in (
+            "url",
+            "server",
+            "prompt",
+            *(("revision", "base_revision") if is_moved else ()),
+            *(() if has_cache else ("cache",)),
+        ):
+            block.pop(key, None)
     for name, key in _SHORT_NAMES.items():
         if {name, f"{key}.source"} & overridden and isinstance(values.get(key), dict):
             overridden.add(f"{key}.source")

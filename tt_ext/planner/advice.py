@@ -118,8 +118,10 @@ def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> I
     live = [one.model for one in teacher_configs(config).values() if not (one.cache or one.is_served)]
     own = [model for model in live if model.component["_component_"] == "tt_ext.teacher.from_pretrained"]
     # Every teacher in 8 bits, before any in 4.
-    yield from ({f"{model.key}.quantize": "int8"} for model in own if not model.component.get("quantize"))
-    yield from ({f"{model.key}.quantize": "nf4"} for model in own if model.component.get("quantize") != "nf4")
+    for scheme, present in (("int8", [None]), ("nf4", ["int8", "fp8"])):
+        for model in own:
+            if model.component.get("quantize") in present:
+                yield {f"{model.key}.quantize": scheme}
     # QLoRA saves little unless the student's weights are a large part of the peak.
     is_lora = config.model["_component_"] == "tt_ext.models.from_pretrained" and config.model.get("lora_rank")
     if is_lora and not config.model.get("quantize") and parts["student"] > footprint.peak / 4:

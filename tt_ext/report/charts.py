@@ -53,6 +53,15 @@ def colour_of(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
+def charts_for(runs: Sequence[RunFolder]) -> list[Chart]:
+    """With one for each teacher that has a loss of its own, after that of all teachers."""
+    fields = sorted(
+        {field for run in runs for line in run.steps for field in line if field.startswith("kd_loss/")}
+    )
+    by_teacher = [Chart(f"Distillation loss: {field.partition('/')[2]}", field) for field in fields]
+    return [each for chart in CHARTS for each in (chart, *by_teacher * (chart.field == "kd_loss"))]
+
+
 def draw(chart: Chart, runs: Sequence[RunFolder]) -> str | None:
     """None if no run has that field."""
     series = [_points(run, chart.field) for run in runs]
@@ -90,7 +99,7 @@ def draw(chart: Chart, runs: Sequence[RunFolder]) -> str | None:
 
 def _points(run: RunFolder, field: str) -> np.ndarray:
     lines = run.validations if field.startswith("val_") else run.steps
-    if field.endswith("loss"):
+    if "loss" in field:
         # A skipped step's loss would set the scale, and an on-policy step has no class loss.
         lines = [
             x for x in lines if not x.get("skipped") and not (field == "class_loss" and x.get("on_policy"))

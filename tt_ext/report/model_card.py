@@ -16,6 +16,7 @@ from tt_ext.runtime.console import printable
 from tt_ext.runtime.files import FolderLost
 from tt_ext.runtime.hub import is_hub_model
 from tt_ext.runtime.logging import logger
+from tt_ext.teacher.routing import from_record
 
 _USAGE = """\
 ```python
@@ -48,7 +49,12 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
     is_adapter = (folder / "adapter_config.json").is_file()
     model_config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     config, student, teacher = safe_settings(record["config"]), record["student"], record["teacher"]
-    has_teacher = config["teacher_model"].get("source", "") is not None
+    has_teacher = "teachers" in record or config["teacher_model"].get("source", "") is not None
+    teachers = (
+        [x["name"] for x in from_record(record, "teacher_identity").values()]
+        if "teachers" in record
+        else [teacher]
+    )
     sources = record["data"].get("sources", [])
     metadata = ModelCardData(
         base_model=student if is_hub_model(student) else None,
@@ -56,7 +62,7 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         pipeline_tag="text-generation",
         tags=["tt_ext", "torchtune", *(["distillation"] if has_teacher else [])],
     )
-    origin = f"distilled from {_name(teacher)}" if has_teacher else "fine-tuned"
+    origin = f"distilled from {', '.join(map(_name, teachers))}" if has_teacher else "fine-tuned"
     facts = {
         "Data": ", ".join(_name(source) for source in sources) or "not recorded",
         "Step": f"{step:,} of {record['total_steps']:,}",

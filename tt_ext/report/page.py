@@ -18,7 +18,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     runs = [RunFolder.read(folder) for folder in folders]
     page = _template().render(
         runs=runs,
-        charts=[(chart.title, svg) for chart in charts.CHARTS if (svg := charts.draw(chart, runs))],
+        charts=[(chart.title, svg) for chart in charts.charts_for(runs) if (svg := charts.draw(chart, runs))],
         colour_of=charts.colour_of,
         evaluation=evaluation,
         to_json=files.to_json,

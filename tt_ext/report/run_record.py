@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.config.blocks import teacher_key, teacher_role
-from tt_ext.config.schema import DEFAULT_TEACHER, Config
+from tt_ext.config.schema import DEFAULT_TEACHER, Config, as_default_teachers_key
 from tt_ext.config.secrets import safe_settings
 from tt_ext.config.validation import config_keys
 from tt_ext.data.identity import Comparison
@@ -196,7 +196,8 @@ def teachers_in(record: dict[str, Any]) -> dict[str, ModelIdentity]:
 
 
 def changes_objective(changes: Changes) -> bool:
-    return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in changes)
+    keys = map(as_default_teachers_key, changes)
+    return any(key.startswith(_OBJECTIVE) and key not in _NO_EFFECT_ON_LOSSES for key in keys)
 
 
 def changes_validation(changes: Changes, on_samples: bool) -> bool:

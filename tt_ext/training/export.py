@@ -36,6 +36,7 @@ _SETTINGS = (
     "teacher_cache",
     "teacher_url",
     "teacher_alignment",
+    "teachers",
     "kd_ratio",
 )
 
@@ -59,7 +60,9 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
 
     with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
-        alone = dataclasses.replace(config, teacher_model=config.teacher_model | {"source": None})
+        alone = dataclasses.replace(
+            config, teacher_model=config.teacher_model | {"source": None}, teachers={}
+        )
         stored = point.state["run"]
         run = build_models(alone, world, backbone=point.backbone)
         run = dataclasses.replace(run, seed=stored["seed"], train_token_ids=stored.get("train_token_ids", []))

@@ -56,11 +56,12 @@ _OPTIONAL = {
     "label": ("kto_tag", "label"),
     "labels": ("labels",),
     "teacher_prompt": ("teacher_prompt",),
+    "teacher_id": ("teacher_id",),
     "reference": ("reward_model.ground_truth", "ground_truth", "reference", "solution", "answer"),
 }
 COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
 # These columns are read under their default names even when `dataset.columns` is set.
-_ALWAYS_DETECTED = ("chat_template_kwargs", "label", "teacher_prompt", "reference")
+_ALWAYS_DETECTED = ("chat_template_kwargs", "label", "teacher_prompt", "teacher_id", "reference")
 _SYNONYMS = {
     "conversations": "messages",
     "instruction": "prompt",
@@ -94,6 +95,7 @@ class Parsed(NamedTuple):
     is_text_pair: bool = False  # The chat is one prompt and one answer, which may be rendered already.
     is_text_prompt: bool = False  # The same, with no answer.
     teacher_prompt: str | None = None
+    teacher_id: str | None = None
     reference: str | None = None  # the right answer to a prompt. It is compared with, and never trained on.
 
 
@@ -167,7 +169,7 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
         lists = (cells.pop("input_ids") or [], cells.pop("labels", None), row.get("attention_mask") or None)
         parsed = Parsed(from_token_ids(*(nested(each, "its token ids") for each in lists)), findings)
         read.add("attention_mask")
-    parsed = _with_teacher_prompt_and_reference(parsed, cells)
+    parsed = _with_teacher_and_reference(parsed, cells)
     read -= {layout[role] for role in cells}
     # Of a column that a path leads into, the keys that are not read are named, unless all of it is read.
     read |= {name for name in row if not read.isdisjoint(_parents(name))} | opened if opened else set()
@@ -201,10 +203,14 @@ def _open(row: dict[str, Any], path: str) -> list[str]:
     return opened
 
 
-def _with_teacher_prompt_and_reference(parsed: Parsed, cells: dict[str, Any]) -> Parsed:
+def _with_teacher_and_reference(parsed: Parsed, cells: dict[str, Any]) -> Parsed:
     if "teacher_prompt" in cells:
         text = text_of(cells.pop("teacher_prompt"), "its teacher_prompt")
         parsed = parsed._replace(teacher_prompt=text if text.strip() else None)
+    if "teacher_id" in cells:
+        # A table with empty cells holds the id 1 as 1.0. No teacher's name has a dot.
+        name = text_of(cells.pop("teacher_id"), "its teacher_id").strip().removesuffix(".0")
+        parsed = parsed._replace(teacher_id=name or None)
     is_prompt = isinstance(parsed.sample, Chat) and parsed.sample.is_prompt
     if is_prompt and "reference" in cells:
         with suppress(BadRow):  # A list or an object is no reference.

@@ -12,7 +12,7 @@ import numpy as np
 import tenacity
 from torch import Tensor
 
-from tt_ext.config.schema import TeacherServerConfig
+from tt_ext.config.blocks import TeacherConfig
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import print_error, rank_name
 from tt_ext.runtime.hub import is_gguf
@@ -64,7 +64,7 @@ class Connection:
     def __init__(
         self,
         urls: Sequence[str],
-        settings: TeacherServerConfig,
+        config: TeacherConfig,
         checkpoint: TeacherCheckpoint,
         length: int,
         generates: bool,
@@ -73,13 +73,14 @@ class Connection:
 
         With `generates`, the teacher will do nothing else, and `length` includes the longest answer.
         """
+        settings = config.server
         self.settings, self.checkpoint, self.length, self.generates = settings, checkpoint, length, generates
         self.label = checkpoint.profile.label
         self.servers: list[Server] = []
         self._top_k = settings.top_k  # for the start command
         server_types = [LlamaCpp] if is_gguf(self.label) else list(SERVER_TYPES.values())
         for url in dict.fromkeys(urls):
-            endpoint = Endpoint(url, settings.timeout_seconds)
+            endpoint = Endpoint(url, settings.timeout_seconds, config.api_key_variable)
             with self._refusing(endpoint, server_types):
                 request = functools.partial(detect, endpoint, settings.model)
                 self.servers.append(self._retrying(endpoint, request, server_types))

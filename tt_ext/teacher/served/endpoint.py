@@ -15,10 +15,10 @@ from typing import Any
 import httpx
 import pydantic_core
 
+from tt_ext.config.blocks import API_KEY_VARIABLE
 from tt_ext.config.secrets import REMOVED, any_spelling_of
 from tt_ext.errors import UserError
 
-API_KEY_VARIABLE = "TT_EXT_TEACHER_API_KEY"
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 4  # All three servers close an idle connection after 5, which could race with a request.
 _RETRIED_STATUSES = (408, 425, 429)
@@ -61,20 +61,20 @@ class WrongModel(ServerError):
 class Endpoint:
     """Safe to use from several threads. `url` is without any user and password, so it can be printed."""
 
-    def __init__(self, url: str, timeout_seconds: float) -> None:
-        parsed = _parse(url)
+    def __init__(self, url: str, timeout_seconds: float, key_variable: str = API_KEY_VARIABLE) -> None:
+        parsed, self._key_variable = _parse(url, key_variable), key_variable
         # The OpenAI client's base URL ends in /v1, but most of the routes used here are beside it.
         path = parsed.path.rstrip("/").removesuffix("/v1")
         self.url = str(parsed.copy_with(userinfo=b"", path=path)).rstrip("/")
         self.port = parsed.port  # None if it is the scheme's default
         self.is_local = parsed.host in ("127.0.0.1", "localhost", "::1")
         self._timeout_seconds = timeout_seconds
-        key = os.environ.get(API_KEY_VARIABLE, "").strip()
+        key = os.environ.get(key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
-            raise UserError(f"{API_KEY_VARIABLE} holds characters that HTTP cannot send. Set it again.")
+            raise UserError(f"{key_variable} holds characters that HTTP cannot send. Set it again.")
         if key and parsed.userinfo:
             raise UserError(
-                f"teacher_url has a user and password, and {API_KEY_VARIABLE} is set. "
+                f"teacher_url has a user and password, and {key_variable} is set. "
                 "HTTP can send only one of them: remove the other."
             )
         # With no password, the user's name is a token.
@@ -132,7 +132,7 @@ class Endpoint:
             detail = reply.json()["error"]["message"]
         message = f"answered {path} with {status} ({self.quote(detail or reply.reason_phrase)})"
         if status in (401, 403):
-            return Rejected(f"{message}. Put its API key in the variable {API_KEY_VARIABLE}", status)
+            return Rejected(f"{message}. Put its API key in the variable {self._key_variable}", status)
         if reply.is_redirect:
             return Rejected(f"{message}. Redirects are not followed: give the final URL", status)
         if _TOO_LONG.search(str(detail)):
@@ -164,7 +164,7 @@ def _first_cause(error: BaseException) -> BaseException:
     )
 
 
-def _parse(url: str) -> httpx.URL:
+def _parse(url: str, key_variable: str) -> httpx.URL:
     """The error does not quote the URL, since a password in a malformed one cannot be found."""
     with suppress(httpx.InvalidURL, ValueError):
         parsed = httpx.URL(url)
@@ -173,5 +173,5 @@ def _parse(url: str) -> httpx.URL:
             return parsed
     raise UserError(
         "teacher_url must look like http://HOST:PORT or https://HOST/PATH, with no query. "
-        f"Percent-encode a password in it, or put an API key in the variable {API_KEY_VARIABLE}."
+        f"Percent-encode a password in it, or put an API key in the variable {key_variable}."
     )

@@ -78,7 +78,7 @@ class ServedTeacher(PrefetchingTeacher):
         urls = [config.url] if isinstance(config.url, str) else config.url
         top_k = config.cache_top_k if caching else None
         with world.watchdog.paused():
-            connection = Connection(urls, self.settings, self.checkpoint, length, generates)
+            connection = Connection(urls, config, self.checkpoint, length, generates)
             self._verification = verification = world.on_main(lambda: connection.verify(top_k))
         self._connection, self.servers = connection, connection.servers
         self._pool = ServerPool(
