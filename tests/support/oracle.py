@@ -81,3 +81,24 @@ def assert_took_step(output, student_folder, expected, tolerance=1e-5):
     scale = max(gradient.abs().max().item() for gradient in gradients.values())
     rounding = torch.finfo(next(iter(after.values())).dtype).eps  # of a stored weight near 1
     torch.testing.assert_close(taken, gradients, rtol=0, atol=tolerance * scale + rounding)
+
+
+def routed_step(student_folder, teacher_folders, rows, **settings):
+    """As `step`, with each row scored by the teacher that its `teacher_id` names. Every token counts the same."""
+    by_name = {
+        name: step(student_folder, folder, own, **settings)
+        for name, folder in teacher_folders.items()
+        if (own := [row for row in rows if row.get("teacher_id", "teacher") == name])
+    }
+    tokens = sum(figures["tokens"] for figures, _ in by_name.values())
+    totals, gradients = {"tokens": tokens}, {}
+    for name, (figures, own) in by_name.items():
+        share = figures["tokens"] / tokens
+        totals |= {
+            key: totals.get(key, 0) + share * figures[key] for key in ("loss", "class_loss", "kd_loss")
+        }
+        totals |= {f"kd_loss/{name}": figures["kd_loss"], f"tokens/{name}": figures["tokens"]}
+        gradients = {key: gradients.get(key, 0) + share * gradient for key, gradient in own.items()}
+    return totals | {
+        "grad_norm": torch.cat([g.flatten() for g in gradients.values()]).norm().item()
+    }, gradients

@@ -101,10 +101,14 @@ HF_LIKE_ONE_RANK = {
     "qwen3_moe": (*IN_BF16, "model.quantize=nf4", "teacher_model.quantize=int8"),
     "gemma2": (*IN_BF16, ALL_WEIGHTS),
 }
+# In order, rank 1 gets only rows of the teacher "code", and rank 0 none of them.
+ROUTED = [
+    row | {"teacher_id": name} for row, name in zip(ROWS, ("math", "code", "teacher", "code"), strict=False)
+]
 SHARDED = "frozen_weights=shard"
 REPLICATED = {
     f"{name}_replicated": name
-    for name in ("token_rows", "own_teacher", "qlora_dora", "bf16_lora", "more_lfm2")
+    for name in ("token_rows", "own_teacher", "qlora_dora", "bf16_lora", "more_lfm2", "routed")
 }
 
 
@@ -167,6 +171,10 @@ def ran(toys, tmp_path_factory):
     other = other_tokenizers.write_checkpoint(root / "other", other_tokenizers.sentencepiece(380, seed=1))
     for (name, settings), data in zip(ALIGNED.items(), (seven, one), strict=True):
         runs[name] = ("distill", *settings, data, f"teacher={other}")
+    routed = f"data={write_lines(root / 'routed.jsonl', ROUTED)}"
+    named = (f"teachers.math={root / 'teacher/lfm2'}", f"teachers.code={root / 'teacher/gemma2'}")
+    runs["routed"] = ("distill", *HF_STEP, routed, *named)
+    runs["routed_samples"] = ("distill", *SGD, SAMPLING, "on_policy.max_new_tokens=6", routed, *named)
     runs["idle_hybrid"] = (*runs["lfm2"], one)
     for name, like in REPLICATED.items():
         runs[name] = (*runs[like], "frozen_weights=auto")
@@ -199,6 +207,19 @@ def test_gradient_is_that_of_float64(ran, toys):
 
 def test_a_rank_with_nothing_to_supervise_adds_nothing(ran, toys):
     oracle.assert_took_step(ran.idle_rank, toys.student, oracle.step(toys.student, toys.teacher, ROWS[:1]))
+
+
+@pytest.mark.parametrize("job", ["routed", "routed_replicated"])
+def test_a_rank_with_no_row_for_some_teacher_gives_the_mean_over_all_tokens(ran, toys, job):
+    folders = {
+        "teacher": toys.teacher,
+        "math": ran.root / "teacher/lfm2",
+        "code": ran.root / "teacher/gemma2",
+    }
+    oracle.assert_took_step(
+        getattr(ran, job), toys.student, oracle.routed_step(toys.student, folders, ROUTED)
+    )
+    assert ran.routed_samples.column("on_policy") == [None, True]
 
 
 def test_untied_head_with_rows_that_do_not_divide(ran, toys):
