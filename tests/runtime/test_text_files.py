@@ -20,18 +20,19 @@ def test_a_short_windows_1252_file_is_read_and_quoted(tmp_path, capsys, answer):
 
 
 @pytest.mark.parametrize(
-    ("data", "shown"),
+    "data",
     [
-        (csv("caf\u00e9").encode() + b"Hi,\xe9\n", "caf\u00c3\u00a9"),
-        (b"Hi,\xe9\n" + b"Hi,a plain answer\n" * 200_000 + "Hi,caf\u00e9\n".encode(), "caf\u00c3\u00a9"),
-        (csv("\u0414\u0430").encode("cp1251"), "\u00c4\u00e0"),
+        csv("caf\u00e9").encode() + b"Hi,\xe9\n",
+        csv("caf\u00e9").encode() + b"Hi,a plain answer\n" * 200 + b"Hi,\xe9\n",
+        b"Hi,\xe9\n" + b"Hi,a plain answer\n" * 200_000 + "Hi,caf\u00e9\n".encode(),
+        csv("\u041f\u0440\u0438\u0432\u0435\u0442").encode("cp1251"),
     ],
-    ids=["UTF-8 with a stray byte", "UTF-8 far into the file", "cp1251"],
+    ids=["UTF-8 with a stray byte", "the same, mostly ASCII", "UTF-8 beyond the sample", "short cp1251"],
 )
-def test_the_warning_quotes_what_windows_1252_garbles(tmp_path, capsys, data, shown):
+def test_text_that_windows_1252_would_garble_is_refused(tmp_path, data):
     (tmp_path / "a.csv").write_bytes(data)
-    detect_encoding(tmp_path / "a.csv")
-    assert f"read as Windows-1252, as in 'Hi,{shown}'" in capsys.readouterr().out
+    with pytest.raises(UserError, match="not UTF-8, and the file is not Windows-1252 either"):
+        detect_encoding(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize("line_ends", [1, 2])

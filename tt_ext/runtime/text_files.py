@@ -38,6 +38,9 @@ _BLOCK, _SAMPLE_BLOCKS = 1 << 16, 32
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 # For a file that is full of zero bytes. Otherwise any file of even length would match them.
 _WIDE_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+# Almost any bytes decode as Windows-1252, so it would garble these in silence: UTF-8 sequences beside a stray byte,
+# and four high bytes in a row, as in Cyrillic text.
+_NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xa1-\xff]{4}")
 # Matches up to the last offset that is a character boundary in all of UTF-8, UTF-16 and UTF-32.
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb][\x00-\x7f]", re.DOTALL)
 
@@ -67,15 +70,11 @@ def detect_encoding(path: Path, hint: str = "Save it as UTF-8.") -> str:
     if match is not None and match.encoding != "cp1252":
         return codecs.lookup(match.encoding).name
     line = first_undecodable_line(path, "utf-8") or 1
-    if match is None:
+    if match is None or _NOT_WINDOWS_1252.search(sample):
         raise UserError(f"{path}, line {line}: not UTF-8, and the file is not Windows-1252 either. {hint}")
-    # Text in another encoding, even a single word, shows as the longest run of letters beyond ASCII.
-    text = str(match)
-    run = max(re.findall(r"[^\x00-\x7f]+", text), key=len)[:40]
-    before, _, after = text.partition(run)
-    example = before[-20:].rpartition("\n")[2] + run + after[:20].partition("\n")[0]
+    example = re.findall(r".{0,20}[^\x00-\x7f].{0,20}", str(match))[0]
     logger.warning(
-        f"{path} is not UTF-8 (line {line}), so all of it is read as Windows-1252, as in {example!r}. "
+        f"{path} is not UTF-8 (line {line}), so it is read as Windows-1252, as in {example!r}. "
         f"If that looks wrong: {hint}"
     )
     return "cp1252"
