@@ -23,9 +23,10 @@ from tt_ext.data.batch import Batch
 from tt_ext.models import flops, parallelize
 from tt_ext.models.adapters import AdapterNaming, AttachedAdapter, PeftAdapter
 from tt_ext.models.fp8 import Fp8Layers
-from tt_ext.models.lora import is_adapter
+from tt_ext.models.lora import is_adapter, plain_linear
 from tt_ext.models.quantize import quantizer_of
 from tt_ext.models.settings import ModelSettings
+from tt_ext.models.shared_adapters import SharedAdapters
 from tt_ext.models.token_rows import TokenRows, TrainTokens
 from tt_ext.runtime.execution_mode import ExecutionMode, computing_on
 from tt_ext.runtime.sharding import Sharding
@@ -74,7 +75,7 @@ class Head:
     """
 
     logits: Callable[[Tensor], Tensor]  # [n, hidden_size] to new logits [n, vocab_size]
-    weight: Tensor  # [vocab_size, hidden_size], without any adapter
+    weight: Tensor  # [vocab_size, hidden_size], without a student's adapter
     bias: Tensor | None
     trainable: Sequence[Tensor]  # all that `logits` uses and that needs a gradient
     scale: float = 1.0
@@ -144,7 +145,7 @@ class Backbone(abc.ABC):
         self.module: Any = module
         self.settings, self.dtype = settings, dtype
         self.adapter: AttachedAdapter | None = None  # the PEFT adapter that `source` names, once it is put on
-        self.fp8 = Fp8Layers()
+        self.shared_adapters, self.fp8 = SharedAdapters(), Fp8Layers()
 
     @abc.abstractmethod
     def blocks(self) -> list[nn.Module]: ...
@@ -265,6 +266,8 @@ class Root(nn.Module, abc.ABC):
         backbone, scale, soft_cap = self.backbone, self.logit_scale, self.soft_cap
         project, casts = self._projection()
         weights = dict(backbone.head_module().named_parameters()) | casts
+        if (merged := backbone.shared_adapters.merged_head(weights["weight"])) is not None:
+            weights["weight"], project = merged, partial(plain_linear, merged, weights.get("bias"))
         rows = backbone.token_rows().get(
             backbone.embedding_name if backbone.is_tied() else backbone.head_name
         )

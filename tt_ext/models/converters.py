@@ -33,6 +33,13 @@ class Lora(Converter):
             add_adapters(self.backbone)
 
 
+class MultiLora(Converter):
+    """The adapters of `CausalLM.add_adapter`."""
+
+    def on_prepare(self, options: LoadOptions) -> None:
+        self.backbone.shared_adapters.attach(self.backbone)
+
+
 class Quantize(Converter):
     def on_prepare(self, options: LoadOptions) -> None:
         if scheme := self.backbone.settings.quantize:
@@ -61,7 +68,7 @@ class Fp8Matmul(Converter):
 
 
 # LoRA freezes the weights that `Quantize` packs, and `Fp8Matmul` keeps no copy of a weight that is packed.
-CONVERTERS: tuple[type[Converter], ...] = (Lora, Quantize, TrainTokenRows, Fp8Matmul)
+CONVERTERS: tuple[type[Converter], ...] = (Lora, MultiLora, Quantize, TrainTokenRows, Fp8Matmul)
 
 
 def add_adapters(backbone: Backbone) -> None:

@@ -16,6 +16,7 @@ from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models import export, loading, parallelize, token_rows
+from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.backbone import Backbone, Decoder, Head, LoadOptions, ModelSpec, Root
 from tt_ext.models.converters import CONVERTERS
 from tt_ext.models.weights import HFWeights
@@ -80,6 +81,21 @@ class CausalLM:
         modules = self.backbone.embedding_name, self.backbone.head_name
         matrices = [self.backbone.checkpoint.stored_name(f"{module}.weight") for module in modules]
         return token_rows.unlearned_tokens(self.weights, matrices, candidates)
+
+    def add_adapter(self, name: str, weights: AdaptedWeights) -> bool:
+        """Lets a PEFT adapter share this frozen model as its base. Call it before `load` or `prepare`.
+
+        False, with the model unchanged, if the adapter has another base or needs weights of its own.
+        """
+        if self.trainable() or hasattr(self, "root"):
+            raise ValueError("Adapters can be added only to a frozen model, and only before it loads.")
+        is_plain = type(self.weights) is HFWeights and not self.backbone.quantization
+        is_its_base = is_plain and self.weights.folder.resolve() == weights.folder.resolve()
+        return is_its_base and self.backbone.shared_adapters.add(self.backbone, name, weights.adapter)
+
+    def using_adapter(self, name: str | None) -> AbstractContextManager[None]:
+        """None is the plain base. A `head` that is taken inside keeps the adapter afterwards."""
+        return self.backbone.shared_adapters.using(name)
 
     def load(self, options: LoadOptions) -> None:
         """Converts, compiles and shards the model, and reads this rank's part of the weights."""

@@ -18,10 +18,10 @@ from tt_ext.models.backbone import Backbone
 from tt_ext.models.lora import init_dora_magnitudes, initial_value, is_adapter
 from tt_ext.models.quantize import Quantizer, quantizer_of
 from tt_ext.models.rounding import HALF_DTYPES, dither_
+from tt_ext.models.weights import row_blocks
 from tt_ext.runtime import sharding
 from tt_ext.runtime.device import is_finite
 
-_BLOCK_ROWS = 8192  # compared at a time
 _BLOCK_VALUES = 2**23  # converted at a time, which keeps the temporaries under 256 MiB
 
 
@@ -37,8 +37,7 @@ def match_checkpoint(backbone: Backbone) -> None:
     embedding, head = f"{backbone.embedding_name}.weight", f"{backbone.head_name}.weight"
     if not (backbone.is_tied() and checkpoint.has(embedding) and checkpoint.has(head)):
         return
-    starts = range(0, len(backbone.head_module().weight), _BLOCK_ROWS)
-    blocks = (slice(start, start + _BLOCK_ROWS) for start in starts)
+    blocks = row_blocks(len(backbone.head_module().weight))
     if not all(torch.equal(checkpoint.read(embedding, rows), checkpoint.read(head, rows)) for rows in blocks):
         backbone.untie_head()
 
@@ -136,6 +135,9 @@ def _initial_shard(backbone: Backbone, name: str, devices: Devices, seed: int) -
     """This rank's shard of a parameter, before any training."""
     parameter, adapter = backbone.module.get_parameter(name), backbone.adapter
     rows = sharding.local_rows(parameter)
+    if name in backbone.shared_adapters.sources:
+        shared, in_adapter = backbone.shared_adapters.sources[name]
+        return converted(shared.read(in_adapter, rows), parameter.dtype, devices, shared.label, in_adapter)
     if is_adapter(name) and not (adapter and adapter.has(name)):
         return initial_value(name, parameter.shape, seed)[rows].to(
             devices.storage, parameter.dtype, copy=True

@@ -48,10 +48,10 @@ class LoRALinear(peft.LoRALinear, QuantizableLinear):
     `magnitude`, on the meta device. It is one of torchtune's layers, so that stock recipes recognise it.
     """
 
-    dropout: nn.Module
+    settings: LoraSettings
 
     def __init__(self, base: Any, settings: LoraSettings) -> None:
-        in_features, out_features = base.weight.shape if is_transposed(base) else base.weight.shape[::-1]
+        in_features, out_features = features_of(base)
         with torch.device("meta"):
             super().__init__(
                 in_features,
@@ -61,47 +61,65 @@ class LoRALinear(peft.LoRALinear, QuantizableLinear):
                 settings.dropout,
                 base.bias is not None,
             )
-            self.lora_a = _AdapterLinear(in_features, settings.rank, bias=False)
-            self.lora_b = _AdapterLinear(settings.rank, out_features, bias=False)
-            if settings.use_dora:
-                self.magnitude = nn.Parameter(torch.empty(out_features))
+        add_factors(self, in_features, out_features, settings)
         self.to(base.weight.dtype)
         self.weight, self.bias, self.fan_in_fan_out = base.weight, base.bias, is_transposed(base)
         self.in_features, self.out_features = in_features, out_features
-        self.settings, self.scaling = settings, settings.scaling
 
     def adapter_params(self) -> list[str]:
         return super().adapter_params() + (["magnitude"] if self.settings.use_dora else [])
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.settings.use_dora and not self.disabled:
-            return self._dora(x)
-        out = self.base_linear(x, self.bias)
-        return out if self.disabled else self._update(self.dropout(x)).add_(out)
+        return self.base_linear(x, self.bias) if self.disabled else adapted_linear(self, self, x)
 
-    def _update(self, x: Tensor) -> Tensor:
-        # Scale the rank-r activation: it is much smaller than the output.
-        return self.lora_b(self.lora_a(x) * self.scaling)
 
-    def _weight_norm(self) -> Tensor:
+def features_of(layer: Any) -> tuple[int, int]:
+    """The `in_features` and `out_features` of a layer that is not quantized."""
+    rows, columns = layer.weight.shape
+    return (rows, columns) if is_transposed(layer) else (columns, rows)
+
+
+def add_factors(adapter: Any, in_features: int, out_features: int, settings: LoraSettings) -> None:
+    """Gives a module what `adapted_linear` needs of an adapter, but for its `dropout`."""
+    with torch.device("meta"):
+        adapter.lora_a = _AdapterLinear(in_features, settings.rank, bias=False)
+        adapter.lora_b = _AdapterLinear(settings.rank, out_features, bias=False)
+        if settings.use_dora:
+            adapter.magnitude = nn.Parameter(torch.empty(out_features))
+    adapter.settings, adapter.scaling = settings, settings.scaling
+
+
+def adapted_linear(layer: QuantizableLinear, adapter: Any, x: Tensor) -> Tensor:
+    if adapter.settings.use_dora:
+        return _dora(layer, adapter, x)
+    out = layer.base_linear(x, layer.bias)
+    return _update(adapter, adapter.dropout(x)).add_(out)
+
+
+def _update(adapter: Any, x: Tensor) -> Tensor:
+    # Scale the rank-r activation: it is much smaller than the output.
+    return adapter.lora_b(adapter.lora_a(x) * adapter.scaling)
+
+
+def _dora(layer: QuantizableLinear, adapter: Any, x: Tensor) -> Tensor:
+    def weight_norm() -> Tensor:
         """Of each output's adapted weights. As in section 4.3 of the DoRA paper, it gets no gradient."""
-        a, b = self.lora_a.weight.detach().float(), self.lora_b.weight.detach().float()
-        return (self.dense_weight(self.weight.detach()).float() + self.scaling * (b @ a)).norm(dim=1)
+        a, b = adapter.lora_a.weight.detach().float(), adapter.lora_b.weight.detach().float()
+        return (layer.dense_weight(layer.weight.detach()).float() + adapter.scaling * (b @ a)).norm(dim=1)
 
-    def _dora(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and torch.is_grad_enabled():
-            # Otherwise the compiler shares this dequantized weight with the backward pass, and saves it.
-            norm = checkpoint(self._weight_norm, use_reentrant=False)
-        else:
-            norm = self._weight_norm()
-        base = dropped_base = self.base_linear(x, None)
-        if self.training and self.settings.dropout:
-            x = self.dropout(x)
-            dropped_base = self.base_linear(x, None)
-        gain = _gain(self.magnitude, norm)
-        # `gain - 1` is taken in fp32, since the gain is close to 1 and half precision would round it to 1.
-        out = base + (gain - 1).to(base.dtype) * dropped_base + gain.to(base.dtype) * self._update(x)
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        # Otherwise the compiler shares this dequantized weight with the backward pass, and saves it.
+        norm = checkpoint(weight_norm, use_reentrant=False)
+    else:
+        norm = weight_norm()
+    base = dropped_base = layer.base_linear(x, None)
+    if adapter.training and adapter.settings.dropout:
+        x = adapter.dropout(x)
+        dropped_base = layer.base_linear(x, None)
+    gain = _gain(adapter.magnitude, norm)
+    # `gain - 1` is taken in fp32, since the gain is close to 1 and half precision would round it to 1.
+    out = base + (gain - 1).to(base.dtype) * dropped_base + gain.to(base.dtype) * _update(adapter, x)
+    return out if layer.bias is None else out + layer.bias.to(out.dtype)
 
 
 def add_lora(root: nn.Module, settings_by_module: Mapping[str, LoraSettings]) -> None:
@@ -119,7 +137,16 @@ def is_adapter(name: str) -> bool:
 
 def lora_modules(root: nn.Module) -> dict[str, nn.Module]:
     """By name. It also finds torchtune's own LoRA and DoRA layers."""
-    return {name: module for name, module in root.named_modules() if hasattr(module, "lora_a")}
+    return {name: module for name, module in root.named_modules() if _is_lora_layer(module)}
+
+
+def _is_lora_layer(module: nn.Module) -> bool:
+    return hasattr(module, "lora_a") and hasattr(module, "weight")
+
+
+def _adapter_of(layer: nn.Module) -> Any:
+    """What holds the layer's factors: the layer itself, or the active adapter of a `MultiLoRALinear`, or None."""
+    return layer if _is_lora_layer(layer) else getattr(layer, "active", None)
 
 
 def lora_scaling(module: Any) -> float:
@@ -174,14 +201,15 @@ def merged_parameter(
 
     `base` is that parameter's `full_parameter`. This is a collective: every rank must call it.
     """
-    a, b = (sharding.whole(module.get_parameter(f"lora_{half}.weight")) for half in "ab")
-    magnitude = sharding.whole(module.get_parameter("magnitude")) if hasattr(module, "magnitude") else None
-    merge_into = partial(merge, a=a, b=b, scaling=lora_scaling(module), compute_dtype=compute_dtype)
+    adapter = _adapter_of(module)
+    a, b = sharding.whole(adapter.lora_a.weight), sharding.whole(adapter.lora_b.weight)
+    magnitude = sharding.whole(adapter.magnitude) if hasattr(adapter, "magnitude") else None
+    merge_into = partial(merge, a=a, b=b, scaling=lora_scaling(adapter), compute_dtype=compute_dtype)
     if kind == "weight":
         if is_transposed(module):
             return merge_into(base.T, magnitude=magnitude).T
         return merge_into(base, magnitude=magnitude)
-    if magnitude is None or isinstance(module, LoRALinear):
+    if magnitude is None or isinstance(module, QuantizableLinear):
         return base.float()
     # torchtune's own DoRA layer, unlike PEFT's and ours, rescales the bias along with the weight.
     norm = merge_into(full_parameter(module, "weight")).norm(dim=1, dtype=compute_dtype)
@@ -198,7 +226,7 @@ def mergeable_layers(root: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in root.modules()
-        if (hasattr(module, "lora_a") or isinstance(module, QuantizableLinear))
+        if (_is_lora_layer(module) or isinstance(module, QuantizableLinear))
         and "forward" not in vars(module)
         and not getattr(module, "disabled", False)
     ]
@@ -218,20 +246,20 @@ def running_merged(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[
     """
     try:
         for number, layer in enumerate(layers):
-            layer.forward = partial(_linear, *_merged_copy(layer, dtype, str(number)))
+            layer.forward = partial(plain_linear, *_merged_copy(layer, dtype, str(number)))
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
 
 
-def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def plain_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return F.linear(x, weight, bias)
 
 
 def _merged_copy(layer: nn.Module, dtype: torch.dtype, name: str) -> tuple[Tensor, Tensor | None]:
     weight, bias = full_parameter(layer, "weight"), getattr(layer, "bias", None)
-    if hasattr(layer, "lora_a"):
+    if _adapter_of(layer) is not None:
         weight = round_stochastically(merged_parameter(layer, "weight", weight), dtype, name)
         bias = None if bias is None else merged_parameter(layer, "bias", bias)
     weight = weight.T if is_transposed(layer) else weight

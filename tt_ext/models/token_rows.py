@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tt_ext.models.weights import Weights
+from tt_ext.models.weights import Weights, row_blocks
 from tt_ext.runtime import sharding
 from tt_ext.runtime.files import read_json
 
@@ -20,7 +20,6 @@ TrainTokens = Literal["auto"] | list[str | int] | None
 # The distance to the nearest other row, or to zero, as a share of a row's norm. For SmolLM2-135M's template
 # tokens it is 0.02 in the base model and 0.12 after instruction tuning. For words it is above 0.3.
 _UNLEARNED_DISTANCE = 0.05
-_BLOCK_ROWS = 8192
 
 
 class TokenRows(nn.Module):
@@ -65,9 +64,9 @@ def _unlearned(weights: Weights, name: str, ids: Sequence[int], initial_std: flo
     vocab_size, hidden_size = weights.shapes[name]
     rows = torch.cat([weights.read(name, slice(token, token + 1)) for token in ids]).float()
     nearest, total, norms = torch.full((len(ids),), torch.inf), torch.zeros(hidden_size), []
-    for start in range(0, vocab_size, _BLOCK_ROWS):
-        block = weights.read(name, slice(start, start + _BLOCK_ROWS)).float()
-        is_itself = torch.tensor(ids)[:, None] == torch.arange(start, start + len(block))
+    for part in row_blocks(vocab_size):
+        block = weights.read(name, part).float()
+        is_itself = torch.tensor(ids)[:, None] == torch.arange(part.start, part.start + len(block))
         nearest = nearest.minimum(torch.cdist(rows, block).masked_fill(is_itself, torch.inf).amin(1))
         total += block.sum(0)
         norms.append(block.norm(dim=1))

@@ -196,6 +196,11 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def row_blocks(rows: int) -> list[slice]:
+    """For work on a matrix as large as the embeddings, whose temporaries must stay small."""
+    return [slice(start, start + 8192) for start in range(0, rows, 8192)]
+
+
 def gguf_parts(file: Path) -> list[Path]:
     """All files of a GGUF model, given the first."""
     if (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file.name)) is None:
