@@ -12,7 +12,17 @@ from contextlib import contextmanager
 import pytest
 import torch
 from support.processes import PATIENCE, REPOSITORY
-from support.runs import ALL_WEIGHTS, CONFIG, Touches, assert_same_weights, demo_chats, edit_json, inject
+from support.runs import (
+    ALL_WEIGHTS,
+    CONFIG,
+    Output,
+    Runner,
+    Touches,
+    assert_same_weights,
+    demo_chats,
+    edit_json,
+    inject,
+)
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tt_ext.answers.evaluate import evaluate
@@ -25,6 +35,7 @@ from tt_ext.training import distill
 from tt_ext.training.optimizer import ScheduledOptimizer
 
 RESUME = "resume_from_checkpoint=True"
+SAVING_TWICE = ("max_steps=3", "save_every_n_steps=2")
 
 
 @contextmanager
@@ -98,17 +109,21 @@ def test_a_newer_format_asks_for_an_upgrade(run):
         run(RESUME, into="run")
 
 
+@pytest.fixture(scope="module")
+def two_checkpoints(toys, tmp_path_factory):
+    return Runner(toys, tmp_path_factory.mktemp("whole"))(*SAVING_TWICE).folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "checksums.json"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "gone"])
-def test_a_damaged_checkpoint_is_named_and_passed_over(run, capsys, name, damage):
-    settings = ("max_steps=3", "save_every_n_steps=2")
-    output = run(*settings, into="run")
+def test_a_damaged_checkpoint_is_named_and_passed_over(two_checkpoints, run, capsys, name, damage):
+    output = Output(shutil.copytree(two_checkpoints, run.root / "run"))
     before, file = output.weights, output.folder / "checkpoints/step_3" / name
     content, at = file.read_bytes(), file.stat().st_size // 2
     flipped = bytes([content[at] ^ 1]) + content[at + 1 :]
     file.unlink() if damage == "gone" else file.write_bytes(content[:at] + flipped * (damage == "flipped"))
-    torch.testing.assert_close(run(*settings, RESUME, into="run").weights, before, rtol=0, atol=0)
+    torch.testing.assert_close(run(*SAVING_TWICE, RESUME, into="run").weights, before, rtol=0, atol=0)
     assert re.search(r"(?s)step_3 is damaged.*Resuming from \S+step_2", capsys.readouterr().out)
     assert (output.folder / "checkpoints/damaged_step_3").is_dir()
 

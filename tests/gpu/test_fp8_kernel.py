@@ -32,6 +32,8 @@ def test_the_product_matches_float64(device, tokens):
 
 @pytest.mark.parametrize("quantize", ["null", "int8"])
 def test_compiled_fp8_gives_gradients_close_to_bf16(device, toys, tmp_path, record_property, quantize):
+    if device.type == "cpu" and quantize == "null":
+        pytest.skip("one case rehearses this test, and each takes a long trace")
     settings = ("fp8_matmul=both", "dtype=bf16", "compile=True", "attention.backend=sdpa")
     settings += (f"model.quantize={quantize}", f"device={device.type}")
     config = load_config("cpu_360M_to_135M", toys.settings(tmp_path / "run", *settings))

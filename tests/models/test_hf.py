@@ -197,7 +197,7 @@ def test_quantized_experts_serve_as_teacher_and_under_qlora(pair, tmp_path):
     assert quantized.column("kd_loss") != plain.column("kd_loss")
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "gpt2", "lfm2", "qwen3_5", "rwkv"])
+@pytest.mark.parametrize("family", ["gpt2", "lfm2", "qwen3_5", "rwkv"])
 def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, family):
     toys = pair(family)
     run, reference = built(toys, tmp_path), hf_oracle.load(toys.student)

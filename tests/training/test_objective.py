@@ -92,7 +92,9 @@ def test_heads_that_differ_only_in_padding_train(run, tmp_path, capsys, widths):
 
 def test_a_teacher_equal_to_the_student_gives_no_divergence(run, toys, capsys):
     assert run(f"teacher={toys.student}", "max_steps=1").column("kd_loss") == [pytest.approx(0, abs=1e-7)]
-    assert "student's own checkpoint" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "student's own checkpoint" in said
+    assert "nothing to teach" in said
 
 
 def test_clipping_scales_the_update_and_the_log_has_the_norm_before_it(run, toys, expected):

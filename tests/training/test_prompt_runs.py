@@ -64,12 +64,6 @@ def test_a_lora_students_base_weights_teach_as_a_second_copy_does(
     assert "nothing to teach" not in capsys.readouterr().out
 
 
-def test_the_students_own_checkpoint_with_no_prompt_is_reported(run, toys, capsys):
-    output = run(f"teacher={toys.student}", "max_steps=1")
-    assert "nothing to teach" in capsys.readouterr().out
-    assert output.column("kd_loss") == [pytest.approx(0, abs=1e-6)]
-
-
 def test_an_incident_replays_with_the_teachers_prompt(run, toys):
     output = run(run.data(ROWS), PROMPT, f"teacher={toys.student}", inject("gradient_inf"))
     kd_loss = replay(output.folder / "incidents/step_1").metrics.terms["kd_loss"]
