@@ -116,7 +116,9 @@ def _field_rows(key: str, field: FieldInfo) -> Iterator[str]:
         if path.startswith("tt_ext."):
             yield from _argument_rows(key, path)
     else:
-        default = inspect.Parameter.empty if field.is_required() else field.default
+        default = (
+            inspect.Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
+        )
         yield _row(key, default, field.rebuild_annotation(), field.description)
 
 

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tt_ext.answers.held_out import (
-    Question,
     generate_answers,
-    held_out_questions,
-    origins_in_training,
     samples,
     score_answers,
     why_no_answers,
 )
 from tt_ext.answers.matching import AnswerPattern
+from tt_ext.answers.questions import Question, held_out_questions, origins_in_training
 from tt_ext.answers.token_scores import score, why_no_kl
 from tt_ext.answers.trained_run import Evaluation, TrainedRun, no_student_error
 from tt_ext.checkpoint import output_dir
@@ -113,7 +111,7 @@ def _results(
     trained.check_base(run)
     held_out = trained.held_out(run, config.val_data)
     answered = held_out.answered()
-    questions, overlap = _without_trained(run, held_out_questions(run, held_out))
+    questions, overlap = _without_trained(run, held_out_questions(held_out, run.config, run.tokenizer, world))
     if not questions and not len(answered):
         raise UserError(
             "Every held-out prompt is also in the training data. Give val_data prompts of its own."

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from tt_ext.answers.answering import new_tokens_limit
 from tt_ext.answers.journal import Entry, Index, Journal
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.output import exists_error, write_output
@@ -303,11 +304,3 @@ def _store(answers: Iterator[Entry], journal: Journal, world: World, total: int,
             unfinished += not entry.stopped
             bar.set_postfix_str(f"{unfinished:,} unfinished", refresh=False)
             bar.update()
-
-
-def new_tokens_limit(max_new_tokens: int, prompt_length: int, max_positions: int | None) -> int:
-    return (
-        max_new_tokens
-        if max_positions is None
-        else max(1, min(max_new_tokens, max_positions - prompt_length))
-    )

@@ -8,6 +8,7 @@ from tt_ext.config.schema import (
     DEFAULT_TEACHER,
     Component,
     Config,
+    EvaluateConfig,
     GenerateConfig,
     GuardConfig,
     Number,
@@ -110,6 +111,7 @@ class AnswersConfig:
     """For `generate` and `evaluate`."""
 
     generate: GenerateConfig
+    evaluate: EvaluateConfig
     answer_pattern: str | None
     tokenizer: Component
     dataset_blocks: list[Component]

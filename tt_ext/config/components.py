@@ -29,12 +29,17 @@ def resolve(key: str, block: Component) -> Any:
     path = block.get("_component_")
     if not isinstance(path, str):
         raise UserError(f"{key} needs a `_component_` entry: the dotted path of what to build.")
+    return at_path(f"{key}._component_", path)
+
+
+def at_path(key: str, path: str) -> Any:
+    """Imports what a dotted path names. `key` is the setting that holds it."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # As in torchtune, a user's module may sit in the working folder.
     try:
         return find_component(path)
     except LookupError as error:
-        raise UserError(f"{key}._component_: {_explain_missing(path, error)}") from error
+        raise UserError(f"{key}: {_explain_missing(path, error)}") from error
 
 
 def parameters(key: str, block: Component) -> dict[str, inspect.Parameter]:

@@ -23,7 +23,7 @@ from tt_ext.runtime import files
 # These say where and how one launch runs, or serve other commands, so each launch has its own.
 _PER_LAUNCH = re.compile(
     r"output_dir|resume_from_checkpoint|device|sized_for|hang_timeout_minutes|guard\.inject|profiler|metric_logger"
-    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|generate|answer_pattern"
+    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|generate|evaluate|answer_pattern"
     r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
 )
 # An override of these was chosen for one number of ranks, so it is not kept for another.

@@ -135,6 +135,21 @@ class GenerateConfig:
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
+class EvaluateConfig:
+    checkpoint: Literal["last", "best"] | Annotated[int, Field(ge=1)] | None = None
+    """`last`, `best` or a step. `null` is the step that the run exported, or else its newest."""
+    models: dict[str, str] = Field(default_factory=dict)
+    """Other models to score on the same prompts, by name: a folder, a hub id, a GGUF file or a server's URL."""
+    metrics: list[str] = Field(default_factory=list)
+    """Names of [built-in metrics](evaluation.md#metrics), or dotted paths of your own functions. The first
+    decides the verdict."""
+    judge_url: str | None = None
+    """An OpenAI-compatible server whose model [compares answers](judge_and_tasks.md#a-judge)."""
+    tasks: list[str] = Field(default_factory=list)
+    """[Tasks of lm-evaluation-harness](judge_and_tasks.md#what-the-student-forgot), to show what the student forgot."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class TeacherServerConfig:
     model: str | None = None
     """The server's name for the teacher. Set it if the server has several models, or names this one differently."""
@@ -318,6 +333,7 @@ class Config:
     attention: AttentionConfig = AttentionConfig()
     on_policy: OnPolicyConfig = OnPolicyConfig()
     generate: GenerateConfig = GenerateConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
     answer_pattern: str | None = None
     """A regular expression that extracts the final answer from a text, for [exact match](answers.md)."""
     teacher_url: str | list[str] | None = None

@@ -97,7 +97,7 @@ def _filter_allowed(key: str, value: Any) -> Any:
     """Filters a value that is allowed, but may contain URLs or nested components."""
     if isinstance(value, list):
         return [_filter_allowed(key, item) for item in value]
-    if key == "teacher_url" and isinstance(value, str):
+    if (key == "teacher_url" or (key == "evaluate" and "://" in str(value))) and isinstance(value, str):
         # Also covers a URL with no scheme, or with a password that is not percent-encoded.
         value = re.sub(r"^(\w+://)?.*@", rf"\1{REMOVED}@", value, flags=re.DOTALL)
         # YAML ends a value at ` #`, and an item at a comma, so what stands for the port may be half a password.

@@ -39,7 +39,7 @@ _SAMPLING = ("on_policy.temperature", "on_policy.max_new_tokens")
 _NO_EFFECT_ON_LOSSES = ("kd_loss.chunk_size", "teacher_model.source", "teacher_model.revision")
 # How the command was spelled, not what it does. The short names repeat what their blocks hold.
 _NOT_SETTINGS = ("resume_from_checkpoint", "output_dir", "student", "teacher", "data")
-_NOT_FOR_TRAINING = ("generate", "answer_pattern")
+_NOT_FOR_TRAINING = ("generate", "evaluate", "answer_pattern")
 
 Changes = dict[str, dict[str, Any]]  # by dotted key: {"was": ..., "is": ...}
 

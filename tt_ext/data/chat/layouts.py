@@ -127,15 +127,20 @@ def is_prompt_header(cells: list[str]) -> bool:
     return any(is_header(cells, layout) for layout in _PROMPTS)
 
 
-def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
-    """Unless `columns` gives the layout, it is detected for each row, so one data set may mix layouts."""
+def plain_row(value: Any) -> Mapping[str, Any]:
+    """A row as a reader gives it, by the names that its source has."""
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, JsonText):
         value = from_json(value, "the row")
     if not isinstance(value, Mapping):
         raise BadRow(f"it is {quote(value)}, but a row must be an object with named columns")
-    row = normalise_keys(value)
+    return value
+
+
+def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
+    """Unless `columns` gives the layout, it is detected for each row, so one data set may mix layouts."""
+    row = normalise_keys(plain_row(value))
     columns = dict(columns or {})
     opened = {
         parent for path in (*columns.values(), _OPTIONAL["reference"][0]) for parent in _open(row, path)

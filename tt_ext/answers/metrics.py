@@ -1,0 +1,234 @@
+"""Scores of one answer: the built-in metrics, and the user's own functions."""
+
+import copy
+import functools
+import json
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sacrebleu.metrics import CHRF
+
+from tt_ext.answers.answering import Answer
+from tt_ext.answers.matching import AnswerPattern
+from tt_ext.answers.questions import Question
+from tt_ext.config import components
+from tt_ext.errors import UserError, first_line, suggest
+
+MetricFunction = Callable[..., Any]
+"""Takes the keywords `messages`, `completion`, `reference`, `teacher_completion` and `row`. Gives a number or None."""
+
+Scores = list[float | None]  # for each question; None where the metric does not apply
+
+_CHRF = CHRF()
+_NGRAM = 20  # characters, so that it needs no spaces between words
+_REPEATED_SHARE = 0.5
+_FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_NOT_JSON: Any = object()
+
+
+class Case(NamedTuple):
+    question: Question
+    answer: Answer
+    teacher: Answer | None  # the teacher's answer to the same question
+
+
+class Metric(NamedTuple):
+    name: str
+    label: str  # as a column's title
+    score: Callable[[Case], float | None]
+    greater_is_better: bool = True
+    is_rate: bool = False  # Each score is 0 or 1.
+    compares_with_teacher: bool = False  # If so, the teacher's own score is perfect by definition.
+
+
+def built_in_metrics(pattern: AnswerPattern | None) -> list[Metric]:
+    """Each applies to the rows that have what it needs."""
+
+    def matches(case: Case, expected: str | None) -> float | None:
+        if pattern is None or case.question.is_text or pattern.extract(expected) is None:
+            return None
+        return pattern.matches(case.answer.content, expected)
+
+    def of_teacher(case: Case) -> str | None:
+        return case.teacher and _with_calls(case.teacher.content, case.teacher.tool_calls)
+
+    def of_reference(case: Case) -> str | None:
+        reference, calls = case.question.reference, case.question.reference_calls
+        return None if reference is None else _with_calls(reference, calls)
+
+    rate = functools.partial(Metric, is_rate=True)
+    like_teacher = functools.partial(rate, compares_with_teacher=True)
+    return [
+        rate("exact_match", "exact match", lambda case: matches(case, case.question.reference)),
+        like_teacher(
+            "teacher_match", "same final answer as the teacher", lambda case: matches(case, of_teacher(case))
+        ),
+        Metric(
+            "chrf_reference", "chrF to the reference", lambda case: _chrf(case.answer, of_reference(case))
+        ),
+        Metric(
+            "chrf_teacher",
+            "chrF to the teacher",
+            lambda case: _chrf(case.answer, of_teacher(case)),
+            compares_with_teacher=True,
+        ),
+        rate("json_valid", "JSON that parses", _json_valid),
+        like_teacher("json_match", "JSON equal to the teacher's", _json_match),
+        rate("tool_call_valid", "tool calls that parse", _tool_call_valid),
+        like_teacher("tool_call_match", "tool calls equal to the teacher's", _tool_call_match),
+        rate(
+            "repetition",
+            "answers that repeat themselves",
+            lambda case: repeats_itself(case.answer.text),
+            False,
+        ),
+        # Plain text has no turn to end.
+        rate(
+            "stop_rate",
+            "answers that stop",
+            lambda case: None if case.question.is_text else case.answer.stopped,
+        ),
+    ]
+
+
+def resolve_metrics(
+    given: Sequence[str | MetricFunction], pattern: AnswerPattern | None, key: str = "evaluate.metrics"
+) -> list[Metric]:
+    """From built-in names, dotted paths and functions, in their order. `key` is the setting that gave them."""
+    built_in, metrics = {metric.name: metric for metric in built_in_metrics(pattern)}, dict[str, Metric]()
+    for entry in given:
+        if isinstance(entry, str) and "." not in entry:
+            if entry not in built_in:
+                raise UserError(
+                    f"{key} has '{entry}', which is no built-in metric. {suggest(entry, built_in)} "
+                    "Name a function of your own by its dotted path, as in my_metrics.is_polite."
+                )
+            metrics[entry] = built_in[entry]
+            continue
+        function = components.at_path(key, entry) if isinstance(entry, str) else entry
+        if not callable(function):
+            raise UserError(f"{key} has {entry!r}, which is not a function.")
+        name = base = getattr(function, "__name__", type(function).__name__).strip("<>")
+        for number in range(2, len(given) + len(built_in) + 2):
+            name = f"{base}_{number}" if name in metrics or name in built_in else name
+        score = functools.partial(_call_users_function, name, function)
+        metrics[name] = Metric(name, name, score, getattr(function, "greater_is_better", True))
+    return list(metrics.values())
+
+
+def score_answers(
+    metrics: Sequence[Metric],
+    questions: Sequence[Question],
+    answers: Sequence[Answer],
+    teacher_answers: Sequence[Answer] | None = None,
+) -> dict[str, Scores]:
+    """By name. A metric that applies to no question is left out."""
+    cases = list(map(Case, questions, answers, teacher_answers or [None] * len(answers)))
+    by_name = {metric.name: list(map(metric.score, cases)) for metric in metrics}
+    return {
+        name: [None if x is None else float(x) for x in scores]
+        for name, scores in by_name.items()
+        if any(x is not None for x in scores)
+    }
+
+
+def mean_of(scores: Scores) -> float:
+    known = [x for x in scores if x is not None]
+    return math.fsum(known) / len(known)
+
+
+def repeats_itself(text: str) -> bool:
+    """Whether over half of its stretches of 20 characters came earlier in it. Runs of white space count once."""
+    text = " ".join(text.split())
+    count = len(text) - _NGRAM + 1
+    return count > 0 and len({text[at : at + _NGRAM] for at in range(count)}) < (1 - _REPEATED_SHARE) * count
+
+
+def _call_users_function(name: str, function: MetricFunction, case: Case) -> float | None:
+    question, kept = case.question, "The answers are stored, so correct it and run the same command again."
+    try:
+        # Copies, so that a function that changes its arguments cannot change another's.
+        value = function(
+            messages=copy.deepcopy(question.messages),
+            completion=case.answer.content,
+            reference=question.reference,
+            teacher_completion=case.teacher and case.teacher.content,
+            row=copy.deepcopy(dict(question.row)),
+        )
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The metric {name} raised {cause}, on {question.origin}. {kept}") from error
+    value = value.item() if getattr(value, "shape", None) == () else value  # of numpy or torch
+    if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise UserError(
+            f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not a finite number or None. {kept}"
+        )
+    return None if value is None else float(value)
+
+
+def _chrf(answer: Answer, expected: str | None) -> float | None:
+    if not (expected and expected.strip()):
+        return None
+    return _CHRF.sentence_score(_with_calls(answer.content, answer.tool_calls), [expected]).score
+
+
+def _with_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:
+    return "\n".join(filter(None, [content, *_calls(calls)]))
+
+
+def _calls(calls: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Parallel calls have no order."""
+    return sorted(
+        _canonical([call["function"]["name"], call["function"].get("arguments") or {}]) for call in calls
+    )
+
+
+def _canonical(value: Any) -> str:
+    """Equal for equal JSON values. Python's own comparison would take true for 1."""
+    whole = json.loads(
+        json.dumps(value), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x
+    )
+    return json.dumps(whole, sort_keys=True, ensure_ascii=False)
+
+
+def _json_in(text: str | None) -> Any:
+    """An object or an array that is all of the text, or all of its one code block."""
+    text = (text or "").strip()
+    text = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+    try:
+        value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity, which are not JSON.
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+    return value if isinstance(value, dict | list) else _NOT_JSON
+
+
+def _json_valid(case: Case) -> float | None:
+    texts = case.teacher and case.teacher.content, case.question.reference
+    if all(_json_in(text) is _NOT_JSON for text in texts):
+        return None
+    return _json_in(case.answer.content) is not _NOT_JSON
+
+
+def _json_match(case: Case) -> float | None:
+    if case.teacher is None or (expected := _json_in(case.teacher.content)) is _NOT_JSON:
+        return None
+    return (given := _json_in(case.answer.content)) is not _NOT_JSON and _canonical(given) == _canonical(
+        expected
+    )
+
+
+def _tool_call_valid(case: Case) -> float | None:
+    if not (case.question.reference_calls or (case.teacher and case.teacher.tool_calls)):
+        return None
+    return bool(case.answer.tool_calls) and not case.answer.has_unreadable_call
+
+
+def _tool_call_match(case: Case) -> float | None:
+    if case.teacher is None or not case.teacher.tool_calls:
+        return None
+    return not case.answer.has_unreadable_call and _calls(case.answer.tool_calls) == _calls(
+        case.teacher.tool_calls
+    )
