@@ -126,7 +126,8 @@ def score_answers(
     teacher_answers: Sequence[Answer] | None = None,
 ) -> dict[str, Scores]:
     """By name. A metric that applies to no question is left out."""
-    cases = list(map(Case, questions, answers, teacher_answers or [None] * len(answers)))
+    pairs = enumerate(zip(questions, answers, strict=True))
+    cases = [Case(*pair, teacher_answers[at] if teacher_answers else None) for at, pair in pairs]
     by_name = {metric.name: list(map(metric.score, cases)) for metric in metrics}
     return {
         name: [None if x is None else float(x) for x in scores]
@@ -164,7 +165,8 @@ def _call_users_function(name: str, function: MetricFunction, case: Case) -> flo
     value = value.item() if getattr(value, "shape", None) == () else value  # of numpy or torch
     if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
         raise UserError(
-            f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not a finite number or None. {kept}"
+            f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not a finite number or "
+            f"None. {kept}"
         )
     return None if value is None else float(value)
 
