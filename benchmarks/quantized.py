@@ -15,14 +15,16 @@ from tt_ext.losses.reference import Divergence, divergence_by_token
 from tt_ext.models.interface import LoadOptions
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
-from tt_ext.teacher.live import LiveTeacher
+from tt_ext.teacher.live import SharedBases
 
 
 def measure(data, scratch: Path):
     teachers = {}
     for scheme in (None, "int8", "fp8", "nf4"):
         config = load_config("cpu_360M_to_135M", [f"teacher_model.quantize={scheme}"])
-        teachers[scheme or "fp32"] = teacher = LiveTeacher(blocks.teacher_config(config), torch.float32)
+        teachers[scheme or "fp32"] = teacher = SharedBases((), torch.float32).teacher(
+            blocks.teacher_config(config)
+        )
         teacher.model.load(LoadOptions(World(DEVICE)))
     file = write_lines(scratch / "rows.jsonl", read_lines(data)[:60])
     packs = auto_dataset(hf_tokenizer(config.student, 1024), str(file), packed=True).packs

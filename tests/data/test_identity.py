@@ -60,7 +60,7 @@ def doubled(_row, encoded):
 
 
 def dropping(text):
-    return lambda row, encoded: Encoded([]) if text in row else encoded
+    return lambda row, encoded: Encoded([]) if text in json.dumps(row.sample.messages) else encoded
 
 
 def rows_of(corpus):

@@ -17,4 +17,4 @@ from support.runs import Toys
 )
 def test_it_is_what_the_model_card_promises(toys, tmp_path, family, rope, expected):
     teacher = write_tiny(tmp_path / "teacher", family, rope_parameters=rope | {"rope_theta": 1e4})
-    assert built(Toys(toys.student, teacher), tmp_path).teacher.profile.max_positions == expected
+    assert built(Toys(toys.student, teacher), tmp_path).teachers["teacher"].profile.max_positions == expected

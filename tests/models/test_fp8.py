@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.building import built, built_without_data
+from support.building import built, built_for, built_without_data
 from support.compiling import operations, recorded_graphs
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS
@@ -196,4 +196,4 @@ def test_falling_back_is_announced(toys, tmp_path, monkeypatch, capsys, failure,
 )
 def test_a_gpu_that_cannot_do_it_is_refused(toys, tmp_path, gpu, dtype, message):
     with pytest.raises(UserError, match=message):
-        built(toys, tmp_path, "fp8_matmul=teacher", f"dtype={dtype}", gpu=listed_gpu(gpu))
+        built_for(listed_gpu(gpu), toys, "fp8_matmul=teacher", f"dtype={dtype}")

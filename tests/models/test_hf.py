@@ -190,7 +190,7 @@ def test_no_document_is_blamed_for_a_fault_in_all_passes(pair, tmp_path):
 def test_quantized_experts_serve_as_teacher_and_under_qlora(pair, tmp_path):
     toys = pair("gpt_oss")
     settings = ("teacher_model.quantize=int8", "model.quantize=int8")
-    experts = built(toys, tmp_path, *settings).teacher.model.module.model.layers[0].mlp.experts
+    experts = built(toys, tmp_path, *settings).models["teacher"].module.model.layers[0].mlp.experts
     assert set(experts.quantizers) == {"gate_up_proj", "down_proj"}
     plain, quantized = train(toys, tmp_path, into="plain"), train(toys, tmp_path, *settings)
     assert quantized.column("kd_loss") == pytest.approx(plain.column("kd_loss"), rel=0.03)

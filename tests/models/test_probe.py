@@ -48,7 +48,7 @@ def break_packing(monkeypatch, fault):
 
 
 def teacher_of(toys, folder, tmp_path, *overrides):
-    return built(Toys(toys.student, folder), tmp_path, *overrides).teacher.model
+    return built(Toys(toys.student, folder), tmp_path, *overrides).models["teacher"]
 
 
 @pytest.mark.parametrize(

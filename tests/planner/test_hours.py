@@ -18,8 +18,7 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.planner import plan as command
 from tt_ext.planner import schedule, workload
 from tt_ext.planner.simulation import Footprint, max_seq_len
-from tt_ext.training import on_policy, validation
-from tt_ext.training import step as training_step
+from tt_ext.training import validation
 
 NOT_IN_STEPS = ("validation", "scoring checkpoints", "sampling: prefill", "sampling: decode", "recomputation")
 HUB_DATA = "data=some/hub-id"
@@ -184,7 +183,9 @@ def watched(monkeypatch):
 
     def counting_loss(run, batch, mode, weights):
         for model in run.models.values():
-            seen["evaluated"] += training_step._flops_of(model.spec.flops.forward, batch)
+            seen["evaluated"] += model.spec.flops.forward.of_batch(
+                batch.tokens.shape[1], len(batch.targets), batch.lengths
+            )
         return compute_loss(run, batch, mode, weights)
 
     def counting_logits(batcher, tokens, positions, indices, attention):
@@ -228,11 +229,9 @@ def test_validation_and_scoring_run_as_many_flops_as_in_a_run(run, planned, watc
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_decode_steps_are_those_of_the_batcher(run, planned, watched, monkeypatch, gpu):
-    def generator(model, world, mode, batch_size):
-        return local.LocalGenerator(model, world, mode, batch_size, fixed_shapes=gpu)
-
+    build = local.LocalGenerator
     counts, cost_of = [], schedule.Schedule.cost_of
-    monkeypatch.setattr(on_policy, "local_generator", generator)
+    monkeypatch.setattr(local, "LocalGenerator", lambda *given, **_: build(*given, fixed_shapes=gpu))
     monkeypatch.setattr(
         schedule.Schedule, "cost_of", lambda *args: counts.append(cost_of(*args)) or counts[-1]
     )

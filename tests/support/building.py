@@ -23,6 +23,10 @@ def built_without_data(toys, folder, *overrides, world=WORLD):
     return setup.build_run_without_data(config, setup.build_models(config, world, for_training=True))
 
 
+def built_for(gpu, toys, *overrides):
+    return setup.build_models(load_config(CONFIG, toys.settings("unused", *overrides)), WORLD, gpu=gpu)
+
+
 def prepared(config, tokenizer, scratch, renderer=None, **options):
     """The config's data, for one teacher."""
     renderers = TeacherRenderers(

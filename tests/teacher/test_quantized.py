@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support import oracle
-from support.building import built
+from support.building import built_for
 from torchao.dtypes.nf4tensor import to_nf4
 
 from tt_ext import teacher
@@ -45,4 +45,4 @@ def test_the_full_precision_model_never_exists(tmp_path):
 )
 def test_what_the_gpu_lacks_is_refused_with_a_hint(toys, tmp_path, setting, gpu, message):
     with pytest.raises(UserError, match=message):
-        built(toys, tmp_path, setting, gpu=listed_gpu(gpu))
+        built_for(listed_gpu(gpu), toys, setting)

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 import torch
-from support import oracle, other_tokenizers
+from support import oracle, other_tokenizers, peft_oracle
 from support.answers import MAX_NEW_TOKENS, greedy
+from support.building import built
 from support.families import write_tiny
 from support.runs import (
     ALL_WEIGHTS,
@@ -112,6 +113,23 @@ def test_each_teacher_keeps_its_own_tokenizer_prompt_and_quantization(run, folde
         share = one.steps[0]["tokens"] / line["tokens"]
         expected = {key: total + share * one.weights[key] for key, total in expected.items()}
     torch.testing.assert_close(together.weights, expected, atol=3e-7, rtol=0)
+
+
+@pytest.mark.parametrize("base", ["teacher", "code"], ids=["torchtune's modules", "transformers' modules"])
+def test_adapters_on_one_base_load_it_once_and_match_peft(run, toys, folders, tmp_path, base):
+    base, merged = folders[base], {"teacher": folders[base]}
+    settings = {
+        "math": {"r": 2, "use_dora": True},
+        "code": {"r": 6, "target_modules": ["q_proj", "down_proj"]},
+    }
+    for name, options in settings.items():
+        adapter = peft_oracle.write_adapter(tmp_path / name, base, **options)
+        peft_oracle.load(base, adapter).merge_and_unload().save_pretrained(tmp_path / f"merged_{name}")
+        merged[name] = tmp_path / f"merged_{name}"
+    teachers = (f"teacher={base}", *(f"teachers.{name}={tmp_path / name}" for name in settings))
+    assert list(built(toys, tmp_path, run.data(ROWS), *teachers).models) == ["teacher", "student"]
+    output = run(*ONE_STEP, run.data(ROWS), *teachers)
+    oracle.assert_took_step(output, toys.student, oracle.routed_step(toys.student, merged, ROWS))
 
 
 def test_a_data_set_names_its_teacher_and_a_column_overrides_that(run, toys, folders, named, tmp_path):

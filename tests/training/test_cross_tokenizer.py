@@ -187,7 +187,7 @@ def test_data_that_hardly_aligns_is_refused_and_a_little_is_counted(run, tmp_pat
 
 
 def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch):
-    monkeypatch.setattr("tt_ext.cli.check._check_memory", lambda *_: None)  # slow, and tested below
+    monkeypatch.setattr("tt_ext.cli.check.check_fits", lambda *_, **__: None)  # slow, and tested below
     check(
         CONFIG,
         other.settings(run.root / "unused", BYTES, run.data([chat("Hi", "2019 🎉\x1b")])),
@@ -211,7 +211,7 @@ def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch)
 
 
 def test_check_does_not_run_a_teacher_that_is_the_unloaded_student(other, run, capsys, monkeypatch):
-    monkeypatch.setattr("tt_ext.cli.check._check_memory", lambda *_: None)
+    monkeypatch.setattr("tt_ext.cli.check.check_fits", lambda *_, **__: None)
     settings = BYTES, run.data(ROWS), f"teacher={other.student}", "teacher_prompt=Rhyme."
     check(CONFIG, other.settings(run.root / "unused", *settings), 1, as_json=False)
     assert "not loaded: 100.0% of the teacher's probability" in capsys.readouterr().out

@@ -6,11 +6,16 @@ from support.building import built
 from support.runs import assert_same_weights, chat, edit_weights, read_lines, write_lines
 
 from tt_ext.errors import UserError
+from tt_ext.generation.local import local_generator
 from tt_ext.guard.toys import write_toy
 from tt_ext.teacher.cache.storage import key_of
-from tt_ext.training.on_policy import Rollouts, build_rollouts
+from tt_ext.training.on_policy import Rollouts
 
 HALF = "on_policy={fraction: 0.5, max_new_tokens: 12}"
+
+
+def rollouts_of(run):
+    return Rollouts(run, local_generator(run.student, run.world, run.mode, run.config.on_policy.batch_size))
 
 
 def test_only_generated_tokens_are_scored_at_the_temperature_of_the_loss(run, toys, monkeypatch):
@@ -63,7 +68,7 @@ def test_a_sample_is_drawn_as_in_the_last_release(toys, tmp_path):
     """One random number for each token, from the run's seed, the step and the document."""
     run = built(toys, tmp_path, "on_policy={fraction: 1, max_new_tokens: 12, temperature: 0.7}", "seed=3")
     doc = run.data.train.corpus[0]
-    (sample,) = build_rollouts(run, tmp_path, 0).sample(5, [doc], run.mode)
+    (sample,) = rollouts_of(run).sample(5, [doc], run.mode)
     logits = oracle.load(toys.student)(torch.tensor(sample.tokens)[None].long()).logits[0, :-1]
     cumulative = (logits[sample.supervised[1:]] / 0.7).softmax(-1).cumsum(-1)
     uniforms = torch.tensor(np.random.RandomState([3, 5, key_of(doc) % 2**32]).random_sample(12))
@@ -80,7 +85,7 @@ def test_prompts_chats_and_texts_are_sampled_together_with_the_teachers_view(run
     built_run = built(toys, tmp_path, *settings)
     corpus, decode = built_run.data.train.corpus, built_run.tokenizer.decode
     documents = [corpus[number] for number in range(len(corpus))]
-    batches, metrics = build_rollouts(built_run, tmp_path, 0).replace_answers(1, [documents], built_run.mode)
+    batches, metrics = rollouts_of(built_run).replace_answers(1, [documents], built_run.mode)
     samples = [sample for batch in batches for sample in batch]
     endings = ["colour<|im_end|>\n<|im_start|>assistant\n", "fruit<|im_end|>\n<|im_start|>assistant\n"]
     endings.append(decode(documents[2].tokens[1 : len(documents[2].tokens) // 2]))
@@ -96,7 +101,7 @@ def test_prompts_chats_and_texts_are_sampled_together_with_the_teachers_view(run
 def test_logits_that_are_not_finite_reach_the_guard(toys, tmp_path, capsys):
     run = built(toys, tmp_path, "on_policy.fraction=1")
     next(iter(run.student.trainable().values())).data.fill_(torch.nan)
-    rollouts = build_rollouts(run, tmp_path, 0)
+    rollouts = rollouts_of(run)
     ((sample,),), metrics = rollouts.replace_answers(1, [[run.data.train.corpus[0]]], run.mode)
     assert sample.supervised.sum() == metrics["non_finite_completions"] == 1
     assert "logits are not finite" in capsys.readouterr().out

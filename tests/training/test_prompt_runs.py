@@ -56,7 +56,7 @@ def test_a_lora_students_base_weights_teach_as_a_second_copy_does(
     for options in (lora, ["model.train_tokens=['<|im_end|>']"]):
         settings = (run.data(ROWS), PROMPT, *same, *options)
         with monkeypatch.context() as patch:
-            patch.setattr(build, "LiveTeacher", None)
+            patch.setattr(build.SharedBases, "teacher", None)
             shared = run(*settings)
         with monkeypatch.context() as patch:
             patch.setattr(build, "is_students_base_model", lambda *_: False)

@@ -127,7 +127,7 @@ def test_a_quantized_student_leaves_the_teacher_as_it_is(toys, tmp_path, monkeyp
     student, teacher = (list(runs[0].models[role].module.parameters()) for role in ("student", "teacher"))
     assert any(isinstance(p, NF4Tensor) for p in student)
     assert all(type(p) is torch.nn.Parameter and not (p.is_meta or p.requires_grad) for p in teacher)
-    assert not runs[0].teacher.model.module.training
+    assert not runs[0].models["teacher"].module.training
     assert weights_in(tmp_path / "out/final").keys() == weights_in(wide.student).keys()
 
 

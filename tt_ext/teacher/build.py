@@ -13,7 +13,7 @@ from tt_ext.runtime.world import World
 from tt_ext.teacher.alignment.aligned_teacher import AlignedTeacher
 from tt_ext.teacher.cache.cached_teacher import CachedTeacher
 from tt_ext.teacher.interface import TeacherBackend
-from tt_ext.teacher.live import BaseModelTeacher, LiveTeacher, NoOutputs, is_students_base_model
+from tt_ext.teacher.live import BaseModelTeacher, NoOutputs, SharedBases, is_students_base_model
 from tt_ext.teacher.routing import Teachers, about
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.teacher.teacher import NoTeacher, Teacher
@@ -35,6 +35,8 @@ def build_teachers(
         share_with: the student, if models that have the same base weights may hold them once.
     """
     teachers: dict[str, Teacher] = {}
+    live = [one for one in configs.values() if not (one.cache or one.is_served)]
+    bases = SharedBases(live if share_with and len(live) > 1 else (), dtype)
     for name, config in configs.items():
         backend: TeacherBackend
         with about(config):
@@ -46,7 +48,7 @@ def build_teachers(
                 backend = BaseModelTeacher(config, share_with)
             else:
                 check_gpu(config.model.component.get("quantize"), gpu, config.model.key)
-                backend = LiveTeacher(config, dtype)
+                backend = bases.teacher(config)
             teachers[name] = AlignedTeacher(backend) if config.alignment else Teacher(backend)
     return Teachers(teachers)
 

@@ -16,6 +16,7 @@ from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.flops import ModelFlops
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.models.interface import CausalLM, LoadOptions
+from tt_ext.models.weights import Weights
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
 
@@ -36,8 +37,9 @@ class ModelProfile:
     adapter_folder: Path | None = None  # if the model is a PEFT adapter
 
     @classmethod
-    def of(cls, model: CausalLM) -> "ModelProfile":
-        spec, weights = model.spec, model.weights
+    def of(cls, model: CausalLM, weights: Weights | None = None) -> "ModelProfile":
+        """`weights` are those of an adapter that shares the model."""
+        spec, weights = model.spec, weights or model.weights
         adapter_folder = weights.adapter.folder if isinstance(weights, AdaptedWeights) else None
         sizes = spec.vocab_size, spec.num_params, spec.max_positions
         return cls(weights.name, weights.tokenizer_folder, *sizes, adapter_folder)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.models.lora import is_adapter, lora_modules
-from tt_ext.models.settings import model_settings
+from tt_ext.models.settings import ModelSettings, model_settings
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
@@ -31,23 +31,56 @@ from tt_ext.teacher.interface import ModelProfile, TeacherBackend
 class LiveTeacher(TeacherBackend):
     model: CausalLM
 
-    def __init__(self, config: TeacherConfig, dtype: torch.dtype) -> None:
-        self.config, self.model = config, build_model(config.model, dtype, frozen=True)
-        self.profile, self.hidden_size = ModelProfile.of(self.model), self.model.spec.hidden_size
-        self.flops = self.model.spec.flops
+    def __init__(self, config: TeacherConfig, model: CausalLM, adapter: AdaptedWeights | None = None) -> None:
+        """`adapter` is the teacher, if `model` is only its base model, which other teachers share."""
+        self.config, self.model, self._weights = config, model, adapter or model.weights
+        self._adapter_name = None if adapter is None else config.name
+        self.profile, self.hidden_size = ModelProfile.of(model, adapter), model.spec.hidden_size
+        self.flops = model.spec.flops
 
     def identity(self, world: World, known: ModelIdentity | None = None) -> ModelIdentity | None:
-        return identify(self.config.model, world, self.model.weights, known)
+        return identify(self.config.model, world, self._weights, known)
 
     def load(self, options: LoadOptions) -> None:
         self.is_collective = options.sharding is not None and not options.sharding.replicates_frozen
 
     @torch.no_grad()
     def output(self, batch: Batch, mode: ExecutionMode) -> HiddenStates:
-        return forward(self.model, batch, mode)
+        with self.model.using_adapter(self._adapter_name):
+            return forward(self.model, batch, mode)
 
     def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
         return local_generator(self.model, world, mode, batch_size)
+
+
+class SharedBases:
+    """Builds live teachers, so that those on one base model hold its weights once."""
+
+    def __init__(self, candidates: Iterable[TeacherConfig], dtype: torch.dtype) -> None:
+        """`candidates` are the teachers that may share."""
+        self._dtype, self._bases = dtype, dict[Hashable, CausalLM]()
+        self._settings = {one.name: model_settings(one.model.component) for one in candidates}
+
+    def teacher(self, config: TeacherConfig) -> LiveTeacher:
+        settings = self._settings.get(config.name)
+        if (
+            settings is not None
+            and sum(_base_of(x) == _base_of(settings) for x in self._settings.values() if x) > 1
+        ):
+            weights, key = settings.weights, _base_of(settings)
+            if (base := self._bases.get(key)) is None:
+                source = {"source": weights.label, "revision": weights.revision, "base_revision": None}
+                plain = dataclasses.replace(config.model, component=config.model.component | source)
+                base = self._bases[key] = build_model(plain, self._dtype, frozen=True)
+            if not isinstance(weights, AdaptedWeights):
+                return LiveTeacher(config, base)
+            if base.add_adapter(config.name, weights):
+                return LiveTeacher(config, base, weights)
+        return LiveTeacher(config, build_model(config.model, self._dtype, frozen=True))
+
+
+def _base_of(settings: ModelSettings) -> Hashable:
+    return settings.weights.folder.resolve(), settings.quantize
 
 
 def is_students_base_model(config: TeacherConfig, student: CausalLM) -> bool:
