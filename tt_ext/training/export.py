@@ -14,14 +14,13 @@ from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
-from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
-from tt_ext.report.outcome import best_validation, since_baseline
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
 from tt_ext.teacher.build import build_teachers
+from tt_ext.training.checkpoint_step import checkpoint_step
 from tt_ext.training.preflight.tokens import checked_tokenizer
 from tt_ext.training.run import Models
 from tt_ext.training.setup import build_models
@@ -51,7 +50,7 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
         raise UserError("--to is the current folder. Name a new one, as in --to my_model.")
     record, world = files.read_versioned(folder / "run.json", RUN_FORMAT_VERSION), World(torch.device("cpu"))
     checkpoints = Checkpoints(folder, world)
-    number = _choose_step(step, checkpoints, record)
+    number = checkpoint_step(step, checkpoints, record)
     if cause := checkpoints.damage(number):
         raise UserError(
             f"The checkpoint {checkpoints.path(number)} is damaged ({cause}). Choose another --step."
@@ -107,30 +106,6 @@ def _tokenizer_of(models: Models, config: Config, has_chats: bool) -> Tokenizer:
             teachers = build_teachers(configs, models.compute_dtype, None, models.world)
             tokenizer = checked_tokenizer(config.tokenizer, dataclasses.replace(models, teachers=teachers))
     return tokenizer
-
-
-def _choose_step(step: str | None, checkpoints: Checkpoints, record: dict[str, Any]) -> int:
-    steps, number = checkpoints.steps(), None
-    if not steps:
-        raise UserError(f"{checkpoints.folder} holds no checkpoint yet.")
-    if step is None and record["format_version"] > 2 and record["exported_step"] in steps:
-        number = record["exported_step"]
-    elif step in (None, "last"):
-        number = steps[-1]
-    elif step == "best":
-        # A run that is still going, or was killed, has recorded no outcome.
-        lines = [x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x]
-        best = best_validation([x for x in since_baseline(lines) if x["step"] in steps])
-        number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
-        if not number:
-            raise UserError(
-                "No checkpoint of this run has a validation loss, so none is best. Use --step last."
-            )
-    elif step and step.isdigit():
-        number = int(step)
-    if number not in steps:
-        raise UserError(f"--step is {step}, but the choices are best, last, {', '.join(map(str, steps))}.")
-    return int(number)
 
 
 def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -> Config:
