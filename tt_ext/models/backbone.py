@@ -121,6 +121,9 @@ class Checkpoint(Protocol):
     def final_tensors(self, merged: Merged, dtype: torch.dtype, world: World) -> NamedTensors:
         """The trained model, in the names and layout of a Hugging Face checkpoint."""
 
+    def final_name(self, name: str) -> str | None:
+        """What `final_tensors` calls this tensor. None if it splits, joins or reshapes it."""
+
     def ties_word_embeddings(self) -> bool:
         """For the config.json that goes with `final_tensors`."""
 

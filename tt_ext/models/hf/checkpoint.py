@@ -210,6 +210,10 @@ class TransformersCheckpoint:
         if world.is_main:
             yield from ((name, self._read_stored(name)) for name in self._unused(in_model))
 
+    def final_name(self, name: str) -> str | None:
+        source = self.sources.get(name)
+        return self.stored_name(name) if source is None or source.converter is None else None
+
     def ties_word_embeddings(self) -> bool:
         # A model that ties other tensors than its head, such as a bias, keeps its own setting.
         return is_tied(self.model) or getattr(self.model.config, "tie_word_embeddings", False)

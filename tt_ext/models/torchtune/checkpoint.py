@@ -80,6 +80,9 @@ class TorchtuneCheckpoint:
             if name == _EMBEDDING and self.ties_word_embeddings() and self.has(_HEAD):
                 yield hf_name(_HEAD), tensor.clone()
 
+    def final_name(self, name: str) -> str | None:
+        return hf_name(name)
+
     def ties_word_embeddings(self) -> bool:
         return isinstance(self.decoder.output, TiedLinear)
 

@@ -1,0 +1,1 @@
+"""Making a model smaller: quantization schemes, training through them, and their files."""
