@@ -61,8 +61,16 @@ class WrongModel(ServerError):
 class Endpoint:
     """Safe to use from several threads. `url` is without any user and password, so it can be printed."""
 
-    def __init__(self, url: str, timeout_seconds: float, key_variable: str = API_KEY_VARIABLE) -> None:
-        parsed, self._key_variable = _parse(url, key_variable), key_variable
+    def __init__(
+        self,
+        url: str,
+        timeout_seconds: float,
+        key_variable: str = API_KEY_VARIABLE,
+        setting: str = "teacher_url",
+    ) -> None:
+        """`setting` is the config key that holds the URL, for messages."""
+        parsed, self._key_variable = _parse(url, key_variable, setting), key_variable
+        self._timeout_hint = " (teacher_server.timeout_seconds)" if setting == "teacher_url" else ""
         # The OpenAI client's base URL ends in /v1, but most of the routes used here are beside it.
         path = parsed.path.rstrip("/").removesuffix("/v1")
         self.url = str(parsed.copy_with(userinfo=b"", path=path)).rstrip("/")
@@ -74,7 +82,7 @@ class Endpoint:
             raise UserError(f"{key_variable} holds characters that HTTP cannot send. Set it again.")
         if key and parsed.userinfo:
             raise UserError(
-                f"teacher_url has a user and password, and {key_variable} is set. "
+                f"{setting} has a user and password, and {key_variable} is set. "
                 "HTTP can send only one of them: remove the other."
             )
         # With no password, the user's name is a token.
@@ -107,7 +115,7 @@ class Endpoint:
         try:
             reply = asyncio.run_coroutine_threadsafe(sending, self._loop).result()
         except TimeoutError:
-            limit = f"{self._timeout_seconds:g} seconds (teacher_server.timeout_seconds)"
+            limit = f"{self._timeout_seconds:g} seconds{self._timeout_hint}"
             raise Unreachable(f"gave no whole reply within {limit}") from None
         except (httpx.HTTPError, OSError) as error:
             cause = _first_cause(error)
@@ -164,7 +172,7 @@ def _first_cause(error: BaseException) -> BaseException:
     )
 
 
-def _parse(url: str, key_variable: str) -> httpx.URL:
+def _parse(url: str, key_variable: str, setting: str) -> httpx.URL:
     """The error does not quote the URL, since a password in a malformed one cannot be found."""
     with suppress(httpx.InvalidURL, ValueError):
         parsed = httpx.URL(url)
@@ -172,6 +180,6 @@ def _parse(url: str, key_variable: str) -> httpx.URL:
         if parsed.scheme in ("http", "https") and parsed.host and is_plain:
             return parsed
     raise UserError(
-        "teacher_url must look like http://HOST:PORT or https://HOST/PATH, with no query. "
+        f"{setting} must look like http://HOST:PORT or https://HOST/PATH, with no query. "
         f"Percent-encode a password in it, or put an API key in the variable {key_variable}."
     )
