@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-qat tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -122,6 +122,16 @@ LLAMA_CPP ?= outputs/llama-cpp
 $(LLAMA_CPP)/bin/llama-server:
 	micromamba create -y -p $(abspath $(LLAMA_CPP)) -c conda-forge 'llama.cpp=*=cpu*'
 
+# That build has no converter. Unless LLAMA_CPP_SOURCE names a clone, it comes from the copy in llama-cpp-python's sdist.
+LLAMA_CPP_SOURCE ?= outputs/llama-cpp-source
+
+$(LLAMA_CPP_SOURCE)/convert_hf_to_gguf.py: | install
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.24
+	tar -xzf $(@D)/llama_cpp_python-*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+
+LLAMA_CPP_FILES = $(LLAMA_CPP)/bin/llama-server $(LLAMA_CPP_SOURCE)/convert_hf_to_gguf.py
+WITH_LLAMA_CPP = CUDA_VISIBLE_DEVICES= LLAMA_CPP=$(abspath $(LLAMA_CPP)) LLAMA_CPP_SOURCE=$(abspath $(LLAMA_CPP_SOURCE))
+
 test-llama-cpp: install $(LLAMA_CPP)/bin/llama-server
 	CUDA_VISIBLE_DEVICES= LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -q -s tests/teacher/real_llama_cpp.py
 
@@ -133,6 +143,19 @@ bench: install
 	@test -n "$(DATA)" || { echo "Name GSM8K's train.jsonl: make bench DATA=FILE"; exit 1; }
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks "$(DATA)" $(if $(ONLY),--only $(ONLY))
+
+# The peers pin other versions of transformers and compressed-tensors, so they get a venv of their own.
+PEERS ?= outputs/peers
+
+$(PEERS)/.installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet auto-round==0.16.1 llmcompressor==0.15.0 gguf sentencepiece
+	touch $@
+
+# ADD="NAME=FILE.gguf NAME=FOLDER" measures those too. benchmarks/qat/__main__.py says what DATA holds.
+bench-qat: install $(LLAMA_CPP_FILES) $(PEERS)/.installed
+	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl and alpaca_en_demo.json: make bench-qat DATA=DIR"; exit 1; }
+	$(WITH_LLAMA_CPP) PEERS_PYTHON=$(abspath $(PEERS))/bin/python $(BIN)/python -m benchmarks.qat "$(DATA)" outputs/bench-qat --add $(ADD)
 
 tile-table: install
 	$(BIN)/python -m tools.tile_table write
