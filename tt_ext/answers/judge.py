@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from tt_ext.answers.answering import Answer
 from tt_ext.answers.chat_server import ChatServer
 from tt_ext.answers.questions import Question
 from tt_ext.answers.stored import Store, key_of
+from tt_ext.runtime.console import progress
 from tt_ext.runtime.logging import logger
 
 API_KEY_VARIABLE = "TT_EXT_JUDGE_API_KEY"
@@ -69,7 +68,7 @@ def judge(
     missing = list({key(x): x.text for pair in pairs for x in pair if key(x) not in replies}.items())
     requests = [{"messages": [{"role": "user", "content": text}]} for _, text in missing]
     too_long, arriving = 0, server.complete(requests, _MAX_NEW_TOKENS)
-    for index, reply in tqdm(arriving, "Judging", len(requests), leave=False, disable=None):
+    for index, reply in progress("Judging", iterable=arriving, total=len(requests), leave=False, delay=2):
         if reply is None:  # Not stored: a refusal costs nothing, and the context may be longer next time.
             too_long += 1
         else:

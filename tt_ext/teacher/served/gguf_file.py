@@ -34,51 +34,49 @@ class GgufCheckpoint:
     def __init__(self, source: str) -> None:
         self.source, self.file = source, Path(source).expanduser()
         readers = [_open(part) for part in gguf_parts(self.file)]
-        self._fields = readers[0].fields
-        self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-        self._architecture = self._field("general.architecture")
-        self._head_name = "output.weight" if "output.weight" in self._tensors else "token_embd.weight"
-        if self._head_name not in self._tensors or "tokenizer.ggml.tokens" not in self._fields:
+        self.fields = readers[0].fields
+        self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        self.architecture = self.field("general.architecture")
+        self._head_name = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
+        if self._head_name not in self.tensors or "tokenizer.ggml.tokens" not in self.fields:
             raise UserError(
                 f"{source} holds no head or no tokenizer. Name a language model's first GGUF file."
             )
-        self.hidden_size, vocab_size = map(int, self._tensors[self._head_name].shape)
-        num_params = sum(int(tensor.n_elements) for tensor in self._tensors.values())
-        max_positions = self._setting("context_length")
+        self.hidden_size, vocab_size = map(int, self.tensors[self._head_name].shape)
+        num_params = sum(int(tensor.n_elements) for tensor in self.tensors.values())
+        max_positions = self.setting("context_length")
         self.profile = ModelProfile(source, self._tokenizer_folder(), vocab_size, num_params, max_positions)
 
     @functools.cached_property
     def head(self) -> StoredHead:
-        scale = self._setting("logit_scale") or 1.0
-        if self._architecture.startswith(_DIVIDES_LOGITS):
+        scale = self.setting("logit_scale") or 1.0
+        if self.architecture.startswith(_DIVIDES_LOGITS):
             scale = 1 / scale
-        weight, soft_cap = self._read(self._head_name), self._setting("final_logit_softcapping") or None
+        weight, soft_cap = self.read(self._head_name), self.setting("final_logit_softcapping") or None
         assert weight is not None
-        return StoredHead(weight, self._read("output.bias"), scale, soft_cap)
+        return StoredHead(weight, self.read("output.bias"), scale, soft_cap)
 
     def final_norm(self) -> FinalNorm | None:
-        if (weight := self._read("output_norm.weight")) is None:
+        if (weight := self.read("output_norm.weight")) is None:
             return None
-        eps = self._setting("attention.layer_norm_rms_epsilon") or self._setting(
-            "attention.layer_norm_epsilon"
-        )
-        return FinalNorm(weight, self._read("output_norm.bias"), eps or 1e-5)
+        eps = self.setting("attention.layer_norm_rms_epsilon") or self.setting("attention.layer_norm_epsilon")
+        return FinalNorm(weight, self.read("output_norm.bias"), eps or 1e-5)
 
-    def _field(self, key: str) -> Any:
-        return self._fields[key].contents() if key in self._fields else None
+    def field(self, key: str) -> Any:
+        return self.fields[key].contents() if key in self.fields else None
 
-    def _setting(self, name: str) -> Any:
-        return self._field(f"{self._architecture}.{name}")
+    def setting(self, name: str) -> Any:
+        return self.field(f"{self.architecture}.{name}")
 
-    def _read(self, name: str) -> Tensor | None:
-        if (tensor := self._tensors.get(name)) is None:
+    def read(self, name: str) -> Tensor | None:
+        if (tensor := self.tensors.get(name)) is None:
             return None
         try:
             values = gguf.dequantize(tensor.data, tensor.tensor_type)
         except NotImplementedError as error:
             raise UserError(
                 f"{self.source} stores {name} as {tensor.tensor_type.name}, which the gguf package cannot "
-                "read. Upgrade that package, or name the original checkpoint as the teacher."
+                "read. Upgrade that package, or name the original checkpoint in its place."
             ) from error
         return torch.from_numpy(np.require(values, np.float32, ["WRITEABLE"]))
 
@@ -100,12 +98,12 @@ class GgufCheckpoint:
         except Exception as error:  # Each of transformers' converters fails in its own way.
             raise UserError(
                 f"transformers cannot read the tokenizer in {self.source}: {first_line(error)}. "
-                "Name the original checkpoint as the teacher; the server can still run this file."
+                "Name the original checkpoint in its place; the server can still run this file."
             ) from error
-        tokens = self._field("tokenizer.ggml.tokens")
+        tokens = self.field("tokenizer.ggml.tokens")
         # Set from the file, since a converter may fill in its tokenizer class's defaults.
         for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
-            number = self._field(f"tokenizer.ggml.{key}_token_id")
+            number = self.field(f"tokenizer.ggml.{key}_token_id")
             setattr(tokenizer, f"{role}_token", None if number is None else tokens[number])
         tokenizer.save_pretrained(folder)
         # llama.cpp's converter names the head's unused rows [PAD123]. They are no tokens.
@@ -118,7 +116,7 @@ class GgufCheckpoint:
         ]
         if isinstance(vocab := record["model"]["vocab"], dict):
             record["model"]["vocab"] = {token: n for token, n in vocab.items() if token not in padding}
-        if self._field("tokenizer.ggml.pre") in _SPLITS_DIGITS:
+        if self.field("tokenizer.ggml.pre") in _SPLITS_DIGITS:
             steps = [{"type": "Digits", "individual_digits": True}, record["pre_tokenizer"]]
             record["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         files.write_json(folder / "tokenizer.json", record)
