@@ -75,7 +75,8 @@ def post(url, **body):
 @torch.no_grad()
 def log_prob_error(url, folder, tokens):
     """The largest difference over the server's ten likeliest next tokens."""
-    reply = post(f"{url}/completion", prompt=tokens, n_predict=1, n_probs=10, temperature=0)
+    # The server reports nothing for a token that is part of a character. The bias applies after the probabilities.
+    reply = post(f"{url}/completion", prompt=tokens, n_predict=1, n_probs=10, logit_bias=[["a", 100]])
     served = {x["id"]: x["logprob"] for x in reply["completion_probabilities"][0]["top_logprobs"]}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     ours = model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)

@@ -231,6 +231,12 @@ def test_only_right_answers_are_kept_and_the_filter_can_change(run, answered, ca
     assert answered(rows, *settings, KEEP) == [chat("A?", "3 and 9: 12"), chat("C?", "3")]
 
 
+def test_only_right_mathematical_answers_are_kept(run, answered):
+    rows, right = [{"prompt": prompt, "reference": 0.5} for prompt in "AB"], r"So \boxed{\frac{1}{2}}."
+    with scripted(run.toys.teacher, [right + END, r"Not 0.5: \boxed{\frac{1}{3}}" + END]):
+        assert answered(rows, "generate.only_correct=True", "answer_pattern=math") == [chat("A", right)]
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_numeric_references_match_from_any_kind_of_file(run, answered, kind):
     texts = ["So 27.", "It is 0.1", "0.0000001", "10,000,000,000,000,000,000,000", "Not 27.5 but 27"]

@@ -1,13 +1,16 @@
 """Exact match: `answer_pattern` extracts the final answer from a text, and equal strings or numbers match.
 
 A form with two readings, such as 1,5 (a decimal or a list), is found whole but has no value: it equals only itself.
+Answers in LaTeX are compared by math-verify.
 """
 
 import decimal
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
+from tt_ext.answers import math_worker
 from tt_ext.answers.responses import without_inline_reasoning
 from tt_ext.errors import UserError
 
@@ -50,6 +53,16 @@ _DECIMAL_FORMS = [
     )
 ]
 _WRAPPERS = (("**", "**"), ("$", "$"), ("\\(", "\\)"), ("`", "`"), ("\\boxed{", "}"))
+
+MATH = "math"  # as `answer_pattern`, in place of a regular expression
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BETWEEN_BOXES = re.compile(r"(?:[ $,]|\\[(), ]|\\quad|\\text|[{}]|and|or)*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # An escaped brace opens no group.
+_LATEX = re.compile(r"\\[a-zA-Z{]|[\^_]\{")
+_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
+_PROSE = re.compile(r"[^\W\d_]{2}[:,.]?\s+[\w$\\]|[\w$]\s+[^\W\d_]{2}|[\u3040-\u9fff]|\n")
+_WORD = re.compile(r"(?:\\text\w*\{)? *([A-Za-z]{3,}) *\}?")
+_GSM8K_ANSWER = re.compile(r"^#### *(.+)\Z", re.MULTILINE)
 
 
 class _Number(NamedTuple):
@@ -136,23 +149,36 @@ class AnswerPattern:
             ) from error
         # If so, it is meant for any text that is only a number, such as a reference, however that is written.
         self._takes_bare_numbers = self._regex.fullmatch("1234567890") is not None
+        self.pattern = pattern
 
     def extract(self, text: str | None) -> str | None:
         """The last match after any reasoning: its first group that matched, or all of it if it has no group."""
         text = without_inline_reasoning(text or "")
+        if self.pattern == MATH:
+            return _mathematical_answer(text.strip())
         if self._takes_bare_numbers and is_number(text):
             return text.strip()
         groups = range(1, self._regex.groups + 1) or [0]
         for found in reversed(list(self._regex.finditer(text))):
             if (group := next((each for each in groups if (found[each] or "").strip()), None)) is not None:
-                return _with_whole_numbers(found, group).strip()
+                return (_with_whole_braces(found, group) or _with_whole_numbers(found, group)).strip()
         return None
 
     def matches(self, text: str | None, reference: str | None) -> bool:
         given, expected = self.extract(text), self.extract(reference)
         if given is None or expected is None:
             return False
-        return given == expected or are_equal_numbers(given, expected)
+        if given == expected:
+            return True
+        if is_number(given) and is_number(expected):  # math-verify rounds, so 1e-7 would equal 2e-7.
+            return are_equal_numbers(given, expected)
+        is_latex = self.pattern == MATH or "boxed" in self.pattern or _LATEX.search(f"{given} {expected}")
+        if not is_latex:
+            return False
+        word, other = _WORD.fullmatch(given), _WORD.fullmatch(expected)
+        if word and other:  # math-verify reads a word as a product, which equals its anagrams.
+            return word[1].casefold() == other[1].casefold()
+        return math_worker.are_equal(given, expected)
 
     def describe_miss(self, reference: str) -> str:
         """For a message about references in which the pattern finds no answer."""
@@ -160,6 +186,72 @@ class AnswerPattern:
             f"The pattern is {self._regex.pattern}, and one such reference ends with {reference[-80:]!r}. "
             "It must match the references as well as the models' answers."
         )
+
+
+def default_pattern(texts: Sequence[str | None]) -> AnswerPattern | None:
+    """The pattern for references or a teacher's answers, if most of those that exist put their result in a box."""
+    boxed = [bool(_BOX.search(without_inline_reasoning(text))) for text in texts if text]
+    return AnswerPattern(MATH) if 2 * sum(boxed) > len(boxed) else None
+
+
+def _mathematical_answer(text: str) -> str | None:
+    """math-verify searches only where no answer is marked: it would take `2\\sqrt{3}`, with no `$`, for 2."""
+    if boxes := list(_BOX.finditer(text)):
+        return _last_boxes(text, boxes)
+    if (marked := _GSM8K_ANSWER.search(text)) and is_number(marked[1]):
+        return marked[1]
+    if text.count("$") - text.count("\\$") <= 2 and not _PROSE.search(_COMMAND.sub("#", text)):
+        bare = text.removesuffix(".") if not text.endswith("\\right.") else text
+        for opening, closing in (("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")):
+            if bare.startswith(opening) and bare.endswith(closing):
+                bare = bare[len(opening) : -len(closing)]
+        return bare.strip() or None
+    return math_worker.find_answer(text)
+
+
+def _last_boxes(text: str, boxes: Sequence[re.Match[str]]) -> str | None:
+    """Boxes in a row, as in "\\boxed{1} or \\boxed{2}", are one answer. One that never closes is none."""
+    contents: list[str] = []
+    next_start = None
+    for box in reversed(boxes):
+        end = _closing_brace(text, box.end())
+        if end is None or (
+            next_start and not (end < next_start and _BETWEEN_BOXES.fullmatch(text, end, next_start))
+        ):
+            break
+        contents.insert(0, text[box.end() : end].strip())
+        next_start = box.start()
+    return ", ".join(dict.fromkeys(filter(None, contents))) or None
+
+
+def _closing_brace(text: str, start: int, depth: int = 1) -> int | None:
+    """The position of the brace that closes the outermost of the `depth` groups that are open at `start`."""
+    for token in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return token.start()
+    return None
+
+
+def _open_braces(text: str) -> int:
+    tokens = _BRACE.findall(text)
+    return tokens.count("{") - tokens.count("}")
+
+
+def _with_whole_braces(found: re.Match[str], group: int) -> str | None:
+    """The group's text up to the right brace, if the pattern took an inner one for it, as `\\{(.*?)\\}` does."""
+    text, (start, end) = found.string, found.span(group)
+    depth, is_escaped = _open_braces(found[group]), found[group].endswith("\\")
+    if (
+        (depth > 0 or is_escaped)
+        and text[end : end + 1] == "}"
+        and _open_braces(text[found.start() : start]) > 0
+    ):
+        closing = _closing_brace(text, start)
+        return text[start:closing] if closing else None
+    if depth > 0 and found[group].endswith("}") and (closing := _closing_brace(text, end, depth)):
+        return text[start : closing + 1]
+    return None
 
 
 def _with_whole_numbers(found: re.Match[str], group: int) -> str:

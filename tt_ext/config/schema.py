@@ -335,7 +335,7 @@ class Config:
     generate: GenerateConfig = GenerateConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     answer_pattern: str | None = None
-    """A regular expression that extracts the final answer from a text, for [exact match](answers.md)."""
+    """`math`, or a regular expression that extracts the final answer from a text, for [exact match](answers.md)."""
     teacher_url: str | list[str] | None = None
     """A llama.cpp, vLLM or SGLang server that runs `teacher`, or a list of them. See
     [served teachers](served_teachers.md)."""
