@@ -9,8 +9,8 @@ import sys
 import torch
 from torch import Tensor, nn
 
+from tt_ext.api import distill
 from tt_ext.errors import UserError
-from tt_ext.training import distill
 
 
 class SkewedKL(nn.Module):

@@ -250,7 +250,9 @@ def test_numeric_references_match_from_any_kind_of_file(run, answered, kind):
         write_lines(file, table.to_dict("records"))
     with scripted(run.toys.teacher, [text + END for text in texts]):
         written = answered([], f"data={file}", "generate.only_correct=True", r"answer_pattern=\d+")
-    assert written == [chat(*pair) for pair in zip("ABCD", texts, strict=False)]
+    assert [{"messages": row["messages"]} for row in written] == [
+        chat(*pair) for pair in zip("ABCD", texts, strict=False)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -43,13 +43,11 @@ def flattened(values, prefix=""):
 
 
 def test_the_public_names_are_those_that_are_listed():
-    packages = ["attention", "data", "guard", "losses", "models", "teacher", "training"]
+    packages = ["attention", "data", "guard", "losses", "models", "teacher", "training", "api"]
     exported = {
         f"tt_ext.{p}.{name}" for p in packages for name in importlib.import_module(f"tt_ext.{p}").__all__
     }
-    assert set(re.findall(r"^\| `(tt_ext[\w.]+)", page("api.md"), re.MULTILINE)) == exported | {
-        "tt_ext.errors.UserError"
-    }
+    assert set(re.findall(r"`(tt_ext\.\w+\.\w+)", page("api.md"))) == exported | {"tt_ext.errors.UserError"}
 
 
 def test_the_table_of_configs_has_them_all():

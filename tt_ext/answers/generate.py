@@ -17,6 +17,7 @@ from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.output import exists_error, write_output
 from tt_ext.answers.prompts import Prompt, PromptReader
 from tt_ext.answers.responses import ResponseParser
+from tt_ext.answers.summary import GenerateResult
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import blocks, components
 from tt_ext.config.blocks import AnswersConfig
@@ -42,7 +43,7 @@ from tt_ext.training.preflight.memory import choose_sharding
 _ROUNDS = 3  # Each after the first answers what was lost from the journal meanwhile.
 
 
-def generate(config: Config) -> None:
+def generate(config: Config) -> GenerateResult:
     """The same command resumes a run that was stopped."""
     output = _checked_output(config)
     journal = Journal(output)
@@ -52,9 +53,11 @@ def generate(config: Config) -> None:
         join_world(config.device, config.hang_timeout_minutes) as world,
         output_dir.claimed(journal.folder, world),
     ):
-        stored = _answer_the_rest(config, journal, output, world)
+        stored, reader = _answer_the_rest(config, journal, output, world)
         with world.watchdog.paused():
-            world.on_main(lambda: write_output(blocks.answers_config(config), journal, stored, output))
+            return world.on_main(
+                lambda: write_output(blocks.answers_config(config), journal, stored, reader, output)
+            )
 
 
 def _checked_output(config: Config) -> Path:
@@ -77,8 +80,10 @@ def _checked_output(config: Config) -> Path:
     return Path(settings.output).expanduser()
 
 
-def _answer_the_rest(config: Config, journal: Journal, output: Path, world: World) -> Index:
-    """Returns only once a reading of the journal has found every answer in it."""
+def _answer_the_rest(
+    config: Config, journal: Journal, output: Path, world: World
+) -> tuple[Index, PromptReader]:
+    """Returns only once a reading of the journal has found every answer in it. Any reader knows all rows."""
     earlier = world.on_main(journal.read_record)
     seed = earlier.get("settings", {}).get("seed") if config.seed is None else config.seed
     seed = world.on_main(lambda: secrets.randbits(32)) if seed is None else seed
@@ -171,7 +176,7 @@ def _answer_the_rest(config: Config, journal: Journal, output: Path, world: Worl
     for name in teachers:
         teachers.only([name]).each(answer_with)
         teachers.only([name]).unload()
-    return stored
+    return stored, next(iter(readers.values()))
 
 
 def _checked_index(

@@ -67,6 +67,10 @@ class Index:
             return range(self.samples)
         return () if self._is_done[number] else np.flatnonzero(~self._has[number]).tolist()
 
+    def numbers(self) -> Iterator[int]:
+        """The row's number for each of `entries`."""
+        return map(int, self._places["number"])
+
     def entries(self) -> Iterator[Entry]:
         """In the order of the rows, whichever rank answered them."""
         for place in self._places:

@@ -5,10 +5,14 @@ import json
 import os
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from tt_ext.answers.journal import DISK_HINT, Entry, Index, Journal
+from tt_ext.answers.kept_columns import as_json, with_safe_names
 from tt_ext.answers.matching import AnswerPattern
+from tt_ext.answers.prompts import PromptReader
 from tt_ext.answers.responses import trains_reasoning_field, without_inline_reasoning
+from tt_ext.answers.summary import GenerateResult, Summary
 from tt_ext.config import components
 from tt_ext.config.blocks import AnswersConfig
 from tt_ext.data.chat.reasoning import with_inline_reasoning
@@ -27,8 +31,11 @@ def exists_error(output: Path) -> UserError:
     )
 
 
-def write_output(config: AnswersConfig, journal: Journal, stored: Index, output: Path) -> None:
-    """The file appears whole or not at all."""
+def write_output(
+    config: AnswersConfig, journal: Journal, stored: Index, reader: PromptReader, output: Path
+) -> GenerateResult:
+    """The file appears whole or not at all. The other columns come from the data, so the journal need not hold them."""
+    summary, renamed, binary = Summary(), dict[str, str](), set[str]()
     pattern = AnswerPattern(config.answer_pattern) if config.answer_pattern else None
     counts: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
@@ -38,7 +45,7 @@ def write_output(config: AnswersConfig, journal: Journal, stored: Index, output:
     with files.writing(output, DISK_HINT):
         draft.unlink(missing_ok=True)  # After a kill, it may be a second name of the output.
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for entry in stored.entries():
+            for entry, cells in zip(stored.entries(), reader.other_columns(stored.numbers()), strict=True):
                 counts.update(answers=1, tokens=entry.length)
                 is_right = pattern is not None and pattern.matches(entry.answer["content"], entry.reference)
                 if pattern is not None and pattern.extract(entry.reference) is not None:
@@ -50,7 +57,9 @@ def write_output(config: AnswersConfig, journal: Journal, stored: Index, output:
                     is_inline = _needs_inline_reasoning(config)
                 answer = with_inline_reasoning(entry.answer) if is_inline else entry.answer
                 row = entry.row | {"messages": [*entry.row["messages"], answer]}
-                file.write(json.dumps(row, ensure_ascii=False) + "\n")
+                kept = _kept_as_json(cells, renamed, binary)
+                file.write(line := "{" + kept + json.dumps(row, ensure_ascii=False)[1:] + "\n")
+                summary.add(entry, line)
                 counts.update(
                     written=1,
                     unfinished=int(not entry.stopped),
@@ -66,10 +75,32 @@ def write_output(config: AnswersConfig, journal: Journal, stored: Index, output:
             _publish(draft, output)
         finally:
             draft.unlink(missing_ok=True)
+    summary.log(result := summary.result(output, dict(left_out)))
+    if renamed:
+        changes = ", ".join(f"{name!r} to {written!r}" for name, written in renamed.items())
+        logger.info(f"These columns are renamed, so that training does not read them: {changes}.")
+    if binary:
+        logger.warning(
+            f"JSON cannot hold bytes, so these columns are not written: {', '.join(sorted(binary))}."
+        )
     logger.info(
         f"{counts['written']:,} answers are in {output}. Train with data={output}\n"
         f"{journal.folder} holds all answers, to filter them again. You may delete it."
     )
+    return result
+
+
+def _kept_as_json(cells: dict[str, Any], renamed: dict[str, str], binary: set[str]) -> str:
+    """The start of the row's object. It notes the columns that get another name, and those that are left out."""
+    text = ""
+    for name, written in with_safe_names(cells).items():
+        try:
+            text += f"{as_json(written)}: {as_json(cells[name])}, "
+        except TypeError:
+            binary.add(name)
+        else:
+            renamed |= {name: written} if written != name else {}
+    return text
 
 
 def _publish(draft: Path, output: Path) -> None:

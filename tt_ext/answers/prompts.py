@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from tt_ext.answers.journal import Index
+from tt_ext.answers.kept_columns import folded, other_columns
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.config import components
 from tt_ext.config.blocks import AnswersConfig
@@ -172,6 +173,22 @@ class PromptReader:
         """The rows of each rank, less those that it has left out so far."""
         return self._world.gather(self.own_rows - self._found.left_out)
 
+    def other_columns(self, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+        """For each of these rows, which are in order, and may be any teacher's. This alone is no collective."""
+        rows, cells, current = self._all_rows(), dict[str, Any](), -1
+        for number in numbers:
+            if number != current:
+                try:
+                    row = next(row for row in rows if row.number == number)
+                    columns, current = row.dataset.columns, number
+                    cells = other_columns(row.value, layouts.parse(row.value, columns), columns)
+                except (StopIteration, BadRow):
+                    raise UserError(
+                        "The data changed while it was read, so no output is written. Put it back as it was, and "
+                        "run the same command again."
+                    ) from None
+            yield cells
+
     def log_findings(self) -> None:
         self._log(self._world.gather(self._found))
 
@@ -191,7 +208,14 @@ class PromptReader:
                 yield from ((prompt, sample) for sample in samples)
 
     def _own_rows(self) -> Iterator[_Row]:
-        world, number = self._world, 0
+        return (
+            row
+            for row in self._all_rows(self._world.rank, self._world.size)
+            if self._teacher_of(row) == self._name
+        )
+
+    def _all_rows(self, first: int = 0, stride: int = 1) -> Iterator[_Row]:
+        number = 0
         for dataset, spec in self._datasets:
             settings_hash = xxhash.xxh3_64_intdigest(repr(spec.settings).encode())
             for part in spec.parts:
@@ -199,9 +223,8 @@ class PromptReader:
                     if isinstance(value, Note):
                         self._notes.add(value)
                         continue
-                    if number % world.size == world.rank:
-                        row = _Row(number, f"{part.name}, row {in_part}", value, dataset, settings_hash)
-                        yield from [row] if self._teacher_of(row) == self._name else ()
+                    if number % stride == first:
+                        yield _Row(number, f"{part.name}, row {in_part}", value, dataset, settings_hash)
                     number += 1
         self.rows = number
 
@@ -256,7 +279,7 @@ class PromptReader:
         lines = [(logger.info, f"Prompts: {note}") for note in sorted(self._notes)]
         if columns := sorted(set().union(*(each.unread_columns for each in by_rank))):
             lines.append(
-                (logger.info, f"Prompts: columns that are not written: {', '.join(map(quote, columns))}.")
+                (logger.info, f"Prompts: fields that are not written: {', '.join(map(quote, columns))}.")
             )
         for sentence in sorted({sentence for each in by_rank for sentence in each.warnings}):
             counts, firsts = zip(
@@ -272,7 +295,7 @@ class PromptReader:
 
 
 def _prompt(row: _Row, teachers: TeacherRenderers) -> tuple[Prompt | None, list[str], list[str]]:
-    """The prompt, unless the row is left out; the row's warnings; and its unread columns."""
+    """The prompt, unless the row is left out; the row's warnings; and what of it is not written."""
     parsed = layouts.parse(row.value, row.dataset.columns)
     if parsed.sample is None:
         return None, [_MARKED_BAD], []
@@ -293,7 +316,17 @@ def _prompt(row: _Row, teachers: TeacherRenderers) -> tuple[Prompt | None, list[
     written |= {} if name == DEFAULT_TEACHER else {"teacher_id": name}  # so that the same teacher scores it
     warnings = [each for each in (*parsed.findings.warnings, *encoded.warnings) if each != EMPTY_ANSWER]
     prompt = Prompt(row.number, encoded.documents[0].tokens, written, reference_of(parsed), row.source_hash)
-    return prompt, warnings, parsed.findings.unread_columns
+    unread = parsed.findings.unread_columns
+    kept = (
+        {folded(name) or "(no name)" for name in other_columns(row.value, parsed, row.dataset.columns)}
+        if unread
+        else ()
+    )
+    return (
+        prompt,
+        warnings,
+        [name for name in unread if name not in kept and name.partition(".")[0] not in kept],
+    )
 
 
 def _as_row(chat: Chat) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from tt_ext.answers.responses import ResponseParser
 from tt_ext.config.blocks import AnswersConfig
 from tt_ext.data.chat import layouts
 from tt_ext.data.corpus import Corpus
-from tt_ext.data.dataset import auto_dataset
+from tt_ext.data.dataset import validation_dataset
 from tt_ext.data.io.readers import Note
-from tt_ext.data.io.sources import VALIDATION_SPLITS
+from tt_ext.data.io.sources import TRAINING_SPLITS, VALIDATION_SPLITS
 from tt_ext.data.samples import Chat, Document, Tokenizer, answer_spans
 from tt_ext.generation.interface import Completion, stop_ids_of
 from tt_ext.runtime.world import World
@@ -139,10 +139,11 @@ def _source_rows(
     config: AnswersConfig, tokenizer: Tokenizer, origins: Collection[str]
 ) -> dict[str, tuple[Mapping[str, Any], layouts.Parsed]]:
     datasets, val_data, found = auto_datasets(config, tokenizer), config.val_data, {}
-    if isinstance(val_data, str):  # It is read with the options of the first training set.
-        datasets = [replace(datasets[0] or auto_dataset(tokenizer, ""), source=val_data, split=None)]
+    splits: Sequence[str] = TRAINING_SPLITS
+    if isinstance(val_data, str | dict):
+        datasets, splits = [validation_dataset(val_data, datasets[0], tokenizer)], VALIDATION_SPLITS
     for dataset in (each for each in datasets if each is not None):
-        for part in (dataset.spec(VALIDATION_SPLITS) if isinstance(val_data, str) else dataset.spec()).parts:
+        for part in dataset.spec(splits).parts:
             for number, value in part.rows():
                 if (origin := f"{part.name}, row {number}") in origins and not isinstance(value, Note):
                     found[origin] = layouts.plain_row(value), layouts.parse(value, dataset.columns)

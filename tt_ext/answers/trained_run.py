@@ -10,6 +10,7 @@ import numpy as np
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.config.blocks import AnswersConfig
+from tt_ext.config.schema import ValData
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.identity import DataIdentity, held_out_change
 from tt_ext.data.prepare import Data
@@ -85,7 +86,7 @@ class TrainedRun:
             return self.newest.data
         return DataIdentity.from_run(self.record) if self.record else None
 
-    def val_data_for(self, config: AnswersConfig) -> str | float | None:
+    def val_data_for(self, config: AnswersConfig) -> ValData:
         """For a fraction, the run's own: `held_out` then takes the part of it that the config asks for."""
         if not isinstance(config.val_data, float):
             return config.val_data
@@ -102,7 +103,7 @@ class TrainedRun:
             )
         return in_training
 
-    def held_out(self, run: Evaluation, val_data: str | float | None) -> Corpus:
+    def held_out(self, run: Evaluation, val_data: ValData) -> Corpus:
         now, corpus = run.data.identity, run.data.held_out
         recorded = self.data
         if recorded is not None and (cause := held_out_change(recorded, now) or _other_order(recorded, now)):

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from tt_ext.api import distill
 from tt_ext.guard import drill as scenarios
 from tt_ext.runtime.exits import plain_errors
-from tt_ext.training import distill
 
 
 def drill(

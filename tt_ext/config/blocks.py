@@ -14,6 +14,7 @@ from tt_ext.config.schema import (
     Number,
     OnPolicyConfig,
     TeacherServerConfig,
+    ValData,
 )
 from tt_ext.config.secrets import without_secrets
 from tt_ext.runtime.hub import is_gguf
@@ -98,7 +99,7 @@ class TeacherConfig:
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     dataset_blocks: list[Component]
-    val_data: str | Number | None
+    val_data: ValData
     shuffle: bool
     on_policy: OnPolicyConfig
     has_teacher: bool
@@ -115,7 +116,7 @@ class AnswersConfig:
     answer_pattern: str | None
     tokenizer: Component
     dataset_blocks: list[Component]
-    val_data: str | Number | None
+    val_data: ValData
     batch_size: int
 
 
@@ -146,10 +147,18 @@ class TrainingConfig:
     save_every_n_minutes: Number | None
     keep_last_n_checkpoints: int | None
     run_val_every_n_steps: int | None
+    early_stopping_patience: int | None
+    report_to: str | list[Any] | None
     metric_logger: Component | None
     log_every_n_steps: int
     has_teacher: bool
     stored: dict[str, Any]  # the whole config as run.json holds it
+
+
+def val_source(val_data: ValData) -> str | None:
+    """The file, folder or hub id. None for a fraction, and for no validation."""
+    source = val_data.get("source") if isinstance(val_data, dict) else val_data
+    return source if isinstance(source, str) else None
 
 
 def teacher_key(name: str, field: str) -> str:

@@ -14,7 +14,7 @@ from tt_ext.errors import UserError, first_line, suggest
 from tt_ext.runtime.torchtune_internals import find_component
 
 # The arguments that the recipe passes itself: the number of positional ones, and the names of the others.
-_POSITIONAL_FROM_RECIPE = {"dataset": 1, "optimizer": 1, "lr_scheduler": 1}
+_POSITIONAL_FROM_RECIPE = {"dataset": 1, "val_data": 1, "optimizer": 1, "lr_scheduler": 1}
 _KEYWORDS_FROM_RECIPE = {"lr_scheduler": {"num_training_steps", "last_epoch"}}
 # torchtune's loggers import these only when they are built, after the weights have loaded.
 _LOGGER_PACKAGES = {

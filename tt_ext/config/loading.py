@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import operator
@@ -98,7 +99,7 @@ _QUOTED = re.compile(r"'([^']|'')*'" r'|"([^"\\]|\\.)*"')
 _COMPONENT_KEYS = {
     key
     for key, field in config_keys(Config).items()
-    if Component in (field.annotation, *get_args(field.annotation))
+    if Component in (field.annotation, *get_args(field.annotation)) and key != "val_data"
 }
 # Matches an unescaped call of any resolver that may read from outside the config, such as `oc.env`.
 # That includes `oc.decode` and `oc.create`, which resolve the interpolations in the text that they are given.
@@ -120,20 +121,55 @@ def load_config(
     def keeps_settings(config: Config) -> bool:
         return of_run or config.resume_from_checkpoint
 
-    if isinstance(overrides, str):
-        raise UserError(f"overrides must be a list or a dict. Write [{overrides!r}].")
-    if isinstance(overrides, Mapping):
-        overrides = [f"{key}={_as_override(key, value)}" for key, value in _plain(overrides).items()]
-    shipped = None
+    overrides, shipped = as_override_list(overrides), None
     if isinstance(source, Mapping):
         try:
             tree = OmegaConf.create(_plain(source))
         except OmegaConfBaseException as error:
             raise UserError(f"Cannot read the config key '{error.full_key}': {first_line(error)}.") from error
+    elif not isinstance(source, str | os.PathLike):
+        raise UserError(f"config is a {type(source).__name__}, but it must be a name, a file or a dict.")
     else:
         tree = _read(find_config(name := os.fspath(source)))
         shipped = None if Path(name).expanduser().is_file() else name.removesuffix(".yaml")
     return teacher_keys.with_prompts_read(_build_config(tree, overrides, shipped, keeps_settings))
+
+
+def as_override_list(overrides: Sequence[str] | Mapping[str, Any]) -> list[str]:
+    if isinstance(overrides, str):
+        raise UserError(f"overrides must be a list or a dict. Write [{overrides!r}].")
+    if isinstance(overrides, Mapping):
+        return [
+            key if key.startswith("~") else f"{key}={_as_override(key, value)}"
+            for key, value in _plain(overrides).items()
+        ]
+    if not all(isinstance(each, str) for each in overrides):
+        raise UserError("A list of overrides holds only key=value strings. Give other values in a dict.")
+    return list(overrides)
+
+
+def take_functions(value: Any, functions: dict[str, Any], key: str = "") -> Any:
+    """A config or a dict of overrides with a name, which can be stored, for each metric that is a function.
+
+    The functions are added to `functions`, under those names.
+    """
+    if isinstance(value, dict):
+        return {name: take_functions(x, functions, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
+    if key == "evaluate.metrics" and (callable(value) or isinstance(value, list | tuple)):
+        return [_named(each, functions) for each in ([value] if callable(value) else value)]
+    return _named(value, functions) if key == "metric_for_best_model" else value
+
+
+def is_function_name(name: str) -> bool:
+    return name.startswith("<function ")
+
+
+def _named(value: Any, functions: dict[str, Any]) -> Any:
+    if not callable(value):
+        return value
+    base = re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
+    names = (f"<function {base}{f'_{number}' * (number > 1)}>" for number in itertools.count(1))
+    return next(name for name in names if functions.setdefault(name, value) is value)
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -149,7 +185,8 @@ def _plain(value: Any, key: str = "") -> Any:
     if not isinstance(value, str | int | float | None):
         raise UserError(
             f"{key} is a {type(value).__name__}, but a config holds only text, numbers, lists and dicts. "
-            "Name a model or a data set by its path, and a class by `_component_`."
+            "Name a model by its path, and a class by `_component_`. Give data as a path, a list of dicts or a "
+            "datasets.Dataset."
         )
     return value
 
@@ -254,6 +291,12 @@ def _environment_values(masked: Any, values: Any, path: tuple[Any, ...] = ()) ->
 def _check_combinations(config: Config) -> None:
     if isinstance(config.val_data, int | float) and not 0 < config.val_data < 1:
         raise UserError(f"val_data is {config.val_data}: give a fraction between 0 and 1, a path, or null.")
+    if isinstance(block := config.val_data, dict):
+        for key in block.keys() & {"_component_", "packed", "weight"}:
+            raise UserError(
+                f"Unknown config key 'val_data.{key}'. It takes `source`, and the options for reading it."
+            )
+        components.check("val_data", block | {"_component_": DEFAULT_COMPONENTS["dataset"]["_component_"]})
     lr = config.optimizer.get("lr")
     if lr is not None and not (type(lr) in (int, float) and 0 < lr < math.inf):
         raise UserError(f"optimizer.lr is {lr!r}, but it must be a number above 0, such as 1e-4.")
@@ -291,6 +334,10 @@ def _apply_override(tree: DictConfig, override: str) -> list[str]:
             value = f"'{value}'"  # Quoted, so that YAML keeps the leading zeros of 00004.
         elif _is_component(tree, key) and re.fullmatch(r"[\w.]+", value):
             key += "._component_"
+        if key.startswith("val_data.") and isinstance(source := _unresolved(tree).get("val_data"), str):
+            tree.val_data = {"source": source}  # So that val_data=FILE can be followed by its options.
+        if key == "dataset" and value.lstrip().startswith("["):
+            tree.dataset = None  # A list cannot be merged into a block.
         tree.merge_with_dotlist([f"{key}={value}"])
         given = _unresolved(OmegaConf.from_dotlist([f"value={value}"]))["value"]
         # A block is merged into what was there, and anything else replaces it.
@@ -380,5 +427,5 @@ def _check_components(config: Config) -> None:
     for key, value in vars(config).items():
         for block in value if isinstance(value, list) else [value]:
             is_unused = key == "teacher_model" and not config.has_default_teacher
-            if isinstance(block, dict) and key != "teachers" and not is_unused:
+            if isinstance(block, dict) and key not in ("teachers", "val_data") and not is_unused:
                 components.check(key, block)

@@ -22,6 +22,9 @@ Number = int | float
 Component = dict[str, Any]
 """A block with a `_component_` path and that component's arguments."""
 
+ValData = str | Number | dict[str, Any] | None
+Tracker = Literal["wandb", "tensorboard", "none"]
+
 DEFAULT_COMPONENTS: dict[str, Component] = {
     "model": {"_component_": "tt_ext.models.from_pretrained", "source": "${student}"},
     "teacher_model": {"_component_": "tt_ext.teacher.from_pretrained", "source": "${teacher}"},
@@ -251,9 +254,11 @@ class Config:
     """Like `student`. The default `teacher_model` block reads it. `teacher=null kd_ratio=0` is
     [plain fine-tuning](teacher.md#fine-tuning-with-no-teacher)."""
     data: str | None = None
-    """A file, folder or hub id. The default `dataset` block reads it. See [data](data.md)."""
-    val_data: str | Number | None = None
-    """Validation data, given like `data`, or the fraction of `data` to hold out."""
+    """A file, folder or hub id, or [from Python](python.md) the rows themselves. The default `dataset` block reads
+    it. See [data](data.md)."""
+    val_data: ValData = None
+    """Validation data, given like `data`, or the fraction of `data` to hold out. It may also be a block with a
+    `source`, and those options of `dataset`, such as `columns`, in which it differs."""
 
     model: Component
     """The student: any transformers causal LM. A torchtune builder also works, with a
@@ -371,10 +376,19 @@ class Config:
 
     run_val_every_n_steps: int | None = Field(default=None, ge=1)
     """Validation also runs at step 0 and at the end."""
+    metric_for_best_model: str | None = None
+    """What [chooses the step to export](checkpoints.md#choosing-by-a-metric): a term of the validation loss, a
+    [built-in metric](evaluation.md#metrics) of the student's answers, or the dotted path of your own function."""
+    greater_is_better: bool | None = None
+    """`null` is false for a loss and for `repetition`, and true for other metrics."""
+    early_stopping_patience: int | None = Field(default=None, ge=1)
+    """End the run after this many validations in a row with no better `metric_for_best_model`, by default `loss`."""
+    report_to: Tracker | list[Tracker] | None = None
+    """`wandb`, `tensorboard`, a list of them, or `none`. See [logging](python.md#log-to-wandb-or-tensorboard)."""
     metric_logger: Component | None = None
     """One of torchtune's metric loggers. `metrics.jsonl` is written with or without it."""
     log_every_n_steps: int = Field(default=1, ge=1)
-    """How often `metric_logger` is called."""
+    """How often a step goes to `report_to` and `metric_logger`."""
     log_peak_memory_stats: bool = False
     """Accepted so that stock configs load. Peak memory is always logged."""
     profiler: Component

@@ -193,6 +193,17 @@ def auto_dataset(
     )
 
 
+def validation_dataset(
+    val_data: str | dict[str, Any], first_dataset: Any, tokenizer: Tokenizer
+) -> AutoDataset:
+    """`val_data` is read with the options of the first training set, such as its columns, unless it has its own."""
+    given = val_data if isinstance(val_data, dict) else {"source": val_data}
+    own = auto_dataset(tokenizer, **given)
+    if not isinstance(first_dataset, AutoDataset):
+        return own
+    return dataclasses.replace(first_dataset, **{key: getattr(own, key) for key in (*given, "split")})
+
+
 def check_packing(tokenizer: Tokenizer, packed: bool) -> None:
     if packed and tokenizer.max_seq_len is None:
         raise UserError("Packing needs tokenizer.max_seq_len. Set it, or set dataset.packed=False.")

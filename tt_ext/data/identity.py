@@ -225,7 +225,7 @@ def _config_settings(config: Mapping[str, Any], has_prompts: bool) -> dict[str, 
     blocks = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
     settings = {"tokenizer": _options(config["tokenizer"])}
     settings |= {"dataset" + f"[{n}]" * (len(blocks) > 1): _options(block) for n, block in enumerate(blocks)}
-    fraction = None if isinstance(config.get("val_data"), str) else config.get("val_data")
+    fraction = None if isinstance(config.get("val_data"), str | dict) else config.get("val_data")
     others = {"val_data": fraction} | {
         key: config.get(key) or None for key in ("teacher_prompt", "teacher_alignment")
     }

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from tt_ext.data.accounting import Notice, load_corpus, preview, without_trainin
 from tt_ext.data.chat.teacher_view import TeacherRenderers
 from tt_ext.data.chat.tokenizer import Call
 from tt_ext.data.corpus import Corpus, PackedDataset
-from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing
+from tt_ext.data.dataset import AutoDataset, auto_dataset, check_packing, validation_dataset
 from tt_ext.data.identity import DataIdentity, holdout_for, settings_of
 from tt_ext.data.io.sources import VALIDATION_SPLITS
 from tt_ext.data.samples import Tokenizer, UnknownTeacher
@@ -123,9 +125,10 @@ def _prepare(
     # Tokens: every row is encoded once, into a cache on disk.
     train, held_out, holdout = load_corpus("Data", specs, scratch), None, None
     settings = settings_of(config.stored, tokenizer, teachers, bool(train.is_prompt.any()))
-    if isinstance(config.val_data, str):
-        spec = _validation_spec(config.val_data, datasets[0][0], set(teacher_ids), tokenizer, teachers)
-        held_out = load_corpus("Validation data", choose_rows([spec]), scratch / "validation")
+    if isinstance(config.val_data, str | dict):
+        with _about_val_data():
+            spec = _validation_spec(config.val_data, datasets[0][0], set(teacher_ids), tokenizer, teachers)
+            held_out = load_corpus("Validation data", choose_rows([spec]), scratch / "validation")
     elif config.val_data is not None:
         holdout = holdout_for(train, config.val_data, recorded)
         train, held = holdout.split(train)
@@ -237,20 +240,31 @@ def _spec(
 
 
 def _validation_spec(
-    source: str,
+    val_data: str | dict[str, Any],
     first_dataset: Any,
     teacher_ids: set[str | None],
     tokenizer: Tokenizer,
     teachers: TeacherRenderers,
 ) -> DatasetSpec:
-    """`val_data` is read with the options of the first training set, such as its columns.
+    """Unless it names its own, it has the training sets' `teacher_id`, if that is the same for all."""
+    dataset = validation_dataset(val_data, first_dataset, tokenizer)
+    if isinstance(val_data, str) or "teacher_id" not in val_data:
+        dataset = dataclasses.replace(
+            dataset, teacher_id=teacher_ids.pop() if len(teacher_ids) == 1 else None
+        )
+    return dataclasses.replace(dataset, teachers=teachers).spec(VALIDATION_SPLITS)
 
-    It has the training sets' `teacher_id` only if that is the same for all.
-    """
-    teacher_id = teacher_ids.pop() if len(teacher_ids) == 1 else None
-    base = first_dataset if isinstance(first_dataset, AutoDataset) else auto_dataset(tokenizer, "")
-    dataset = dataclasses.replace(base, source=source, split=None, teacher_id=teacher_id, teachers=teachers)
-    return dataset.spec(VALIDATION_SPLITS)
+
+@contextmanager
+def _about_val_data() -> Iterator[None]:
+    """The readers' errors advise on the keys of `dataset`."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (
+            re.sub(r"(?<=[ '])dataset\.(?=columns|split|encoding|skip_bad)", "val_data.", str(error)),
+        )
+        raise
 
 
 def _log_summary(summary: dict[str, Any], notes: list[Notice], capacity: int | None, origin: str) -> None:

@@ -29,6 +29,10 @@ _SETTINGS = (
     f"save_every_n_steps={_CHECKPOINT_STEP}",
     "epochs=null",
     "val_data=null",
+    "metric_for_best_model=null",
+    "greater_is_better=null",
+    "early_stopping_patience=null",
+    "report_to=null",
     "seed=0",
     "guard.rollback_after=2",
 )

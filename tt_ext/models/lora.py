@@ -229,6 +229,7 @@ def mergeable_layers(root: nn.Module) -> list[nn.Module]:
         if (_is_lora_layer(module) or isinstance(module, QuantizableLinear))
         and "forward" not in vars(module)
         and not getattr(module, "disabled", False)
+        and getattr(module, "active", None) is None  # A merged copy would lack a shared base's adapter.
     ]
 
 

@@ -30,6 +30,7 @@ from tt_ext.planner.workload import (
 from tt_ext.runtime.console import printable, table
 from tt_ext.runtime.logging import captured_logs
 from tt_ext.runtime.world import World
+from tt_ext.training.best_metric import planning_notes
 from tt_ext.training.run import Models
 from tt_ext.training.setup import build_models
 
@@ -216,6 +217,7 @@ def estimate_speed(
         note="\n".join(notes),
         assumptions=[
             *workload.notes,
+            *planning_notes(config),
             *(_assumptions(config, schedule, found) if has_peak else ()),
         ],
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.config.blocks import DataConfig, teacher_configs
+from tt_ext.config.blocks import DataConfig, teacher_configs, val_source
 from tt_ext.config.schema import DEFAULT_TEACHER, Component, Config
 from tt_ext.data import row_selection
 from tt_ext.data.corpus import Corpus, PackedDataset, permutation
@@ -115,8 +115,8 @@ def read_workload(
 ) -> Workload:
     """Prepares local data as the run would. With `tokens`, that data stands for a data set of so many."""
     sampler, notes = _RowSampler(progress), []
-    if isinstance(config.val_data, str) and not _is_local(config.val_data):
-        notes.append(f"Validation is left out, since {config.val_data} is not a local file or folder.")
+    if (source := val_source(config.val_data)) and not _is_local(source):
+        notes.append(f"Validation is left out, since {source} is not a local file or folder.")
         config = dataclasses.replace(config, val_data=None)
     tokenizer = checked_tokenizer(tokenizer_block, run)
     # The temporary folder can be deleted at once, since memory-mapped files stay readable.
@@ -165,7 +165,7 @@ def why_not_read(config: Config) -> str | None:
 
 
 def held_out_fraction(config: Config | DataConfig) -> float:
-    return 0 if isinstance(config.val_data, str) else config.val_data or 0
+    return 0 if isinstance(config.val_data, str | dict) else config.val_data or 0
 
 
 def _is_local(source: Any) -> bool:
@@ -189,8 +189,8 @@ def assumed_workload(config: Config, tokens: float, facts: DataFacts) -> Workloa
     notes = [f"Each document is taken to have {length:,} tokens, of which {answer:,} are supervised."]
     if len(names) > 1:
         notes.append("Each teacher is taken to have as many documents.")
-    if isinstance(config.val_data, str):
-        notes.append(f"Validation is left out, since the size of {config.val_data} is not known.")
+    if source := val_source(config.val_data):
+        notes.append(f"Validation is left out, since the size of {source} is not known.")
     fraction = held_out_fraction(config)
     validation = packs(fraction * tokens) if fraction else None
     return Workload(packs((1 - fraction) * tokens), validation, None, is_packed, tuple(notes))

@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, torchtune's logger and the progress bar. Only rank 0 writes.
+"""Where a run's figures go: metrics.jsonl, the loggers and the progress bar. Only rank 0 writes.
 
 metrics.jsonl has one line of strict JSON for each step and each validation.
 """
@@ -16,8 +16,9 @@ from omegaconf import OmegaConf
 from tt_ext.config import components
 from tt_ext.config.blocks import TrainingConfig
 from tt_ext.config.loading import escaped
-from tt_ext.config.secrets import without_credentials
+from tt_ext.config.secrets import REMOVED, any_spelling_of, without_credentials
 from tt_ext.errors import first_line
+from tt_ext.report.trackers import TRACKERS, tracker_names
 from tt_ext.runtime import files
 from tt_ext.runtime.console import progress
 from tt_ext.runtime.logging import logger
@@ -154,19 +155,29 @@ _SHOWN = {
 
 class MetricsLogger:
     def __init__(
-        self, config: TrainingConfig, output_dir: Path, world: World, step: int, total_steps: int
+        self,
+        config: TrainingConfig,
+        output_dir: Path,
+        world: World,
+        step: int,
+        total_steps: int,
+        tracker_id: str = "",
     ) -> None:
         self.config, self.is_writer, self.file = config, world.is_main, MetricsFile(output_dir)
         # With no checkpoint, a step-0 validation may be that of another config.
         kept = world.on_main(lambda: [x for x in self.file.truncate(step or -1) if "val_loss" in x])
         self.validations: list[Line] = kept
-        self.logger: Any = None
-        self._logger_has_failed = False
+        self._loggers: dict[str, Any] = {}  # by what messages call them
+        self._failed: set[str] = set()
         self._shown: dict[str, str] = {}
+        self._paused = world.watchdog.paused
         if self.is_writer and config.metric_logger is not None:
-            with self._ignoring_logger_errors():
-                self.logger = components.instantiate("metric_logger", config.metric_logger)
-                self.logger.log_config(OmegaConf.create(escaped(config.stored)))
+            with self._ignoring_errors_of("metric_logger"):
+                self._loggers["metric_logger"] = components.instantiate("metric_logger", config.metric_logger)
+                self._loggers["metric_logger"].log_config(OmegaConf.create(escaped(config.stored)))
+        for name in tracker_names(config.report_to) if self.is_writer else ():
+            with self._paused(), self._ignoring_errors_of(name):
+                self._loggers[name] = TRACKERS[name](output_dir, tracker_id, step, config.stored)
         self.bar = progress(
             "Distilling" if config.has_teacher else "Training", total=total_steps, initial=step, unit="step"
         )
@@ -177,9 +188,9 @@ class MetricsLogger:
     def __exit__(self, _kind: object, _error: object, _traceback: TracebackType | None) -> None:
         self.bar.close()
         self.file.close()
-        if self.logger is not None:
-            with self._ignoring_logger_errors():
-                self.logger.close()
+        for name, each in self._loggers.items():
+            with self._paused(), self._ignoring_errors_of(name):  # It may have much left to upload.
+                each.close()
 
     def step(self, line: Line) -> None:
         self._write(line, to_logger=line["step"] % self.config.log_every_n_steps == 0)
@@ -190,10 +201,13 @@ class MetricsLogger:
         self.bar.set_postfix_str(", ".join(self._shown.values()), refresh=False)
         self.bar.update()
 
-    def validation(self, line: Line) -> None:
+    def validation(self, line: Line, shown: str = "val_loss") -> None:
+        """`shown` is a figure to print beside the loss."""
         self.validations.append(line)
         self._write(line, to_logger=True)
-        logger.info(f"Step {line['step']}: validation loss {line['val_loss']:.4f}")
+        value = None if shown == "val_loss" else line.get(shown)
+        beside = "" if value is None else f", {shown.removeprefix('val_')} {value:.4f}"
+        logger.info(f"Step {line['step']}: validation loss {line['val_loss']:.4f}{beside}")
 
     def has_validation(self, step: int) -> bool:
         return bool(self.validations) and self.validations[-1]["step"] == step
@@ -206,22 +220,25 @@ class MetricsLogger:
     def _write(self, line: Line, to_logger: bool) -> None:
         if self.is_writer:
             self.file.append(line)
-        if self.logger is not None and to_logger:
+        for name, each in self._loggers.items() if to_logger else ():
             numbers = {k: float(v) for k, v in line.items() if k != "step" and isinstance(v, int | float)}
-            with self._ignoring_logger_errors():
-                self.logger.log_dict(numbers, step=line["step"])
+            with self._ignoring_errors_of(name):
+                each.log_dict(numbers, step=line["step"])
 
     @contextmanager
-    def _ignoring_logger_errors(self) -> Iterator[None]:
+    def _ignoring_errors_of(self, name: str) -> Iterator[None]:
         """A logging service may be down for a while, so the logger is called again at the next step."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            if self.logger is None and isinstance(error.__cause__ or error, ImportError | TypeError):
+            is_unbuilt = name == "metric_logger" and name not in self._loggers
+            if is_unbuilt and isinstance(error.__cause__ or error, ImportError | TypeError):
                 raise  # A missing package or a wrong argument: better to stop now than to run with no logger.
-            if not self._logger_has_failed:
+            if name not in self._failed:
+                cause = without_credentials(first_line(error))
+                cause = any_spelling_of([os.environ.get("WANDB_API_KEY", "")]).sub(REMOVED, cause)
                 logger.warning(
-                    f"metric_logger failed ({type(error).__name__}: {without_credentials(first_line(error))}). "
+                    f"{name} failed ({type(error).__name__}: {cause}). "
                     f"Training goes on, and {self.file.path} has every figure. Further failures are not shown."
                 )
-            self._logger_has_failed = True
+            self._failed.add(name)

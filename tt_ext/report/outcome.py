@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tt_ext.guard.divergence import exceeds
 from tt_ext.report.metrics import Line
@@ -34,10 +35,30 @@ class UpdateCounts:
         return f"The model holds {self.updates:,} updates from {self.steps:,} steps: {lost}{rest}."
 
 
-def best_validation(validations: Sequence[Line]) -> Line | None:
-    """The one with the lowest finite loss; of equals, the latest."""
-    finite = [line for line in validations if _loss(line) < math.inf]
-    return min(reversed(finite), key=_loss, default=None)
+@dataclass(frozen=True)
+class Criterion:
+    """What makes one validation better than another. run.json has it if `metric_for_best_model` is set."""
+
+    name: str = "val_loss"  # in metrics.jsonl
+    greater_is_better: bool = False
+    settings: dict[str, Any] | None = None  # what else the value depends on
+
+    @classmethod
+    def of_run(cls, record: dict[str, Any]) -> "Criterion | None":
+        return cls(**stored) if (stored := record.get("best_metric")) else None
+
+    def cost(self, line: Line) -> float:
+        """Lower is better."""
+        if not isinstance(value := line.get(self.name), int | float) or not math.isfinite(value):
+            return math.inf
+        return -value if self.greater_is_better else value
+
+
+def best_validation(validations: Sequence[Line], criterion: Criterion | None = None) -> Line | None:
+    """By default, the one with the lowest finite loss. Of equals, that with the lowest loss, and then the latest."""
+    cost = (criterion or Criterion()).cost
+    finite = [line for line in validations if cost(line) < math.inf]
+    return min(reversed(finite), key=lambda line: (cost(line), _loss(line)), default=None)
 
 
 def since_baseline(validations: Sequence[Line]) -> Sequence[Line]:

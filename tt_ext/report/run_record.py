@@ -1,6 +1,7 @@
 """Writes run.json: what a run is, which settings changed when it was resumed, and how it ended."""
 
 import math
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from tt_ext.errors import UserError
 from tt_ext.guard.policy import Guard
 from tt_ext.models.identity import ModelIdentity
 from tt_ext.report.metrics import Line
-from tt_ext.report.outcome import UpdateCounts, best_validation, validation_warning
+from tt_ext.report.outcome import Criterion, UpdateCounts, best_validation, validation_warning
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
@@ -81,6 +82,8 @@ class RunRecord:
         elif (was := self.earlier.get("validation")) and description["validation"] not in ([], was):
             logger.info("The validation data has changed since the checkpoint.")
             changes["validation_rows"] = {"was": was, "is": description["validation"]}
+        if self.earlier and (was := self.earlier.get("best_metric")) != description.get("best_metric"):
+            changes["best_metric"] = {"was": was, "is": description.get("best_metric")}
         history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
         self._record = {
             "format_version": RUN_FORMAT_VERSION,
@@ -88,12 +91,28 @@ class RunRecord:
             "origin": self._origin,
             "changes": history,
         }
+        if description["config"].get("report_to") or "tracker_id" in self.earlier:
+            self._record["tracker_id"] = self.earlier.get("tracker_id") or self.world.on_main(
+                lambda: uuid.uuid4().hex[:12]
+            )
         # Format version 1 exported only a run's last step, and does not record it.
         exported = self.earlier.get("exported_step", self.earlier.get("total_steps"))
         self._record["exported_step"] = None if step < description["total_steps"] else exported
         self._record["step_of_exports"] = self.earlier.get("step_of_exports", exported)
         self.world.on_main(self._write)
         return changes
+
+    @property
+    def tracker_id(self) -> str:
+        """The run's id for `report_to`, which a resume keeps."""
+        return self._record.get("tracker_id", "")
+
+    def end_early(self, step: int, reason: str) -> None:
+        """The run counts as finished at `step`, as if that were its `max_steps`."""
+        self._record |= {"total_steps": step, "stopped_early": reason}
+        if self.earlier.get("total_steps") == step:  # It had ended here before.
+            self._record["exported_step"] = self.earlier.get("exported_step")
+        self.world.on_main(self._write)
 
     def _teacher_difference(
         self, name: str, now: dict[str, Any], servers: Any, changes: Changes
@@ -143,7 +162,9 @@ class RunRecord:
             )
         for sentence in warnings:
             logger.warning(sentence)
-        best = best_validation([line for line in validations if line["step"] > 0])
+        best = best_validation(
+            [line for line in validations if line["step"] > 0], Criterion.of_run(self._record)
+        )
         outcome = {"summary": str(counts), "updates": counts.updates, "lost_updates": counts.lost}
         self._record["outcome"] = outcome | {"best_step": best and best["step"], "warnings": warnings}
         if self.world.is_main:
@@ -202,8 +223,8 @@ def changes_objective(changes: Changes) -> bool:
 
 def changes_validation(changes: Changes, on_samples: bool) -> bool:
     """`on_samples` says that the validation data has prompts, which are scored on the student's samples."""
-    keys = ("val_data", "validation_rows", *(_SAMPLING if on_samples else ()))
-    return changes_objective(changes) or any(key in changes for key in keys)
+    keys = ("val_data", "validation_rows", "best_metric", *(_SAMPLING if on_samples else ()))
+    return changes_objective(changes) or any(key in keys or key.startswith("val_data.") for key in changes)
 
 
 def changes_since(record: dict[str, Any], config: dict[str, Any]) -> Changes:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from types import FrameType
 from typing import NoReturn
@@ -27,6 +28,14 @@ def _record_parent_after_fork() -> None:
 os.register_at_fork(after_in_child=_record_parent_after_fork)  # torch's launcher can fork its ranks.
 
 
+_is_command = ContextVar("is_command", default=False)
+
+
+def is_command() -> bool:
+    """Whether this is inside `plain_errors`. Otherwise the process is the caller's, and nothing may end it."""
+    return _is_command.get()
+
+
 class Stopped(UserError):
     """A signal ended the run, and its state is saved."""
 
@@ -38,6 +47,7 @@ class Stopped(UserError):
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Print a `UserError` once, however many ranks raise it, and exit with no traceback."""
+    token = _is_command.set(True)
     try:
         with tolerant_output():
             yield
@@ -56,6 +66,8 @@ def plain_errors() -> Iterator[None]:
         if not ask_store(lambda: launcher_store().add("errors", 0), 0):
             print_traceback(type(error), error, None)
         _exit(1)
+    finally:
+        _is_command.reset(token)
 
 
 class StopRequest:

@@ -1,4 +1,4 @@
-"""Lazy re-exports, for public names whose code is in tt_ext.stock."""
+"""Lazy re-exports, for public names whose code is in a higher layer, such as tt_ext.stock."""
 
 import pkgutil
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, **paths: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. An eager import would be circular: the swaps import the package."""
+    """A package's `__getattr__` and `__dir__`. An eager import would be circular: that code imports the package."""
 
     def get(name: str) -> Any:
         if name not in paths:

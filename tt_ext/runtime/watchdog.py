@@ -3,11 +3,15 @@
 A job hangs when a rank sends no heartbeat for the timeout, or when no rank makes progress for that long.
 Progress is judged over all ranks, because one rank may compile or export while the others wait for it.
 A download hangs when no data arrives for that long, whatever the other ranks do.
+
+Under tt_ext.api the process is the caller's, so the call raises instead, as soon as its thread runs Python again.
 """
 
+import ctypes
 import itertools
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -16,13 +20,14 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
 
-from tt_ext.runtime.console import flush_output
-from tt_ext.runtime.exits import print_once
+from tt_ext.errors import UserError
+from tt_ext.runtime.console import flush_output, print_error
+from tt_ext.runtime.exits import is_command, print_once
 from tt_ext.runtime.hub import running_download
 from tt_ext.runtime.launcher import (
     ask_store,
@@ -38,6 +43,44 @@ from tt_ext.runtime.torch_internals import collectives_started, stop_watching_co
 
 _STACK_FRAMES = 40
 _watch_numbers = itertools.count()  # Gives each watch a prefix in the store, the same on every rank.
+
+
+class _Hang(BaseException):
+    """Raised inside the thread that hangs. Like KeyboardInterrupt, it passes each `except Exception` on its way."""
+
+
+class _Interrupter:
+    """Lets another thread raise `_Hang` in this one."""
+
+    _SIGNAL = signal.SIGVTALRM  # No scheduler sends this one.
+
+    def __init__(self) -> None:
+        self._thread_id, self._is_due = threading.get_ident(), False
+        # Only a signal ends a sleep or a blocking read, and only the main thread can handle one.
+        self._uses_signal = threading.current_thread() is threading.main_thread()
+        if self._uses_signal:
+            self._handler = signal.signal(self._SIGNAL, self._handle)
+
+    def interrupt(self) -> None:
+        self._is_due = True
+        if self._uses_signal:
+            signal.pthread_kill(self._thread_id, self._SIGNAL)
+        else:
+            self._set_pending(ctypes.py_object(_Hang))
+
+    def close(self) -> None:
+        was_due, self._is_due = self._is_due, False
+        if self._uses_signal:
+            signal.signal(self._SIGNAL, signal.SIG_DFL if self._handler is None else self._handler)
+        elif was_due:
+            self._set_pending(None)
+
+    def _handle(self, _number: int, _frame: object) -> None:
+        if self._is_due:
+            raise _Hang
+
+    def _set_pending(self, exception: object) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread_id), exception)
 
 
 class _Heartbeat(NamedTuple):
@@ -182,6 +225,8 @@ class Watchdog:
         watch = _Watch(self, rank, size, 60 * minutes)
         try:
             yield
+        except _Hang:
+            raise UserError(watch.verdict) from None
         finally:
             watch.close()
             self._is_watching = False
@@ -219,9 +264,10 @@ class _Watch:
         self._closed = threading.Event()
         # With several ranks, the others report a silent one, so its own monitor waits twice as long. If every
         # process of the job is stopped, the job was suspended and does not hang.
-        self._monitor = Monitor(
-            rank, timeout if size == 1 else 2 * timeout, self.interval, size == 1 and under_launcher()
-        )
+        patience, stopped_is_hung = timeout if size == 1 else 2 * timeout, size == 1 and under_launcher()
+        self._monitor = Monitor(rank, patience, self.interval, stopped_is_hung) if is_command() else None
+        self._interrupter = None if self._monitor else _Interrupter()
+        self.verdict = ""
         self._exchange = _HeartbeatExchange(f"watch/{next(_watch_numbers)}", rank, size, self.interval)
         if size > 1:
             self._exchange.start(lambda: self._own, lambda: _stack_of(self._thread_id))
@@ -231,17 +277,22 @@ class _Watch:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
-        self._monitor.close()
+        if self._monitor:
+            self._monitor.close()
+        if self._interrupter:
+            self._interrupter.close()
         if self.size > 1:
             self._exchange.close()
 
     def _run(self) -> None:
         while not self._closed.wait(self.interval):
-            self._monitor.heartbeat()
+            if self._monitor:
+                self._monitor.heartbeat()
             self._own = _Heartbeat(
                 self._own.number + 1, *self.watchdog.status(self._thread_id), *self._process
             )
-            self._check(self._exchange.latest | {self.rank: self._own})
+            if not self.verdict:
+                self._check(self._exchange.latest | {self.rank: self._own})
 
     def _check(self, heartbeats: dict[int, _Heartbeat]) -> None:
         duration = f"{self.timeout / 60:g} minutes"
@@ -297,14 +348,19 @@ class _Watch:
 
     def _end(
         self, heartbeats: dict[int, _Heartbeat], suspects: list[int], cause: str, are_silent: bool = False
-    ) -> NoReturn:
+    ) -> None:
+        finding = f"{name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}."
+        if self._interrupter is not None:
+            self._raise_in_caller(self._interrupter, finding)
+            return
+        assert self._monitor is not None
         try:
             # This thread sends no more heartbeats, so the monitor would kill the process in mid-report.
             self._monitor.close()
             stacks = self._exchange.stacks() if self.size > 1 else {}
             stacks[self.rank] = _stack_of(self._thread_id)
             print_once(  # On a new line, since the progress bar is still open.
-                f"\nError: {name_ranks(suspects)} hang{'s' if len(suspects) == 1 else ''}: {cause}. Ending the job, "
+                f"\nError: {finding} Ending the job, "
                 "so that it can restart with resume_from_checkpoint=True. If the work was only slow, raise "
                 f"hang_timeout_minutes.\n{_describe_ranks(heartbeats, stacks, suspects)}"
             )
@@ -318,3 +374,14 @@ class _Watch:
                 time.sleep(3 * max(self.interval, 1))
         finally:
             os._exit(1)  # The main thread is stuck, so no exception would reach it.
+
+    def _raise_in_caller(self, interrupter: _Interrupter, finding: str) -> None:
+        if self.verdict or self._closed.is_set():
+            return
+        self.verdict = (
+            f"{finding[0].upper()}{finding[1:]} Call again with resume_from_checkpoint=True. If the work was only "
+            "slow, raise hang_timeout_minutes."
+        )
+        # Printed too, since a thread that is stuck in native code cannot raise.
+        print_error(f"\nError: {self.verdict}\n{_stack_of(self._thread_id)}")
+        interrupter.interrupt()

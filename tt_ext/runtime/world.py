@@ -15,7 +15,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tt_ext.errors import UserError
-from tt_ext.runtime.launcher import choose_gloo_interface, launcher_store, start_attempt, under_launcher
+from tt_ext.runtime.exits import is_command
+from tt_ext.runtime.launcher import (
+    ask_store,
+    choose_gloo_interface,
+    launcher_store,
+    new_connection,
+    start_attempt,
+    under_launcher,
+)
 from tt_ext.runtime.logging import flush_warnings
 from tt_ext.runtime.watchdog import Watchdog
 
@@ -67,12 +75,24 @@ class World:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 while the others wait for its result."""
-        result: list[Any] = [work() if self.is_main else None]
-        if self.size > 1:
-            with self.watchdog.waiting():
-                dist.broadcast_object_list(result, src=0, group=self.cpu_group)
-        return result[0]
+        """Run `work` on rank 0 while the others wait for its result. A `UserError` is raised on every rank."""
+        if self.size == 1:
+            return work()
+        try:
+            result = work() if self.is_main else None
+        except UserError as error:
+            self._broadcast((None, str(error)))
+            raise
+        result, message = self._broadcast((result, None))
+        if message is not None:
+            raise UserError(message)
+        return result  # type: ignore[return-value]
+
+    def _broadcast(self, value: Any) -> Any:
+        values = [value]
+        with self.watchdog.waiting():
+            dist.broadcast_object_list(values, src=0, group=self.cpu_group)
+        return values[0]
 
     def barrier(self) -> None:
         self.sum_counts([0])
@@ -105,7 +125,7 @@ class World:
 
 @contextmanager
 def join_world(device_name: str | None, hang_timeout_minutes: float | None = None) -> Iterator[World]:
-    """Sets up the device and process groups. With a timeout, `world.watchdog` ends the process on a hang."""
+    """Sets up the device and process groups. With a timeout, `world.watchdog` ends a job that hangs."""
     device = pick_device(device_name)
     if not under_launcher():
         with _watched(0, 1, hang_timeout_minutes) as watchdog:
@@ -128,16 +148,39 @@ def join_world(device_name: str | None, hang_timeout_minutes: float | None = Non
         mesh = init_device_mesh(device.type, (size,))
         watchdog.groups = [cpu_group, mesh.get_group()]
         world = World(device, rank, size, mesh, cpu_group, watchdog)
-        yield world
+        try:
+            yield world
+        except UserError:
+            if owns_group and not is_command() and _all_ranks_fail(size):
+                watchdog.groups = []
+                _destroy_groups()
+            raise
         # An error skips this shutdown, which would block on ranks that are still inside a collective.
         world.barrier()
         flush_warnings()
         world.barrier()  # Flushing warnings needs the store, which may close when rank 0 exits.
     watchdog.groups = []
     if owns_group:
-        dist.destroy_process_group()
-        _gloo_group.cache_clear()
-        _own_subgroup.cache_clear()
+        _destroy_groups()
+
+
+def _destroy_groups() -> None:
+    dist.destroy_process_group()
+    _gloo_group.cache_clear()
+    _own_subgroup.cache_clear()
+
+
+def _all_ranks_fail(size: int) -> bool:
+    """Whether the others get here soon too, so that none is inside a collective."""
+
+    def wait() -> bool:
+        store = launcher_store(new_connection())
+        if store.add("failed", 1) == size:
+            store.set("all_failed", "")
+        store.wait(["all_failed"])
+        return True
+
+    return ask_store(wait, False)
 
 
 def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGroup:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from tt_ext.config.blocks import TeacherConfig
 from tt_ext.config.schema import DEFAULT_COMPONENTS
 from tt_ext.data.batch import Batch
-from tt_ext.generation.interface import Generator
+from tt_ext.generation.interface import Completion, Generator, Request, SamplingParams
 from tt_ext.generation.local import local_generator
 from tt_ext.losses.objective import HiddenStates
 from tt_ext.models.adapters import AdaptedWeights
@@ -50,7 +50,21 @@ class LiveTeacher(TeacherBackend):
             return forward(self.model, batch, mode)
 
     def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
-        return local_generator(self.model, world, mode, batch_size)
+        generator = local_generator(self.model, world, mode, batch_size)
+        return _GeneratorWithin(generator, lambda: self.model.using_adapter(self._adapter_name))
+
+
+class _GeneratorWithin(NamedTuple):
+    """For a model that is the teacher only inside `context`, since others share its weights."""
+
+    inner: Generator
+    context: Callable[[], AbstractContextManager[None]]
+
+    def generate(
+        self, requests: Iterable[Request], params: SamplingParams
+    ) -> Iterator[tuple[int, Completion]]:
+        with self.context():
+            yield from self.inner.generate(requests, params)
 
 
 class SharedBases:
@@ -130,6 +144,10 @@ class BaseModelTeacher(TeacherBackend):
                 return output.head(hidden)
 
         return HiddenStates(output.hidden, logits)
+
+    def generator(self, world: World, mode: ExecutionMode, batch_size: int) -> Generator:
+        generator = local_generator(self.model, world, mode, batch_size)
+        return _GeneratorWithin(generator, lambda: _setting(self._adapters, "disabled", True))
 
     @functools.cached_property
     def _adapters(self) -> list[Any]:

@@ -4,6 +4,8 @@ Weights are scored on the run's own objective, pack by pack, so that a differenc
 
 A difference in `val_loss` is only a reason to look. It may be noise, and it scores the given answers even where the
 run trains on its own samples. So the checkpoints are scored again, and compared pack by pack.
+
+With `metric_for_best_model`, that metric alone decides.
 """
 
 import itertools
@@ -19,7 +21,7 @@ from tt_ext.data.loader import Cursor, DistributedBatchSampler, Microbatches
 from tt_ext.data.samples import without_prompts
 from tt_ext.guard.divergence import exceeds
 from tt_ext.report.metrics import Line
-from tt_ext.report.outcome import best_validation
+from tt_ext.report.outcome import Criterion, best_validation
 from tt_ext.runtime.logging import logger
 from tt_ext.training.prefetch import with_teacher_outputs
 from tt_ext.training.validation import loss_sums, with_samples
@@ -132,16 +134,22 @@ SAMPLE_PACKS, STEPS_BETWEEN_SAMPLES = 8, 32
 class Choice:
     step: int | None  # None if every checkpoint is clearly worse than the start
     reason: str | None = None  # why it is not the last step
+    is_asked_for: bool = False  # by `metric_for_best_model`
 
 
 class BestCheckpoint:
     """Every rank has one, and makes the same calls."""
 
     def __init__(
-        self, history: CheckpointHistory, stored: dict[str, Any] | None, exported: int | None
+        self,
+        history: CheckpointHistory,
+        stored: dict[str, Any] | None,
+        exported: int | None,
+        criterion: Criterion | None = None,
     ) -> None:
         """`stored` is a checkpoint's `to_json`, and `exported` the step of an earlier export."""
         self.history, self.state, self._exported = history, history.state, exported
+        self._criterion = criterion
         stored = stored or {"earlier": [], "lowest": None, "scored_at": 0}
         self._earlier: list[int] = stored["earlier"]  # the best by measures that the run has since changed
         self._lowest: dict[str, Any] | None = stored["lowest"]  # the step and loss of the best sample score
@@ -154,25 +162,30 @@ class BestCheckpoint:
         return {"earlier": self._earlier, "lowest": self._lowest, "scored_at": self._scored_at}
 
     def steps_to_keep(self, validations: Sequence[Line]) -> list[int]:
-        best = best_validation([line for line in validations if line["step"] > 0])
+        return self._steps_to_keep(validations, self._criterion)
+
+    def _steps_to_keep(self, validations: Sequence[Line], criterion: Criterion | None) -> list[int]:
+        best = best_validation([line for line in validations if line["step"] > 0], criterion)
         steps = {*self._earlier, self._exported, *(each["step"] for each in (best, self._lowest) if each)}
         return sorted(filter(None, steps))
 
-    def start_anew(self, earlier_validations: Sequence[Line]) -> None:
+    def start_anew(self, earlier_validations: Sequence[Line], earlier_criterion: Criterion | None) -> None:
         """For when later losses cannot be compared with earlier ones. The best so far stay, for the last comparison."""
-        self._earlier, self._lowest = self.steps_to_keep(earlier_validations), None
+        self._earlier, self._lowest = self._steps_to_keep(earlier_validations, earlier_criterion), None
 
     def score_before_saving(self) -> None:
         run, step = self.history.run, self.state.step
         validates_seldom = (run.config.run_val_every_n_steps or math.inf) > STEPS_BETWEEN_SAMPLES
         is_due = step >= self._scored_at + STEPS_BETWEEN_SAMPLES
-        if self._validation_documents and validates_seldom and is_due:
+        if self._validation_documents and validates_seldom and is_due and self._criterion is None:
             loss, self._scored_at = self._sample_loss(), step
             if loss < (self._lowest["loss"] if self._lowest else math.inf):
                 self._lowest = {"step": step, "loss": loss}
 
     def choose(self, validations: Sequence[Line]) -> Choice:
         """Call it after the last save. It leaves the student with the weights of the step that it returns."""
+        if self._criterion is not None and (chosen := self._choose_by(self._criterion, validations)):
+            return chosen
         history, last = self.history, self.state.step
         likeliest, choice, doubt = self.steps_to_keep(validations), Choice(last), None
         if validations and self._is_worse_in_validation(validations):
@@ -187,6 +200,31 @@ class BestCheckpoint:
             logger.info(doubt)
         self._load(choice.step or last)
         return choice
+
+    def _choose_by(self, criterion: Criterion, validations: Sequence[Line]) -> Choice | None:
+        """None if no intact checkpoint has a value."""
+        state, name = self.state, criterion.name.removeprefix("val_")
+        kept = state.world.on_main(state.checkpoints.trained_steps)
+        lines = [line for line in validations if line["step"] in kept]
+        while (best := best_validation(lines, criterion)) and (
+            cause := state.checkpoints.damage(best["step"])
+        ):
+            logger.warning(
+                f"the checkpoint of step {best['step']:,} is damaged ({cause}), so it is passed over."
+            )
+            lines.remove(best)
+        if best is None:
+            logger.warning(f"no checkpoint has a value of {name}, so the loss chooses the step to export.")
+            return None
+        step, value, first = best["step"], best[criterion.name], validations[0]
+        if first["step"] == 0 and criterion.cost(first) <= criterion.cost(best):
+            logger.warning(
+                f"training did not improve {name}: it was {first[criterion.name]:.4f} before, and is {value:.4f} "
+                "at best."
+            )
+        self._load(step)
+        reason = f"it has the best {name} on the validation data, {value:.4f}"
+        return Choice(step, None if step == state.step else reason, is_asked_for=True)
 
     def _scores(self, packs: Microbatches, likeliest: Sequence[int]) -> dict[int, Objective]:
         """By step: of the start, the last and the likeliest, and of the other checkpoints if the last is worse."""

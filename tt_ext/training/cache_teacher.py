@@ -1,7 +1,7 @@
 """What `tune run tt_ext/cache_teacher` does."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tt_ext.checkpoint import output_dir
@@ -22,7 +22,13 @@ from tt_ext.training.run import Models
 _DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
 
 
-def cache_teacher(config: Config) -> None:
+@dataclass(frozen=True)
+class CacheResult:
+    cache_dirs: dict[str, Path]  # by the teacher's name, which is "teacher" for the default one
+    documents: int  # of the training and validation data, with answers
+
+
+def cache_teacher(config: Config) -> CacheResult:
     """Caches training and validation data. The student is checked against each teacher, but never loaded."""
     if not (teachers := blocks.teacher_configs(config)):
         raise UserError("teacher is null, so there is nothing to cache. Pass teacher=PATH_OR_HUB_ID")
@@ -58,6 +64,8 @@ def cache_teacher(config: Config) -> None:
                 )
             alone.teachers.unload()
         world.on_main(lambda: files.remove(scratch))
+    built = {name: folder for name, folder in folders.items() if name in models.teachers}
+    return CacheResult(built, sum(len(data.everything.of_teacher(name)) for name in built))
 
 
 def _build(models: Models, tokenizer: Tokenizer, data: Data, batch_size: int) -> None:

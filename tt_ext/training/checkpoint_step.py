@@ -5,7 +5,7 @@ from typing import Any
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.errors import UserError
 from tt_ext.report.metrics import MetricsFile
-from tt_ext.report.outcome import best_validation, since_baseline
+from tt_ext.report.outcome import Criterion, best_validation, since_baseline
 
 
 def checkpoint_step(
@@ -28,7 +28,9 @@ def checkpoint_step(
     elif step == "best":
         # A run that is still going, or was killed, has recorded no outcome.
         lines = [x for x in MetricsFile(checkpoints.folder.parent).read() if "val_loss" in x]
-        best = best_validation([x for x in since_baseline(lines) if x["step"] in steps])
+        best = best_validation(
+            [x for x in since_baseline(lines) if x["step"] in steps], Criterion.of_run(record)
+        )
         number = record.get("outcome", {}).get("best_step") or (best["step"] if best else None)
         if not number:
             raise UserError(

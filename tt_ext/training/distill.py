@@ -1,9 +1,8 @@
 """The training recipe from start to end: build the run, train, export, and write the report."""
 
 import dataclasses
-import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from tt_ext.checkpoint import output_dir
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import find_resume_point
 from tt_ext.config import components
-from tt_ext.config.loading import load_config
 from tt_ext.config.resumed import origin_record
 from tt_ext.config.schema import Component, Config
 from tt_ext.errors import UserError
@@ -32,6 +30,7 @@ from tt_ext.runtime.logging import logger
 from tt_ext.runtime.versions import version_problems
 from tt_ext.runtime.world import World, join_world
 from tt_ext.teacher.interface import TeacherUnavailable
+from tt_ext.training.best_metric import AnswerMetric, check_best_metric, criterion_of
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
@@ -46,30 +45,28 @@ class DistillResult:
     output_dir: Path
     model_dir: Path | None  # None with `save_adapter_weights_only`
     adapter_dir: Path | None  # None without LoRA
-    checkpoint_dir: Path  # of the exported step: the last, unless that is clearly worse
+    checkpoint_dir: Path  # of the exported step: the best by `metric_for_best_model`, or usually the last
     metrics: dict[str, Any]  # of that step and its validation, named as in metrics.jsonl
+    stopped_early: bool = False  # by `early_stopping_patience` or a callback
 
 
-def distill(
-    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+def run_distillation(
+    settings: Config, answer_metric: AnswerMetric | None = None, callbacks: Sequence[Any] = ()
 ) -> DistillResult:
-    """What `tune run tt_ext/kd_distributed` does. A user's mistake raises `tt_ext.errors.UserError`.
-
-    Args:
-        config: a YAML file, the name of a shipped config, or a dict with the keys of such a file.
-        overrides: `key=value` strings, as on the command line, or a dict such as `{"optimizer.lr": 1e-4}`.
-    """
-    settings = load_config(config, overrides)
+    """`answer_metric` gives `metric_for_best_model`, unless that is a loss. `tt_ext.api.distill` builds it."""
+    check_best_metric(settings)
     folder = Path(settings.output_dir).expanduser()
     with (
         join_world(settings.device, settings.hang_timeout_minutes) as world,
         output_dir.claimed(folder, world),
         advising_on_overflow(settings, world),
     ):
-        return _distill(settings, folder, world)
+        return _distill(settings, folder, world, answer_metric, callbacks)
 
 
-def _distill(config: Config, folder: Path, world: World) -> DistillResult:
+def _distill(
+    config: Config, folder: Path, world: World, answer_metric: AnswerMetric | None, callbacks: Sequence[Any]
+) -> DistillResult:
     for problem in version_problems():
         logger.warning(problem)
     # Preflight checks this too, but only after it has downloaded the models' configs and tokenizers.
@@ -86,13 +83,16 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
 
     run = start_fp8(build_run(config, world, resume_point, scratch=folder))
     generator = local_generator(run.student, world, run.mode, config.on_policy.batch_size)
-    trainer = Trainer(run, checkpoints, resume_point, record, generator)
+    criterion = criterion_of(config, answer_metric)
+    trainer = Trainer(run, checkpoints, resume_point, record, generator, criterion, answer_metric, callbacks)
     if trainer.state.step < trainer.total_steps:
         world.on_main(partial(_rename_evaluation, folder, record.step_of_exports or trainer.state.step))
         if record.step_of_exports in checkpoints.steps():
             logger.info(
                 f"The export stays that of step {record.step_of_exports:,} until this run ends. Its checkpoint is kept."
             )
+    elif trainer.why_stopped_early:
+        logger.info("To train on, raise early_stopping_patience, or set it to null.")
     else:
         logger.info(
             f"The run has had its {trainer.total_steps:,} steps. To train on, raise max_steps or epochs."
@@ -100,6 +100,8 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
     with _reporting(folder, world):
         with _profiler_hooks(config.profiler, world) as hooks:
             trainer.train(hooks)
+        if trainer.state.step == 0 and trainer.why_stopped_early:
+            raise UserError("No model is saved: a callback stopped the run before its first step.")
         if trainer.guard.stats.updates == 0:
             raise UserError(
                 f"No model is saved: no step's update was kept. See {folder / 'incidents'} for the causes."
@@ -109,7 +111,12 @@ def _distill(config: Config, folder: Path, world: World) -> DistillResult:
     by_name = {model_folder.name: model_folder for model_folder in exported}
     metrics = world.on_main(lambda: _final_metrics(folder, step))
     return DistillResult(
-        folder, by_name.get("final"), by_name.get("adapter"), checkpoints.path(step), metrics
+        folder,
+        by_name.get("final"),
+        by_name.get("adapter"),
+        checkpoints.path(step),
+        metrics,
+        stopped_early=trainer.why_stopped_early is not None,
     )
 
 
@@ -145,7 +152,7 @@ def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
     verdict = choice.reason and f"Step {step:,} is exported, since {choice.reason}."
     record.note_export(step, verdict)
     if verdict:
-        logger.warning(f"{verdict} For the last step: {command}")
+        (logger.info if choice.is_asked_for else logger.warning)(f"{verdict} For the last step: {command}")
     for model_folder in exported:
         world.on_main(partial(write_model_card, model_folder, folder, step))
     return step, exported

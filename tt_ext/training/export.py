@@ -9,7 +9,8 @@ import torch
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.config.blocks import teacher_configs
-from tt_ext.config.loading import config_from_values
+from tt_ext.config.loading import as_override_list, config_from_values, escaped, values_of
+from tt_ext.config.resumed import flattened
 from tt_ext.config.schema import Config
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
@@ -40,7 +41,27 @@ _SETTINGS = (
 )
 
 
-def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -> None:
+@dataclasses.dataclass(frozen=True)
+class ExportResult:
+    path: Path
+    step: int
+
+
+def changed_settings(config: Config) -> list[str]:
+    """As overrides for `export`: what the user has set of the keys that an export reads."""
+    given, values = config.origin_of_values().override_keys, values_of(config)
+    keys = {key for key in _SETTINGS if any(name.partition(".")[0] == key for name in given)}
+    keys |= {"model", "tokenizer"} if "student" in given else set()
+    keys |= {"export_dtype"} if config.export_dtype else set()
+    changed = {key: x for key, x in flattened({key: values[key] for key in sorted(keys)}) if x is not None}
+    if "tokenizer.chat_template" not in given:
+        changed.pop(
+            "tokenizer.chat_template", None
+        )  # `export` checks it against the run's unless it is given.
+    return as_override_list(escaped(changed))
+
+
+def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -> ExportResult:
     """Exports one checkpoint. This runs on the CPU, and is safe while the job is still training."""
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
@@ -87,6 +108,7 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
             f"the run has not ended, so it has not compared this step with step {earlier}, which it exported before. "
             f"For that one, add --step {earlier}."
         )
+    return ExportResult(target, number)
 
 
 def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:

@@ -30,6 +30,7 @@ from tt_ext.models.build import build_model
 from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.identity import identify
 from tt_ext.models.quantize import check_gpu
+from tt_ext.report import trackers
 from tt_ext.runtime.device import GpuInfo, choose_dtypes, gpu_info
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
@@ -95,7 +96,13 @@ def build_run_without_data(config: Config, models: Models, attention: Mapping[st
 def check_logger(config: Config) -> None:
     if (block := config.metric_logger) is not None:
         components.check_logger_package(block)
-    logger.info("Metrics go to metrics.jsonl" + (f" and {block['_component_']}." if block else "."))
+    trackers.check_installed(config.report_to)
+    names = [
+        "metrics.jsonl",
+        *trackers.tracker_names(config.report_to),
+        *([block["_component_"]] if block else []),
+    ]
+    logger.info(f"Metrics go to {' and '.join(names)}.")
 
 
 def pin_revisions(

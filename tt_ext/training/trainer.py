@@ -1,6 +1,8 @@
 """The training loop: steps, validation, checkpoints, and the ways in which a run ends."""
 
+import dataclasses
 import itertools
+import math
 import shlex
 import time
 from collections.abc import Sequence
@@ -20,8 +22,8 @@ from tt_ext.guard.hooks import StepHook
 from tt_ext.guard.incidents import IncidentWriter
 from tt_ext.guard.policy import Guard, Outcome
 from tt_ext.models.identity import identify
-from tt_ext.report.metrics import MetricsFile, MetricsLogger
-from tt_ext.report.outcome import since_baseline
+from tt_ext.report.metrics import Line, MetricsFile, MetricsLogger
+from tt_ext.report.outcome import Criterion, since_baseline
 from tt_ext.report.run_record import RunRecord, changes_objective, changes_validation
 from tt_ext.runtime.device import peak_flops, peak_memory_gib, versions
 from tt_ext.runtime.exits import Stopped, StopRequest
@@ -29,6 +31,8 @@ from tt_ext.runtime.logging import logger
 from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.routing import to_record
 from tt_ext.training.best_checkpoint import BestCheckpoint
+from tt_ext.training.best_metric import AnswerMetric, check_applies, validations_since_best
+from tt_ext.training.callbacks import Callbacks
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
 from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.optimizer import ScheduledOptimizer
@@ -48,8 +52,18 @@ class Trainer:
         resume_point: ResumePoint | None,
         record: RunRecord,
         generator: StudentGenerator,
+        criterion: Criterion | None = None,
+        answer_metric: AnswerMetric | None = None,
+        callbacks: Sequence[Any] = (),
     ) -> None:
-        self.run, self.record = run, record
+        """`criterion` is that of `metric_for_best_model`. `answer_metric` gives its value, unless that is a loss."""
+        if criterion is not None and run.data.validation is None and run.data.validation_prompts is None:
+            raise UserError(
+                "metric_for_best_model and early_stopping_patience need a validation, but no held-out row can be "
+                "validated on. Give val_data rows of its own, with answers."
+            )
+        self.run, self.record, self.criterion, self.answer_metric = run, record, criterion, answer_metric
+        self.callbacks = Callbacks(callbacks, run.world)
         self.config, self.world = config, world = run.config, run.world
         self.output_dir = checkpoints.folder.parent
 
@@ -114,7 +128,16 @@ class Trainer:
         self.rollouts = Rollouts(run, generator, (line for line in lines if line["step"] <= self.state.step))
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
         stored = resume_point.state.get("best") if resume_point else None
-        self.best = BestCheckpoint(self.history, stored, record.step_of_exports)
+        self.best = BestCheckpoint(self.history, stored, record.step_of_exports, criterion)
+        self._metric_error: UserError | None = None
+        self.why_stopped_early: str | None = None
+        if self.config.early_stopping_patience and 0 < self.state.step < self.total_steps:
+            earlier = world.on_main(
+                lambda: [x for x in MetricsFile(self.output_dir).read() if "val_loss" in x]
+            )
+            earlier = [line for line in earlier if line["step"] <= self.state.step]
+            if reason := self._why_out_of_patience(record.comparable(earlier, self._validates_on_samples)):
+                self._end_early(reason)
         self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.config.on_policy.is_due)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
@@ -130,9 +153,13 @@ class Trainer:
             f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
-        self.metrics = MetricsLogger(self.config, self.output_dir, self.world, state.step, self.total_steps)
+        self.metrics = MetricsLogger(
+            self.config, self.output_dir, self.world, state.step, self.total_steps, self.record.tracker_id
+        )
         if self._needs_new_baseline:
-            self.best.start_anew(since_baseline(self.metrics.validations))
+            self.best.start_anew(
+                since_baseline(self.metrics.validations), Criterion.of_run(self.record.earlier)
+            )
         self.metrics.validations = self.record.comparable(
             self.metrics.validations, self._validates_on_samples
         )
@@ -157,17 +184,49 @@ class Trainer:
                 is_first = state.step == 0 or self._needs_new_baseline
                 if is_last or is_first or _is_due(state.step, self.config.run_val_every_n_steps):
                     self._validate()
-                signal_number, is_time_up = self._poll()
-                is_ending = is_last or is_stopped or signal_number != 0
+                signal_number, is_time_up, has_news = self._poll()
+                error, wants_stop = self._hear_callbacks() if has_news else (None, False)
+                if not (is_last or is_stopped or error or self._metric_error or signal_number):
+                    reason = self._why_out_of_patience(self.metrics.validations)
+                    if reason := reason or ("a callback has asked for it" if wants_stop else None):
+                        self._end_early(reason)
+                        continue  # As the last step, it is validated and saved.
+                error = error or self._metric_error
+                is_ending = is_last or is_stopped or signal_number != 0 or error is not None
                 if is_ending or is_time_up or self._is_worth_a_checkpoint(outcome):
                     self._save(wait=is_ending)
                 if outcome is not None and is_stopped:
                     raise self._stop_error(outcome)
                 if signal_number:
                     raise Stopped(f"Stopped after step {state.step}. {state.resume_hint()}", signal_number)
+                if error is not None:
+                    raise UserError(
+                        f"{error}\nThe run stopped after step {state.step}, and no training is lost. "
+                        f"{state.resume_hint()}"
+                    ) from error.__cause__
                 if is_last:
                     return
                 outcome = self._train_step(extra_hooks)
+
+    def _hear_callbacks(self) -> tuple[UserError | None, bool]:
+        """Rank 0's error, and whether it wants to stop, on every rank."""
+        own = self.callbacks
+        message, wants_stop = self.world.on_main(lambda: (own.error and str(own.error), own.wants_stop))
+        return own.error or (UserError(message) if message else None), wants_stop
+
+    def _why_out_of_patience(self, validations: Sequence[Line]) -> str | None:
+        """It goes by the validations alone, so that all ranks and a resume agree."""
+        criterion, patience = self.criterion, self.config.early_stopping_patience
+        if criterion is None or patience is None:
+            return None
+        if (count := validations_since_best(criterion, validations)) < patience:
+            return None
+        return f"{criterion.name.removeprefix('val_')} has not improved in {count:,} validation(s)"
+
+    def _end_early(self, reason: str) -> None:
+        logger.info(f"The run ends at step {self.state.step:,} of {self.total_steps:,}: {reason}.")
+        self.total_steps, self.why_stopped_early = self.state.step, reason
+        self.record.end_early(self.state.step, reason)
 
     def _train_step(self, extra_hooks: Sequence[StepHook]) -> Outcome:
         state, world, started = self.state, self.world, time.perf_counter()
@@ -217,12 +276,14 @@ class Trainer:
             notes["rolled_back_to"] = target
         self._is_updating = False
 
-        self.metrics.step(
+        line = (
             {"step": number, **outcome.metrics.to_json(), "lr": lr, "skipped": not outcome.update}
             | {"epoch": next_cursor.epoch, "seconds": seconds, "tokens_per_second": tokens / seconds}
             | self._throughput(step.flops, seconds)
             | {"peak_memory_gib": peak_memory_gib(world.device), **notes}
         )
+        self.metrics.step(line)
+        self.callbacks.call("on_step", line)
         if tokens == 0:
             logger.warning(f"step {number} has no supervised token, so it makes no update.")
         if outcome.is_new_normal:
@@ -282,6 +343,7 @@ class Trainer:
             "versions": versions(self.world.device),
             "revisions": run.revisions,
             "fp8": run.fp8_report,
+            **({"best_metric": dataclasses.asdict(self.criterion)} if self.criterion else {}),
         }
 
     def _validate(self) -> None:
@@ -296,21 +358,49 @@ class Trainer:
             should_stop=lambda: self._poll()[0] != 0,
             is_signalled=self._is_signalled,
         )
-        if losses is not None:
-            line: dict[str, Any] = {"step": step} | {f"val_{name}": x for name, x in losses.items()}
-            self.metrics.validation(line | ({"new_baseline": True} if self._needs_new_baseline else {}))
-            self._needs_new_baseline = False
+        if losses is None:
+            return
+        line: dict[str, Any] = {"step": step} | {f"val_{name}": x for name, x in losses.items()}
+        if self.criterion is not None and not self._add_metric(self.criterion, line):
+            return
+        line |= {"new_baseline": True} if self._needs_new_baseline else {}
+        self.metrics.validation(line, (self.criterion or Criterion()).name)
+        self._needs_new_baseline = False
+        self.callbacks.call("on_validation", line)
+
+    def _add_metric(self, criterion: Criterion, line: Line) -> bool:
+        """False if the run is about to stop. A resume then makes this validation again."""
+        is_first = not self.metrics.validations
+        if (metric := self.answer_metric) is not None:
+            # Weights that are not finite are the guard's to deal with.
+            can_answer = is_first or math.isfinite(
+                line["val_class_loss" if "val_class_loss" in line else "val_loss"]
+            )
+            try:
+                value = metric.score(self.run, self.guard.mode, self._is_signalled) if can_answer else None
+            except UserError as error:
+                if not self.state.step:
+                    raise
+                self._metric_error = error
+                return False
+            if value is None and self._poll()[0]:
+                return False
+            line[criterion.name] = value
+        if is_first:
+            check_applies(criterion, line)
+        return True
 
     def _is_signalled(self) -> bool:
         """On this rank alone."""
         return self.stop.signal_number != 0
 
-    def _poll(self) -> tuple[int, bool]:
-        """The stop signal, or 0, and whether a save is due by time. All ranks get the same answer."""
+    def _poll(self) -> tuple[int, bool, bool]:
+        """The stop signal or 0, whether a save is due by time, and whether a callback has raised. All ranks agree."""
         minutes = self.config.save_every_n_minutes
         is_time_up = minutes is not None and time.monotonic() - self._last_save_time >= 60 * minutes
-        signalled, time_up = self.world.sum_counts([self.stop.signal_number != 0, is_time_up])
-        return max(self.world.gather(self.stop.signal_number)) if signalled else 0, time_up > 0
+        has_news = self.callbacks.wants_stop or self.callbacks.error is not None
+        signalled, time_up, news = self.world.sum_counts([self.stop.signal_number != 0, is_time_up, has_news])
+        return max(self.world.gather(self.stop.signal_number)) if signalled else 0, time_up > 0, news > 0
 
     def _is_worth_a_checkpoint(self, outcome: Outcome | None) -> bool:
         step = self.state.step

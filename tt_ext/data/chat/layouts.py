@@ -60,6 +60,13 @@ _OPTIONAL = {
     "reference": ("reward_model.ground_truth", "ground_truth", "reference", "solution", "answer"),
 }
 COLUMNS = ("messages", "prompt", "completion", "text", "input_ids", *_OPTIONAL)
+REFERENCES = _OPTIONAL["reference"]
+# A column with one of these names may change what is trained on. A reference and a context beside a chat do not.
+RESERVED = {
+    "rejected",
+    *(name for layout in _LAYOUTS for name in layout.values()),
+    *(name for role, names in _OPTIONAL.items() if role not in ("reference", "input") for name in names),
+}
 # These columns are read under their default names even when `dataset.columns` is set.
 _ALWAYS_DETECTED = ("chat_template_kwargs", "label", "teacher_prompt", "teacher_id", "reference")
 _SYNONYMS = {

@@ -12,6 +12,7 @@ from typing import Any
 
 import datasets
 
+from tt_ext.data.io.in_memory import is_stored_rows
 from tt_ext.data.io.readers import ReadOptions, Rows, kind_of, read_rows
 from tt_ext.data.io.values import arrow_rows
 from tt_ext.errors import UserError, first_line, suggest
@@ -134,6 +135,11 @@ def find_parts(
         return [_from_file(file, options) for file in files], left_out
     if path.is_file():
         return [_from_file(path, options)], {}
+    if is_stored_rows(source):
+        raise UserError(
+            f"These rows were given from Python, and their copy in the cache, {source}, is gone. Pass the same rows "
+            "to tt_ext.api again."
+        )
     if not is_hub_data(source):
         raise UserError(f"The data '{source}' is not a file, folder or hub id (owner/name). Check the path.")
     with downloading(source, "dataset", Path(datasets.config.HF_DATASETS_CACHE)):

@@ -20,6 +20,7 @@ from tt_ext.runtime.world import World, pick_device
 from tt_ext.teacher.routing import Teachers
 from tt_ext.teacher.teacher import Teacher
 from tt_ext.training import setup
+from tt_ext.training.best_metric import check_best_metric
 from tt_ext.training.preflight.tokens import checked_tokenizer
 from tt_ext.training.run import Models
 
@@ -125,6 +126,7 @@ def _check_versions() -> None:
 
 def _config(source: str, overrides: Sequence[str]) -> Config:
     config = load_config(source, overrides)
+    check_best_metric(config)
     logger.info("Every key is known, and of the right type.")
     return config
 
