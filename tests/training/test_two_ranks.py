@@ -105,10 +105,20 @@ HF_LIKE_ONE_RANK = {
 ROUTED = [
     row | {"teacher_id": name} for row, name in zip(ROWS, ("math", "code", "teacher", "code"), strict=False)
 ]
+ROUNDED = {
+    "qat_all": (*SGD, ALL_WEIGHTS, "qat.scheme=q4_0", "val_data=0.2", "fsdp_cpu_offload=True"),
+    "qat_lora": (
+        *SGD,
+        "qat.scheme=nvfp4",
+        "model.train_tokens=[2, 399]",
+        SAMPLING,
+        "on_policy.max_new_tokens=6",
+    ),
+}
 SHARDED = "frozen_weights=shard"
 REPLICATED = {
     f"{name}_replicated": name
-    for name in ("token_rows", "own_teacher", "qlora_dora", "bf16_lora", "more_lfm2", "routed")
+    for name in ("token_rows", "own_teacher", "qlora_dora", "bf16_lora", "more_lfm2", "routed", "qat_lora")
 }
 
 
@@ -175,6 +185,8 @@ def ran(toys, tmp_path_factory):
     named = (f"teachers.math={root / 'teacher/lfm2'}", f"teachers.code={root / 'teacher/gemma2'}")
     runs["routed"] = ("distill", *HF_STEP, routed, *named)
     runs["routed_samples"] = ("distill", *SGD, SAMPLING, "on_policy.max_new_tokens=6", routed, *named)
+    blocks_of_32 = write_toy(root / "blocks_of_32", intermediate_size=64, vocab_size=401)
+    runs |= {name: ("distill", *settings, f"student={blocks_of_32}") for name, settings in ROUNDED.items()}
     runs["idle_hybrid"] = (*runs["lfm2"], one)
     for name, like in REPLICATED.items():
         runs[name] = (*runs[like], "frozen_weights=auto")
@@ -255,6 +267,12 @@ def test_rounding_does_not_depend_on_the_number_of_ranks(ran, run):
     assert (run.root / "model/model.safetensors").read_bytes() == together.read_bytes()
     alone = run(*FROM_BF16["rounded_all"], f"student={ran.root / 'half'}", "gradient_accumulation_steps=2")
     assert_same_weights(alone, ran.rounded_all, 1e-5)  # Other offsets would differ by about 1e-3.
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_each_rank_quantizes_its_shard_as_one_rank_does_the_whole(ran, run, name):
+    alone = run(*ROUNDED[name], f"student={ran.root / 'blocks_of_32'}", "batch_size=2")
+    assert getattr(ran, name).column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
 
 
 def test_fp16_keeps_master_weights(ran, toys):

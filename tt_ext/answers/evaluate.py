@@ -80,7 +80,7 @@ def load_for_scoring(
 ) -> Evaluation:
     """The last two arguments are those of the run that is scored."""
     config, _ = setup.pin_revisions(config, world, revisions)
-    models = setup.build_models(config, world)
+    models = setup.build_models(config, world, use_qat=False)
     tokenizer = checked_tokenizer(config.tokenizer, models)
     models.teachers.connect(world)
     setup.check_files(models)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.compression.qat import build_student
 from tt_ext.config.blocks import AnswersConfig
 from tt_ext.config.schema import ValData
 from tt_ext.data.corpus import Corpus
@@ -71,6 +72,8 @@ class TrainedRun:
         export = folder / ("adapter" if settings.get("save_adapter_weights_only") else "final")
         # Loaded in the run's dtype, an export in another dtype would be rounded a second time.
         is_exact = export.name == "final" and export.is_dir() and not settings.get("export_dtype")
+        # A checkpoint gives the very weights that validation saw, whatever format the export has.
+        is_exact = is_exact and not settings.get("qat", {}).get("scheme")
         if is_exact and world.on_main(lambda: _has_other_weights(export)):
             logger.warning(f"the weights in {export} are not those that the run wrote.")
             is_exact = False
@@ -150,8 +153,8 @@ class TrainedRun:
             logger.info(f"After: {point}" + (f", of step {step:,}" if step else ""))
             return exported_student(run, point)
         logger.info(f"After: {point.path}")
-        model = build_model(
-            dataclasses.replace(run.student.config, backbone=point.backbone), run.student.dtype
+        model = build_student(
+            dataclasses.replace(run.student.config, backbone=point.backbone, qat=point.qat), run.student.dtype
         )
         train_token_ids = point.state["run"].get("train_token_ids", [])
         model.load(dataclasses.replace(run.load_options("student"), train_token_ids=train_token_ids))

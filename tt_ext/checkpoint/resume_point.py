@@ -2,14 +2,14 @@
 
 import json
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tt_ext.checkpoint.folder import FORMAT_VERSION, Checkpoints
 from tt_ext.checkpoint.output_dir import has_model, holds_something
 from tt_ext.config.blocks import TrainingConfig
-from tt_ext.config.schema import Component
+from tt_ext.config.schema import Component, QatConfig
 from tt_ext.data.identity import Comparison, DataIdentity, compare
 from tt_ext.data.loader import Cursor
 from tt_ext.data.prepare import Data
@@ -48,12 +48,19 @@ class ResumePoint:
         run = self.state["run"]
         return run.get("backbone") or backbone_of_tensors(run["trained"])
 
+    @property
+    def qat(self) -> QatConfig:
+        return QatConfig(**self.state["run"].get("qat", {}))
+
     def check_settings(self, config: TrainingConfig, student: CausalLM, seed: int) -> None:
         """What can be checked without the student's weights."""
         recorded, now = self.state["run"], settings_to_keep(config, student, seed)
         for key, description in _MUST_MATCH.items():
             if recorded[key] != now[key]:
                 raise self._refusal(f"{description} has changed")
+        if self.qat != student.config.qat:
+            was = f"qat.scheme={self.qat.scheme or 'null'} qat.group_size={self.qat.group_size or 'null'}"
+            raise self._refusal(f"qat has changed: it was {was}", self._how_to_keep_the_training())
         self._check_model_settings(student)
 
     def check_student(self, student: CausalLM, world: World) -> None:
@@ -128,7 +135,7 @@ def settings_to_keep(config: TrainingConfig, student: CausalLM, seed: int) -> di
         "optimizer": config.optimizer["_component_"].rpartition(".")[2],
         "backbone": student.backbone.name,
         "model": student.identity(),
-    }
+    } | ({"qat": asdict(student.config.qat)} if student.config.qat.scheme else {})
 
 
 def trained_shapes(student: CausalLM) -> dict[str, list[int]]:

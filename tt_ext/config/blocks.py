@@ -13,6 +13,7 @@ from tt_ext.config.schema import (
     GuardConfig,
     Number,
     OnPolicyConfig,
+    QatConfig,
     TeacherServerConfig,
     ValData,
 )
@@ -22,6 +23,7 @@ from tt_ext.runtime.hub import is_gguf
 Role = Literal["student", "teacher"]
 Block = TypeVar("Block")
 
+NO_QAT = QatConfig()
 API_KEY_VARIABLE = "TT_EXT_TEACHER_API_KEY"
 _OWN_KEYS = ("url", "server", "cache", "cache_top_k", "alignment", "prompt")  # Each teacher has its own.
 
@@ -43,6 +45,7 @@ class ModelConfig:
     fsdp_reshard_after_forward: bool = True
     export_dtype: str | None = None
     save_adapter_weights_only: bool = False
+    qat: QatConfig = NO_QAT
 
     @property
     def checkpointer_key(self) -> str:
@@ -181,6 +184,7 @@ def model_config(config: Config, role: Role = "student") -> ModelConfig:
         component=config.model if is_student else config.teacher_model,
         checkpointer=config.checkpointer if is_student else config.teacher_checkpointer,
         fp8_matmul=config.fp8_matmul in ("both", role),
+        qat=config.qat if is_student else NO_QAT,
     )
 
 

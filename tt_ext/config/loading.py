@@ -300,6 +300,8 @@ def _check_combinations(config: Config) -> None:
     lr = config.optimizer.get("lr")
     if lr is not None and not (type(lr) in (int, float) and 0 < lr < math.inf):
         raise UserError(f"optimizer.lr is {lr!r}, but it must be a number above 0, such as 1e-4.")
+    if config.qat.group_size and config.qat.scheme != "w4a16":
+        raise UserError("qat.group_size is only for qat.scheme=w4a16. Set that, or qat.group_size=null.")
     teacher_keys.check(config)
 
 

@@ -118,6 +118,15 @@ class OnPolicyConfig:
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
+class QatConfig:
+    scheme: Literal["q4_0", "q8_0", "w4a16", "nvfp4"] | None = None
+    """Train the student through the rounding of this format: `q4_0` or `q8_0` for llama.cpp and Ollama, and `w4a16`
+    or `nvfp4` for vLLM."""
+    group_size: Literal[32, 64, 128] | None = None
+    """How many weights share a scale in `w4a16`. `null` is the largest that fits the student's layers."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class GenerateConfig:
     output: str | None = None
     """The JSONL file that `tune run tt_ext/generate` writes the teacher's answers to."""
@@ -337,6 +346,7 @@ class Config:
     guard: GuardConfig = GuardConfig()
     attention: AttentionConfig = AttentionConfig()
     on_policy: OnPolicyConfig = OnPolicyConfig()
+    qat: QatConfig = QatConfig()
     generate: GenerateConfig = GenerateConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     answer_pattern: str | None = None

@@ -29,6 +29,7 @@ _KEPT = (
     "kd_ratio",
     "compile",
     "fp8_matmul",
+    "qat",
     "enable_activation_checkpointing",
     "enable_activation_offloading",
     "guard",

@@ -143,6 +143,7 @@ class Backbone(abc.ABC):
     head_name: str
     # The `quantization_config` of a checkpoint that is quantized already, which only `load_quantized` can read.
     quantization: dict[str, Any] | None = None
+    may_dither = True  # See `dither_master_weights`.
 
     def __init__(self, module: nn.Module, settings: ModelSettings, dtype: torch.dtype) -> None:
         self.module: Any = module

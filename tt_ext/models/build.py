@@ -6,7 +6,7 @@ a stock recipe, they return torchtune modules.
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -17,7 +17,7 @@ from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
 from tt_ext.models import loading
 from tt_ext.models.backbone import Backbone
-from tt_ext.models.converters import add_adapters
+from tt_ext.models.converters import Converter, add_adapters
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import Scheme, check_gpu, quantize_blocks
 from tt_ext.models.settings import ModelSettings, model_settings, student_settings, teacher_settings
@@ -33,8 +33,10 @@ from tt_ext.runtime.logging import logger
 FORCE_TRANSFORMERS = "_TT_EXT_FORCE_TRANSFORMERS"
 
 
-def build_model(config: ModelConfig, dtype: torch.dtype, frozen: bool = False) -> CausalLM:
-    model = CausalLM(config, _build_backbone(config, dtype, frozen))
+def build_model(
+    config: ModelConfig, dtype: torch.dtype, frozen: bool = False, converters: Sequence[type[Converter]] = ()
+) -> CausalLM:
+    model = CausalLM(config, _build_backbone(config, dtype, frozen), converters)
     if config.checkpointer is not None and isinstance(model.weights, HFWeights):
         logger.info(
             f"Weights: {config.key} loads {model.weights.label} itself, so the '{config.checkpointer_key}' block "

@@ -1,7 +1,10 @@
 """Converters change a model's modules before it is compiled and sharded, as in torchtitan.
 
 They see only a `Backbone`, so each works on both. To add one, subclass `Converter` and list it in `CONVERTERS`.
+One from a package above this one is passed to `build_model`.
 """
+
+from contextlib import AbstractContextManager, nullcontext
 
 from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
@@ -14,7 +17,9 @@ from tt_ext.models.token_rows import TokenRows
 
 
 class Converter:
-    """Both methods run on the meta device. A converter that the model's settings do not ask for does nothing."""
+    """`on_build` and `on_prepare` run on the meta device. In `CONVERTERS`, one that is not asked for does nothing."""
+
+    needs_running = False  # whether a forward pass outside `running` would be wrong
 
     def __init__(self, backbone: Backbone, config: ModelConfig) -> None:
         self.backbone, self.config = backbone, config
@@ -24,6 +29,16 @@ class Converter:
 
     def on_prepare(self, options: LoadOptions) -> None:
         """For any other change. The checkpoint's tensors are read after this, by name."""
+
+    def check_files(self) -> None:
+        """Once the headers of the checkpoint's files can be read."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """Around any number of passes between two changes to the weights. All ranks enter it together."""
+        return nullcontext()
+
+    def abandon_pass(self) -> None:
+        """Puts back what `running` has changed, for good. Another thread may call it, to save a stuck run."""
 
 
 class Lora(Converter):

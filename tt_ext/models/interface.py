@@ -1,7 +1,7 @@
 """`CausalLM`: all that the rest of tt_ext knows of a student or a live teacher."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tt_ext.losses.objective import HiddenStates
 from tt_ext.models import export, loading, parallelize, token_rows
 from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.backbone import Backbone, Decoder, Head, LoadOptions, ModelSpec, Root
-from tt_ext.models.converters import CONVERTERS
+from tt_ext.models.converters import CONVERTERS, Converter
 from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.sharding import Sharding, is_nf4
@@ -32,13 +32,16 @@ class CausalLM:
 
     root: Root  # from `prepare` on
 
-    def __init__(self, config: ModelConfig, backbone: Backbone) -> None:
+    def __init__(
+        self, config: ModelConfig, backbone: Backbone, converters: Sequence[type[Converter]] = ()
+    ) -> None:
         self.config, self.backbone = config, backbone
         self.weights = backbone.settings.weights  # the pretrained checkpoint
         self.dtype = backbone.dtype  # of compute and of frozen weights. Trainable weights are always fp32.
         self.attention: AttentionFactory = PackedAttention  # the fast back end
         self._sharding: Sharding | None = None
-        self._converters = [converter(backbone, config) for converter in CONVERTERS]
+        self._converters = [converter(backbone, config) for converter in (*CONVERTERS, *converters)]
+        self._is_running = False
         for converter in self._converters:
             converter.on_build()
         if backbone.settings.frozen:
@@ -73,6 +76,8 @@ class CausalLM:
             and not self.backbone.quantization
         ):
             self.backbone.checkpoint.check()
+            for converter in self._converters:
+                converter.check_files()
 
     def unlearned_tokens(self, candidates: Sequence[int]) -> list[int]:
         """Those whose embedding row or head row shows no sign of training. It may download the weights."""
@@ -105,6 +110,8 @@ class CausalLM:
             self.prepare(options)
         else:
             loading.match_checkpoint(backbone)
+            for converter in self._converters:
+                converter.check_files()
             self.prepare(options)
             is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
             storage = torch.device("cpu") if is_offloaded else world.device
@@ -145,6 +152,8 @@ class CausalLM:
 
     def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
         """After the final norm, at `batch.loss_indices`: [n, hidden_size]."""
+        if not self._is_running and any(converter.needs_running for converter in self._converters):
+            raise RuntimeError("This model runs only inside its `running` or `evaluating`.")
         return self.root.hidden_states(batch, attention, mode)
 
     def head(self, mode: ExecutionMode) -> Head:
@@ -164,9 +173,27 @@ class CausalLM:
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
         parallelize.set_gradient_sync(self.root, self._sharding, self.spec.has_adapters, is_last_microbatch)
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        """No dropout and no gradients."""
-        return parallelize.evaluating(self.root)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a step's passes, on all ranks. Inside, the parameters may hold other values, such as rounded ones."""
+        was_running = self._is_running
+        with ExitStack() as stack:
+            for converter in () if was_running else self._converters:
+                stack.enter_context(converter.running())
+            self._is_running = True
+            stack.callback(setattr, self, "_is_running", was_running)
+            yield
+
+    def abandon_pass(self) -> None:
+        """Gives the parameters their real values, even if another thread is stuck inside `running`."""
+        for converter in self._converters:
+            converter.abandon_pass()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """`running`, with no dropout and no gradients."""
+        with self.running(), parallelize.evaluating(self.root):
+            yield
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

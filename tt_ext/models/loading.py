@@ -108,6 +108,8 @@ def dither_dtype(backbone: Backbone) -> torch.dtype | None:
     """A source in fp32 needs no dither, since its weights already lie anywhere between two bf16 values."""
     if backbone.dtype == torch.float32 or backbone.has_adapters() or not backbone.trainable():
         return None
+    if not backbone.may_dither:
+        return None
     stored = backbone.settings.weights.stored_dtype
     return stored if stored in HALF_DTYPES else None
 

@@ -27,6 +27,9 @@ class TokenRows(nn.Module):
 
     ids: Tensor
     disabled = False  # as on a LoRA layer
+    is_merged = (
+        False  # If so, the matrix has `delta` in it while it runs, and only the gradient is left to add.
+    )
 
     def __init__(self, ids: Sequence[int], hidden_size: int) -> None:
         super().__init__()
@@ -39,14 +42,17 @@ class TokenRows(nn.Module):
             return embeddings
         # A product with a one-hot matrix needs no host sync, and gives every rank a gradient to reduce.
         one_hot = (tokens[..., None] == self.ids).to(embeddings.dtype)
-        return embeddings + F.linear(one_hot, self.delta.to(embeddings.dtype))
+        return embeddings + F.linear(one_hot, self._added().to(embeddings.dtype))
 
     def add_to_logits(self, logits: Tensor, hidden: Tensor) -> Tensor:
         """In place, since the logits are large."""
         if self.disabled:
             return logits
-        extra = F.linear(hidden, self.delta.T.to(hidden.dtype))
+        extra = F.linear(hidden, self._added().T.to(hidden.dtype))
         return logits.index_add_(-1, self.ids, extra.to(logits.dtype))
+
+    def _added(self) -> Tensor:
+        return self.delta - self.delta.detach() if self.is_merged else self.delta
 
     def trained_rows(self, matrix: Tensor) -> Tensor:
         """The new values of those rows of the whole `matrix`, in fp32. This is a collective."""

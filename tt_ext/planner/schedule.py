@@ -144,6 +144,7 @@ _MAX_STEPS, _MAX_TOKENS = 128, 2**21
 # Steps picked at its multiples are spread evenly, and never line up with a period such as an epoch.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _BYTES_PER_TRAINED_WEIGHT = 44  # in fp32: the gradient's norm and clipping, and AdamW's reads and writes
+_BYTES_PER_ROUNDED_WEIGHT = 80  # for `qat`: to set it aside, round it in eager operations, and put it back
 # How often the loss reads or writes a chunk's logits, with the Triton kernel and without it.
 _LOGIT_PASSES_FUSED, _LOGIT_PASSES_EAGER = 6, 16
 
@@ -390,6 +391,11 @@ class Schedule:
         between_replicas = 2 * 4 * student.trained / shard_size * (1 - shard_size / self.ranks)
         seconds += between_replicas / device.link(self.ranks)
         update = device.work("optimizer", traffic=student.trained * _BYTES_PER_TRAINED_WEIGHT / shard_size)
+        if self.model_config.qat.scheme:
+            frozen = student.frozen / (shard_size if self.footprint.frozen_weights == "shard" else 1)
+            traffic = (student.trained / shard_size + frozen) * _BYTES_PER_ROUNDED_WEIGHT
+            traffic += frozen * _BYTES_PER_MERGED_WEIGHT
+            update += device.work("rounding", traffic=traffic)
         return update + Cost({"communication": seconds if self.ranks > 1 else 0})
 
     def _sample(self, by_rank: list[list[Document]]) -> tuple[Cost, list[list[Document]]]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tt_ext.attention.packed import PackedAttention
 from tt_ext.attention.sdpa import PLAIN, ScoreOptions, causal_attention, repeat_key_heads
 from tt_ext.attention.varlen import SUPPORTS_GQA
+from tt_ext.compression import qat
 from tt_ext.config.schema import AttentionBackend
 from tt_ext.losses import closed_form
 from tt_ext.losses.aligned import ChunkLoss
@@ -36,6 +37,7 @@ def replacing_kernels(is_gpu: bool) -> Iterator[None]:
     allow_recompiles(256)
     with (
         mock.patch.dict(os.environ, TORCH_COMPILE_BACKEND=fake_compile.BACKEND),
+        mock.patch.object(qat, "CPU_VALUES", qat.GPU_VALUES),
         mock.patch.object(F, "grouped_mm", _as_one_expert),
         mock.patch.object(torch, "bincount", _count_for_each_expert),
         mock.patch.object(fp8, "emulated_matmul", fp8.scaled_matmul) if is_gpu else nullcontext(),

@@ -102,7 +102,7 @@ def is_students_base_model(config: TeacherConfig, student: CausalLM) -> bool:
     own = student.config
     if not student.spec.has_adapters or not all(map(is_adapter, student.trainable())):
         return False
-    if own.fp8_matmul != config.model.fp8_matmul:
+    if own.fp8_matmul != config.model.fp8_matmul or own.qat != config.model.qat:
         return False
     if own.component["_component_"] != DEFAULT_COMPONENTS["model"]["_component_"]:
         return False

@@ -31,6 +31,7 @@ _SETTINGS = (
     "checkpointer",
     "tokenizer",
     "export_dtype",
+    "qat",
     "teacher_model",
     "teacher_checkpointer",
     "teacher_cache",

@@ -15,6 +15,7 @@ import torch
 
 from tt_ext.attention.selection import choose
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.compression.qat import build_student
 from tt_ext.config import blocks, components
 from tt_ext.config.schema import AttentionConfig, Config
 from tt_ext.config.sources import with_pinned_revisions
@@ -120,6 +121,7 @@ def build_models(
     for_training: bool = False,
     use_cache: bool = True,
     backbone: str | None = None,
+    use_qat: bool = True,
 ) -> Models:
     """On the meta device. It reads no weight and contacts no server.
 
@@ -128,6 +130,7 @@ def build_models(
         for_training: models with the same base weights hold them once, and `fp8_matmul` applies.
         use_cache: False makes a teacher live or served, whatever `teacher_cache` says.
         backbone: the student's, as a checkpoint or an incident records it.
+        use_qat: False leaves the student unrounded, whatever `qat` says.
     """
     gpu = gpu or gpu_info(world.device)
     student_dtype, compute_dtype, precision = choose_dtypes(config.dtype, gpu)
@@ -135,7 +138,8 @@ def build_models(
     if config.fp8_matmul and not for_training:
         logger.info("fp8_matmul applies to training steps and their validation, and to nothing else.")
     check_gpu(config.model.get("quantize"), gpu, "model")
-    student = build_model(replace(blocks.model_config(config), backbone=backbone), student_dtype)
+    build = build_student if use_qat else build_model
+    student = build(replace(blocks.model_config(config), backbone=backbone), student_dtype)
     # That fault changes the teacher's layers, and must leave the student's alone.
     share_with = student if for_training and config.guard.inject.fault != "teacher_nan" else None
     if configs := blocks.teacher_configs(config):
@@ -218,7 +222,8 @@ def read_data(
         )
     corpora = data.corpora if for_training else data.corpora[1:]
     teachers = models.teachers.for_data(corpora, for_training)
-    for name, teacher in teachers.items() if teachers.exist else ():
+    # A rounded student has something to learn from its own checkpoint.
+    for name, teacher in teachers.items() if teachers.exist and not models.student.config.qat.scheme else ():
         if teacher.profile.is_same_checkpoint(ModelProfile.of(models.student)) and not data.has_views_for(
             name
         ):
@@ -276,6 +281,8 @@ def with_injected_fault(run: Run, replayed: list[str] | None = None) -> Run:
 
 def _warn_if_a_teacher_is_the_student(models: Models, data: Data) -> None:
     """By their weights. `read_data` has warned already if the two are the same folder."""
+    if models.student.config.qat.scheme:
+        return
     student = models.student.weights
     for name, teacher in models.teachers.items():
         if (model := teacher.backend.model) is None or data.has_views_for(name):

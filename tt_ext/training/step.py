@@ -97,6 +97,10 @@ class TrainingStep:
 
     def accumulate_gradients(self, mode: ExecutionMode, loss_scale: float = 1.0) -> None:
         """Runs each micro-batch forward and backward, with no host sync: the planner uses fake tensors."""
+        with self.run.student.running():
+            self._accumulate_gradients(mode, loss_scale)
+
+    def _accumulate_gradients(self, mode: ExecutionMode, loss_scale: float) -> None:
         run, student = self.run, self.run.student
         student.module.zero_grad()
         # Multiplied by the number of ranks, because FSDP averages their gradients.

@@ -451,6 +451,7 @@ class Trainer:
     def _emergency_save(self) -> None:
         state = self.state
         with suppress(UserError):  # A failed write logs its own warning, and must not hide the OOM error.
+            self.run.student.abandon_pass()
             state.finish_save(must_succeed=False)
             is_consistent = not (self._is_updating or self.history.holds_earlier_weights)
             if state.all_ranks_can_save(is_consistent) and state.needs_saving:
