@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 import transformers
 from support.gguf_files import ARCHITECTURES, toy_gguf
 from support.models import CPU, TOKENS, build, logits_of
+from support.runs import demo_chats
 
 from tt_ext.answers import gguf_model
 from tt_ext.answers.gguf_model import write_dequantized
@@ -44,6 +46,35 @@ def test_the_tokenizer_template_and_end_tokens_are_the_files_own(tmp_path, adds_
     assert written.encode(text, add_eos=False) == start + original.encode(text, add_bos=False, add_eos=False)
     assert written.hf.chat_template == original.hf.chat_template
     assert {77, *original.stop_tokens} <= set(written.stop_tokens)
+
+
+def test_a_sentencepiece_vocabulary_splits_text_as_sentencepiece_does(tmp_path):
+    texts = [message["content"] for row in demo_chats(40) for message in row["messages"]]
+    options = {
+        "model_type": "bpe",
+        "vocab_size": 400,
+        "byte_fallback": True,
+        "user_defined_symbols": ["<end_of_turn>"],
+    }
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_prefix=tmp_path / "pieces", minloglevel=2, **options
+    )
+    pieces, ids = sentencepiece.SentencePieceProcessor(str(tmp_path / "pieces.model")), range(400)
+
+    def edit(writer):
+        writer.kv_data[0] = {key: x for key, x in writer.kv_data[0].items() if ".ggml." not in key}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([pieces.id_to_piece(n) for n in ids])
+        writer.add_token_scores([pieces.get_score(n) for n in ids])
+        writer.add_token_types([2, 3, 3, 3, *(6 if pieces.is_byte(n) else 1 for n in ids[4:])])
+        writer.add_unk_token_id(0)
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+
+    write_dequantized(toy_gguf(tmp_path, "llama", edit=edit)[0], tmp_path / "out")
+    tokenizer, text = hf_tokenizer(str(tmp_path / "out")), "The answer is 12345, naïvely.<end_of_turn>"
+    assert tokenizer.encode(text, add_eos=False) == pieces.encode(text, add_bos=True)
+    assert {2, 3} <= set(tokenizer.stop_tokens)
 
 
 @pytest.mark.parametrize(

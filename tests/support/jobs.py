@@ -8,14 +8,21 @@ from unittest import mock
 
 import torch
 
+from support.models import build
 from tt_ext.answers.evaluate import evaluate
 from tt_ext.answers.generate import generate
+from tt_ext.answers.tasks import run_tasks
 from tt_ext.attention.candidates import BackendCandidate
 from tt_ext.attention.selection import Choice
 from tt_ext.config.loading import load_config
+from tt_ext.config.schema import EvaluateConfig
+from tt_ext.data.chat.tokenizer import hf_tokenizer
 from tt_ext.errors import UserError
+from tt_ext.models.interface import LoadOptions
 from tt_ext.report import charts
+from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
+from tt_ext.runtime.sharding import Sharding
 from tt_ext.runtime.world import join_world
 from tt_ext.training import distill
 from tt_ext.training.cache_teacher import cache_teacher
@@ -48,6 +55,16 @@ def with_cudas_copy(config, overrides):
         distill(config, overrides)
 
 
+def score_tasks(source, entries, output):
+    """With a sharded QLoRA student. Each rank writes what it got."""
+    with join_world("cpu") as world:
+        model = build(source, None, lora_rank=4, quantize="int8")
+        model.load(LoadOptions(world, sharding=world.mesh and Sharding(world.mesh)))
+        config, mode = EvaluateConfig(tasks=entries), ExecutionMode(compile=False)
+        scores = run_tasks(config, model, hf_tokenizer(str(source)), world, mode, batch_size=3)
+        Path(f"{output}_{world.rank}.json").write_text(json.dumps(scores))
+
+
 def crash_on_rank_1():
     if os.environ["RANK"] == "1":
         os._exit(1)
@@ -56,6 +73,7 @@ def crash_on_rank_1():
 RECIPES = {
     "crash": crash_on_rank_1,
     "cudas_copy": with_cudas_copy,
+    "tasks": score_tasks,
     "unlike": with_unlike_attention,
     "distill": distill,
     "expect_stop": expect_stop,

@@ -9,6 +9,8 @@ import pytest
 import torch
 from support import hf_oracle, oracle, other_tokenizers
 from support.families import write_tiny
+from support.harness_tasks import write_tasks
+from support.jobs import score_tasks
 from support.processes import on_two_ranks
 from support.runs import (
     ALL_WEIGHTS,
@@ -201,6 +203,7 @@ def ran(toys, tmp_path_factory):
         CONFIG,
         toys.settings(root, *ANSWERING, f"generate.output={root}/two.jsonl"),
     )
+    jobs["tasks"] = ("tasks", toys.student, write_tasks(root / "tasks"), root / "two")
     jobs["stock"] = ("distill", stock_config(root / "stock", toys), [*SGD, SHARDED, "max_steps=2"])
     wide = Toys(write_toy(root / "wide", hidden_size=256, intermediate_size=256, head_dim=128), toys.teacher)
     jobs["qdora"] = ("distill", stock_config(root / "qdora", wide), [*IN_BF16, *QDORA, SHARDED])
@@ -401,6 +404,15 @@ def test_the_teachers_answers_equal_those_of_one_rank(ran, toys):
         load_config(CONFIG, toys.settings(ran.root, *ANSWERING, f"generate.output={ran.root}/one.jsonl"))
     )
     assert (ran.root / "two.jsonl").read_text() == (ran.root / "one.jsonl").read_text()
+
+
+def test_task_scores_equal_those_of_one_rank(ran, toys):
+    ran.check("tasks")
+    score_tasks(toys.student, write_tasks(ran.root / "tasks"), ran.root / "one")
+    alone, *ranks = (json.loads((ran.root / f"{x}.json").read_text()) for x in ("one_0", "two_0", "two_1"))
+    assert ranks[0] == ranks[1]
+    together, alone = ({name: x[2:] for name, x in scores.items()} for scores in (ranks[0], alone))
+    torch.testing.assert_close(together, alone, rtol=1e-5, atol=0)
 
 
 def test_stock_builders_and_checkpointers_shard(ran, toys, tmp_path):

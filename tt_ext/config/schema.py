@@ -159,6 +159,8 @@ class EvaluateConfig:
     """An OpenAI-compatible server whose model [compares answers](judge_and_tasks.md#a-judge)."""
     tasks: list[str] = Field(default_factory=list)
     """[Tasks of lm-evaluation-harness](judge_and_tasks.md#what-the-student-forgot), to show what the student forgot."""
+    tasks_limit: int | None = Field(default=None, ge=1)
+    """Score only the first so many documents of each task. `null` scores all."""
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
