@@ -132,8 +132,8 @@ $(LLAMA_CPP_SOURCE)/convert_hf_to_gguf.py: | install
 LLAMA_CPP_FILES = $(LLAMA_CPP)/bin/llama-server $(LLAMA_CPP_SOURCE)/convert_hf_to_gguf.py
 WITH_LLAMA_CPP = CUDA_VISIBLE_DEVICES= LLAMA_CPP=$(abspath $(LLAMA_CPP)) LLAMA_CPP_SOURCE=$(abspath $(LLAMA_CPP_SOURCE))
 
-test-llama-cpp: install $(LLAMA_CPP)/bin/llama-server
-	CUDA_VISIBLE_DEVICES= LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -q -s tests/teacher/real_llama_cpp.py tests/answers/real_llama_cpp.py
+test-llama-cpp: install $(LLAMA_CPP_FILES)
+	$(WITH_LLAMA_CPP) $(BIN)/pytest -q -s tests/teacher/real_llama_cpp.py tests/answers/real_llama_cpp.py tests/compression/real_llama_cpp.py
 
 # TYPES="gemma2 lfm2" checks only those, and leaves the table in docs/models.md as it is.
 sweep-models: install

@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 
 from benchmarks.common import run
-from benchmarks.qat.split import CONTEXT
+from benchmarks.qat.split import CONTEXT, HELD_OUT_PROMPTS
 from tt_ext.runtime.files import read_json
 
 CHUNKS = 40  # llama-perplexity scores the second half of each
@@ -64,7 +64,9 @@ def greedy_answers(file, prompts):
 def _server(file):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "-np", "16", "-c", "8192"]
+    options = ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "--cache-ram", "0"]
+    # All at once: conda-forge's build multiplies by BLAS only from 32 rows, and is several times slower without it.
+    options += ["-np", str(HELD_OUT_PROMPTS), "--kv-unified", "-c", "12288"]
     command = [program("llama-server"), "-m", file, *options]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,

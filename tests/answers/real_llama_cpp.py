@@ -13,10 +13,10 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from support.chat_servers import answers, question
+from support.exports import write_gguf
 from support.gguf_files import ARCHITECTURES, toy_gguf
 from support.processes import free_port
 
-from tools.write_gguf import write_gguf
 from tt_ext.answers.chat_server import ChatServer
 from tt_ext.answers.gguf_model import write_dequantized
 from tt_ext.answers.judge import API_KEY_VARIABLE, Judgement, judge

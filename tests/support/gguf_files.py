@@ -5,7 +5,8 @@ import numpy as np
 import torch
 import transformers
 
-from tools.write_gguf import _add_tokenizer
+from tt_ext.compression.gguf.tokenizer import Vocabulary
+from tt_ext.data.chat.tokenizer import load_tokenizer
 from tt_ext.guard.toys import write_toy
 
 LLAMA3 = {
@@ -86,7 +87,8 @@ def toy_gguf(folder, architecture, kind="F32", edit=lambda _writer: None, claime
             (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(
                 f"{writer.arch}.{key}", value
             )
-    _add_tokenizer(writer, source, config.to_dict(), "gpt-2")
+    tokenizer = load_tokenizer(source, architecture)
+    Vocabulary(tokenizer, config.vocab_size, [config.eos_token_id], 0, architecture).add_to(writer)
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     for name, tensor in _unfused(model):

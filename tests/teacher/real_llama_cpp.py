@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from support.exports import write_gguf
 from support.processes import TUNE, free_port, output_of, started
 from support.runs import CONFIG, Output, chat, demo_chats, read_lines, write_lines
 
-from tools.write_gguf import write_gguf
 from tt_ext.answers.generate import generate
 from tt_ext.config import blocks
 from tt_ext.config.loading import load_config

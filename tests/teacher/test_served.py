@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import oracle
+from support.exports import write_gguf
 from support.processes import TUNE, output_of, started
 from support.runs import (
     ALL_WEIGHTS,
@@ -22,7 +23,6 @@ from support.runs import (
 )
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
-from tools.write_gguf import write_gguf
 from tt_ext.answers.evaluate import evaluate
 from tt_ext.answers.generate import generate
 from tt_ext.cli.check import check
@@ -95,7 +95,7 @@ def test_on_policy_steps_validation_and_evaluation_match_a_local_teacher(run, to
 
 def test_a_gguf_file_gives_the_config_tokenizer_and_head_and_fills_a_cache(run, toys, serve, tmp_path):
     teacher, server = (
-        f"teacher={write_gguf(toys.teacher, tmp_path / 'teacher.gguf', 'gpt-2')}",
+        f"teacher={write_gguf(toys.teacher, tmp_path / 'teacher.gguf')}",
         serve(LlamaCpp),
     )
     settings, expected = (run.data(ROWS), teacher, *ONE_STEP), oracle.step(toys.student, toys.teacher, ROWS)
@@ -192,7 +192,7 @@ def test_generate_gives_the_local_teachers_greedy_answers(run, toys, serve):
 
 
 def test_it_serves_teacher_alignment_from_a_gguf_files_tokenizer(run, toys, serve, tmp_path):
-    teacher = f"teacher={write_gguf(toys.teacher, tmp_path / 'teacher.gguf', 'gpt-2')}"
+    teacher = f"teacher={write_gguf(toys.teacher, tmp_path / 'teacher.gguf')}"
     settings = run.data(ROWS), *ONE_STEP, "teacher_alignment=bytes"
     served = run(*settings, teacher, at(serve(LlamaCpp)))
     assert served.column("kd_loss") == pytest.approx(run(*settings).column("kd_loss"), rel=1e-5)

@@ -12,10 +12,10 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import parse_local_safetensors_file_metadata
+from support.exports import write_gguf
 from support.runs import chat
 from support.servers import LlamaCpp, Refusal, Sglang, Vllm
 
-from tools.write_gguf import write_gguf
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
@@ -327,7 +327,7 @@ def test_a_key_that_only_generating_needs_is_asked_for(connect, serve):
 def test_a_gguf_tokenizer_that_splits_text_differently_from_the_server_is_refused(
     connect, serve, toys, tmp_path
 ):
-    server, file = serve(LlamaCpp), write_gguf(toys.teacher, tmp_path / "teacher.gguf", "gpt-2")
+    server, file = serve(LlamaCpp), write_gguf(toys.teacher, tmp_path / "teacher.gguf")
     server.fault = lambda path, _, reply: {"tokens": reply["tokens"][1:]} if path == "/tokenize" else None
     with pytest.raises(UserError, match="splits text differently"):
         connect(server, settings=[f"teacher={file}"], needs_outputs=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import hf_oracle, oracle, other_tokenizers
+from support import exports, hf_oracle, oracle, other_tokenizers
 from support.families import write_tiny
 from support.harness_tasks import write_tasks
 from support.jobs import score_tasks
@@ -276,6 +276,16 @@ def test_rounding_does_not_depend_on_the_number_of_ranks(ran, run):
 def test_each_rank_quantizes_its_shard_as_one_rank_does_the_whole(ran, run, name):
     alone = run(*ROUNDED[name], f"student={ran.root / 'blocks_of_32'}", "batch_size=2")
     assert getattr(ran, name).column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
+
+
+def test_two_ranks_write_the_quantized_files_that_one_process_does(ran, tmp_path):
+    file, folder = ran.qat_all.folder / "final.gguf", ran.qat_lora.folder / "final"
+    for written, name in ((file, "model.gguf"), (folder, "model")):
+        main(["export", str(written.parent), "--to", str(tmp_path / name)])
+    assert (tmp_path / "model.gguf").read_bytes() == file.read_bytes()
+    assert (tmp_path / "model/model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
+    found = exports.read_by_transformers(file, ran.root / "blocks_of_32").state_dict()
+    torch.testing.assert_close(found, ran.qat_all.weights, atol=0, rtol=0)
 
 
 def test_fp16_keeps_master_weights(ran, toys):

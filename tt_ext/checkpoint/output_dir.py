@@ -10,7 +10,7 @@ from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
 
-EXPORTS = ("final", "adapter")
+EXPORTS = ("final", "adapter", "final.gguf")
 _OWNER = ".tt_ext_owner_"  # and a random id
 
 

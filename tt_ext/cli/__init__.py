@@ -158,12 +158,14 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", metavar="OUTPUT_DIR", type=Path, nargs="+")
     report.add_argument("--output", metavar="FILE", type=Path)
 
-    export = command("export", "training.export:export", "write any checkpoint as a model folder")
+    export = command(
+        "export", "training.export:export", "write any checkpoint as a model folder or a GGUF file"
+    )
     export.add_argument("folder", metavar="OUTPUT_DIR", type=Path)
     export.add_argument(
         "--step", metavar="N|best|last", help="default: the step that the run exported, else last"
     )
-    export.add_argument("--to", metavar="DIR", type=Path, required=True, dest="target")
+    export.add_argument("--to", metavar="DIR|FILE.gguf", type=Path, required=True, dest="target")
     add_overrides(export)
 
     drill = command("drill", "cli.drill:drill", "inject each kind of fault, and check the guard's verdicts")

@@ -58,6 +58,14 @@ class _Folder(NamedTuple):
     tensors: NamedTensors
 
 
+class FinalWeights(NamedTuple):
+    """What final/ holds in place of the merged weights, such as quantized ones."""
+
+    tensors: NamedTensors
+    dtype: torch.dtype  # for config.json
+    finish: Callable[[Path], None] | None = None  # edits the folder, when all else is in it
+
+
 def export(
     backbone: Backbone,
     config: ModelConfig,
@@ -65,21 +73,24 @@ def export(
     trained_on_chats: bool,
     output_dir: Path,
     world: World,
+    final: FinalWeights | None = None,
 ) -> list[Path]:
     weights, checkpoint = backbone.settings.weights, backbone.checkpoint
     dtype = export_dtype(config, backbone.dtype, weights.stored_dtype)
     merged = partial(_merged, backbone, dither_dtype(backbone))
-    if isinstance(weights, CheckpointerWeights) and not _is_hf_family(weights):
+    if isinstance(weights, CheckpointerWeights) and not exports_hf_folder(backbone):
         names = [name for name, _ in backbone.module.named_parameters() if not is_adapter(name)]
         write = partial(_write_through_checkpointer, weights, dtype)
         epoch = _Folder(_EPOCH, write, ((name, merged(name, dtype)) for name in names))
         return _write_folders(Path(weights.block["output_dir"]), [epoch], world)
 
+    final = final or FinalWeights(checkpoint.final_tensors(merged, dtype, world), dtype)
+
     def write_final(folder: Path, tensors: NamedTensors) -> None:
         _write_shards(folder, tensors)
-        token_ids = _write_tokenizer(folder, weights.folder, tokenizer, trained_on_chats)
-        _write_model_config(folder, weights.folder, dtype, checkpoint.ties_word_embeddings(), token_ids)
-        copy_matching(weights.folder, _PROCESSOR_FILES, folder)
+        write_all_but_weights(folder, backbone, tokenizer, trained_on_chats, final.dtype)
+        if final.finish is not None:
+            final.finish(folder)
 
     def write_adapter(folder: Path, tensors: NamedTensors) -> None:
         layers = {
@@ -90,10 +101,19 @@ def export(
 
     folders, has_adapters = [], backbone.has_adapters()
     if not (has_adapters and config.save_adapter_weights_only):
-        folders.append(_Folder("final", write_final, checkpoint.final_tensors(merged, dtype, world)))
+        folders.append(_Folder("final", write_final, final.tensors))
     if has_adapters:
         folders.append(_Folder("adapter", write_adapter, checkpoint.peft_tensors(_trained_tensors(backbone))))
     return _write_folders(output_dir, folders, world)
+
+
+def write_all_but_weights(
+    folder: Path, backbone: Backbone, tokenizer: Tokenizer, trained_on_chats: bool, dtype: torch.dtype
+) -> None:
+    source = backbone.settings.weights.folder
+    token_ids = _write_tokenizer(folder, source, tokenizer, trained_on_chats)
+    _write_model_config(folder, source, dtype, backbone.checkpoint.ties_word_embeddings(), token_ids)
+    copy_matching(source, _PROCESSOR_FILES, folder)
 
 
 def export_dtype(
@@ -167,7 +187,10 @@ def _token_indices(backbone: Backbone) -> TokenIndices:
     return {backbone.checkpoint.peft_target(owner): each for owner, each in ids.items()}
 
 
-def _is_hf_family(weights: CheckpointerWeights) -> bool:
+def exports_hf_folder(backbone: Backbone) -> bool:
+    """If not, only one of torchtune's checkpointers knows the format."""
+    if not isinstance(weights := backbone.settings.weights, CheckpointerWeights):
+        return True
     file = weights.folder / "config.json"
     reads_hf = weights.block["_component_"].endswith(("FullModelHFCheckpointer", "VocabCheckedCheckpointer"))
     return reads_hf and file.is_file() and read_json(file).get("model_type") in FAMILIES

@@ -302,6 +302,37 @@ def atomic_folder(target: Path, hint: str, disposable: bool = False) -> Iterator
 
 
 @contextmanager
+def atomic_file(target: Path, hint: str, listed: bool = True) -> Iterator[Path]:
+    """Yields a path, in a draft folder of its own, whose file then becomes `target`.
+
+    If it is `listed`, the manifest of its folder records it, so that the next one may replace it. A file that the
+    manifest does not have is the user's, and moves aside.
+    """
+    check_claim(named := target)
+    if target.is_symlink():
+        target = target.resolve()
+    with writing(target, hint):
+        file = start_draft(target) / target.name
+        try:
+            yield file
+            check_claim(named)
+            sync(file)
+            manifest = read_manifest(named.parent) if listed else {}
+            is_ours = target.is_file() and (
+                not target.stat().st_size or checksum(target) in (manifest.get(named.name), checksum(file))
+            )
+            if target.exists() and not is_ours:
+                kept = target.rename(unused_name(target.with_name(f"kept_{target.name}")))
+                logger.info(f"{target} was not as tt_ext wrote it, so it is now {kept.name}.")
+            file.replace(target)
+            if listed:
+                add_to_manifest(named.parent, [named.name], manifest)
+            sync(target.parent)
+        finally:
+            _remove_draft(target)
+
+
+@contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Holds a lock that is released if this process dies. With `wait=False`, yields False if it is taken."""
     path.parent.mkdir(parents=True, exist_ok=True)

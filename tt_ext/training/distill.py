@@ -14,6 +14,7 @@ from torchtune.training import set_seed
 from tt_ext.checkpoint import output_dir
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import find_resume_point
+from tt_ext.compression.export import GGUF_FILE, export_run
 from tt_ext.config import components
 from tt_ext.config.resumed import origin_record
 from tt_ext.config.schema import Component, Config
@@ -48,6 +49,7 @@ class DistillResult:
     checkpoint_dir: Path  # of the exported step: the best by `metric_for_best_model`, or usually the last
     metrics: dict[str, Any]  # of that step and its validation, named as in metrics.jsonl
     stopped_early: bool = False  # by `early_stopping_patience` or a callback
+    gguf_file: Path | None = None  # with a `qat.scheme` of q4_0 or q8_0
 
 
 def run_distillation(
@@ -117,6 +119,7 @@ def _distill(
         checkpoints.path(step),
         metrics,
         stopped_early=trainer.why_stopped_early is not None,
+        gguf_file=by_name.get(GGUF_FILE),
     )
 
 
@@ -137,7 +140,7 @@ def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
         if step != earlier_step:
             world.on_main(partial(_make_room, trainer.state.checkpoints, earlier_step))
         with world.watchdog.paused():
-            exported = run.student.export(folder, run.tokenizer, run.data.summary["chats"] > 0, world)
+            exported = export_run(run.student, folder, run.tokenizer, run.data.summary["chats"] > 0, world)
     if step is None or step != record.exported_step:
         world.on_main(partial(output_dir.rename_stale_exports, folder, exported, earlier_step))
         world.on_main(partial(_rename_evaluation, folder, earlier_step))
@@ -153,7 +156,7 @@ def _export(trainer: Trainer, folder: Path) -> tuple[int, list[Path]]:
     record.note_export(step, verdict)
     if verdict:
         (logger.info if choice.is_asked_for else logger.warning)(f"{verdict} For the last step: {command}")
-    for model_folder in exported:
+    for model_folder in (path for path in exported if path.name != GGUF_FILE):
         world.on_main(partial(write_model_card, model_folder, folder, step))
     return step, exported
 

@@ -1,6 +1,8 @@
-"""`tt-ext export`: any checkpoint of a run, as a Hugging Face model folder."""
+"""`tt-ext export`: any checkpoint of a run, as a Hugging Face model folder or a GGUF file."""
 
 import dataclasses
+import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.compression.export import advise_converter, check_export, export_gguf, export_student
 from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.loading import as_override_list, config_from_values, escaped, values_of
 from tt_ext.config.resumed import flattened
@@ -18,6 +21,7 @@ from tt_ext.errors import UserError
 from tt_ext.report.model_card import write_model_card
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
 from tt_ext.runtime import files
+from tt_ext.runtime.hub import is_gguf
 from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
 from tt_ext.teacher.build import build_teachers
@@ -66,6 +70,8 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
     """Exports one checkpoint. This runs on the CPU, and is safe while the job is still training."""
     if not (folder / "run.json").is_file():
         raise UserError(f"{folder} holds no run.json. Name the output_dir of a run.")
+    if (to_gguf := is_gguf(target)) and os.path.lexists(target):
+        raise UserError(f"{target} exists already. Choose a new file for --to.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists already. Choose a new or empty folder for --to.")
     if target.resolve() == Path.cwd():  # It would be replaced, and leave the shell in a deleted folder.
@@ -79,28 +85,36 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
         )
     point = ResumePoint(checkpoints.path(number), checkpoints.state(number), record)
 
-    with files.atomic_folder(target.resolve(), "Free some space, or choose another folder.") as draft:
+    hint = "Free some space, or choose another folder."
+    with tempfile.TemporaryDirectory() if to_gguf else files.atomic_folder(target.resolve(), hint) as name:
+        draft = Path(name)
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
         alone = dataclasses.replace(
-            config, teacher_model=config.teacher_model | {"source": None}, teachers={}
+            config, teacher_model=config.teacher_model | {"source": None}, teachers={}, qat=point.qat
         )
         stored = point.state["run"]
         run = build_models(alone, world, backbone=point.backbone)
+        # It is built as it was trained, and may be stored in another scheme.
+        run.student.config = dataclasses.replace(run.student.config, qat=config.qat)
         run = dataclasses.replace(run, seed=stored["seed"], train_token_ids=stored.get("train_token_ids", []))
         tokenizer = _tokenizer_of(run, config, has_chats)
         if has_chats and not any(override.startswith("tokenizer.chat_template=") for override in overrides):
             _check_same_template(point, tokenizer)
+        check_export(run.student, tokenizer, has_chats, to_gguf)
         run.student.load(run.load_options("student"))
         point.check_student(run.student, world)
         checkpoints.load(number, run.student.trainable(), optimizer=None)
-        exported = run.student.export(draft, tokenizer, has_chats, world)
-        for written in exported:
-            write_model_card(written, folder, number)
-        model_folder = exported[0]
-        # adapter/ stays beside the merged model's files.
-        for file in list(model_folder.iterdir()):
-            file.rename(draft / file.name)
-        model_folder.rmdir()
+        if to_gguf:
+            export_gguf(run.student, target, tokenizer, has_chats, world, listed=False)
+        else:
+            exported = export_student(run.student, draft, tokenizer, has_chats, world)
+            for written in exported:
+                write_model_card(written, folder, number)
+            # adapter/ stays beside the merged model's files.
+            for file in list(exported[0].iterdir()):
+                file.rename(draft / file.name)
+            exported[0].rmdir()
+    advise_converter(run.student, target)
     logger.info(f"The student of step {number} is in {target}")
     if (verdict := record.get("outcome", {}).get("verdict")) and number != record["exported_step"]:
         logger.warning(f"the run did not export this step. {verdict}")

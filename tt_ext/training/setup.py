@@ -15,6 +15,7 @@ import torch
 
 from tt_ext.attention.selection import choose
 from tt_ext.checkpoint.resume_point import ResumePoint
+from tt_ext.compression.export import check_export
 from tt_ext.compression.qat import build_student
 from tt_ext.config import blocks, components
 from tt_ext.config.schema import AttentionConfig, Config
@@ -62,6 +63,7 @@ def build_run(
     models, data = read_data(
         blocks.data_config(config), models, tokenizer, scratch, resume_point.data if resume_point else None
     )
+    world.on_main(partial(check_export, models.student, tokenizer, data.summary["chats"] > 0))
     if resume_point is not None:
         resume_point.check_settings(settings, models.student, seed)
         resume_point.compare_data(data)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from tt_ext.compression.export import check_export
 from tt_ext.config.blocks import data_config
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
@@ -112,6 +113,8 @@ def check_run(
     read = check(
         "data", lambda: setup.read_data(data_config(config), models, tokenizer), [*needs, "vocabulary"]
     )
+    if read and config.qat.scheme:
+        check("export", lambda: _check_export(models, tokenizer, read[1]))
     if read and check.passed and not all(one.has_student_tokenizer for one in read[0].teachers.values()):
         check("alignment", lambda: _report_alignment(*read))
     check_config("memory", lambda: check_memory(config))
@@ -143,6 +146,11 @@ def _models(config: Config, world: World) -> tuple[Config, Models]:
     models = setup.build_models(config, world, for_training=True)
     setup.check_files(models)
     return config, models
+
+
+def _check_export(models: Models, tokenizer: Any, data: Data) -> None:
+    check_export(models.student, tokenizer, data.summary["chats"] > 0)
+    logger.info(f"The student can be exported in {models.student.config.qat.scheme}.")
 
 
 def _report_alignment(models: Models, data: Data) -> None:

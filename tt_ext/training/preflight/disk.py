@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from tt_ext.checkpoint.output_dir import EXPORTS, has_model, holds_something
+from tt_ext.compression.export import exported_bytes
 from tt_ext.errors import UserError
-from tt_ext.models.export import export_dtype
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.weights import HFWeights
 from tt_ext.report import own_files
@@ -23,9 +23,7 @@ _WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPO
 def check_disk(folder: Path, resuming: bool, num_checkpoints: int, models: Mapping[str, CausalLM]) -> None:
     student = models["student"]
     trained = sum(p.numel() * p.element_size() for p in student.trainable().values())
-    model = trained * student.spec.has_adapters
-    if not (student.spec.has_adapters and student.config.save_adapter_weights_only):
-        model += student.spec.num_params * export_dtype(student.config, student.dtype).itemsize
+    model = trained * student.spec.has_adapters + exported_bytes(student)
     checkpoint = _COPIES * trained
     wanted = model + checkpoint * num_checkpoints
     free = _free(folder)
