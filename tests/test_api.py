@@ -222,5 +222,5 @@ def test_two_ranks_agree_and_call_again_after_an_error(toys, tmp_path):
     alone = api.distill(CONFIG, two_rank_api.settings(toys.student, toys.teacher, tmp_path / "alone"))
     assert first == second
     assert "Fails.on_step raised" in first[0] and "holds an earlier run" in first[2]
-    assert [first[1], *first[3:]] == [False, False, True, alone.metrics["val_length"], False]
+    assert [first[1], *first[3:]] == [False, False, True, alone.metrics["val_length"], False, [0, 1, 2]]
     assert len(Output(tmp_path / "run").steps) == 3

@@ -52,4 +52,7 @@ if __name__ == "__main__":
             seen += [str(error), dist.is_initialized()]
     result = api.distill(CONFIG, given | {"resume_from_checkpoint": True})
     seen += [result.stopped_early, result.metrics["val_length"], dist.is_initialized()]
+    prompts = [{"id": n, "prompt": f"Is it {n}?"} for n in range(3)]
+    answering = {"data": prompts, "generate.output": root / "answers.jsonl", "generate.keep_unfinished": True}
+    seen.append([row["id"] for row in api.generate(CONFIG, given | answering).examples])
     (root / f"rank_{os.environ['RANK']}.json").write_text(json.dumps(seen))

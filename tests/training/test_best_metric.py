@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from support.answers import MAX_NEW_TOKENS, greedy
 from support.runs import CONFIG, Output, assert_same_weights, chat, demo_chats, weights_in
 
 from tt_ext import api
+from tt_ext.answers.answering import Answerer
 from tt_ext.errors import UserError
 from tt_ext.teacher.live import LiveTeacher
 
@@ -123,6 +125,28 @@ def test_chrf_to_the_teacher_equals_transformers(train, toys, tmp_path, teacher)
             train("no_teacher", metric_for_best_model="val_chrf_reference", max_steps=1)
         assert built_in.metrics["val_chrf_teacher"] == result.metrics["val_chrf"]
         assert spy.call_count == 1
+
+
+def test_a_signal_ends_the_answering_and_the_resume_validates_again(train):
+    class Interrupts:
+        def on_step(self, metrics):
+            patch.start()
+
+    def answer(*arguments, real=Answerer.answer):
+        signal.raise_signal(signal.SIGINT)
+        yield from real(*arguments)
+
+    patch, settings = (
+        mock.patch.object(Answerer, "answer", answer),
+        {"metric_for_best_model": "stop_rate", "max_steps": 2},
+    )
+    try:
+        with pytest.raises(UserError, match="Stopped after step 1"):
+            train(callbacks=[Interrupts()], **settings)
+    finally:
+        patch.stop()
+    validations = Output(train(**settings, **RESUME).output_dir).validations
+    assert [line["step"] for line in validations if line["val_stop_rate"] is not None] == [0, 1, 2]
 
 
 def test_a_killed_run_knows_its_best(train, tmp_path):
