@@ -2,11 +2,8 @@
 
 from benchmarks import recipes
 from benchmarks.common import DEVICE, read_lines, write_lines
-from tt_ext.answers.evaluate import load_for_scoring
-from tt_ext.answers.token_scores import score
-from tt_ext.answers.trained_run import exported_student
+from tt_ext.answers.evaluate import evaluate
 from tt_ext.config.loading import load_config
-from tt_ext.runtime.world import World
 
 _TRAINING_ROWS, _HELD_OUT_ROWS = 192, 40
 _AS_STOCK = (
@@ -45,7 +42,15 @@ def measure(data, scratch):
 
 
 def _scores(folders, held_out):
-    config = load_config("cpu_360M_to_135M", [f"val_data={held_out}", f"device={DEVICE.type}"])
-    built = load_for_scoring(config, World(DEVICE))
-    trained = {name: exported_student(built, folder) for name, folder in folders.items()}
-    return score(built, {"untrained": built.student, **trained}, built.data.validation)
+    """The last folder's run is evaluated, with the others' exports beside it."""
+    *others, (last, own) = folders.items()
+    settings = [
+        f"output_dir={own.parent}",
+        f"val_data={held_out}",
+        f"device={DEVICE.type}",
+        "generate.max_new_tokens=1",
+    ]
+    settings += [f"evaluate.models.other_{number}={folder}" for number, (_, folder) in enumerate(others)]
+    scores = evaluate(load_config("cpu_360M_to_135M", settings, of_run=True)).record["scores"]
+    trained = {name: scores[f"other_{number}"] for number, (name, _) in enumerate(others)}
+    return {"untrained": scores["before"], **trained, last: scores["after"], "teacher": scores["teacher"]}

@@ -11,7 +11,7 @@ from support.runs import CONFIG, Output, chat, demo_chats, edit_json, edit_weigh
 from support.templates import system, template_text, toy_for, user
 
 from tt_ext.answers.evaluate import evaluate
-from tt_ext.answers.held_out import wilson_interval
+from tt_ext.answers.results import wilson_interval
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
@@ -63,7 +63,9 @@ def test_answers_are_transformers_and_are_scored_against_each_kind_of_reference(
     )
     assert "matches nothing in 1 of 5 reference answers" in record["notes"][0]
     page = (folder / "report.html").read_text()
-    assert all(part in page for part in ("exact match, of 4", "teacher (right)", "&lt;b&gt;", "went from"))
+    assert all(
+        part in page for part in ("exact match, of 4", "teacher (right)", "&lt;b&gt;", "by exact match")
+    )
 
 
 def test_prompts_alone_and_a_teacher_prompt(run):
@@ -75,6 +77,9 @@ def test_prompts_alone_and_a_teacher_prompt(run):
     }.items():
         expected = greedy(run.toys.teacher if name == "teacher" else run.toys.student, chats)
         assert [row[name] for row in record["generations"]] == [each.text for each in expected]
+    prompted = greedy(run.toys.student, [[system("Be terse."), *c] for c in CHATS[:3]])
+    assert [row["before_with_prompt"] for row in record["generations"]] == [each.text for each in prompted]
+    assert "the untrained student with teacher_prompt, by chrF to the teacher" in str(record["verdict"])
     assert record["scores"] == {}
     assert "teacher_match" in record["answers"]["after"]
     assert [note.partition(" left out")[0] for note in record["notes"]] == [
@@ -220,6 +225,12 @@ def test_the_exported_step_is_scored_and_not_the_last(run):
         return math.log(scored(run, output.folder, *settings)["scores"]["after"]["perplexity"])
 
     assert loss() == pytest.approx(losses[1], rel=1e-5)
+    for choice, step in {"last": 2, "1": 1, "best": losses.index(min(losses[1:]))}.items():
+        record = scored(run, output.folder, *settings, f"evaluate.checkpoint={choice}")
+        assert record["step"] == step
+        assert math.log(record["scores"]["after"]["perplexity"]) == pytest.approx(losses[step], rel=1e-5)
+    with pytest.raises(UserError, match=r"evaluate.checkpoint is 7.*best, last, 1, 2"):
+        scored(run, output.folder, *settings, "evaluate.checkpoint=7")
     with pytest.raises(UserError, match="lora_alpha"):
         scored(run, output.folder, *settings, "model.lora_alpha=1")
     main(["export", str(output.folder), "--step", "1", "--to", str(output.folder / "final")])
@@ -241,10 +252,9 @@ def test_no_file_of_the_users_or_of_another_process_is_replaced(run):
             scored(run, folder, "val_data=0.02")
         shutil.rmtree(folder)
         folder.mkdir()
-        return {}
 
     with (
-        mock.patch("tt_ext.answers.evaluate.generate_answers", meanwhile),
+        mock.patch("tt_ext.answers.measuring.Measurer.remove_large_files", meanwhile),
         pytest.raises(FolderLost),
     ):
         scored(run, folder, "val_data=0.02")
@@ -268,5 +278,5 @@ def test_a_stored_evaluation_of_version_2_opens(tmp_path):
     main(["report", str(folder)])
     page = (folder / "report.html").read_text()
     assert all(
-        part in page for part in ("top-1 agreement", "answers that stop", "95% interval", "<th>reference")
+        part in page for part in ("top-1 agreement", "answers that stop", "95% interval", "<b>reference")
     )

@@ -7,8 +7,10 @@ import numpy as np
 
 from tt_ext.answers.questions import Question
 from tt_ext.answers.responses import ResponseParser
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
+from tt_ext.teacher.interface import ModelProfile
 
 
 class Answer(NamedTuple):
@@ -57,6 +59,11 @@ class Answerer(NamedTuple):
                     response.has_unreadable_call,
                 ),
             )
+
+
+def real_token_ids(tokenizer: HFTokenizer, profile: ModelProfile) -> list[int]:
+    """A head may have padding beyond the tokenizer's ids, which stands for no text."""
+    return sorted(n for n in tokenizer.hf.get_vocab().values() if n < profile.vocab_size)
 
 
 def new_tokens_limit(max_new_tokens: int, prompt_length: int, max_positions: int | None) -> int:

@@ -1,33 +1,35 @@
-"""Loads the teacher and the student before and after training, scores them, and writes evaluation.json."""
+"""`tune run tt_ext/evaluate`: scores the student before and after training, and says whether it got better."""
 
 import dataclasses
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tt_ext.answers.held_out import (
-    generate_answers,
-    samples,
-    score_answers,
-    why_no_answers,
-)
-from tt_ext.answers.matching import AnswerPattern
-from tt_ext.answers.questions import Question, held_out_questions, origins_in_training
-from tt_ext.answers.token_scores import score, why_no_kl
+from tt_ext.answers import answers_csv, notes, scored_models, tasks
+from tt_ext.answers.chat_server import ChatServer
+from tt_ext.answers.judge import Judgement, judge
+from tt_ext.answers.matching import AnswerPattern, default_pattern
+from tt_ext.answers.measuring import Measured, Measurer
+from tt_ext.answers.metrics import Metric, MetricFunction, built_in_metrics, resolve_metrics
+from tt_ext.answers.questions import Question, held_out_questions
+from tt_ext.answers.results import PREDICTIONS, Results
+from tt_ext.answers.scored_models import AFTER, TEACHER, LocalModel
 from tt_ext.answers.trained_run import Evaluation, TrainedRun, no_student_error
+from tt_ext.answers.verdict import JUDGE, pairs_to_compare
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import blocks
-from tt_ext.config.schema import Config, as_default_teachers_key
+from tt_ext.config.schema import Config
 from tt_ext.config.secrets import without_secrets
-from tt_ext.data.corpus import PackedDataset
-from tt_ext.data.identity import DataIdentity
+from tt_ext.data.accounting import Notice
+from tt_ext.data.corpus import Corpus
 from tt_ext.errors import UserError
 from tt_ext.report import evaluation
 from tt_ext.report.own_files import check_may_replace
 from tt_ext.report.page import write_report
 from tt_ext.report.run_folder import EVALUATION_FORMAT_VERSION
-from tt_ext.report.run_record import changes_since
+from tt_ext.report.run_record import teachers_in
 from tt_ext.runtime import files
 from tt_ext.runtime.console import table
 from tt_ext.runtime.logging import logger
@@ -36,213 +38,244 @@ from tt_ext.training import setup
 from tt_ext.training.preflight.tokens import checked_tokenizer
 
 _PRINTED_SAMPLES = 3
-# These may differ from the run's, as to compare with another teacher. The report then says so.
-_RUN_SETTINGS = (
-    "model.",
-    "dataset",
-    "tokenizer.",
-    "teacher_model.source",
-    "teacher_prompt",
-    "teacher_alignment",
-)
 # Evaluation claims this folder and not all of `output_dir`, so that it can run beside training.
 _CLAIMED = ".evaluation"
+_JUDGE_KEY_VARIABLE = "TT_EXT_JUDGE_API_KEY"
 
 
-class _Note(NamedTuple):
-    text: str
-    is_warning: bool = False
+@dataclass(frozen=True)
+class EvaluateResult:
+    """Every rank gets the same."""
+
+    outcome: str | None  # "better", "worse" or "not distinguishable". None if there was no prompt to ask.
+    verdict: str  # the sentences that the report opens with
+    means: dict[str, dict[str, float]]  # by model, and then by measure
+    record: dict[str, Any]  # all of evaluation.json
+    report: Path
+    answers_csv: Path
 
 
-def evaluate(config: Config) -> None:
+def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = None) -> EvaluateResult:
+    """`metrics` replaces `evaluate.metrics`, and may hold functions."""
     if config.val_data is None:
         raise UserError(
             "There is no held-out data to score on. Set val_data to a file that the run did not train on."
         )
+    settings, folder = config.evaluate, Path(config.output_dir).expanduser()
+    given = list(settings.metrics if metrics is None else metrics)
     pattern = AnswerPattern(config.answer_pattern) if config.answer_pattern else None
-    folder = Path(config.output_dir).expanduser()
+    _metrics(given, pattern)  # A mistake must not wait until the models have answered.
+    scored_models.check_names(list(settings.models))
     if not folder.is_dir():
         raise no_student_error(folder)
     _check_may_write(folder)
+    if settings.tasks:
+        tasks.check_tasks(settings)
+    server = (
+        ChatServer(settings.judge_url, "evaluate.judge_url", _JUDGE_KEY_VARIABLE)
+        if settings.judge_url
+        else None
+    )
     with (
         join_world(config.device, config.hang_timeout_minutes) as world,
         output_dir.claimed(folder / _CLAIMED, world),
     ):
-        results = _results(config, TrainedRun.read(folder, world), pattern, world)
-        world.on_main(lambda: _write(folder, results))
+        trained = TrainedRun.read(folder, world, settings.checkpoint)
+        run = _set_up(config, trained, world)
+        held_out = trained.held_out(run, config.val_data)
+        questions, found = _questions(run, trained, held_out, pattern)
+        models = _measure(run, trained, questions, held_out.answered(), found)
+
+        def conclude() -> EvaluateResult:
+            judged = (
+                _judged(server, questions, models, folder / _CLAIMED / "judge")
+                if server and questions
+                else {}
+            )
+            final_answers = pattern or _default_pattern(questions, models.get(TEACHER), found)
+            every_metric, wanted = _metrics(given, final_answers)
+            results = Results(questions, models, every_metric, judged, wanted)
+            if questions and wanted and wanted not in results.verdicts[0].comparisons:
+                _note(
+                    found,
+                    Notice(
+                        f"{wanted} applies to no held-out row, so it does not decide the verdict.", "warning"
+                    ),
+                )
+            record = results.to_json(run.device_name) | {
+                "step": trained.step,
+                "documents": len(held_out.answered()),
+                "prompts": len(questions),
+                "answer_pattern": config.answer_pattern or (final_answers and "math"),
+                "max_new_tokens": config.generate.max_new_tokens,
+                "judge_model": server and server.name,
+                "notes": [note.text for note in found],
+            }
+            return _write(folder, record, questions, models)
+
+        with world.watchdog.paused():
+            return world.on_main(conclude)
 
 
-def load_for_scoring(
-    config: Config,
-    world: World,
-    revisions: dict[str, str] | None = None,
-    recorded: DataIdentity | None = None,
-) -> Evaluation:
-    """The last two arguments are those of the run that is scored."""
-    config, _ = setup.pin_revisions(config, world, revisions)
+def _set_up(config: Config, trained: TrainedRun, world: World) -> Evaluation:
+    """It loads no weights."""
+    val_data = trained.val_data_for(blocks.answers_config(config))
+    config = dataclasses.replace(config, compile=False, val_data=val_data)
+    config, _ = setup.pin_revisions(config, world, trained.record.get("revisions"))
     models = setup.build_models(config, world, use_qat=False)
     tokenizer = checked_tokenizer(config.tokenizer, models)
     models.teachers.connect(world)
     setup.check_files(models)
     models, data = setup.read_data(
-        blocks.data_config(config), models, tokenizer, None, recorded, for_training=False
+        blocks.data_config(config), models, tokenizer, None, trained.data, for_training=False
     )
     models = setup.with_sharding(
         setup.with_attention(models, config.attention), blocks.sharding_config(config)
     )
-    models.student.load(models.load_options("student"))
-    models.teachers.load(models.load_options)
-    return Evaluation(
+    run = Evaluation(
         **vars(models),
         config=blocks.answers_config(config),
         tokenizer=tokenizer,
         data=data,
         stored=without_secrets(config),
+        known_teachers=teachers_in(trained.record),
     )
-
-
-def _results(
-    config: Config, trained: TrainedRun, pattern: AnswerPattern | None, world: World
-) -> dict[str, Any]:
-    as_trained = dataclasses.replace(
-        config, compile=False, val_data=trained.val_data_for(blocks.answers_config(config))
-    )
-    run = load_for_scoring(as_trained, world, trained.record.get("revisions"), trained.data)
     trained.check_base(run)
-    held_out = trained.held_out(run, config.val_data)
-    answered = held_out.answered()
-    questions, overlap = _without_trained(run, held_out_questions(held_out, run.config, run.tokenizer, world))
-    if not questions and not len(answered):
+    return run
+
+
+def _questions(
+    run: Evaluation, trained: TrainedRun, held_out: Corpus, pattern: AnswerPattern | None
+) -> tuple[list[Question], list[Notice]]:
+    has_answers = len(held_out.answered()) > 0
+    questions, overlap = notes.without_trained(
+        run, held_out_questions(held_out, run.config, run.tokenizer, run.world)
+    )
+    if not questions and not has_answers:
         raise UserError(
             "Every held-out prompt is also in the training data. Give val_data prompts of its own."
         )
-    notes = [*_changes(run, trained), *overlap, *map(_Note, _left_out(run, questions, bool(len(answered))))]
-    notes += _reference_notes(questions, pattern) if pattern and questions else []
-    for note in notes:  # Now, so that the user can stop before the models generate.
-        (logger.warning if note.is_warning else logger.info)(note.text)
-    students = {"before": run.student, "after": trained.load_student(run)}
-    scores = (
-        score(run, students, PackedDataset(answered, run.data.train.capacity, False)) if len(answered) else {}
-    )
-    answers = generate_answers(run, students, questions) if questions else {}
+    found = [
+        *notes.changes_since_training(run, trained),
+        *overlap,
+        *map(Notice, notes.left_out(run, questions, has_answers)),
+    ]
+    found += notes.on_references(questions, pattern) if pattern and questions else []
+    for note in found:  # Now, so that the user can stop before the models answer.
+        (logger.warning if note.level == "warning" else logger.info)(note.text)
+    return questions, found
+
+
+def _measure(
+    run: Evaluation, trained: TrainedRun, questions: Sequence[Question], answered: Corpus, found: list[Notice]
+) -> dict[str, Measured]:
+    folder = trained.folder / _CLAIMED
+    models: dict[str, LocalModel | ChatServer] = dict(scored_models.students(run, trained, questions))
+    for name, source in run.config.evaluate.models.items():
+        models[name] = model = scored_models.other_model(run, name, source, questions, folder / "dequantized")
+        if len(answered) and not (isinstance(model, LocalModel) and model.reads_students_tokens):
+            _note(
+                found,
+                Notice(
+                    f"Perplexity and KL are left out for {name}: they need the student's tokens and logits."
+                ),
+            )
+    logger.info(f"After: {trained.label}")
+    measurer = Measurer(run, questions, answered, folder)
+    teacher = measurer.teachers([model for model in models.values() if isinstance(model, LocalModel)])
+    measured = {
+        name: measurer.local(name, model) if isinstance(model, LocalModel) else measurer.served(name, model)
+        for name, model in models.items()
+    }
+    measurer.remove_large_files()
+    own = list(measured)[: list(measured).index(AFTER) + 1]
+    return {name: measured[name] for name in own} | ({TEACHER: teacher} if teacher else {}) | measured
+
+
+def _metrics(
+    given: Sequence[str | MetricFunction], pattern: AnswerPattern | None
+) -> tuple[list[Metric], str | None]:
+    """The user's and the built-in ones, and the name of the one that decides the verdict, if the user chose one."""
+    of_answers = [entry for entry in given if entry not in (*PREDICTIONS, JUDGE)]
+    own = resolve_metrics(of_answers, pattern)
+    others = [metric for metric in built_in_metrics(pattern) if all(metric.name != each.name for each in own)]
+    wanted = None if not given else own[0].name if given[0] in of_answers else str(given[0])
+    return [*own, *others], wanted
+
+
+def _default_pattern(
+    questions: Sequence[Question], teacher: Measured | None, found: list[Notice]
+) -> AnswerPattern | None:
+    references = [each.reference for each in questions if each.reference is not None and not each.is_text]
+    answers = [answer.content for answer in teacher.answers or ()] if teacher else []
+    if pattern := default_pattern(references) or default_pattern(answers):
+        _note(
+            found,
+            Notice("Most answers have a \\boxed result, so those are compared as with answer_pattern=math."),
+        )
+    return pattern
+
+
+def _judged(
+    server: ChatServer, questions: Sequence[Question], models: dict[str, Measured], store: Path
+) -> dict[tuple[str, str], list[Judgement]]:
+    answers = {name: model.answers for name, model in models.items() if model.answers}
     return {
-        "documents": len(answered),
-        "scores": scores,
-        "prompts": len(questions),
-        "answer_pattern": config.answer_pattern,
-        "max_new_tokens": config.generate.max_new_tokens,
-        "answers": score_answers(answers, questions, pattern),
-        "notes": [note.text for note in notes],
-        "generations": samples(run, answers, questions, pattern),
+        (model, against): judge(server, questions, answers[model], answers[against], store)
+        for model, against in pairs_to_compare(list(answers))
     }
 
 
-def _changes(run: Evaluation, trained: TrainedRun) -> list[_Note]:
-    changes = changes_since(trained.record, run.stored) if trained.record else {}
-    notes = []
-    if settings := [
-        f"{key} was {change['was']!r}, and is {change['is']!r}"
-        for key, change in changes.items()
-        if as_default_teachers_key(key).startswith(_RUN_SETTINGS)
-    ]:
-        notes.append(_Note(f"These settings are not the run's: {'; '.join(settings)}."))
-    if "teacher_model.source" not in changes and (differences := trained.teacher_differences(run)):
-        notes.append(
-            _Note(f"The teacher is not the one that taught the run ({'; '.join(differences)}).", True)
-        )
-    return notes
-
-
-def _without_trained(run: Evaluation, questions: list[Question]) -> tuple[list[Question], list[_Note]]:
-    with run.world.watchdog.paused():
-        origins = run.world.on_main(lambda: origins_in_training(questions, run.data.train.corpus))
-    if not origins:
-        return questions, []
-    if len(origins) == len(questions) and isinstance(
-        run.config.val_data, str
-    ):  # The user has asked for these.
-        text = "Every prompt of val_data is in the training data, so the scores show only what the student recalls."
-        return questions, [_Note(f"{text} Give val_data prompts of its own.", True)]
-    trained = set(origins)
-    kept = [each for each in questions if each.origin not in trained]
-    text = (
-        f"{len(origins):,} of {len(questions):,} held-out prompts are also in the training data, so they are not "
-        f"asked. The first is {origins[0]}."
-    )
-    return kept, [_Note(text) if kept else _Note(f"{text} Give val_data prompts of its own.", True)]
-
-
-def _left_out(run: Evaluation, questions: Sequence[Question], has_answers: bool) -> list[str]:
-    """What is left out of the scores, and why."""
-    notes, teachers = [], run.teachers
-    is_aligned = not all(one.has_student_tokenizer for one in teachers.values())
-    if not has_answers:
-        notes.append("Perplexity, KL and top-1 agreement are left out: no held-out row has an answer.")
-    elif reason := why_no_kl(run):
-        notes.append(f"KL, top-1 agreement and the teacher's perplexity are left out: {reason}.")
-    elif is_aligned:
-        notes.append(
-            "Top-1 agreement and the teacher's perplexity are left out: they need one vocabulary. The KL is that "
-            "of teacher_alignment, and cannot be compared with a KL over one vocabulary."
-        )
-    if teachers.exist and (reason := why_no_answers(run)):
-        notes.append(f"The teacher's answers are left out: {reason}")
-    elif is_aligned:
-        notes.append("Each length is in that model's own tokens.")
-    if texts := sum(question.is_text for question in questions):
-        notes.append(
-            f"{texts:,} of {len(questions):,} held-out rows are plain text, so they have no prompt. The models "
-            "continue their first half, which exact match does not score."
-        )
-    return notes
-
-
-def _reference_notes(questions: Sequence[Question], pattern: AnswerPattern) -> list[_Note]:
-    """Which prompts exact match leaves out. It is a warning if that is all of them."""
-    notes = []
-    if truncated := sum(question.is_truncated for question in questions):
-        total = f"of {len(questions):,} held-out rows"
-        notes.append(
-            _Note(f"{truncated:,} {total} have lost their reference's end to tokenizer.max_seq_len.")
-        )
-    references = [question.reference for question in questions if question.reference is not None]
-    unmatched = [reference for reference in references if pattern.extract(reference) is None]
-    if not references:
-        text = (
-            "Exact match is left out: no held-out row has a reference answer. Give val_data rows with answers, "
-            "or with a column named reference."
-        )
-    elif len(unmatched) == len(references):
-        miss = pattern.describe_miss(unmatched[0])
-        text = f"Exact match is left out: answer_pattern matches no reference answer. {miss}"
-    elif unmatched:
-        text = (
-            f"answer_pattern matches nothing in {len(unmatched):,} of {len(references):,} reference answers, so "
-            f"exact match leaves them out. {pattern.describe_miss(unmatched[0])}"
-        )
-    else:
-        return notes
-    return [*notes, _Note(text, len(unmatched) == len(references))]
+def _note(found: list[Notice], note: Notice) -> None:
+    found.append(note)
+    (logger.warning if note.level == "warning" else logger.info)(note.text)
 
 
 def _check_may_write(folder: Path) -> None:
     for name in ("evaluation.json", "report.html"):
         check_may_replace(folder / name)
+    answers_csv.check_may_replace(folder)
 
 
-def _write(folder: Path, results: dict[str, Any]) -> None:
-    for sample in results["generations"][:_PRINTED_SAMPLES]:
+def _write(
+    folder: Path, record: dict[str, Any], questions: Sequence[Question], models: dict[str, Measured]
+) -> EvaluateResult:
+    for sample in record["generations"][:_PRINTED_SAMPLES]:
+        texts = evaluation.sample_texts(sample)
+        width = max(map(len, texts)) + 2
         lines = (
-            f"{label:16}{textwrap.indent(text.strip(), ' ' * 16).lstrip()}"
-            for label, text in evaluation.sample_texts(sample).items()
+            f"{label:{width}}{textwrap.indent(textwrap.shorten(text, 400), ' ' * width).lstrip()}"
+            for label, text in texts.items()
         )
         logger.info("\n" + "\n".join(lines))
-    for title, columns, rows in evaluation.tables(results):
+    for title, columns, rows in evaluation.tables(record):
         logger.info(f"\n{title}:\n\n{table(columns, rows)}\n")
-    for sentence in filter(None, [evaluation.verdict(results), *results["notes"]]):
-        logger.info(sentence)
+    sentences = evaluation.verdict(record)
+    logger.info("\n".join([*record["notes"], "", *sentences, ""]))
     files.check_claim(folder / _CLAIMED)  # The folder may hold another run by now.
     _check_may_write(folder)
+    record = {"format_version": EVALUATION_FORMAT_VERSION, **record}
     with files.writing(folder / "evaluation.json", "Free some space."):
-        files.write_json(folder / "evaluation.json", {"format_version": EVALUATION_FORMAT_VERSION, **results})
-    logger.info(f"Written to {folder / 'evaluation.json'} and {write_report([folder])}")
+        files.write_json(folder / "evaluation.json", record)
+    table_file, report = (
+        answers_csv.write(folder, questions, models, record["generations"]),
+        write_report([folder]),
+    )
+    logger.info(f"Written to {report}, {table_file} and {folder / 'evaluation.json'}")
+    means = {
+        name: record["scores"].get(name, {})
+        | {
+            key: x["means"][name]
+            for key, x in record["measures"].items()
+            if name in x["means"] and key != "kl"
+        }
+        for name in models
+    }
+    return EvaluateResult(
+        record["verdict"] and record["verdict"]["outcome"],
+        " ".join(sentences),
+        means,
+        record,
+        report,
+        table_file,
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from tt_ext.answers.answering import new_tokens_limit
+from tt_ext.answers.answering import new_tokens_limit, real_token_ids
 from tt_ext.answers.journal import Entry, Index, Journal
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.output import exists_error, write_output
@@ -253,11 +253,6 @@ def _has_tokens_of_students_template(teacher: HFTokenizer, config: AnswersConfig
     } <= teacher.hf.get_vocab().keys()
 
 
-def real_token_ids(tokenizer: HFTokenizer, teacher: Teacher) -> list[int]:
-    """A head may have padding beyond the tokenizer's ids, which stands for no text."""
-    return sorted(n for n in tokenizer.hf.get_vocab().values() if n < teacher.profile.vocab_size)
-
-
 def _answers(
     settings: GenerateConfig,
     seed: int,
@@ -268,7 +263,7 @@ def _answers(
 ) -> Iterator[Entry]:
     """Yields each answer as it ends. `missing` holds this rank's prompts, each with a sample's number."""
     parser = ResponseParser(tokenizer)
-    ids = real_token_ids(tokenizer, teacher)
+    ids = real_token_ids(tokenizer, teacher.profile)
     params = SamplingParams(settings.temperature, settings.top_p, stop_ids_of(tokenizer), ids)
     running: dict[int, tuple[Prompt, int]] = {}
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 import math
 import numbers
@@ -22,6 +23,7 @@ MetricFunction = Callable[..., Any]
 
 Scores = list[float | None]  # for each question; None where the metric does not apply
 
+_KEYWORDS = ("messages", "completion", "reference", "teacher_completion", "row")
 _CHRF = CHRF()
 _NGRAM = 20  # characters, so that it needs no spaces between words
 _REPEATED_SHARE = 0.5
@@ -111,6 +113,7 @@ def resolve_metrics(
         function = components.at_path(key, entry) if isinstance(entry, str) else entry
         if not callable(function):
             raise UserError(f"{key} has {entry!r}, which is not a function.")
+        _check_takes_keywords(key, entry, function)
         name = base = getattr(function, "__name__", type(function).__name__).strip("<>")
         for number in range(2, len(given) + len(built_in) + 2):
             name = f"{base}_{number}" if name in metrics or name in built_in else name
@@ -146,6 +149,16 @@ def repeats_itself(text: str) -> bool:
     text = " ".join(text.split())
     count = len(text) - _NGRAM + 1
     return count > 0 and len({text[at : at + _NGRAM] for at in range(count)}) < (1 - _REPEATED_SHARE) * count
+
+
+def _check_takes_keywords(key: str, entry: object, function: MetricFunction) -> None:
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS))
+    except TypeError as error:
+        raise UserError(
+            f"{key} has {getattr(entry, '__name__', entry)}, which cannot take the keywords {', '.join(_KEYWORDS)} "
+            f"({error}). Give it those, or end its arguments with **_."
+        ) from error
 
 
 def _call_users_function(name: str, function: MetricFunction, case: Case) -> float | None:

@@ -26,6 +26,7 @@ class Question:
     tokens: np.ndarray  # the student's generation prompt, whatever answer the row has
     teacher_tokens: np.ndarray  # from the teacher's view, if the document has one
     text: str  # `tokens`, decoded
+    plain_text: str = ""  # for plain text, the same without a start token
     reference: str | None = None  # without its reasoning
     reference_calls: Sequence[dict[str, Any]] = ()  # the reference's `tool_calls`
     is_text: bool = False  # Plain text has no prompt, so its first half stands in for one.
@@ -37,7 +38,9 @@ class Question:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return self.chat.messages if self.chat else [{"role": "user", "content": self.text}]
+        return (
+            self.chat.messages if self.chat else [{"role": "user", "content": self.plain_text or self.text}]
+        )
 
 
 def held_out_questions(
@@ -71,7 +74,15 @@ def _from_tokens(documents: Sequence[Document], tokenizer: Tokenizer, parser: Re
         rest = tokenizer.decode(
             [n for n in doc.tokens[len(start) :].tolist() if n not in stop_ids_of(tokenizer)]
         )
-        return question(start, _first_half(doc.for_teacher), reference=rest, is_text=True)
+        return question(
+            start,
+            _first_half(doc.for_teacher),
+            reference=rest,
+            is_text=True,
+            plain_text=tokenizer.decode(
+                [n for n in start.tolist() if n != getattr(tokenizer, "bos_id", None)]
+            ),
+        )
     # A piece of a split answer has at most a start token and one more token in front of it.
     doc = next((each for each in reversed(documents) if len(each.prompt) > 2), doc)
     asked = question(doc.prompt, doc.for_teacher.prompt)

@@ -21,10 +21,10 @@ from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
-from tt_ext.report.run_record import teachers_in
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
+from tt_ext.training.checkpoint_step import checkpoint_step
 from tt_ext.training.run import Models
 
 _OR_A_FILE = "give val_data a file that the run did not train on"
@@ -32,12 +32,17 @@ _OR_A_FILE = "give val_data a file that the run did not train on"
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Models):
-    """`student` is the one from before training."""
+    """`student` is the one from before training. It stays on the meta device: each scored model is built anew."""
 
     config: AnswersConfig
     tokenizer: Tokenizer
     data: Data
     stored: dict[str, Any]  # the whole config, as run.json would hold it
+    known_teachers: dict[str, ModelIdentity]  # the run's own, which save reading their files again
+
+    @property
+    def device_name(self) -> str:
+        return self.gpu.name if self.gpu else "CPU"
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class TrainedRun:
     weights: ResumePoint | Path  # the checkpoint or the export to score
 
     @classmethod
-    def read(cls, folder: Path, world: World) -> "TrainedRun":
+    def read(cls, folder: Path, world: World, step: str | int | None = None) -> "TrainedRun":
+        """`step` is `evaluate.checkpoint`."""
         file, checkpoints = folder / "run.json", Checkpoints(folder, world)
         record = world.on_main(
             lambda: files.read_versioned(file, RUN_FORMAT_VERSION) if file.is_file() else {}
@@ -63,6 +69,13 @@ class TrainedRun:
                 f"the checkpoint {checkpoints.path(number)} is damaged ({cause}), so it is skipped."
             )
         newest, exported = None if last is None else point_at(last), record.get("exported_step")
+        if step is not None:
+            number = world.on_main(lambda: checkpoint_step(step, checkpoints, record, "evaluate.checkpoint"))
+            if damage := checkpoints.damage(number):
+                raise UserError(
+                    f"The checkpoint {checkpoints.path(number)} is damaged ({damage}). Choose another."
+                )
+            return cls(folder, record, newest, point_at(number))
         # A run that has ended may have exported its best step. One that has not has left its export behind.
         has_ended = record and max([last or 0, *damaged]) >= record["total_steps"]
         if newest and (exported is None or (exported < newest.step and not has_ended)):
@@ -121,15 +134,35 @@ class TrainedRun:
             raise UserError(f"No held-out row is left to score on, so {_OR_A_FILE}.")
         return corpus
 
+    @property
+    def step(self) -> int | None:
+        return self.record.get("exported_step") if isinstance(self.weights, Path) else self.weights.step
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.weights, Path):
+            return f"{self.weights}" + (f", of step {self.step:,}" if self.step else "")
+        return str(self.weights.path)
+
+    def checksum(self) -> str:
+        """Of the trained weights. A checkpoint that lists its files' checksums is not read again."""
+        folder = self.weights if isinstance(self.weights, Path) else self.weights.path
+        paths = [*folder.glob("checksums.json")] or sorted(
+            path for path in folder.iterdir() if path.is_file()
+        )
+        return files.checksum(*paths)
+
+    @property
+    def base_identity(self) -> ModelIdentity | None:
+        """The first two releases recorded it only in their checkpoints."""
+        if stored := self.record.get("student_identity"):
+            return ModelIdentity.from_json(stored)
+        return None if self.newest is None else self.newest.student
+
     def check_base(self, run: Evaluation) -> None:
         """Another base would be scored as "before", and a checkpoint's adapters would not fit it."""
-        stored = self.record.get("student_identity")
-        if stored:
-            known = ModelIdentity.from_json(stored)
-        elif self.newest is not None:
-            known = self.newest.student
-        else:
-            return  # The first two releases recorded it only in their checkpoints.
+        if (known := self.base_identity) is None:
+            return
         now = identify(run.student.config, run.world, run.student.weights, known)
         if differences := known.differences(now, "student"):
             raise UserError(
@@ -138,7 +171,7 @@ class TrainedRun:
             )
 
     def teacher_differences(self, run: Evaluation) -> list[str]:
-        known = teachers_in(self.record)
+        known = run.known_teachers
         if not known.keys() & run.teachers.keys():
             return []
         now = run.teachers.only(known).identities(run.world, known)
@@ -146,13 +179,15 @@ class TrainedRun:
             found for name, one in now.items() if one for found in known[name].differences(one, "teacher")
         ]
 
+    def load_base(self, run: Evaluation) -> CausalLM:
+        model = build_model(run.student.config, run.student.dtype)
+        model.load(run.load_options("student"))
+        return model
+
     def load_student(self, run: Evaluation) -> CausalLM:
         point = self.weights
         if isinstance(point, Path):
-            step = self.record.get("exported_step")
-            logger.info(f"After: {point}" + (f", of step {step:,}" if step else ""))
             return exported_student(run, point)
-        logger.info(f"After: {point.path}")
         model = build_student(
             dataclasses.replace(run.student.config, backbone=point.backbone, qat=point.qat), run.student.dtype
         )

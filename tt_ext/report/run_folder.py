@@ -12,7 +12,7 @@ from tt_ext.report.metrics import Line, MetricsFile
 from tt_ext.runtime.files import read_versioned
 
 RUN_FORMAT_VERSION = 3
-EVALUATION_FORMAT_VERSION = 2
+EVALUATION_FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.models.lora import is_adapter, lora_modules
 from tt_ext.models.settings import ModelSettings, model_settings
 from tt_ext.models.token_rows import TokenRows
+from tt_ext.models.weights import HFWeights
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
@@ -83,7 +84,11 @@ class SharedBases:
         ):
             weights, key = settings.weights, _base_of(settings)
             if (base := self._bases.get(key)) is None:
-                source = {"source": weights.label, "revision": weights.revision, "base_revision": None}
+                source = {
+                    "source": weights.label,
+                    "revision": cast(HFWeights, weights).revision,
+                    "base_revision": None,
+                }
                 plain = dataclasses.replace(config.model, component=config.model.component | source)
                 base = self._bases[key] = build_model(plain, self._dtype, frozen=True)
             if not isinstance(weights, AdaptedWeights):

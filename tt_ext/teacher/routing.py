@@ -128,7 +128,7 @@ class Teachers(Mapping[str, Teacher]):
     def unload(self) -> None:
         """Frees their weights for good, for a command that holds one model at a time."""
         for teacher in self.values():
-            teacher.backend.model = None
+            teacher.backend.model, teacher.backend.is_collective = None, False
         free_unused_memory()
 
     def identities(self, world: World, known: Mapping[str, ModelIdentity]) -> dict[str, ModelIdentity | None]:
@@ -157,10 +157,11 @@ class Teachers(Mapping[str, Teacher]):
         # A batch holds its documents in the order of their teachers' names.
         for name, documents in sorted(self.split(batch.documents).items()):
             teacher, output, flops = self[name], None, 0
-            if len(documents) == len(batch.documents):
-                output, flops = teacher.output(batch, mode)
-            elif documents or teacher.backend.is_collective:
-                output, flops = teacher.output(Batch.of(documents, batch.tokens.device), mode)
+            if documents or teacher.backend.is_collective or not self.is_routed:
+                is_whole = len(documents) == len(batch.documents)
+                output, flops = teacher.output(
+                    batch if is_whole else Batch.of(documents, batch.tokens.device), mode
+                )
             tokens = slice(start, start := start + supervised_count(documents))
             segments.append(
                 Segment(output, tokens, teacher.shared_vocab_size, name if self.is_routed else None, flops)

@@ -13,13 +13,11 @@ from tt_ext.errors import UserError
 from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import join_world
-from tt_ext.teacher.cache.builder import CacheBuilder, check_is_cache_or_empty
+from tt_ext.teacher.cache.builder import DEFAULT_BATCH_TOKENS, CacheBuilder, check_is_cache_or_empty
 from tt_ext.teacher.routing import about
 from tt_ext.training import setup
 from tt_ext.training.preflight.tokens import checked_tokenizer
 from tt_ext.training.run import Models
-
-_DEFAULT_PACK_TOKENS = 2048  # for a tokenizer with no max_seq_len
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,6 @@ def _build(models: Models, tokenizer: Tokenizer, data: Data, batch_size: int) ->
     builder = CacheBuilder(teacher.backend, corpus, teacher.vocab.num_real_tokens, models.world)
     if builder.plan(tokenizer if teacher.has_student_tokenizer else teacher.own_tokenizer() or tokenizer):
         models.teachers.load(models.load_options)
-        builder.build(models.mode, batch_size * (tokenizer.max_seq_len or _DEFAULT_PACK_TOKENS))
+        builder.build(models.mode, batch_size * (tokenizer.max_seq_len or DEFAULT_BATCH_TOKENS))
     builder.finish()
     logger.info(f"The teacher cache is ready. Train with {teacher.config.key('cache')}={builder.folder}")

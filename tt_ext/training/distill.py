@@ -26,6 +26,7 @@ from tt_ext.report.metrics import MetricsFile
 from tt_ext.report.model_card import write_model_card
 from tt_ext.report.page import write_report
 from tt_ext.report.run_record import RunRecord
+from tt_ext.runtime import files
 from tt_ext.runtime.files import FolderLost, check_claim
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.versions import version_problems
@@ -173,6 +174,8 @@ def _rename_evaluation(folder: Path, step: int | None) -> None:
     """An evaluation of earlier weights must not pass for one of the new ones."""
     if own_files.is_ours(file := folder / "evaluation.json"):
         output_dir.rename_as_of(file, step)
+        if "answers.csv" in files.read_manifest(folder) and (table := folder / "answers.csv").is_file():
+            output_dir.rename_as_of(table, step)
 
 
 def _final_metrics(folder: Path, step: int) -> dict[str, Any]:

@@ -4,12 +4,13 @@ Each shard is written atomically, so a killed build loses at most one shard per 
 shards, and a finished cache gets its new index last, so it stays usable whenever this process dies.
 """
 
+import dataclasses
 import filecmp
 import itertools
 import json
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,14 @@ from tt_ext.data.samples import Document, Tokenizer
 from tt_ext.errors import UserError
 from tt_ext.losses.objective import HiddenStates, TopK
 from tt_ext.models.identity import ModelIdentity
-from tt_ext.models.interface import CausalLM, forward
+from tt_ext.models.interface import CausalLM, LoadOptions, forward
 from tt_ext.runtime import files, sharding
 from tt_ext.runtime.console import progress, size_in_words
 from tt_ext.runtime.device import is_finite
 from tt_ext.runtime.execution_mode import ExecutionMode, safe_mode
-from tt_ext.runtime.logging import logger
+from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
-from tt_ext.teacher.cache.cached_teacher import describe_data, keys_of, refusal
+from tt_ext.teacher.cache.cached_teacher import CachedTeacher, describe_data, keys_of, refusal
 from tt_ext.teacher.cache.storage import (
     FORMAT_VERSION,
     REBUILD,
@@ -48,6 +49,7 @@ from tt_ext.teacher.interface import TeacherBackend
 from tt_ext.teacher.prefetch import prefetching
 from tt_ext.teacher.served.served_teacher import ServedTeacher
 from tt_ext.teacher.served.verification import servers_difference
+from tt_ext.teacher.teacher import Teacher
 
 _CONFIG_AND_TOKENIZER_FILES = (
     "config.json",
@@ -61,6 +63,7 @@ _CONFIG_AND_TOKENIZER_FILES = (
     "*.jinja",
     "*.tiktoken",
 )
+DEFAULT_BATCH_TOKENS = 2048  # for a tokenizer with no max_seq_len
 _MIN_SHARDS = 64
 _MAX_SHARD_TOKENS = 2**17
 
@@ -73,6 +76,31 @@ def check_is_cache_or_empty(folder: Path) -> None:
             f"teacher_cache is {folder}, which holds other files, such as {names[0]}. "
             f"Choose a new or empty folder, as in teacher_cache={files.unused_name(folder / 'cache')}"
         )
+
+
+def read_from_cache(
+    teacher: Teacher,
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    folder: Path,
+    load: Callable[[], None],
+    options: LoadOptions,
+    mode: ExecutionMode,
+) -> None:
+    """Makes a live teacher a cached one, for `corpus` as it reads that. `load` is called if `folder` lacks anything."""
+    live, world = teacher.backend, options.world
+    live.config = config = dataclasses.replace(live.config, cache=str(folder), cache_top_k=None)
+    world.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))
+    builder = CacheBuilder(live, corpus, teacher.vocab.num_real_tokens, world)
+    with captured_logs():  # They speak of a cache that the user has asked for.
+        is_needed = builder.plan(tokenizer)
+    if is_needed:
+        load()
+        builder.build(mode, tokenizer.max_seq_len or DEFAULT_BATCH_TOKENS)
+    builder.finish()
+    with captured_logs():
+        teacher.backend = CachedTeacher(config, builder.dtype, world)
+        teacher.backend.load(options)
 
 
 class CacheBuilder:
