@@ -155,7 +155,16 @@ def test_a_data_set_names_its_teacher_and_a_column_overrides_that(run, toys, fol
             r"rows.jsonl, row 8: .*'maths'.*teacher, code, math",
         ),
         ([*ROWS, ROWS[0] | {"teacher_id": "Math"}], ("dataset.skip_bad_rows=True",), "row 8: .*'Math'"),
-        (ROWS, ("dataset.teacher_id=law",), "row 2: .*'law'"),
+        (ROWS, ("dataset.teacher_id=law",), "The data set .*rows.jsonl: its teacher_id is 'law'"),
+        (
+            ROWS,
+            ("dataset.columns.teacher_id=domian", "data=${tt_ext.bundled:demo_chats.jsonl}"),
+            "no column 'domian'",
+        ),
+        (ROWS[2:4], ("val_data=${tt_ext.bundled:demo_chats.jsonl}",), "Rows of val_data name no teacher"),
+        (ROWS, ("teachers.Math=x",), "Math and math differ only in case"),
+        (ROWS, ("teacher_cache=absent",), "default teacher. If no row is meant for it, pass teacher=null"),
+        (ROWS, ("~dataset", "dataset=[{source: a}]", "dataset.teacher_id=math"), "dataset.0.teacher_id"),
         (ROWS, ("teacher=null",), "row 2: it has no teacher_id, and teacher is null.*code, math"),
         (ROWS, ("teachers=null",), "row 1: .*'math'.*dataset.columns.teacher_id=null"),
         (ROWS[:2], (), "No training row goes to the teacher code"),
@@ -167,7 +176,7 @@ def test_a_data_set_names_its_teacher_and_a_column_overrides_that(run, toys, fol
         (
             ROWS,
             ("teachers.math.cache=absent",),
-            r"(?s)The teacher math: .*teachers.math.cache for teacher_cache",
+            r"(?s)The teacher math: .*teacher_cache is teachers.math.cache",
         ),
         (ROWS, ("teacher=null", "teacher_prompt=Be brief."), "teachers.code.prompt"),
     ],
@@ -209,6 +218,26 @@ def test_a_resume_is_exact_and_notices_another_teacher_or_routing(run, folders, 
         run(*resume, "max_steps=5", into="resumed")
 
 
+def test_a_resume_onto_a_top_k_cache_starts_a_new_baseline(run, named, capsys):
+    settings = (run.data(ROWS), f"val_{run.data(ROWS[:1], 'val.jsonl')}", *named)
+    cache = (f"teachers.code.cache={run.root / 'cache'}", "teachers.code.cache_top_k=4")
+    run(*settings, into="resumed")
+    cache_teacher(config_of(run, *settings, *cache))
+    output = run(*settings, cache[0], "max_steps=3", "resume_from_checkpoint=True", into="resumed")
+    assert "the teacher code gave its whole distribution before" in capsys.readouterr().out
+    assert [line.get("new_baseline") for line in output.validations] == [None, None, True, None]
+
+
+def test_a_weight_of_0_switches_a_teacher_off(run, named, tmp_path):
+    files = {name: write_lines(tmp_path / f"{name}.jsonl", rows_of(name)) for name in ("math", "code")}
+    sets = [
+        {"source": str(file), "teacher_id": name, "weight": int(name == "code")}
+        for name, file in files.items()
+    ]
+    output = run("data=null", "~dataset", f"dataset={json.dumps(sets)}", *named)
+    assert [name for name in output.steps[0] if name.startswith("kd_loss/")] == ["kd_loss/code"]
+
+
 def test_an_incident_replays_with_its_teachers_and_keeps_their_secrets(run, named, serve, folders):
     url = serve(LlamaCpp, folders["math"]).url.replace("//", "//me:sesame@")
     teachers = (*named, f"teachers.math.url={url}", "teachers.code.prompt=A private prompt.")
@@ -235,6 +264,8 @@ def test_each_teacher_answers_its_own_prompts_one_at_a_time(run, folders, named,
     settings = (*named, *ANSWERS, f"generate.output={output}")
     with pytest.raises(UserError, match=r"row 8: .*'law'"):
         generate(config_of(run, run.data([*prompts, prompts[0] | {"teacher_id": "law"}]), *settings))
+    with pytest.raises(UserError, match="No row goes to the teacher code"):
+        generate(config_of(run, run.data(prompts[:2]), *settings))
     assert not loaded
     generate(config_of(run, run.data(prompts), *settings))
     written = read_lines(output)

@@ -21,7 +21,7 @@ from tt_ext.answers.summary import GenerateResult
 from tt_ext.checkpoint import output_dir
 from tt_ext.config import blocks, components
 from tt_ext.config.blocks import AnswersConfig
-from tt_ext.config.schema import Config, GenerateConfig
+from tt_ext.config.schema import DEFAULT_TEACHER, Config, GenerateConfig
 from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.chat.teacher_view import TeacherRenderer, TeacherRenderers
 from tt_ext.data.chat.tokenizer import HFTokenizer, hf_tokenizer
@@ -35,7 +35,7 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, join_world
 from tt_ext.teacher.build import build_teachers
-from tt_ext.teacher.routing import Teachers, entry_of, stored_identities
+from tt_ext.teacher.routing import Teachers, entry_of, no_rows_error, stored_identities
 from tt_ext.teacher.served.verification import servers_difference
 from tt_ext.teacher.teacher import Teacher
 from tt_ext.training.preflight.memory import choose_sharding
@@ -113,6 +113,9 @@ def _answer_the_rest(
         if digest := record["settings"].get("prompts"):
             journal.refuse(next(iter(readers.values())).differences_from_version_1(digest))
         stored = _checked_index(journal, readers.values(), settings.generate, world)
+    for name, reader in readers.items():
+        if name != DEFAULT_TEACHER and not sum(reader.prompts_by_rank()):
+            raise no_rows_error(configs[name], "row")
     if config.fp8_matmul:
         logger.info("fp8_matmul does not apply to generate.")
     mode, sharding = (
@@ -212,7 +215,7 @@ def _checked_record(
         model = teacher.backend.model
         identity = identify(teacher.config.model, world, model.weights if model else None, known.get(name))
         if name in known:
-            differences += known[name].differences(identity, "teacher", teacher.config.model.key)
+            differences += known[name].differences(identity, teacher.config.role, teacher.config.model.key)
         # With the teacher's files at hand, today's identity says at least as much as the stored one.
         if name not in known or identity.digest:
             entry_of(record, name)["teacher"] = identity.to_json()

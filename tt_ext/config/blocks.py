@@ -64,6 +64,7 @@ class TeacherConfig:
     cache_top_k: int | None
     alignment: str | None
     prompt: str | None
+    has_others: bool  # whether the run has several teachers
     temperature: float  # of `kd_loss`
     # What a server's context must hold.
     max_seq_len: int | None
@@ -75,13 +76,14 @@ class TeacherConfig:
 
     def own_keys(self, message: str) -> str:
         """A sentence with this teacher's keys for those of the default teacher that the message names."""
-        fields = {"teacher=": "source=", "teacher_model.": ""} | {f"teacher_{key}": key for key in _OWN_KEYS}
+        fields = {f"teacher_{key}": key for key in _OWN_KEYS} | {"teacher=": "source="}
+        fields |= {f"teacher_model.{key}": key for key in ("quantize", "revision", "base_revision")}
         named = [
-            f"{self.key(field)} for {key}"
+            f"{key} is {self.key(field)}"
             for key, field in fields.items()
             if re.search(rf"\b{key}(?!_)", message)
         ]
-        return f"\nFor this teacher, write {', '.join(named)}" if named else ""
+        return f"\nFor this teacher, {', and '.join(named)}" if named else ""
 
     @property
     def role(self) -> str:
@@ -194,6 +196,7 @@ def teacher_config(config: Config) -> TeacherConfig:
         name=DEFAULT_TEACHER,
         model=model_config(config, "teacher"),
         **{key: getattr(config, f"teacher_{key}") for key in _OWN_KEYS},
+        has_others=bool(config.teachers),
         temperature=config.kd_loss.get("temperature", 1.0),
         max_seq_len=config.tokenizer.get("max_seq_len"),
         max_sampled_tokens=config.on_policy.max_new_tokens if config.on_policy.fraction else 0,

@@ -326,6 +326,10 @@ def _apply_override(tree: DictConfig, override: str) -> list[str]:
             return [_dotted(key[1:])]
         if not equals or not key or key.startswith("-"):
             raise UserError(f"Cannot read the override '{override}'. Write key=value, or ~key to remove one.")
+        if re.match(r"dataset\.\D", key) and isinstance(_unresolved(tree).get("dataset"), list):
+            raise UserError(
+                f"dataset is a list, so say which entry is meant, as in {key.replace('.', '.0.', 1)}=..."
+            )
         if value in ("None", "null"):
             value = "null"
         elif as_default_teachers_key(key) in _TEXT_KEYS and not _QUOTED.fullmatch(value):

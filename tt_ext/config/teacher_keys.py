@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,9 @@ def check(config: Config) -> None:
                     f"{key} is only for `teacher`, which is null. Remove it, and give each teacher that needs it its "
                     f"own, as in {teachers[next(iter(teachers))].key(key.removeprefix('teacher_'))}."
                 )
+    variables = Counter(one.api_key_variable for one in teachers.values())
+    if alike := [name for name, one in teachers.items() if variables[one.api_key_variable] > 1]:
+        raise UserError(f"The teachers {' and '.join(alike)} differ only in case, or in - and _. Rename one.")
     folders: dict[Path, str] = {}
     for teacher in (one for one in teachers.values() if one.cache):
         key = teacher.key("cache")

@@ -213,16 +213,15 @@ def _spec(
     teachers: TeacherRenderers,
 ) -> DatasetSpec:
     if isinstance(dataset, AutoDataset):
+        if teacher_id is not None:
+            _teacher_of_data_set(block, teacher_id, teachers)
         return dataclasses.replace(dataset, teacher_id=teacher_id, teachers=teachers).spec()
     if len(teachers.by_name) > 1 and "teacher_id" in dataset_columns(dataset):
         raise UserError(
             f"{block['_component_']} gives only tokens, so its teacher_id column cannot be read. Read the data with "
             "tt_ext.data.auto_dataset."
         )
-    try:
-        name = teachers.choose(teacher_id)
-    except UnknownTeacher as error:
-        raise UserError(f"The data set {block['_component_']}: {error}.") from None
+    name = _teacher_of_data_set(block, teacher_id, teachers)
     teacher, has_column = teachers.by_name[name], "teacher_prompt" in dataset_columns(dataset)
     if setting := teacher.setting_in_use() or ("its teacher_prompt column" if has_column else None):
         raise UserError(
@@ -237,6 +236,14 @@ def _spec(
         pairings={name: teacher.pairing},
         content=functools.partial(dataset_row, dataset),
     )
+
+
+def _teacher_of_data_set(block: Component, teacher_id: str | None, teachers: TeacherRenderers) -> str:
+    try:
+        return teachers.choose(teacher_id)
+    except UnknownTeacher as error:
+        cause = str(error).partition(". If the column")[0]
+        raise UserError(f"The data set {block.get('source') or block['_component_']}: {cause}.") from None
 
 
 def _validation_spec(

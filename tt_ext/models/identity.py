@@ -16,7 +16,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from tt_ext.config import components
-from tt_ext.config.blocks import ModelConfig, Role
+from tt_ext.config.blocks import ModelConfig
 from tt_ext.config.schema import Component
 from tt_ext.config.sources import is_adapter_folder
 from tt_ext.errors import UserError
@@ -66,7 +66,7 @@ class ModelIdentity:
             stored = stored | {"fingerprint": stored["weights"], "quantize": stored["quantize"] or "none"}
         return cls(**{field.name: stored.get(field.name) for field in dataclasses.fields(cls)})
 
-    def differences(self, now: "ModelIdentity", role: Role, key: str | None = None) -> list[str]:
+    def differences(self, now: "ModelIdentity", role: str, key: str | None = None) -> list[str]:
         """How `now` differs from this stored identity, a phrase each. Empty if they are the same model."""
         key = key or ("model" if role == "student" else "teacher_model")
         if other := self._other_weights(now, key):

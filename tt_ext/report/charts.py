@@ -55,11 +55,14 @@ def colour_of(number: int) -> str:
 
 def charts_for(runs: Sequence[RunFolder]) -> list[Chart]:
     """With one for each teacher that has a loss of its own, after that of all teachers."""
-    fields = sorted(
-        {field for run in runs for line in run.steps for field in line if field.startswith("kd_loss/")}
-    )
-    by_teacher = [Chart(f"Distillation loss: {field.partition('/')[2]}", field) for field in fields]
-    return [each for chart in CHARTS for each in (chart, *by_teacher * (chart.field == "kd_loss"))]
+    found = {field for run in runs for line in (*run.steps, *run.validations) for field in line}
+    names = sorted({field.partition("/")[2] for field in found if field.startswith("kd_loss/")})
+    own = {"kd_loss": ("Distillation loss", "kd_loss"), "val_loss": ("Validation KD loss", "val_kd_loss")}
+    charts = []
+    for chart in CHARTS:
+        title, field = own.get(chart.field, ("", ""))
+        charts += [chart, *(Chart(f"{title}: {name}", f"{field}/{name}") for name in names if field)]
+    return charts
 
 
 def draw(chart: Chart, runs: Sequence[RunFolder]) -> str | None:

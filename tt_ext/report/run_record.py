@@ -28,6 +28,7 @@ from tt_ext.teacher.served.verification import servers_difference
 _OBJECTIVE = (
     "labels",
     "teacher_weights",
+    "teacher_top_k",
     "teacher_model.",
     "teacher_checkpointer.",
     "teacher_prompt",
@@ -74,6 +75,17 @@ class RunRecord:
                 entry["servers"] = (
                     servers  # Probes are noisy, so many small steps away from the first could each pass.
                 )
+            earlier = (
+                self.earlier if name == DEFAULT_TEACHER else self.earlier.get("teachers", {}).get(name, {})
+            )
+            if (k := earlier.get("top_k", entry["top_k"])) != entry["top_k"]:
+                was, now = (
+                    f"its top {x} tokens" if x else "its whole distribution" for x in (k, entry["top_k"])
+                )
+                logger.warning(
+                    f"the {teacher_role(name)} gave {was} before the checkpoint, and now gives {now}."
+                )
+                changes["teacher_top_k"] = {"was": k, "is": entry["top_k"]}
         if data.verdict == "changed_rules":
             logger.info(data.message)
             changes["labels"] = {"was": "an earlier version's", "is": "this version's"}

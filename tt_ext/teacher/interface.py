@@ -63,6 +63,7 @@ class TeacherBackend:
     hidden_size: int  # A cache knows it only once it is loaded.
     model: CausalLM | None = None  # whose layers run for it in this process
     flops: ModelFlops | None = None  # of those layers and their head
+    num_top_tokens: int | None = None  # the k of a `TopK` output, if it gives one
     top_k_vocab_size: int | None = None  # the vocabulary that a `TopK` output covers, if it gives one
     lookahead = 0  # how many steps after the current one the trainer should prefetch
     is_collective = False  # If so, every rank must call `output` as often, even with no document.

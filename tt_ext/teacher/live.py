@@ -94,6 +94,9 @@ class SharedBases:
             if not isinstance(weights, AdaptedWeights):
                 return LiveTeacher(config, base)
             if base.add_adapter(config.name, weights):
+                logger.info(
+                    f"The {config.role} {weights.name} is an adapter, and shares its base {weights.label}."
+                )
                 return LiveTeacher(config, base, weights)
         return LiveTeacher(config, build_model(config.model, self._dtype, frozen=True))
 

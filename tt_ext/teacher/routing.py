@@ -26,6 +26,7 @@ from tt_ext.teacher.teacher import NoTeacher, Teacher
 from tt_ext.teacher.vocabulary import Vocabulary
 
 _PROBE_TOKENS = 32
+_UNUSED_HINT = "\nThat is the default teacher. If no row is meant for it, pass teacher=null."
 
 
 class Teachers(Mapping[str, Teacher]):
@@ -102,11 +103,8 @@ class Teachers(Mapping[str, Teacher]):
             name: one for name, one in self.items() if any(len(each.of_teacher(name)) for each in corpora)
         }
         for name, teacher in self.items():
-            if for_training and name != DEFAULT_TEACHER and not len(corpora[0].of_teacher(name)):
-                raise UserError(
-                    f"No training row goes to the {teacher.config.role}. Give a data set teacher_id: {name}, or rows "
-                    f"a teacher_id column. To go without it, add '~teachers.{name}'."
-                )
+            if for_training and self.is_routed:
+                _check_has_training_rows(teacher.config, corpora[0], name in used)
             if used and name not in used:
                 logger.info(
                     f"No row goes to the {teacher.config.role} {teacher.profile.label}, so it is not loaded."
@@ -189,14 +187,36 @@ class Teachers(Mapping[str, Teacher]):
         return states
 
 
+def no_rows_error(config: TeacherConfig, rows: str) -> UserError:
+    return UserError(
+        f"No {rows} goes to the {config.role}. Unless the lines above say that its rows were left out, give a data set "
+        f"teacher_id: {config.name}, or rows a teacher_id column. To go without it, add '~teachers.{config.name}'."
+    )
+
+
+def _check_has_training_rows(config: TeacherConfig, train: Corpus, is_used: bool) -> None:
+    """Rows that are read count, even if a weight of 0 or `val_data` keeps them out of training."""
+    if any(store.is_for(config.name).any() for store in train.stores):
+        return
+    if config.name != DEFAULT_TEACHER:
+        raise no_rows_error(config, "training row")
+    if is_used:
+        raise UserError(
+            "Rows of val_data name no teacher, so they go to `teacher`, which teaches no training row. Its losses "
+            "would choose the step to export. Give those rows a teacher_id column."
+        )
+
+
 @contextmanager
 def about(config: TeacherConfig) -> Iterator[None]:
-    """Errors speak of "the teacher" and its keys. This adds which one that is, unless it is the default."""
+    """Errors speak of "the teacher" and its keys. This adds which one that is."""
     try:
         yield
     except UserError as error:
         if config.name != DEFAULT_TEACHER and not str(error).startswith(start := f"The {config.role}: "):
             error.args = (f"{start}{error}{config.own_keys(str(error))}",)
+        elif config.name == DEFAULT_TEACHER and config.has_others and _UNUSED_HINT not in str(error):
+            error.args = (f"{error}{_UNUSED_HINT}",)
         raise
 
 

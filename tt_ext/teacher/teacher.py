@@ -59,12 +59,13 @@ class Teacher:
                 tokenizer.borrow_template(self.profile.folder, self.profile.label)
             elif own := _with_other_template(self.profile, tokenizer):
                 logger.info(
-                    "Data: the teacher has another chat template than the student, and reads chats in its own."
+                    f"Data: the {self.config.role} has another chat template than the student, and reads chats in "
+                    "its own."
                 )
                 self.templates = TemplatePair(tokenizer, own)
                 self._stop_ids = self.templates.stop_ids
         logger.info(
-            f"The teacher's vocabulary matches the student's, over {self.vocab.num_real_tokens:,} tokens."
+            f"The {self.config.role}'s vocabulary matches the student's, over {self.vocab.num_real_tokens:,} tokens."
         )
 
     def restore(

@@ -322,6 +322,7 @@ class Trainer:
         teachers = {
             name: {
                 "teacher_identity": self.teacher_identities[name],
+                "top_k": one.backend.num_top_tokens,
                 "servers": one.backend.server_fingerprints(),
             }
             for name, one in run.teachers.items()

@@ -20,7 +20,7 @@ from tt_ext.data.chat.messages import (
     turns_of,
 )
 from tt_ext.data.io.values import Cell, JsonText, from_json, nested
-from tt_ext.data.samples import BadRow, Chat, Document, from_token_ids
+from tt_ext.data.samples import BadRow, Chat, Document, UnknownTeacher, from_token_ids
 from tt_ext.errors import UserError, suggest
 
 Row = Mapping[str, Any]
@@ -157,6 +157,14 @@ def parse(value: Any, columns: Mapping[str, str] | None) -> Parsed:
     for role, column in columns.items():
         if row.get(column) is None and role not in _OPTIONAL:
             raise BadRow(f"it has no value in the column {column!r}. Its columns are: {', '.join(row)}")
+    if (named := columns.get("teacher_id", "none")) not in (*row, "none"):
+        # A file that `generate` wrote has the usual name. Otherwise a typo would send every row to one teacher.
+        if "teacher_id" not in row:
+            raise UnknownTeacher(
+                f"it has no column {named!r}, which dataset.columns.teacher_id names. Its columns are: "
+                f"{', '.join(row)}. Correct that, or give the row that column, which may be empty"
+            )
+        del columns["teacher_id"]
     layout = columns
     if is_detected(columns):
         layout = _detect({name: cell for name, cell in row.items() if name not in columns.values()}) | columns

@@ -110,6 +110,7 @@ class CachedTeacher(PrefetchingTeacher):
             record["teacher"]["name"], self._tokenizer_folder(), record["profile"]
         )
         self.top_k_vocab_size = self.top_k["width"] if self.top_k else None
+        self.num_top_tokens = self.top_k["k"] if self.top_k else None
         self.shards = Shards(self.folder, record)
 
     def _tokenizer_folder(self) -> Path:

@@ -91,7 +91,7 @@ class ServedTeacher(PrefetchingTeacher):
         if config.model.component.get("quantize"):
             logger.info("teacher_model.quantize is not used: the server decides how the teacher is stored.")
         if verification.top_k is not None:
-            self.top_k = verification.top_k
+            self.top_k = self.num_top_tokens = verification.top_k
             self.top_k_vocab_size = num_real_tokens or self.profile.vocab_size
             self._check_top_k_serves(caching)
         elif needs_outputs:
