@@ -19,6 +19,7 @@ from support.runs import (
 )
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from tt_ext.api import distill
 from tt_ext.errors import UserError
 from tt_ext.guard import policy
 from tt_ext.guard.drill import SCENARIOS, drill
@@ -44,7 +45,7 @@ def test_the_drill_on_one_rank(tmp_path, capsys, monkeypatch):
             stdout.write(process.communicate(PATIENCE)[0].encode())
 
     monkeypatch.setattr("tt_ext.guard.drill.subprocess", SimpleNamespace(run=forked))
-    drill(None, [], 1, tmp_path)
+    drill(distill, None, [], 1, tmp_path)
     assert capsys.readouterr().out.count("| pass ") == len(SCENARIOS) == 17
 
 
@@ -59,7 +60,7 @@ def test_the_drill_on_two_ranks(tmp_path):
 def test_the_drill_fails_without_the_guard(tmp_path, monkeypatch):
     monkeypatch.setattr("tt_ext.guard.drill.SCENARIOS", {"spike": SCENARIOS["spike"]})
     with pytest.raises(UserError, match="mishandled: spike"):
-        drill(None, ["guard.enabled=False"], 1, tmp_path)
+        drill(distill, None, ["guard.enabled=False"], 1, tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["teacher_nan", "backward_nan", "gradient_inf", "no_labels"])
