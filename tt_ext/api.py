@@ -12,6 +12,7 @@ from typing import Any
 
 from tt_ext.answers import evaluate as _evaluate
 from tt_ext.answers import generate as _generate
+from tt_ext.answers.evaluate import EvaluateResult
 from tt_ext.answers.metrics import MetricFunction
 from tt_ext.answers.summary import GenerateResult
 from tt_ext.answers.validation_metric import validation_metric
@@ -31,6 +32,7 @@ __all__ = [
     "CacheResult",
     "Callback",
     "DistillResult",
+    "EvaluateResult",
     "ExportResult",
     "GenerateResult",
     "StopTraining",
@@ -71,10 +73,11 @@ def cache_teacher(config: ConfigSource, overrides: Overrides = ()) -> CacheResul
     return hosted(lambda: _cache_teacher.cache_teacher(settings))
 
 
-def evaluate(config: ConfigSource, overrides: Overrides = ()) -> None:
+def evaluate(config: ConfigSource, overrides: Overrides = ()) -> EvaluateResult:
     """Scores the run in `output_dir` on its held-out rows, as `tune run tt_ext/evaluate` does."""
-    settings, _ = _load(config, overrides, of_run=True)
-    return hosted(lambda: _evaluate.evaluate(settings))
+    settings, functions = _load(config, overrides, of_run=True)
+    metrics = [functions.get(name, name) for name in settings.evaluate.metrics]
+    return hosted(lambda: _evaluate.evaluate(settings, metrics))
 
 
 def export(
