@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-qat tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -143,6 +143,10 @@ bench: install
 	@test -n "$(DATA)" || { echo "Name GSM8K's train.jsonl: make bench DATA=FILE"; exit 1; }
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks "$(DATA)" $(if $(ONLY),--only $(ONLY))
+
+bench-verdict: install
+	@test -n "$(DATA)" || { echo "Name LlamaFactory's alpaca_en_demo.json: make bench-verdict DATA=FILE"; exit 1; }
+	$(BIN)/python -m benchmarks.verdict "$(DATA)" outputs/bench-verdict
 
 # The peers pin other versions of transformers and compressed-tensors, so they get a venv of their own.
 PEERS ?= outputs/peers

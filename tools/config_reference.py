@@ -77,6 +77,8 @@ ENVIRONMENT = """
 `TT_EXT_CUDA_GRAPHS=0` makes
 [sampling](generation.md) run without CUDA graphs. A [served teacher](served_teachers.md) gets
 the API key in `TT_EXT_TEACHER_API_KEY`, or for `teachers.NAME` in `TT_EXT_TEACHER_API_KEY_NAME`.
+In [evaluation](evaluation.md), the judge gets
+`TT_EXT_JUDGE_API_KEY`, and a served `evaluate.models.NAME` gets `TT_EXT_MODEL_API_KEY_NAME`.
 """
 
 # hf_tokenizer accepts these only so that a block written for one of torchtune's tokenizers still loads.

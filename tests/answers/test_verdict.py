@@ -8,6 +8,9 @@ import pytest
 import sacrebleu
 from support import other_tokenizers
 from support.answers import MAX_NEW_TOKENS, greedy
+from support.chat_servers import ChatStandIn, by_reference
+from support.gguf_files import toy_gguf
+from support.harness_tasks import TASKS, write_task
 from support.processes import TUNE, execute
 from support.runs import ALL_WEIGHTS, CONFIG, Runner, demo_chats, write_lines
 
@@ -88,7 +91,7 @@ def test_the_verdict_tells_a_better_a_worse_and_an_equal_model(toys, scored, tmp
     assert result.verdict.startswith(
         "The trained student is better than the untrained student, by chrF to the reference"
     )
-    assert "of the teacher's" in result.verdict
+    assert "closed all of its lead" in result.verdict and "of the teacher's" in result.verdict
     page = result.report.read_text()
     assert (
         page.index("is better than")
@@ -165,6 +168,40 @@ def test_one_model_is_in_memory_at_a_time(toys, scored):
     with mock.patch.object(CausalLM, "load", counting):
         scored(f"evaluate.models.other={toys.teacher}", "teacher_prompt=Be brief.")
     assert most == [1] * 5
+
+
+def test_a_served_model_a_gguf_file_and_a_judge(toys, scored, tmp_path, monkeypatch):
+    monkeypatch.setenv("TT_EXT_MODEL_API_KEY_MY_API", "sesame")
+    file, rounded = toy_gguf(tmp_path, "qwen3", "Q4_0")
+    rounded.save_pretrained(tmp_path / "qwen3")
+    with (
+        ChatStandIn(lambda _: "That is not so.", api_key="sesame") as served,
+        ChatStandIn(by_reference) as judge,
+    ):
+        settings = [
+            f"evaluate.models={{my-api: '{served.url}', q4: {file}}}",
+            f"evaluate.judge_url={judge.url}",
+        ]
+        result = scored(*settings, "tokenizer.chat_template_kwargs.enable_thinking=false")
+    assert {json.dumps(body["chat_template_kwargs"]) for body in served.bodies} == {
+        '{"enable_thinking": false}'
+    }
+    assert {row["my-api"] for row in result.record["generations"]} == {"That is not so."}
+    expected = [each.content for each in greedy(tmp_path / "qwen3", CHATS)]
+    assert [row["q4"] for row in result.record["generations"]] == expected
+    assert not (scored.folder / ".evaluation/dequantized").exists()
+    assert (result.outcome, result.record["verdict"]["measure"]) == ("better", "judge")
+    assert "model-labelled" in result.verdict
+    found = {(each["model"], each["against"]): each["outcome"] for each in result.record["comparisons"]}
+    assert found["my-api", "after"] == found["q4", "after"] == "worse"
+    assert "sesame" not in result.report.read_text() + json.dumps(result.record)
+
+
+@pytest.mark.slow
+def test_a_task_shows_what_the_student_forgot(scored, tmp_path):
+    task = write_task(tmp_path / "tasks", "likelihood", **TASKS["likelihood"])
+    result = scored(f"evaluate.tasks=[{task}]")
+    assert result.outcome == "better" and "It has got worse at likelihood" in result.verdict
 
 
 def test_answers_csv_keeps_the_rows_columns_and_holds_no_formula(scored):

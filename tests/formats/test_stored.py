@@ -1,11 +1,14 @@
 """What each release has stored still opens, whole. Only public commands are used, so no refactor changes this."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from support.runs import Output, assert_same_weights, read_lines
 
+from tt_ext import api
+from tt_ext.answers.answering import Answerer
 from tt_ext.answers.generate import generate
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
@@ -58,3 +61,13 @@ def test_the_manifest_tells_an_export_from_the_users_files():
     Path("run/adapter/LICENSE").write_text("MIT")
     trained("run", "max_steps=5", "resume_from_checkpoint=True")
     assert Path("run/adapter/LICENSE").is_file() and not Path("run/kept_from_adapter").exists()
+
+
+@pytest.mark.parametrize("_in_a_copy", ["v5"], indirect=True)
+def test_an_evaluation_opens_and_its_answers_are_not_generated_again(monkeypatch):
+    shutil.copytree(Path(__file__).with_name("evaluation_v3"), "run", dirs_exist_ok=True)
+    stored = json.loads(Path("run/evaluation.json").read_text())
+    main(["report", "run"])
+    assert stored["verdict"]["sentences"][0] in Path("run/report.html").read_text()
+    monkeypatch.setattr(Answerer, "answer", None)
+    assert api.evaluate("config.yaml").record["generations"] == stored["generations"]

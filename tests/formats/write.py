@@ -34,8 +34,7 @@ with contextlib.chdir(folder):
     tune_run("evaluate")
     tune_run("cache_teacher", "teacher_cache=exact")
     tune_run("cache_teacher", "teacher_cache=top_k", "teacher_cache_top_k=4")
-    for name in ("final", ".evaluation"):
-        shutil.rmtree(Path("run") / name)
+    shutil.rmtree("run/final")
 
     # A job of `generate` that was killed in the middle of its fourth answer.
     shutil.copyfile(FIRST.with_name("generate_v1") / "prompts.jsonl", "prompts.jsonl")
@@ -44,5 +43,5 @@ with contextlib.chdir(folder):
     (answers,) = Path(".answers.jsonl.progress").glob("answers_*.jsonl")
     lines = answers.read_text().splitlines(keepends=True)
     answers.write_text("".join(lines[:3]) + lines[3][:30])
-    for file in [Path("run/report.html"), *Path().glob("*/.lock")]:
+    for file in [Path("run/report.html"), *Path().rglob(".lock")]:
         file.unlink()

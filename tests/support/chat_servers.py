@@ -1,5 +1,7 @@
 """A stand-in for an OpenAI-compatible chat server, whose replies come from a function."""
 
+import re
+
 import numpy as np
 
 from support.servers import StandIn
@@ -48,3 +50,16 @@ def question(text, before=(), tools=None, template_kwargs=None, **known):
 
 def answers(*texts):
     return [Answer(text, text, 1, True) for text in texts]
+
+
+def read_prompt(body):
+    """The code of a judge's prompt, and its sections."""
+    prompt = body["messages"][0]["content"]
+    code = re.search(r"the code (\w+)", prompt)[1]
+    return code, dict(re.findall(rf"=== ([A-Z, ]+) {code} ===\n(.*?)\n=== END {code} ===", prompt, re.DOTALL))
+
+
+def by_reference(body):
+    code, sections = read_prompt(body)
+    right = [name for name in "AB" if sections[f"ANSWER {name}"] == sections["REFERENCE"]]
+    return f"I compared them.\nVerdict {code}: {right[0] if right else 'tie'}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from tt_ext.answers import answers_csv, notes, scored_models, tasks
 from tt_ext.answers.chat_server import ChatServer
-from tt_ext.answers.judge import Judgement, judge
+from tt_ext.answers.judge import API_KEY_VARIABLE, Judgement, judge
 from tt_ext.answers.matching import AnswerPattern, default_pattern
 from tt_ext.answers.measuring import Measured, Measurer
 from tt_ext.answers.metrics import Metric, MetricFunction, built_in_metrics, resolve_metrics
@@ -23,6 +23,7 @@ from tt_ext.config import blocks
 from tt_ext.config.schema import Config
 from tt_ext.config.secrets import without_secrets
 from tt_ext.data.accounting import Notice
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.errors import UserError
 from tt_ext.report import evaluation
@@ -40,7 +41,6 @@ from tt_ext.training.preflight.tokens import checked_tokenizer
 _PRINTED_SAMPLES = 3
 # Evaluation claims this folder and not all of `output_dir`, so that it can run beside training.
 _CLAIMED = ".evaluation"
-_JUDGE_KEY_VARIABLE = "TT_EXT_JUDGE_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -69,18 +69,16 @@ def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = No
     if not folder.is_dir():
         raise no_student_error(folder)
     _check_may_write(folder)
-    if settings.tasks:
-        tasks.check_tasks(settings)
     server = (
-        ChatServer(settings.judge_url, "evaluate.judge_url", _JUDGE_KEY_VARIABLE)
-        if settings.judge_url
-        else None
+        ChatServer(settings.judge_url, "evaluate.judge_url", API_KEY_VARIABLE) if settings.judge_url else None
     )
     with (
         join_world(config.device, config.hang_timeout_minutes) as world,
         output_dir.claimed(folder / _CLAIMED, world),
     ):
         trained = TrainedRun.read(folder, world, settings.checkpoint)
+        with world.watchdog.paused():
+            world.on_main(lambda: tasks.check_tasks(settings))
         run = _set_up(config, trained, world)
         held_out = trained.held_out(run, config.val_data)
         questions, found = _questions(run, trained, held_out, pattern)
@@ -124,6 +122,11 @@ def _set_up(config: Config, trained: TrainedRun, world: World) -> Evaluation:
     config, _ = setup.pin_revisions(config, world, trained.record.get("revisions"))
     models = setup.build_models(config, world, use_qat=False)
     tokenizer = checked_tokenizer(config.tokenizer, models)
+    if config.evaluate.tasks and not isinstance(tokenizer, HFTokenizer):
+        raise UserError(
+            "evaluate.tasks needs a tokenizer of transformers. Leave out the config's tokenizer block, or run "
+            "lm-eval on the exported model."
+        )
     models.teachers.connect(world)
     setup.check_files(models)
     models, data = setup.read_data(

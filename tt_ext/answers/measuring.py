@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from tt_ext.answers.stored import Store, key_of
 from tt_ext.answers.tasks import TaskScores, run_tasks
 from tt_ext.answers.token_scores import RowSums, is_aligned, row_sums, why_no_kl
 from tt_ext.answers.trained_run import Evaluation
+from tt_ext.data.chat.template import without_nulls
+from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.corpus import Corpus, PackedDataset
 from tt_ext.data.samples import Tokenizer
 from tt_ext.generation.interface import Generator, Request, SamplingParams, complete_all, stop_ids_of
@@ -48,6 +50,14 @@ class Measured:
 
 def why_no_answers(run: Evaluation) -> str | None:
     return next(filter(None, (one.backend.why_no_answers() for one in run.teachers.values())), None)
+
+
+def _with_kwargs(question: Question, defaults: Mapping[str, Any]) -> Question:
+    """A server has its own chat template, which must get the variables that the student's gets."""
+    if question.chat is None:
+        return question
+    kwargs = {**defaults, **without_nulls(question.chat.template_kwargs)}
+    return replace(question, chat=replace(question.chat, template_kwargs=kwargs or None))
 
 
 class Measurer:
@@ -110,9 +120,10 @@ class Measurer:
         if (settings := run.config.evaluate).tasks and model.runs_tasks:
 
             def on_tasks() -> dict[str, Any]:
+                assert isinstance(model.tokenizer, HFTokenizer)
                 return run_tasks(
                     settings, loaded(), model.tokenizer, self.world, run.mode, run.config.generate.batch_size
-                )  # type: ignore[arg-type]
+                )
 
             # The data of a task in a file may change with no sign here.
             is_fixed = not any(Path(task).expanduser().is_file() for task in settings.tasks)
@@ -125,7 +136,8 @@ class Measurer:
         return found
 
     def served(self, name: str, server: ChatServer) -> Measured:
-        limit, questions = self.run.config.generate.max_new_tokens, self.questions
+        limit, settings = self.run.config.generate.max_new_tokens, self.run.config.tokenizer
+        questions = [_with_kwargs(x, settings.get("chat_template_kwargs") or {}) for x in self.questions]
         with self.world.watchdog.paused():
             probe = self.world.on_main(lambda: dict(server.answer(questions[:_PROBE_QUESTIONS], limit)))
             model_key = key_of(

@@ -79,7 +79,7 @@ def students(run: Evaluation, trained: TrainedRun, questions: Sequence[Question]
             before, label=label, prompts=prompts, reads_students_tokens=False, runs_tasks=False
         )
     with world.watchdog.paused():
-        key = key_of(before.key, repr(student.config), world.on_main(trained.checksum))
+        key = key_of(before.key, world.on_main(trained.checksum))
     return found | {
         AFTER: dataclasses.replace(
             before, label=trained.label, key=key, load=lambda: trained.load_student(run)

@@ -165,7 +165,7 @@ class ValidationMetric:
             answerer = Answerer(
                 teacher.backend.generator(run.world, mode, generate.batch_size),
                 own or run.tokenizer,
-                real_token_ids(own, teacher) if own else teacher.vocab.shared_ids(),
+                real_token_ids(own, teacher.profile) if own else teacher.vocab.shared_ids(),
                 teacher.profile.max_positions,
                 generate.max_new_tokens,
             )

@@ -206,7 +206,8 @@ def _share_of_lead(gain: Comparison, lead: Comparison, measure: Measure) -> str:
     if share < 0:
         return f"The teacher is at {teacher}, and training closed none of its lead."
     chance = ", which may be chance" if gain.outcome == "not distinguishable" else ""
-    return f"The teacher is at {teacher}, so training closed {share:.0%} of its lead{chance}."
+    closed = "all" if share >= 1 else f"{share:.0%}"
+    return f"The teacher is at {teacher}, so training closed {closed} of its lead{chance}."
 
 
 def _tasks(after: Measured, before: Measured) -> list[str]:

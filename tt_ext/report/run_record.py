@@ -91,11 +91,11 @@ class RunRecord:
             changes["labels"] = {"was": "an earlier version's", "is": "this version's"}
         elif not data.has_same_validation and description["data"].get("validation_documents"):
             changes["validation_rows"] = {"was": "an earlier version's", "is": "this version's"}
-        elif (was := self.earlier.get("validation")) and description["validation"] not in ([], was):
+        elif (rows := self.earlier.get("validation")) and description["validation"] not in ([], rows):
             logger.info("The validation data has changed since the checkpoint.")
-            changes["validation_rows"] = {"was": was, "is": description["validation"]}
-        if self.earlier and (was := self.earlier.get("best_metric")) != description.get("best_metric"):
-            changes["best_metric"] = {"was": was, "is": description.get("best_metric")}
+            changes["validation_rows"] = {"was": rows, "is": description["validation"]}
+        if self.earlier and (metric := self.earlier.get("best_metric")) != description.get("best_metric"):
+            changes["best_metric"] = {"was": metric, "is": description.get("best_metric")}
         history = self.earlier.get("changes", []) + ([{"step": step, "settings": changes}] if changes else [])
         self._record = {
             "format_version": RUN_FORMAT_VERSION,
