@@ -70,4 +70,5 @@ def test_an_evaluation_opens_and_its_answers_are_not_generated_again(monkeypatch
     main(["report", "run"])
     assert stored["verdict"]["sentences"][0] in Path("run/report.html").read_text()
     monkeypatch.setattr(Answerer, "answer", None)
-    assert api.evaluate("config.yaml").record["generations"] == stored["generations"]
+    (row,) = api.evaluate("config.yaml").record["generations"]
+    assert [row | {"origin": "chats.jsonl, row 3"}] == stored["generations"]
