@@ -132,6 +132,8 @@ def test_a_family_has_the_converters_contents_and_transformers_tokens_and_predic
         # Without a tokenizer.model the converter loses the merges' order, so only transformers is a judge here.
         differing = [key for key in gguf.GGUFReader(result.gguf_file).fields if key.startswith("tokenizer.")]
         differing += ["merges", "context_length"]  # It also ignores Mistral's window.
+    if family == "gemma3":  # It writes a cap that transformers does not apply to this class.
+        differing += ["final_logit_softcapping"]
     if family == "llama":  # It looks for this beside rope_parameters, and otherwise takes Llama 3's own.
         edit_json(final / "config.json", lambda config: config.update(original_max_position_embeddings=64))
     assert_like_the_converters(

@@ -168,6 +168,13 @@ def test_a_run_without_qat_is_rounded_as_by_gguf(train, toys, tmp_path, override
     assert [path.read_bytes() for path in file.parent.iterdir()] == [written]
 
 
+@pytest.mark.slow
+def test_another_scheme_leaves_the_runs_own_keys_behind(train, toys, tmp_path):
+    result, _ = train(toys.student, "qat.scheme=w4a16", "qat.group_size=32")
+    file = export(result.output_dir, tmp_path / "model.gguf", "qat.scheme=q8_0")
+    assert fields_of(file)["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
 def test_a_longer_run_replaces_its_own_file_and_keeps_the_users(train, toys):
     file = train(toys.student, Q4_0)[0].gguf_file
     assert_is_of_step(train(toys.student, RESUME, "max_steps=2")[0], 2)

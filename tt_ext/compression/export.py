@@ -47,7 +47,7 @@ def check_export(
     if to_gguf and scheme not in (None, *GGUF_SCHEMES):
         raise UserError(
             f"A GGUF file cannot hold {scheme}. Name a folder for --to, or round to another grid than the student "
-            "was trained for: qat.scheme=q8_0 qat.group_size=null"
+            "was trained for: qat.scheme=q8_0"
         )
     layout = _layout(student)
     if to_gguf and not _has_gguf_writer(student):

@@ -63,11 +63,13 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         tags=["tt_ext", "torchtune", *(["distillation"] if has_teacher else [])],
     )
     origin = f"distilled from {', '.join(map(_name, teachers))}" if has_teacher else "fine-tuned"
+    scheme = config.get("qat", {}).get("scheme")
     facts = {
         "Data": ", ".join(_name(source) for source in sources) or "not recorded",
         "Step": f"{step:,} of {record['total_steps']:,}",
         "Loss": _objective(config) if has_teacher else "cross-entropy",
         **_adapters(config["model"]),
+        **({"Trained through the rounding of": _code(scheme)} if scheme else {}),
         "Optimizer": f"{_code(config['optimizer']['_component_'])}, learning rate "
         + str(config["optimizer"].get("lr", "at its default")),
         "Seed": str(record["seed"]),

@@ -152,6 +152,9 @@ def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -
     values["dtype"] = (
         record.get("dtype") or stored["dtype"] or ("bf16" if record["versions"]["gpu"] else "fp32")
     )
+    schemes = {each.removeprefix("qat.scheme=") for each in overrides if each.startswith("qat.scheme=")}
+    if schemes - {values.get("qat", {}).get("scheme")}:
+        values.pop("qat", None)  # Its other keys belong to the run's scheme.
     # A relative path means nothing outside the folder in which the run was started.
     source, found_at = values["model"].get("source"), record.get("student_identity", {}).get("name", "")
     if source and Path(found_at).is_absolute() and not Path(source).expanduser().exists():

@@ -33,6 +33,7 @@ class Architecture:
         self.config = text = config.get_text_config()
         self.is_tied = config.tie_word_embeddings
         self.is_gemma = self.kind == gguf.MODEL_ARCH.GEMMA3
+        self._caps_logits = config.model_type == "gemma3_text"  # The multimodal class ignores that field.
         self.head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.rope = text.rope_parameters["full_attention"] if self.is_gemma else text.rope_parameters
         self._names = gguf.get_tensor_name_map(self.kind, text.num_hidden_layers)
@@ -60,7 +61,7 @@ class Architecture:
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
         if not self.is_gemma:
             return
-        if config.final_logit_softcapping:
+        if self._caps_logits and config.final_logit_softcapping:
             writer.add_final_logit_softcapping(config.final_logit_softcapping)
         if (period := self._sliding_period()) > 1:
             writer.add_sliding_window(config.sliding_window)
