@@ -20,7 +20,7 @@ from tt_ext.runtime.files import read_json
 
 CHUNKS = 40  # llama-perplexity scores the second half of each
 ANSWER_TOKENS = 32
-CHUNKED = ("-c", CONTEXT, "-b", CONTEXT, "-t", 1, "--no-warmup")
+CHUNKED = ("-c", CONTEXT, "-b", CONTEXT, "-t", 1)
 # A line of llama-perplexity's table: the means so far of perplexity, its log ratio, KL, and two percentages.
 _LINE = re.compile(r"^\s*\d+" + r"\s+(\S+) ±\s+\S+(?: %)?" * 5, re.MULTILINE)
 
