@@ -104,7 +104,14 @@ def test_the_workflow_on_rows_in_memory(settings, tmp_path, monkeypatch):
         api.evaluate(CONFIG, {"output_dir": tmp_path / "run"})
     result = api.distill(CONFIG, given | RESUME | {"max_steps": 3})
     assert result.metrics["step"] == 3
-    api.evaluate(CONFIG, {"output_dir": tmp_path / "run", "generate.max_new_tokens": 4})
+
+    def turns(*, row, **_):
+        return len(row["messages"])
+
+    scoring = {"output_dir": tmp_path / "run", "generate.max_new_tokens": 4, "evaluate.metrics": [turns]}
+    expected = sum(len(row["messages"]) for row in HELD_OUT) / 3
+    means = api.evaluate(CONFIG, scoring | {"evaluate.checkpoint": "best"}).means
+    assert [each["turns"] for each in means.values() if "turns" in each] == pytest.approx([expected] * 3)
 
     assert api.export(CONFIG, given, to=tmp_path / "a") == api.ExportResult(tmp_path / "a", 3)
     torch.testing.assert_close(weights_in(tmp_path / "a"), weights_in(result.model_dir))

@@ -44,7 +44,7 @@ def without_trained(run: Evaluation, questions: list[Question]) -> tuple[list[Qu
     if not origins:
         return questions, []
     if len(origins) == len(questions) and isinstance(
-        run.config.val_data, str
+        run.config.val_data, str | dict
     ):  # The user has asked for these.
         text = "Every prompt of val_data is in the training data, so the scores show only what the student recalls."
         return questions, [Notice(f"{text} Give val_data prompts of its own.", "warning")]
