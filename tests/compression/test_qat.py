@@ -13,7 +13,7 @@ from support.models import BACKBONES, CPU, TOKENS, logits_of
 from support.runs import ALL_WEIGHTS, CONFIG, assert_same_weights, inject
 
 from tt_ext.answers.evaluate import evaluate
-from tt_ext.compression.formats import Quantized
+from tt_ext.compression.formats import GAIN_UNIT, Quantized
 from tt_ext.compression.qat import QuantizationAware, build_student
 from tt_ext.compression.schemes import layout_of, stored_tensors
 from tt_ext.config.blocks import ModelConfig
@@ -29,16 +29,20 @@ Q4_0, RESUME = "qat.scheme=q4_0", "resume_from_checkpoint=True"
 TRAINED = {"full": (ALL_WEIGHTS,), "lora": ()}
 
 
-def student(folder, backbone, scheme, dtype=torch.float32, token_ids=(), **arguments):
+def student(folder, backbone, scheme, dtype=torch.float32, token_ids=(), calibration_tokens=0, **arguments):
     """With its trained tensors moved, as after some steps."""
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(folder), **arguments}
     config = ModelConfig(
-        role="student", key="model", component=block, backbone=backbone, qat=QatConfig(scheme=scheme)
+        role="student",
+        key="model",
+        component=block,
+        backbone=backbone,
+        qat=QatConfig(scheme=scheme, calibration_tokens=calibration_tokens),
     )
     model = build_student(config, dtype)
     model.load(LoadOptions(CPU, train_token_ids=token_ids))
-    for parameter in model.trainable().values():
-        parameter.data += 0.01 * torch.randn(parameter.shape)
+    for name, parameter in model.trainable().items():
+        parameter.data += (0.001 if ".weight_" in name else 0.01) * torch.randn(parameter.shape)
     return model
 
 
@@ -102,6 +106,25 @@ def test_the_forward_pass_has_the_stored_values_bit_for_bit(
         found = {final_name(name): p.to(dtype, copy=True) for name, p in model.module.named_parameters()}
     for name, tensor in stored.items():
         assert torch.equal(found[name], tensor.to(dtype)), name
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+@pytest.mark.parametrize("scheme", ["q4_0", "w4a16"])
+def test_trained_scales_are_stored_and_get_the_gradient_of_their_block(toys, backbone, scheme):
+    model = student(toys.student, backbone, scheme, calibration_tokens=1)
+    oracle, stored = oracle_of(toys.student, model), as_stored(model)
+    oracle(torch.tensor([TOKENS[:-1]])).logits.square().mean().backward()
+    with model.running():
+        logits_of(model).square().mean().backward()
+        model.finish_gradients()
+        rounded = {name: p.clone() for name, p in model.trainable().items()}
+    gains = {name.removesuffix("_gain"): p for name, p in model.trainable().items() if name.endswith("_gain")}
+    assert len(gains) == 7 * len(model.blocks())
+    for name, gain in gains.items():
+        final = model.backbone.checkpoint.final_name(name)
+        assert torch.equal(rounded[name], stored[final])
+        wanted = GAIN_UNIT * (oracle.get_parameter(final).grad * stored[final]).unflatten(1, (-1, 32)).sum(-1)
+        assert (gain.grad - wanted).norm() <= 1e-4 * wanted.norm()
 
 
 def test_a_pass_on_unrounded_weights_is_an_error(toys):

@@ -108,6 +108,12 @@ ROUTED = [
     row | {"teacher_id": name} for row, name in zip(ROWS, ("math", "code", "teacher", "code"), strict=False)
 ]
 ROUNDED = {
+    "qat_calibrated": (
+        *SGD,
+        ALL_WEIGHTS,
+        "qat={scheme: w4a16, calibration_tokens: 1200}",
+        "optimizer.lr=1e-4",
+    ),
     "qat_all": (*SGD, ALL_WEIGHTS, "qat.scheme=q4_0", "val_data=0.2", "fsdp_cpu_offload=True"),
     "qat_lora": (
         *SGD,

@@ -59,7 +59,7 @@ class ResumePoint:
             if recorded[key] != now[key]:
                 raise self._refusal(f"{description} has changed")
         if self.qat != student.config.qat:
-            was = f"qat.scheme={self.qat.scheme or 'null'} qat.group_size={self.qat.group_size or 'null'}"
+            was = " ".join(f"qat.{key}={'null' if x is None else x}" for key, x in asdict(self.qat).items())
             raise self._refusal(f"qat has changed: it was {was}", self._how_to_keep_the_training())
         self._check_model_settings(student)
 

@@ -7,12 +7,14 @@ of a Python number.
 
 import abc
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 _E2M1_MAX, _E4M3_MAX = 6.0, 448.0
+# Adam moves each parameter by about the learning rate. A rate that suits the weights then moves a scale by 0.1%.
+GAIN_UNIT = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class Quantized:
         """In fp32, which holds each product exactly."""
         blocks = self.codes.float().unflatten(-1, (-1, self.format.block_size))
         return (blocks * steps(self.scales, self.global_scale)[..., None]).flatten(-2)
+
+
+class TrainedScales(NamedTuple):
+    """A 4-bit matrix's scales, if they are parameters and do not follow its extremes. Each is [rows, blocks]."""
+
+    step: Tensor  # the distance between two codes, in the trained weights. Calibration sets it.
+    gain: Tensor  # The stored scale is step x (1 + GAIN_UNIT x gain), so training it changes no code.
 
 
 def steps(scales: Tensor, global_scale: Tensor | None) -> Tensor:
@@ -58,19 +67,33 @@ class Format(abc.ABC):
         """From the largest magnitude in the matrices that share it. None if the format has no such scale."""
         return None
 
-    def quantize(self, weight: Tensor, global_scale: Tensor | None = None) -> Quantized:
+    def stored(self, scales: Tensor) -> Tensor:
+        """The nearest that the file can hold. Only for the formats that take `TrainedScales`."""
+        raise NotImplementedError
+
+    def quantize(
+        self, weight: Tensor, global_scale: Tensor | None = None, trained: TrainedScales | None = None
+    ) -> Quantized:
         if global_scale is None:
             global_scale = self.global_scale(weight.float().abs().amax())
-        codes, scales = self._encode(weight, global_scale)
+        codes, scales = self._encode(weight, global_scale, trained)
         return Quantized(self, codes.flatten(-2).to(self.code_dtype), scales[..., 0], global_scale)
 
-    def rounded(self, weight: Tensor, global_scale: Tensor | None = None) -> Tensor:
+    def rounded(
+        self, weight: Tensor, global_scale: Tensor | None = None, trained: TrainedScales | None = None
+    ) -> Tensor:
         """`quantize(...).dequantize()`, in fewer passes. A block with a NaN or an infinity is not finite."""
-        codes, scales = self._encode(weight, global_scale)
+        codes, scales = self._encode(weight, global_scale, trained)
         return codes.mul_(steps(scales, global_scale)).flatten(-2)
 
-    def _encode(self, weight: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _encode(
+        self, weight: Tensor, global_scale: Tensor | None, trained: TrainedScales | None
+    ) -> tuple[Tensor, Tensor]:
         blocks = weight.float().unflatten(-1, (-1, self.block_size))
+        if trained is not None:
+            step, gain = (x[..., None] for x in trained)
+            codes = (blocks * _inverse(step)).round_().clamp_(-8, 7).add_(0.0)
+            return codes, self.stored((gain * GAIN_UNIT).add_(1).mul_(step))
         extremes = self.extremes(blocks)
         scales = self.scales(extremes, global_scale)
         return self.codes(blocks, extremes, steps(scales, global_scale)), scales
@@ -92,7 +115,10 @@ class Q4_0(Format):
         return torch.where(high >= -low, high, low)
 
     def scales(self, extremes: Tensor, global_scale: Tensor | None) -> Tensor:
-        return (extremes * -0.125).half()
+        return self.stored(extremes * -0.125)
+
+    def stored(self, scales: Tensor) -> Tensor:
+        return scales.half()
 
     def codes(self, values: Tensor, extremes: Tensor, steps: Tensor) -> Tensor:
         return (values * _inverse(extremes * -0.125)).add_(8.5).floor_().clamp_(0, 15).sub_(8)
@@ -118,7 +144,10 @@ class W4A16(_Symmetric):
     name = "w4a16"
 
     def scales(self, extremes: Tensor, global_scale: Tensor | None) -> Tensor:
-        return _divided(extremes, 7.5).bfloat16().half().bfloat16().clamp_(min=2.0**-24)
+        return self.stored(_divided(extremes, 7.5))
+
+    def stored(self, scales: Tensor) -> Tensor:
+        return scales.bfloat16().half().bfloat16().clamp_(min=2.0**-24)
 
     def codes(self, values: Tensor, extremes: Tensor, steps: Tensor) -> Tensor:
         return (values / steps).round_().clamp_(-8, 7).add_(0.0)  # An integer has no -0.

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tt_ext.compression.formats import Format
+from tt_ext.compression.formats import GAIN_UNIT, Format, TrainedScales
 from tt_ext.compression.schemes import Layout, final_names, layout_of
 from tt_ext.config.blocks import ModelConfig
 from tt_ext.errors import UserError
@@ -39,6 +39,7 @@ class _Rounded:
     parameter: nn.Parameter
     format: Format | None  # None for one that the file stores in `Layout.plain_dtype`
     lora: tuple[Tensor, Tensor, float] | None = None  # its A, B and scaling
+    scales: TrainedScales | None = None
     token_rows: Tensor | None = None  # `TokenRows.delta`
     token_ids: list[int] = field(default_factory=list)
 
@@ -67,12 +68,33 @@ class QuantizationAware(Converter):
         backbone.may_dither = False  # The codes come from the fp32 values, so no small update is lost.
         for layer in lora_modules(backbone.module).values():
             layer.forward = MethodType(_merged_linear, layer)
+        for name in self.layout.formats if self.config.qat.calibration_tokens else ():
+            if self.layout.formats[name] is self.layout.layers:
+                _add_scales(backbone.module.get_submodule(name.removesuffix(".weight")), self.layout.layers)
         self._token_ids = {owner: rows.ids.tolist() for owner, rows in backbone.token_rows().items()}
         for rows in backbone.token_rows().values():
             rows.is_merged = True
         self._real: dict[str, tuple[nn.Parameter, Tensor]] = {}  # the shards that are set aside
         self._lock, self._is_abandoned = threading.Lock(), False
         self._written = torch.cuda.Event() if self.world.device.type == "cuda" else None
+
+    def on_initial_weights(self) -> None:
+        """Until calibration, the scales are the format's own."""
+        for one in self._parameters.values():
+            if one.format and one.scales:
+                blocks = sharding.local(one.parameter).unflatten(1, (-1, one.format.block_size))
+                sharding.local(one.scales.step).copy_(
+                    one.format.scales(one.format.extremes(blocks), None)[..., 0]
+                )
+
+    def finish_gradients(self) -> None:
+        """A block's gain multiplies its rounded weights, so its gradient follows from theirs."""
+        for one in self._parameters.values():
+            if one.format and one.scales and one.parameter.grad is not None:
+                products = sharding.local(one.parameter.grad) * sharding.local(one.parameter)
+                gain, sums = one.scales.gain, products.unflatten(1, (-1, one.format.block_size)).sum(-1)
+                # That of the gain's logarithm, which has the same zeros and cannot divide by zero.
+                gain.grad = sharding.sharded_like(gain, sums.mul_(GAIN_UNIT))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -109,6 +131,12 @@ class QuantizationAware(Converter):
             if is_used:
                 raise UserError(f"qat.scheme does not work with {setting}. {way_out}, or qat.scheme=null.")
 
+        if self.config.qat.calibration_tokens and layers:
+            raise UserError(
+                "qat.calibration_tokens changes the weights that LoRA freezes. "
+                "Set model.lora_rank=null, or qat.calibration_tokens=0."
+            )
+
     @functools.cached_property
     def _parameters(self) -> dict[str, _Rounded]:
         """Found on first use, since loading replaces the parameters."""
@@ -123,6 +151,10 @@ class QuantizationAware(Converter):
                     layer.get_parameter("lora_a.weight"),
                     layer.get_parameter("lora_b.weight"),
                     lora_scaling(layer),
+                )
+            if one.format and hasattr(layer := backbone.module.get_submodule(owner), "weight_step"):
+                one.scales = TrainedScales(
+                    layer.get_parameter("weight_step"), layer.get_parameter("weight_gain")
                 )
             if owner in self._token_ids:
                 one.token_rows, one.token_ids = backbone.token_rows()[owner].delta, self._token_ids[owner]
@@ -141,17 +173,18 @@ class QuantizationAware(Converter):
                     return
                 self._real[name] = one.parameter, shard.clone()
                 for rows, values in blocks:
-                    if one.format is not None:
-                        scale = global_scales.get(name)
-                        shard[rows] = one.format.rounded(
-                            values, scale if scale is None else scale.to(shard.device)
-                        )
-                    elif one.parameter.requires_grad:
-                        shard[rows] = values.to(self.backbone.dtype).to(self.layout.plain_dtype)
-                    else:
-                        shard[rows] = values.to(self.layout.plain_dtype)
+                    shard[rows] = self._rounded(one, rows, values, global_scales.get(name))
                 if self._written is not None:
                     self._written.record()
+
+    def _rounded(self, one: _Rounded, rows: slice, values: Tensor, global_scale: Tensor | None) -> Tensor:
+        if one.format is None:
+            values = values.to(self.backbone.dtype) if one.parameter.requires_grad else values
+            return values.to(self.layout.plain_dtype)
+        trained = one.scales and TrainedScales(*(sharding.local(x)[rows] for x in one.scales))
+        return one.format.rounded(
+            values, None if global_scale is None else global_scale.to(values.device), trained
+        )
 
     def _restore(self) -> None:
         with self._lock:
@@ -198,6 +231,14 @@ class QuantizationAware(Converter):
                     largest.copy_(largest.maximum(values.abs().amax().to(world.device)))
         scales = map(self.layout.layers.global_scale, world.sum(by_rank).amax(0))
         return {name: scale for names, scale in zip(sets, scales, strict=True) for name in names}
+
+
+def _add_scales(layer: Any, format: Format) -> None:
+    """The step gets no gradient. It is among the trained tensors so that checkpoints and incidents hold it."""
+    shape = len(layer.weight), layer.weight.shape[1] // format.block_size
+    layer.weight_format = format
+    for name in ("weight_step", "weight_gain"):
+        setattr(layer, name, nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")))
 
 
 def _merged_linear(self: Any, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from tt_ext.compression.formats import NVFP4, Q4_0, Q8_0, W4A16, Format, Quantized
+from tt_ext.compression.formats import NVFP4, Q4_0, Q8_0, W4A16, Format, Quantized, TrainedScales
 from tt_ext.errors import UserError
 from tt_ext.models.backbone import Backbone
 from tt_ext.models.loading import dither_dtype
@@ -152,7 +152,15 @@ def stored_tensors(backbone: Backbone, layout: Layout, world: World) -> StoredTe
         global_scales |= dict.fromkeys(names, layout.layers.global_scale(largest))
     own_names = final_names(backbone, layout)
 
+    def has_own_scales(name: str) -> bool:
+        layer = backbone.module.get_submodule(name.rpartition(".")[0])
+        return name in layout.formats and getattr(layer, "weight_format", None) == layout.formats[name]
+
     def value(name: str, _: torch.dtype) -> Tensor:
+        if has_own_scales(
+            name
+        ):  # Side by side, so that the scales follow any change to the order of the rows.
+            return torch.cat(_weight_and_scales(backbone, name), dim=1)
         return _trained_value(backbone, name, as_computed=name not in layout.formats)
 
     for stored_name, tensor in checkpoint.final_tensors(value, torch.float32, world):
@@ -160,12 +168,21 @@ def stored_tensors(backbone: Backbone, layout: Layout, world: World) -> StoredTe
         if (name := own_names.get(stored_name)) is None:
             yield stored_name, tensor.to(layout.plain_dtype) if tensor.is_floating_point() else tensor
             continue
-        quantized = layout.formats[name].quantize(tensor, global_scales.get(name))
+        format, trained = layout.formats[name], None
+        if has_own_scales(name):
+            blocks = tensor.shape[1] // (format.block_size + 2)
+            tensor, *scales = tensor.split([blocks * format.block_size, blocks, blocks], dim=1)
+            trained = TrainedScales(*scales)
+        quantized = format.quantize(tensor, global_scales.get(name), trained)
         if not is_finite(quantized.scales.float()):
             raise _refusal(
                 backbone, layout.scheme, f"{stored_name} is too large, or not finite. Use an earlier step."
             )
         yield stored_name, quantized
+
+
+def _weight_and_scales(backbone: Backbone, name: str) -> list[Tensor]:
+    return [full_parameter(backbone.module, name + ending) for ending in ("", "_step", "_gain")]
 
 
 def _trained_value(backbone: Backbone, name: str, as_computed: bool = False) -> Tensor:
@@ -181,6 +198,11 @@ def _trained_value(backbone: Backbone, name: str, as_computed: bool = False) -> 
     )
     if not tensor.is_floating_point():
         return tensor
+    if kind == "weight" and (format := getattr(owner, "weight_format", None)):
+        weight, *scales = _weight_and_scales(
+            backbone, name
+        )  # for a file of another scheme than it was trained for
+        return format.rounded(weight, None, TrainedScales(*scales))
     if hasattr(owner, "lora_a"):
         # In fp32, the last bit of a matrix product depends on the device and on its number of threads.
         return merged_parameter(owner, kind, tensor, torch.float64)

@@ -302,6 +302,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError(f"optimizer.lr is {lr!r}, but it must be a number above 0, such as 1e-4.")
     if config.qat.group_size and config.qat.scheme != "w4a16":
         raise UserError("qat.group_size is only for qat.scheme=w4a16. Set that, or qat.group_size=null.")
+    if config.qat.calibration_tokens and config.qat.scheme not in ("q4_0", "w4a16"):
+        raise UserError("qat.calibration_tokens is only for q4_0 and w4a16. Set qat.calibration_tokens=0.")
     teacher_keys.check(config)
 
 

@@ -124,6 +124,9 @@ class QatConfig:
     or `nvfp4` for vLLM."""
     group_size: Literal[32, 64, 128] | None = None
     """How many weights share a scale in `w4a16`. `null` is the largest that fits the student's layers."""
+    calibration_tokens: int = Field(default=0, ge=0)
+    """For `q4_0` and `w4a16` without LoRA: start from codes and scales that are fitted on this many tokens of the data,
+    and train the scales too. 0 starts from plain rounding."""
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

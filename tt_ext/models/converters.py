@@ -33,6 +33,12 @@ class Converter:
     def check_files(self) -> None:
         """Once the headers of the checkpoint's files can be read."""
 
+    def on_initial_weights(self) -> None:
+        """After they are loaded, and after each `CausalLM.reset`."""
+
+    def finish_gradients(self) -> None:
+        """Inside `running`, after a step's last backward pass."""
+
     def running(self) -> AbstractContextManager[None]:
         """Around any number of passes between two changes to the weights. All ranks enter it together."""
         return nullcontext()

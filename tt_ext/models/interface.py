@@ -39,7 +39,7 @@ class CausalLM:
         self.weights = backbone.settings.weights  # the pretrained checkpoint
         self.dtype = backbone.dtype  # of compute and of frozen weights. Trainable weights are always fp32.
         self.attention: AttentionFactory = PackedAttention  # the fast back end
-        self._sharding: Sharding | None = None
+        self.sharding: Sharding | None = None
         self._converters = [converter(backbone, config) for converter in (*CONVERTERS, *converters)]
         self._is_running = False
         for converter in self._converters:
@@ -113,13 +113,13 @@ class CausalLM:
             for converter in self._converters:
                 converter.check_files()
             self.prepare(options)
-            is_offloaded = self.config.fsdp_cpu_offload and self._sharding is not None
+            is_offloaded = self.config.fsdp_cpu_offload and self.sharding is not None
             storage = torch.device("cpu") if is_offloaded else world.device
             loading.load_weights(backbone, loading.Devices(world.device, storage), options.seed)
-        self.root.sharded_over = None if self._sharding is None else world
+        self.root.sharded_over = None if self.sharding is None else world
         self.root.probe(world)
         self.spec = self.root.spec
-        loading.dither_master_weights(backbone)
+        self._on_initial_weights()
 
     def prepare(self, options: LoadOptions) -> None:
         """As `load`, but the parameters stay on the meta device. For the planner, with `allocate`."""
@@ -130,11 +130,11 @@ class CausalLM:
             for converter in self._converters:
                 converter.on_prepare(options)
             loading.place_buffers(self.module, options.world.device)
-            self._sharding = parallelize.sharding_of(self.module, options.sharding)
+            self.sharding = parallelize.sharding_of(self.module, options.sharding)
         self.root = root = backbone.wrap(self.config, self.spec, options.world)
         root.train(not backbone.settings.frozen)
-        if self._sharding is not None:
-            parallelize.shard(root, root.fsdp_units(), self._sharding, self.config, root.fsdp_dtype())
+        if self.sharding is not None:
+            parallelize.shard(root, root.fsdp_units(), self.sharding, self.config, root.fsdp_dtype())
 
     def allocate(self) -> None:
         """Gives each parameter memory on the default device, and no value."""
@@ -148,7 +148,12 @@ class CausalLM:
     def reset(self, seed: int) -> None:
         """Gives the trainable tensors their initial values again."""
         loading.reset_trainable(self.backbone, seed)
+        self._on_initial_weights()
+
+    def _on_initial_weights(self) -> None:
         loading.dither_master_weights(self.backbone)
+        for converter in self._converters:
+            converter.on_initial_weights()
 
     def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
         """After the final norm, at `batch.loss_indices`: [n, hidden_size]."""
@@ -171,7 +176,7 @@ class CausalLM:
         return self.root.own_cache_decoder(prompts, mode, device)
 
     def set_gradient_sync(self, is_last_microbatch: bool) -> None:
-        parallelize.set_gradient_sync(self.root, self._sharding, self.spec.has_adapters, is_last_microbatch)
+        parallelize.set_gradient_sync(self.root, self.sharding, self.spec.has_adapters, is_last_microbatch)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -183,6 +188,11 @@ class CausalLM:
             self._is_running = True
             stack.callback(setattr, self, "_is_running", was_running)
             yield
+
+    def finish_gradients(self) -> None:
+        """Inside `running`, after a step's last backward pass."""
+        for converter in self._converters:
+            converter.finish_gradients()
 
     def abandon_pass(self) -> None:
         """Gives the parameters their real values, even if another thread is stuck inside `running`."""
@@ -198,7 +208,7 @@ class CausalLM:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Inside `evaluating`: after one forward pass on every rank, each may run as many more as it likes."""
-        with parallelize.keeping_gathered(self.root, self._sharding, self.config), self.root.sampling():
+        with parallelize.keeping_gathered(self.root, self.sharding, self.config), self.root.sampling():
             yield
 
     def export(

@@ -18,6 +18,7 @@ from tt_ext.models.quantize import QuantizableLinear, full_parameter, is_transpo
 from tt_ext.models.rounding import round_stochastically
 from tt_ext.runtime import sharding
 
+TRAINED_SCALES = (".weight_step", ".weight_gain")  # of a quantized layer, which no forward pass reads
 _BLOCK_VALUES = 2**22  # A weight is merged in blocks, so that its float64 copies stay small.
 
 
@@ -131,8 +132,8 @@ def add_lora(root: nn.Module, settings_by_module: Mapping[str, LoraSettings]) ->
 
 
 def is_adapter(name: str) -> bool:
-    """Whether a parameter is one that LoRA, DoRA or `TokenRows` adds, so that the checkpoint does not have it."""
-    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude", "_rows.delta"))
+    """Whether a parameter is one that LoRA, DoRA, `TokenRows` or `qat` adds, so that the checkpoint lacks it."""
+    return name.endswith((".lora_a.weight", ".lora_b.weight", ".magnitude", "_rows.delta", *TRAINED_SCALES))
 
 
 def lora_modules(root: nn.Module) -> dict[str, nn.Module]:

@@ -124,6 +124,7 @@ class TrainingStep:
             self.local_terms = {name: self.local_terms.get(name, 0) + x for name, x in terms.items()}
             for hook in self.hooks:
                 hook.after_batch()
+        student.finish_gradients()
         for hook in self.hooks:
             hook.after_backward(self.number, list(self.by_rank))
 

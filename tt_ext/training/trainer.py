@@ -32,6 +32,7 @@ from tt_ext.teacher.interface import TeacherUnavailable
 from tt_ext.teacher.routing import to_record
 from tt_ext.training.best_checkpoint import BestCheckpoint
 from tt_ext.training.best_metric import AnswerMetric, check_applies, validations_since_best
+from tt_ext.training.calibration import Calibration
 from tt_ext.training.callbacks import Callbacks
 from tt_ext.training.diagnostics import DiagnosableStep, record_incident
 from tt_ext.training.on_policy import Rollouts
@@ -139,6 +140,7 @@ class Trainer:
             if reason := self._why_out_of_patience(record.comparable(earlier, self._validates_on_samples)):
                 self._end_early(reason)
         self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.config.on_policy.is_due)
+        self._calibration = Calibration(run)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
         self._last_save_time = time.monotonic()
@@ -206,6 +208,7 @@ class Trainer:
                     ) from error.__cause__
                 if is_last:
                     return
+                self._calibration.before_step(self.guard)
                 outcome = self._train_step(extra_hooks)
 
     def _hear_callbacks(self) -> tuple[UserError | None, bool]:

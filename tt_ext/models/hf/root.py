@@ -37,7 +37,7 @@ from tt_ext.models.hf.passes import (
 )
 from tt_ext.models.hf.probe import Probe
 from tt_ext.models.loading import set_tensor
-from tt_ext.models.lora import is_adapter
+from tt_ext.models.lora import TRAINED_SCALES, is_adapter
 from tt_ext.models.token_rows import TokenRows
 from tt_ext.runtime.execution_mode import ExecutionMode, Precision, computing_on, without_tf32
 from tt_ext.runtime.logging import logger
@@ -165,7 +165,9 @@ class TransformersRoot(Root):
         is_kept = not self.module.get_parameter(name).requires_grad and stays_fp32(
             self.module, name, self.dtype
         )
-        return is_kept or is_adapter(name) or super()._stays_fp32(name)
+        return (
+            is_kept or (is_adapter(name) and not name.endswith(TRAINED_SCALES)) or super()._stays_fp32(name)
+        )
 
     def _run_model(self, one: Pass, with_router_loss: bool) -> Any:
         model, mode, device = self.module, self._mode, one.tokens.device
