@@ -93,7 +93,9 @@ def _hessians(
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(watch))
-        for number, documents in enumerate(progress("Calibrating", iterable=microbatches, leave=False, delay=2)):
+        for number, documents in enumerate(
+            progress("Calibrating", iterable=microbatches, leave=False, delay=2)
+        ):
             world.watchdog.progress("calibrating")
             torch.manual_seed(seed + number * world.size + world.rank)  # the same on any number of ranks
             batch = Batch.of(documents, world.device)
