@@ -78,7 +78,7 @@ def main():
         timed(Trainer, "_train_step", seconds),
         mock.patch.object(Trainer, "_is_worth_a_checkpoint", is_calibrated_start),
     ):
-        distill("cpu_135M_q4_0", settings)
+        distill("cpu_135M_to_q4_0", settings)
     times = {"calibration": sum(seconds["before_step"]), "steps": sum(seconds["_train_step"])}
     write_json(record, times | {"process": time.process_time(), "settings": settings})
     print(f"{arguments.name}: CPU seconds {times}")

@@ -8,6 +8,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, chat, inject, w
 from support.stock import KD, stock_config, swaps
 
 from tt_ext.errors import UserError
+from tt_ext.guard.toys import write_toy
 from tt_ext.training.preflight import memory
 from tt_ext.training.replay import replay
 
@@ -42,6 +43,15 @@ def test_a_quantized_teacher(run, toys, settings, device, scheme):
     assert first["kd_loss"] == pytest.approx(
         oracle.step(toys.student, toys.teacher, ROWS)[0]["kd_loss"], rel=0.05
     )
+
+
+@pytest.mark.parametrize("trained", ["model.lora_rank=4", f"{ALL_WEIGHTS} qat.calibration_tokens=100"])
+def test_a_quantized_student_trains_as_on_the_cpu(run, settings, trained):
+    student = write_toy(run.root / "student", intermediate_size=64)
+    rounded = (*settings, f"student={student}", "qat.scheme=q4_0", *trained.split())
+    found, expected = run(*rounded), run(*rounded, "device=cpu")
+    assert found.column("incident") == [None, None]
+    assert found.column("loss") == pytest.approx(expected.column("loss"), rel=0.05)
 
 
 def test_the_cache_and_on_policy_steps(run, settings):

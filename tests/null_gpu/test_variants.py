@@ -17,6 +17,8 @@ PACKED = (
     "llama model.quantize=int8 model.use_dora=True teacher_model.quantize=fp8",
     "llama teacher_alignment=bytes",
     "llama teacher_prompt=Briefly model.lora_rank=null",
+    "llama qat.scheme=nvfp4 model.train_tokens=[2]",
+    "llama qat.scheme=q4_0 qat.calibration_tokens=500 model.lora_rank=null",
     "gemma2",
     "qwen3_moe",
     "gpt_oss",

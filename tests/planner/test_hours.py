@@ -394,3 +394,15 @@ def test_a_slow_plan_shows_progress_and_keeps_stdout_clean(planned, toys, tmp_pa
     monkeypatch.setattr(command, "_SECONDS_BETWEEN_REPORTS", 0.01)
     assert planned(HUB_DATA)["steps"] == 2
     assert re.search(r"^Planning: simulating 2 packs \(\d+ s\)\n", "".join(shown), re.MULTILINE)
+
+
+def test_rounding_is_paid_once_a_step_and_calibration_once_a_run(planned, tmp_path):
+    student = write_toy(tmp_path / "student", intermediate_size=64)
+    settings = (f"student={student}", ALL_WEIGHTS, "qat={scheme: q4_0, calibration_tokens: 1000}")
+    once, accumulated, longer = (
+        planned(*settings, other)["parts"]
+        for other in ("seed=0", "gradient_accumulation_steps=2", "max_steps=4")
+    )
+    assert accumulated["rounding"]["hours"] == pytest.approx(once["rounding"]["hours"])
+    assert longer["rounding"]["hours"] == pytest.approx(2 * once["rounding"]["hours"])
+    assert longer["calibration"]["hours"] == pytest.approx(once["calibration"]["hours"])

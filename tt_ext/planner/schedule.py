@@ -145,6 +145,7 @@ _MAX_STEPS, _MAX_TOKENS = 128, 2**21
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _BYTES_PER_TRAINED_WEIGHT = 44  # in fp32: the gradient's norm and clipping, and AdamW's reads and writes
 _BYTES_PER_ROUNDED_WEIGHT = 80  # for `qat`: to set it aside, round it in eager operations, and put it back
+_INPUTS_PER_HIDDEN, _KERNELS_PER_INPUT = 9, 5  # of a Llama block's linear layers, and of GPTQ's inner loop
 # How often the loss reads or writes a chunk's logits, with the Triton kernel and without it.
 _LOGIT_PASSES_FUSED, _LOGIT_PASSES_EAGER = 6, 16
 
@@ -264,6 +265,7 @@ class Schedule:
                         costs = (self._step(batches_of(step), is_due, workload.is_packed) for step in chosen)
                         training += total(costs) * (share * count / len(chosen))
 
+        training += self._calibration(train)
         every = config.run_val_every_n_steps
         has_validation = workload.validation or workload.validation_prompts
         validations = 1 + math.ceil(steps / (every or steps)) if has_validation else 0
@@ -277,6 +279,17 @@ class Schedule:
             (validation * validations).as_part("validation"),
             self._scoring(workload, steps, training.total_seconds / steps).as_part("scoring checkpoints"),
         )
+
+    def _calibration(self, train: Packs) -> Cost:
+        """A training pass over its tokens, whose Hessians stand in for the teacher. Then each input is rounded in turn."""
+        tokens, student = min(self.model_config.qat.calibration_tokens, train.tokens), self.student
+        if not tokens:
+            return Cost()
+        batches = math.ceil(tokens * train.count / train.tokens / self.ranks)
+        kernels = student.layers * _INPUTS_PER_HIDDEN * student.spec.hidden_size * _KERNELS_PER_INPUT
+        rounding = self.device.launched(self.device.work("calibration", kernels=kernels))
+        passes = self._microbatch(train.known(0), True) * batches
+        return Cost(passes.seconds, passes.flops).as_part("calibration") + rounding.as_part("calibration")
 
     def cache_cost(self, workload: Workload, name: str) -> Cost:
         """Of `cache_teacher`, which runs the teacher once over the training and validation data."""

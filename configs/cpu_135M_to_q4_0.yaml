@@ -1,13 +1,13 @@
 # SmolLM2 135M into its own 4-bit GGUF file, on any CPU, in a few minutes
 #
-#   tune run tt_ext/kd_distributed --config cpu_135M_q4_0
-#   tune run tt_ext/kd_distributed --config cpu_135M_q4_0 student=DIR data=chats.jsonl qat.scheme=w4a16
+#   tune run tt_ext/kd_distributed --config cpu_135M_to_q4_0
+#   tune run tt_ext/kd_distributed --config cpu_135M_to_q4_0 student=DIR data=chats.jsonl qat.scheme=w4a16
 
 student: HuggingFaceTB/SmolLM2-135M-Instruct # hub id or folder
 teacher: ${student} # its own unquantized checkpoint, or a larger model
 data: ${tt_ext.bundled:demo_chats.jsonl} # file, folder or hub id
 val_data: 0.1 # file, folder, hub id, or a fraction of data to hold out
-output_dir: outputs/cpu_135M_q4_0
+output_dir: outputs/cpu_135M_to_q4_0
 
 qat:
   scheme: q4_0 # or q8_0, w4a16, nvfp4
