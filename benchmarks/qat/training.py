@@ -25,8 +25,8 @@ from tt_ext.training.trainer import Trainer
 
 NO_TEACHER = ("teacher=null", "kd_ratio=0")
 RUNS = {
-    "distilled": ("qat.calibration_tokens=24576", "max_steps=16"),
-    "fine_tuned": (*NO_TEACHER, "qat.calibration_tokens=0", "max_steps=60"),
+    "distilled": ("qat.calibration_tokens=12288", "max_steps=10"),
+    "fine_tuned": (*NO_TEACHER, "qat.calibration_tokens=0", "max_steps=36"),
     "w4a16_distilled": ("qat.scheme=w4a16", "qat.calibration_tokens=8192", "max_steps=8"),
 }
 CHATS = 80  # about a quarter of the tokens

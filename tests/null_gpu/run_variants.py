@@ -30,7 +30,8 @@ charts.CHARTS, found = (), {}
 for number, variant in enumerate(variants):
     family, *overrides = variant.split()
     folder, before = Path(root) / str(number), counters.totals()
-    run = Runner(Toys(*(write_tiny(folder / str(seed), family, seed) for seed in (0, 1))), folder)
+    sizes = {"intermediate_size": 64} if "qat." in variant else {}  # whole blocks of 32
+    run = Runner(Toys(*(write_tiny(folder / str(seed), family, seed, **sizes) for seed in (0, 1))), folder)
     with mock.patch.object(TrainingStep, "forward_backward", with_a_bad_second_step):
         output = run(*SETTINGS, SAMPLING, *overrides)
         cause = replay(output.folder / "incidents/step_2").cause

@@ -148,7 +148,8 @@ def _factors(hessian: Tensor) -> tuple[Tensor, Tensor]:
         sizes.amax() > 0, sizes.clamp(min=1e-8 * sizes.amax()), 1
     )  # An input may be always zero.
     correlations = (hessian / sizes / sizes[:, None]).fill_diagonal_(1 + _DAMPING)
-    upper = torch.linalg.cholesky(correlations.flip(0, 1)).flip(0, 1) * sizes[:, None]
+    # On the host, since the null GPU cannot check cuSOLVER's calls.
+    upper = torch.linalg.cholesky(correlations.flip(0, 1).cpu()).to(sizes.device).flip(0, 1) * sizes[:, None]
     return upper / upper.diagonal(), upper.diagonal().square()
 
 

@@ -281,7 +281,7 @@ class Schedule:
         )
 
     def _calibration(self, train: Packs) -> Cost:
-        """A training pass over its tokens, whose Hessians stand in for the teacher. Then each input is rounded in turn."""
+        """A training pass over its tokens, with the Hessians for the teacher. Then each input is rounded in turn."""
         tokens, student = min(self.model_config.qat.calibration_tokens, train.tokens), self.student
         if not tokens:
             return Cost()
