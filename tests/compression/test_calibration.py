@@ -34,7 +34,7 @@ def test_the_codes_are_those_of_gptq_in_float64(format):
 
 
 @pytest.mark.parametrize(
-    "hessian", [torch.zeros(32, 32), torch.ones(32, 32), (torch.arange(32.0) % 2).diag()]
+    "hessian", [torch.zeros(32, 32), torch.ones(32, 32), torch.full((32, 32), torch.inf), (torch.arange(32.0) % 2).diag()]
 )
 def test_inputs_and_weights_that_are_always_zero_do_no_harm(hessian):
     weight = torch.randn(3, 32) * torch.tensor([[0], [1], [1]])

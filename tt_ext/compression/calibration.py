@@ -149,7 +149,10 @@ def _factors(hessian: Tensor) -> tuple[Tensor, Tensor]:
     )  # An input may be always zero.
     correlations = (hessian / sizes / sizes[:, None]).fill_diagonal_(1 + _DAMPING)
     # On the host, since the null GPU cannot check cuSOLVER's calls.
-    upper = torch.linalg.cholesky(correlations.flip(0, 1).cpu()).to(sizes.device).flip(0, 1) * sizes[:, None]
+    lower, failed = torch.linalg.cholesky_ex(correlations.flip(0, 1).cpu())
+    if failed:  # The Hessian has overflowed, so each weight goes to its nearest code.
+        return torch.zeros_like(hessian), torch.ones_like(sizes)
+    upper = lower.to(sizes.device).flip(0, 1) * sizes[:, None]
     return upper / upper.diagonal(), upper.diagonal().square()
 
 
