@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, assert_same_weights, inject
 
 from tt_ext.compression.calibration import fit
@@ -34,7 +35,13 @@ def test_the_codes_are_those_of_gptq_in_float64(format):
 
 
 @pytest.mark.parametrize(
-    "hessian", [torch.zeros(32, 32), torch.ones(32, 32), torch.full((32, 32), torch.inf), (torch.arange(32.0) % 2).diag()]
+    "hessian",
+    [
+        torch.zeros(32, 32),
+        torch.ones(32, 32),
+        torch.full((32, 32), torch.inf),
+        (torch.arange(32.0) % 2).diag(),
+    ],
 )
 def test_inputs_and_weights_that_are_always_zero_do_no_harm(hessian):
     weight = torch.randn(3, 32) * torch.tensor([[0], [1], [1]])
@@ -64,7 +71,9 @@ def test_a_resume_a_rollback_and_a_replay_keep_the_calibration(run, capsys):
     assert capsys.readouterr().out.count("Calibrated") == 2
 
 
-@pytest.mark.parametrize("setting", ["model.lora_rank=4", "qat.scheme=nvfp4"])
+@pytest.mark.parametrize("setting", ["model.lora_rank=4", "qat.scheme=nvfp4", "phi3"])
 def test_it_is_refused_where_it_cannot_work(run, setting):
+    if setting == "phi3":  # Only llama.cpp's converter writes it.
+        setting = f"student={write_tiny(run.root / setting, setting, intermediate_size=64)}"
     with pytest.raises(UserError, match=r"qat\.calibration_tokens=0"):
         run(*CALIBRATED, setting)

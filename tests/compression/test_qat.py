@@ -151,10 +151,12 @@ def test_a_student_learns_from_its_own_checkpoint_and_is_evaluated_as_validated(
         "val_data=0.1",
         "max_steps=12",
     )
-    output = run(*settings, "optimizer.lr=2e-4", into="run")
+    output = run(*settings, "optimizer.lr=2e-4", "save_adapter_weights_only=True", into="run")
     first, last = (line["val_kd_loss"] for line in output.validations)
     assert 0 < last < first
     assert "nothing to teach" not in "".join(capsys.readouterr())
+    if trained == "lora":  # With nothing else left, the adapter must be merged and rounded again.
+        shutil.rmtree(output.folder / "checkpoints")
     evaluate(load_config(CONFIG, toys.settings(output.folder, *settings)))
     scores = json.loads((output.folder / "evaluation.json").read_text())["scores"]
     assert scores["before"]["kl"] == pytest.approx(0, abs=1e-7)

@@ -10,8 +10,8 @@ import numpy as np
 from tt_ext.checkpoint.folder import Checkpoints
 from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.compression.qat import build_student
-from tt_ext.config.blocks import AnswersConfig
-from tt_ext.config.schema import ValData
+from tt_ext.config.blocks import NO_QAT, AnswersConfig
+from tt_ext.config.schema import QatConfig, ValData
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.identity import DataIdentity, held_out_change
 from tt_ext.data.prepare import Data
@@ -187,7 +187,9 @@ class TrainedRun:
     def load_student(self, run: Evaluation) -> CausalLM:
         point = self.weights
         if isinstance(point, Path):
-            return exported_student(run, point)
+            # final/ holds the rounded weights, but an adapter is rounded once it is merged.
+            qat = self.record.get("config", {}).get("qat", {}) if point.name == "adapter" else {}
+            return exported_student(run, point, QatConfig(**qat))
         model = build_student(
             dataclasses.replace(run.student.config, backbone=point.backbone, qat=point.qat), run.student.dtype
         )
@@ -220,9 +222,11 @@ def no_student_error(folder: Path) -> UserError:
     return UserError(f"{folder} holds no trained student. Train first, or set output_dir to the run's.")
 
 
-def exported_student(run: Evaluation, source: Path) -> CausalLM:
+def exported_student(run: Evaluation, source: Path, qat: QatConfig = NO_QAT) -> CausalLM:
     block = {"_component_": "tt_ext.models.from_pretrained", "source": str(source)}
-    config = dataclasses.replace(run.student.config, component=block, checkpointer=None, backbone=None)
-    model = build_model(config, run.student.dtype, frozen=True)
+    config = dataclasses.replace(
+        run.student.config, component=block, checkpointer=None, backbone=None, qat=qat
+    )
+    model = build_student(config, run.student.dtype, frozen=True)
     model.load(run.load_options("student"))
     return model

@@ -66,6 +66,11 @@ def check_export(
     if layout.scheme not in GGUF_SCHEMES:
         return
     if not _has_gguf_writer(student):
+        if student.config.qat.calibration_tokens:
+            raise UserError(
+                f"tt_ext writes GGUF only for {FAMILIES}. For {label}, llama-quantize must find the scales again, "
+                "and it cannot find calibrated ones. Set qat.calibration_tokens=0."
+            )
         logger.info(
             f"tt_ext writes GGUF only for {FAMILIES}. For {label}, it will give the commands that do."
         )
