@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat bench-qat-training tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -160,6 +160,15 @@ $(PEERS)/.installed:
 bench-qat: install $(LLAMA_CPP_FILES) $(PEERS)/.installed
 	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl and alpaca_en_demo.json: make bench-qat DATA=DIR"; exit 1; }
 	$(WITH_LLAMA_CPP) PEERS_PYTHON=$(abspath $(PEERS))/bin/python $(BIN)/python -m benchmarks.qat "$(DATA)" outputs/bench-qat --add $(ADD)
+
+# Trains our files on one thread, about 20 minutes in all, and measures them beside the peers.
+QAT_RUNS = outputs/bench-qat/runs
+bench-qat-training: install
+	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl and alpaca_en_demo.json: make bench-qat-training DATA=DIR"; exit 1; }
+	for name in distilled fine_tuned w4a16_distilled; do $(BIN)/python -m benchmarks.qat.training "$(DATA)" outputs/bench-qat $$name || exit 1; done
+	test -f $(QAT_RUNS)/calibrated.gguf || $(BIN)/tt-ext export $(QAT_RUNS)/distilled --step 1 --to $(QAT_RUNS)/calibrated.gguf
+	$(MAKE) bench-qat ADD="calibrated=$(QAT_RUNS)/calibrated.gguf distilled=$(QAT_RUNS)/distilled/final.gguf fine_tuned=$(QAT_RUNS)/fine_tuned/final.gguf w4a16_distilled=$(QAT_RUNS)/w4a16_distilled/final"
+	$(BIN)/python -m benchmarks.qat.step
 
 tile-table: install
 	$(BIN)/python -m tools.tile_table write

@@ -60,7 +60,7 @@ def _groups(model: CausalLM) -> Iterator[list[Any]]:
     room = 0 if model.config.fsdp_cpu_offload else room
     group: list[Any] = []
     for block in model.blocks():
-        layers = [module for module in block.modules() if hasattr(module, "weight_step")]
+        layers: list[Any] = [module for module in block.modules() if hasattr(module, "weight_step")]
         if group and sum(layer.weight.shape[1] ** 2 for layer in (*group, *layers)) > room:
             yield group
             group = []

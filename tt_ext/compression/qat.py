@@ -25,7 +25,7 @@ from tt_ext.models.backbone import LoadOptions
 from tt_ext.models.build import build_model
 from tt_ext.models.converters import Converter
 from tt_ext.models.interface import CausalLM
-from tt_ext.models.lora import is_adapter, lora_modules, lora_scaling, merge
+from tt_ext.models.lora import TRAINED_SCALES, is_adapter, lora_modules, lora_scaling, merge
 from tt_ext.runtime import sharding
 
 # Rounded at a time. On a CPU the temporaries then stay in its cache, and on a GPU few kernels are launched.
@@ -152,9 +152,9 @@ class QuantizationAware(Converter):
                     layer.get_parameter("lora_b.weight"),
                     lora_scaling(layer),
                 )
-            if one.format and hasattr(layer := backbone.module.get_submodule(owner), "weight_step"):
+            if one.format and hasattr(backbone.module.get_submodule(owner), "weight_step"):
                 one.scales = TrainedScales(
-                    layer.get_parameter("weight_step"), layer.get_parameter("weight_gain")
+                    *(backbone.module.get_parameter(owner + x) for x in TRAINED_SCALES)
                 )
             if owner in self._token_ids:
                 one.token_rows, one.token_ids = backbone.token_rows()[owner].delta, self._token_ids[owner]
@@ -237,8 +237,12 @@ def _add_scales(layer: Any, format: Format) -> None:
     """The step gets no gradient. It is among the trained tensors so that checkpoints and incidents hold it."""
     shape = len(layer.weight), layer.weight.shape[1] // format.block_size
     layer.weight_format = format
-    for name in ("weight_step", "weight_gain"):
-        setattr(layer, name, nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")))
+    for ending in TRAINED_SCALES:
+        setattr(
+            layer,
+            ending.removeprefix("."),
+            nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta")),
+        )
 
 
 def _merged_linear(self: Any, x: Tensor) -> Tensor:
