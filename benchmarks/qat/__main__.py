@@ -150,7 +150,7 @@ def main():
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[x for x in PEERS if "tuned" not in x])
     parser.add_argument("--add", nargs="*", default=[], metavar="NAME=PATH")
     arguments = parser.parse_args()
     benchmark = Benchmark(arguments.data, arguments.results)

@@ -30,7 +30,12 @@ PROGRAMS, SOURCE = Path(os.environ["LLAMA_CPP"]) / "bin", Path(os.environ["LLAMA
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [other_tokenizers.random_text(random.Random(seed), length=12) for seed in range(100)]
 TEXTS += [message["content"] for row in demo_chats(20) for message in row["messages"]]
-TEXTS += ["I'M sure it's 1234567.\r\n\r\n  x <think> <|im_end|>\n", "नमस्ते привет", "CamelCase a/b/\n"]
+TEXTS += [
+    "I'M sure it's 1234567.\r\n\r\n  x <think> <|im_end|>\n",
+    "नमस्ते привет",
+    "CamelCase a/b/\n",
+    "a:\n\n1.   2",
+]
 MESSAGES = chat("Hello there, 12 friends!", "Good day.", "Tell me\nmore")["messages"]
 # It knows a BPE tokenizer by a hash that no toy has, so it is told the answer.
 _CONVERT = """
@@ -158,6 +163,7 @@ def test_a_family_has_the_converters_contents_and_transformers_tokens_and_predic
 
 TOKENIZERS = {
     "gpt-2": lambda: other_tokenizers.byte_level(380, seed=1),
+    "smollm": lambda: other_tokenizers.byte_level(380, seed=1, single_digits=True),
     "smaug-bpe": lambda: exports.split_by(exports.LLAMA3_SPLIT),
     "tekken": lambda: exports.split_by(gguf_tokenizer._TEKKEN, ignore_merges=True),
     "no bos in chats": lambda: exports.split_by(exports.LLAMA3_SPLIT, True, bos="<|endoftext|>"),
@@ -210,9 +216,10 @@ def test_a_real_model_is_like_the_converters_and_chats_until_it_stops(tmp_path):
     )
     succeed(sys.executable, "-c", script, SMALL, env=os.environ | {"HF_HUB_OFFLINE": "0"})
     result = train(tmp_path, SMALL, "qat.scheme=q4_0", "optimizer.lr=1e-5")
-    # It says that a BPE tokenizer adds no space, which llama.cpp assumes.
     theirs = convert(result.model_dir, tmp_path / "theirs.gguf")
-    assert_like_the_converters(result.gguf_file, theirs, ["add_space_prefix"])
+    # llama.cpp assumes the first. For the second, transformers drops this tokenizer.json's step for digits, and the
+    # file follows what the student trained on: `assert_same_tokens` checks that.
+    assert_like_the_converters(result.gguf_file, theirs, ["add_space_prefix", "ggml.pre"])
     with server(result.gguf_file) as ask:
         assert_same_tokens(ask, result.model_dir)
         messages = chat("What is the capital of France?")["messages"]
