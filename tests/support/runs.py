@@ -129,7 +129,10 @@ def edit_weights(folder, change):
 
 
 def assert_same_weights(one, other, tolerance=0.0):
-    torch.testing.assert_close(one.weights, other.weights, atol=tolerance, rtol=0)
+    def comparable(run):  # torch has no tolerance for fp8.
+        return {name: x.float() if x.dtype == torch.float8_e4m3fn else x for name, x in run.weights.items()}
+
+    torch.testing.assert_close(comparable(one), comparable(other), atol=tolerance, rtol=0)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tt_ext.answers.token_scores import totals_of
 from tt_ext.answers.verdict import JUDGE, Comparison, Measure, Verdict
 
 PREDICTIONS = {
-    "loss": Measure("the loss on the reference, in nats a token", greater_is_better=False),
+    "loss": Measure("the loss on the reference", greater_is_better=False),
     "kl": Measure("the KL from the teacher", greater_is_better=False),
 }
 _JUDGE_MEASURE = Measure("the share of wins before the judge (model-labelled)", is_rate=True)

@@ -194,7 +194,7 @@ def _disagreements(verdict: Verdict, measures: Mapping[str, Measure]) -> list[st
             measures[name].label for name, each in verdict.comparisons.items() if each.outcome == outcome
         ]
         if labels and outcome != verdict.outcome:
-            found.append(f"It is {outcome}, though, by {'; '.join(labels)}.")
+            found.append(f"It is {outcome}, though, by {', and by '.join(labels)}.")
     return found
 
 
