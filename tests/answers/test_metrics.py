@@ -1,11 +1,17 @@
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import sacrebleu
 from scipy import stats
 
 from tt_ext.answers.answering import Answer
+from tt_ext.answers.judge import Judgement
+from tt_ext.answers.measuring import Measured
 from tt_ext.answers.metrics import built_in_metrics, repeats_itself, resolve_metrics, score_answers
 from tt_ext.answers.questions import Question
+from tt_ext.answers.results import Results
 from tt_ext.answers.verdict import Verdict, choose_measure, compare
 from tt_ext.errors import UserError
 
@@ -113,8 +119,10 @@ def test_a_users_function_gets_the_documented_keywords_and_may_not_spoil_them():
         (lambda **_: 1 / 0, "raised ZeroDivisionError.*rows.jsonl, row 3"),
         (lambda **_: "good", "returned 'good' on rows.jsonl, row 3"),
         (lambda **_: float("nan"), "returned nan"),
+        (lambda **_: 1e308, "ordinary size"),
+        (lambda **_: sys.exit(3), "raised SystemExit"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_metric_is_named(entry, message):
     with pytest.raises(UserError, match=message):
@@ -150,3 +158,51 @@ def test_repeating_makes_a_model_worse_unless_its_answers_are_more_often_right()
             Verdict.of("after", "before", choose_measure(comparisons, None, 10, 0), comparisons).outcome
             == outcome
         )
+
+
+def results(questions, judgement=None, **by_model):
+    models = {name: Measured(name, answers=[each] * len(questions)) for name, each in by_model.items()}
+    judged = {("after", "before"): [judgement] * len(questions)} if judgement else {}
+    return Results(questions, models, built_in_metrics(None), judged, None)
+
+
+def decided(reference, **arguments):
+    main = results([replace(QUESTION, reference=reference)] * 8, **arguments).verdicts[0]
+    return main.outcome, main.measure
+
+
+def test_a_right_answer_may_be_repetitive():
+    table = "| not applicable | needs no review |\n" * 8
+    assert decided(table, before=answer("No."), after=answer(table)) == ("better", "chrf_reference")
+    assert decided(table, before=answer("No."), after=answer(table * 3)) == ("worse", "repetition")
+    assert scores(answer(str([[1, 2, 3, 4, 5]] * 20)), answer())["repetition"] == 0
+
+
+def test_the_reference_outranks_the_teacher():
+    right, wrong = answer('{"a": 1}'), answer('{"a": 2}')
+    assert decided('{"a":1}', before=wrong, after=right, teacher=wrong) == ("better", "json_reference")
+    near = answer('{"a": "the sky is blue"}')
+    assert decided('{"a": "skies are blue"}', before=wrong, after=near) == ("better", "chrf_reference")
+
+
+@pytest.mark.parametrize("useless", [Judgement(0.5, is_inconsistent=True), Judgement(None, unreadable=2)])
+def test_a_useless_judge_does_not_hide_a_worse_student(useless):
+    models = {"before": answer("Because it is."), "after": answer("No.")}
+    assert decided("Because it is.", judgement=useless, **models) == ("worse", "chrf_reference")
+    assert decided("Because it is.", judgement=Judgement(1.0), **models) == ("better", "judge")
+    (note,) = results([QUESTION] * 8, useless, **models).why_measures_do_not_decide()
+    assert "stronger judge" in note
+
+
+def test_a_measure_of_too_few_prompts_is_named():
+    questions = [QUESTION] * 2 + [replace(QUESTION, reference=None)] * 6
+    found = results(questions, before=answer("A"), after=answer("B"), teacher=answer("B"))
+    assert found.verdicts[0].measure == "chrf_teacher"
+    assert "chrf_reference applies to only 2 of 8" in found.why_measures_do_not_decide()[0]
+
+
+def test_a_users_function_sees_tool_calls_and_replaces_no_other_measure():
+    def loss(completion, **_):
+        return completion == '{"name": "now", "arguments": {}}'
+
+    assert scores(answer(calls=[("now", {})]), answer(), resolve_metrics([loss], None)) == {"loss_2": 1}

@@ -14,6 +14,7 @@ from support.harness_tasks import TASKS, write_task
 from support.processes import TUNE, execute
 from support.runs import ALL_WEIGHTS, CONFIG, Runner, demo_chats, write_lines
 
+from tt_ext import api
 from tt_ext.answers.answering import Answerer
 from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
@@ -254,3 +255,12 @@ def test_the_recipe_takes_a_metric_from_the_working_folder(scored, tmp_path):
     main(["report", str(scored.folder)])
     (sentence, *_) = json.loads((scored.folder / "evaluation.json").read_text())["verdict"]["sentences"]
     assert sentence in (scored.folder / "report.html").read_text()
+
+
+def test_the_runs_settings_hold_even_once_its_checkpoints_are_deleted(run):
+    folder = run(
+        run.data(demo_chats(12)), "val_data=0.3", "answer_pattern=\\w+", "generate.max_new_tokens=3"
+    ).folder
+    shutil.rmtree(folder / "checkpoints")
+    record = api.evaluate(CONFIG, {"output_dir": folder}).record
+    assert (record["answer_pattern"], record["max_new_tokens"]) == ("\\w+", 3)

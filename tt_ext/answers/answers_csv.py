@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.answers.measuring import Measured
+from tt_ext.answers.metrics import as_text, reference_text
 from tt_ext.answers.questions import Question
 from tt_ext.errors import UserError
 from tt_ext.runtime import files
 from tt_ext.runtime.console import escape_controls
 
 NAME = "answers.csv"
-_LONGEST_CELL = 32_000  # Excel holds 32,767 characters, and spills more into the next line.
+_LONGEST_CELL = 32_000  # Excel holds 32,767 units of UTF-16, and spills more into the next line.
 
 
 def check_may_replace(folder: Path) -> None:
@@ -59,13 +60,12 @@ def _our_cells(
     cells = {
         "origin": question.origin,
         "asked": question.messages[-1]["content"],
-        "reference_answer": question.reference,
+        "reference_answer": reference_text(question),
     }
     for name, model in models.items():
         if model.answers:
             answer = model.answers[index]
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.tool_calls]
-            cells[f"{name}.answer"] = "\n".join(filter(None, [answer.content, *calls]))
+            cells[f"{name}.answer"] = as_text(answer.content, answer.tool_calls)
     return cells | {f"{name}.{key}": score for name, own in scores.items() for key, score in own.items()}
 
 
@@ -76,7 +76,8 @@ def _cell(value: Any) -> Any:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     text = escape_controls(text.replace("\r\n", "\n"))
-    text = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]} [cut]"
+    if len(units := text.encode("utf-16-le", "replace")) > 2 * _LONGEST_CELL:
+        text = f"{units[: 2 * _LONGEST_CELL].decode('utf-16-le', 'ignore')} [cut]"
     # A spreadsheet may skip white space, and take a full-width sign for the plain one.
     starts_formula = unicodedata.normalize("NFKC", text.lstrip()[:1]) in ("=", "+", "-", "@")
     return f"'{text}" if starts_formula else text

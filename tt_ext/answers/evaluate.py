@@ -93,13 +93,8 @@ def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = No
             final_answers = pattern or _default_pattern(questions, models.get(TEACHER), found)
             every_metric, wanted = _metrics(given, final_answers)
             results = Results(questions, models, every_metric, judged, wanted)
-            if questions and wanted and wanted not in results.verdicts[0].comparisons:
-                _note(
-                    found,
-                    Notice(
-                        f"{wanted} applies to no held-out row, so it does not decide the verdict.", "warning"
-                    ),
-                )
+            for reason in results.why_measures_do_not_decide():
+                _note(found, Notice(reason, "warning"))
             record = results.to_json(run.device_name) | {
                 "step": trained.step,
                 "documents": len(held_out.answered()),

@@ -31,7 +31,8 @@ from tt_ext.teacher.cache.builder import read_from_cache
 from tt_ext.teacher.served.verification import servers_difference
 from tt_ext.teacher.teacher import Teacher
 
-_TIMED_TOKENS = (8, 40)  # The difference between the two leaves out what each call costs once.
+_TIMED_TOKENS = (4, 28)  # The difference between the two leaves out what each call costs once.
+_TIMED_TRIES = 3
 _PROBE_QUESTIONS = 3  # asked again of a server, to notice that it runs other weights under the same name
 
 
@@ -275,16 +276,18 @@ class Measurer:
 
     def _speed(self, model_key: str, answerer: Callable[[], Answerer], prompt: np.ndarray) -> float | None:
         def measure() -> dict[str, float | None]:
-            model, start, runs = answerer(), prompt[:8], []
+            model, start = answerer(), prompt[:8]
             params = SamplingParams(temperature=0, allowed_ids=model.allowed_ids)
-            for count in (1, *_TIMED_TOKENS):  # The first warms up.
-                request, started = (
-                    Request(start, new_tokens_limit(count, len(start), model.max_positions)),
-                    time.perf_counter(),
-                )
+
+            def timed(count: int) -> tuple[float, int]:
+                request = Request(start, new_tokens_limit(count, len(start), model.max_positions))
+                started = time.perf_counter()
                 (completion,) = complete_all(model.generator, [request], params)
-                runs.append((len(completion.tokens), time.perf_counter() - started))
-            tokens, seconds = (long - short for short, long in zip(*runs[1:], strict=True))
+                return time.perf_counter() - started, len(completion.tokens)
+
+            # The fastest try is the one that warming up and other programs disturbed least.
+            short, long = (min(timed(count) for _ in range(_TIMED_TRIES)) for count in _TIMED_TOKENS)
+            seconds, tokens = long[0] - short[0], long[1] - short[1]
             return {"rate": tokens / seconds if tokens > 0 and seconds > 0 else None}
 
         return self._once(model_key, key_of("speed", self.run.device_name), measure)["rate"]

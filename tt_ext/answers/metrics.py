@@ -27,6 +27,9 @@ _KEYWORDS = ("messages", "completion", "reference", "teacher_completion", "row")
 _CHRF = CHRF()
 _NGRAM = 20  # characters, so that it needs no spaces between words
 _REPEATED_SHARE = 0.5
+_LONGER = 1.5  # times the right answer's length, beyond which repeating is no part of it
+_LARGEST_SCORE = 1e100  # The variance of larger ones may overflow.
+_OTHER_MEASURES = ("loss", "kl", "judge")
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 _NOT_JSON: Any = object()
 
@@ -78,15 +81,28 @@ def built_in_metrics(pattern: AnswerPattern | None) -> list[Metric]:
             compares_with_teacher=True,
         ),
         rate("json_valid", "JSON that parses", _json_valid),
-        like_teacher("json_match", "JSON equal to the teacher's", _json_match),
-        rate("tool_call_valid", "tool calls that parse", _tool_call_valid),
-        like_teacher("tool_call_match", "tool calls equal to the teacher's", _tool_call_match),
         rate(
-            "repetition",
-            "answers that repeat themselves",
-            lambda case: repeats_itself(case.answer.text),
-            False,
+            "json_reference",
+            "JSON equal to the reference",
+            lambda case: _json_match(case.answer, case.question.reference),
         ),
+        like_teacher(
+            "json_match",
+            "JSON equal to the teacher's",
+            lambda case: _json_match(case.answer, case.teacher and case.teacher.content),
+        ),
+        rate("tool_call_valid", "tool calls that parse", _tool_call_valid),
+        rate(
+            "tool_call_reference",
+            "tool calls equal to the reference",
+            lambda case: _calls_match(case.answer, case.question.reference_calls),
+        ),
+        like_teacher(
+            "tool_call_match",
+            "tool calls equal to the teacher's",
+            lambda case: _calls_match(case.answer, case.teacher.tool_calls if case.teacher else ()),
+        ),
+        rate("repetition", "how often it repeats itself", _repetition, False),
         # Plain text has no turn to end.
         rate(
             "stop_rate",
@@ -116,7 +132,7 @@ def resolve_metrics(
         _check_takes_keywords(key, entry, function)
         name = base = getattr(function, "__name__", type(function).__name__).strip("<>")
         for number in range(2, len(given) + len(built_in) + 2):
-            name = f"{base}_{number}" if name in metrics or name in built_in else name
+            name = f"{base}_{number}" if name in (*metrics, *built_in, *_OTHER_MEASURES) else name
         score = functools.partial(_call_users_function, name, function)
         metrics[name] = Metric(name, name, score, getattr(function, "greater_is_better", True))
     return list(metrics.values())
@@ -151,6 +167,28 @@ def repeats_itself(text: str) -> bool:
     return count > 0 and len({text[at : at + _NGRAM] for at in range(count)}) < (1 - _REPEATED_SHARE) * count
 
 
+def as_text(content: str, calls: Sequence[Mapping[str, Any]]) -> str:
+    """For people and their metrics: each tool call follows as a line of JSON, with its name and arguments."""
+    lines = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+    return "\n".join(filter(None, [content, *lines]))
+
+
+def reference_text(question: Question) -> str | None:
+    return None if question.reference is None else as_text(question.reference, question.reference_calls)
+
+
+def _repetition(case: Case) -> bool:
+    """A right answer may be repetitive too, as a table or a list of similar objects is."""
+    answer, teacher, right = case.answer, case.teacher, reference_text(case.question)
+    if right is None and teacher and teacher.stopped:
+        right = as_text(teacher.content, teacher.tool_calls)
+    own = as_text(answer.content, answer.tool_calls)
+    is_like_right = right is not None and repeats_itself(right) and len(own) <= _LONGER * len(right)
+    if answer.stopped and (is_like_right or _json_in(answer.content) is not _NOT_JSON):
+        return False
+    return repeats_itself(answer.text)
+
+
 def _check_takes_keywords(key: str, entry: object, function: MetricFunction) -> None:
     try:
         inspect.signature(function).bind(**dict.fromkeys(_KEYWORDS))
@@ -167,19 +205,19 @@ def _call_users_function(name: str, function: MetricFunction, case: Case) -> flo
         # Copies, so that a function that changes its arguments cannot change another's.
         value = function(
             messages=copy.deepcopy(question.messages),
-            completion=case.answer.content,
-            reference=question.reference,
-            teacher_completion=case.teacher and case.teacher.content,
+            completion=as_text(case.answer.content, case.answer.tool_calls),
+            reference=reference_text(question),
+            teacher_completion=case.teacher and as_text(case.teacher.content, case.teacher.tool_calls),
             row=copy.deepcopy(dict(question.row)),
         )
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"The metric {name} raised {cause}, on {question.origin}. {kept}") from error
     value = value.item() if getattr(value, "shape", None) == () else value  # of numpy or torch
-    if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+    if value is not None and not (isinstance(value, numbers.Real) and abs(float(value)) < _LARGEST_SCORE):
         raise UserError(
-            f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not a finite number or "
-            f"None. {kept}"
+            f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not None or a number of "
+            f"ordinary size. {kept}"
         )
     return None if value is None else float(value)
 
@@ -227,12 +265,10 @@ def _json_valid(case: Case) -> float | None:
     return _json_in(case.answer.content) is not _NOT_JSON
 
 
-def _json_match(case: Case) -> float | None:
-    if case.teacher is None or (expected := _json_in(case.teacher.content)) is _NOT_JSON:
+def _json_match(answer: Answer, text: str | None) -> float | None:
+    if (expected := _json_in(text)) is _NOT_JSON:
         return None
-    return (given := _json_in(case.answer.content)) is not _NOT_JSON and _canonical(given) == _canonical(
-        expected
-    )
+    return (given := _json_in(answer.content)) is not _NOT_JSON and _canonical(given) == _canonical(expected)
 
 
 def _tool_call_valid(case: Case) -> float | None:
@@ -241,9 +277,7 @@ def _tool_call_valid(case: Case) -> float | None:
     return bool(case.answer.tool_calls) and not case.answer.has_unreadable_call
 
 
-def _tool_call_match(case: Case) -> float | None:
-    if case.teacher is None or not case.teacher.tool_calls:
+def _calls_match(answer: Answer, expected: Sequence[Mapping[str, Any]]) -> float | None:
+    if not expected:
         return None
-    return not case.answer.has_unreadable_call and _calls(case.answer.tool_calls) == _calls(
-        case.teacher.tool_calls
-    )
+    return not answer.has_unreadable_call and _calls(answer.tool_calls) == _calls(expected)

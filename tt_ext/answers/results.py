@@ -1,5 +1,6 @@
 """Scores the models' answers, and gathers all that evaluation.json holds."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from tt_ext.answers import verdict
 from tt_ext.answers.judge import Judgement
 from tt_ext.answers.measuring import Measured
-from tt_ext.answers.metrics import Metric, Scores, mean_of, score_answers
+from tt_ext.answers.metrics import Metric, Scores, mean_of, reference_text, score_answers
 from tt_ext.answers.questions import Question
 from tt_ext.answers.scored_models import AFTER, BEFORE, TEACHER
 from tt_ext.answers.token_scores import totals_of
@@ -106,9 +107,47 @@ class Results:
         return {name: comparison for name, comparison in found.items() if comparison}
 
     def _verdict(self, model: str, against: str) -> Verdict:
-        comparisons, texts = self._comparisons(model, against), sum(each.is_text for each in self.questions)
-        measure = verdict.choose_measure(comparisons, self.wanted, len(self.questions), texts)
+        comparisons = self._comparisons(model, against)
+        usable = {
+            name: found
+            for name, found in comparisons.items()
+            if name != JUDGE or self._is_judge_usable(model, against)
+        }
+        measure = verdict.choose_measure(usable, self.wanted, len(self.questions), self._texts)
         return Verdict.of(model, against, measure, comparisons)
+
+    def _is_judge_usable(self, model: str, against: str) -> bool:
+        """A judge that always prefers one position gives only ties, which would hide any difference."""
+        judgements = self.judged[model, against]
+        return 2 * sum(x.score is not None and not x.is_inconsistent for x in judgements) > len(judgements)
+
+    @property
+    def _texts(self) -> int:
+        return sum(each.is_text for each in self.questions)
+
+    def why_measures_do_not_decide(self) -> list[str]:
+        """For those that a user would expect to."""
+        if not self.verdicts:
+            return []
+        main, count = self.verdicts[0], len(self.questions)
+        found = [
+            f"The judge does not decide between {model} and {against}: for half of the prompts or more, its "
+            "reply cannot be read or changes with the order of the answers. Use a stronger judge."
+            for model, against in self.judged
+            if not self._is_judge_usable(model, against)
+        ]
+        if self.wanted and self.wanted not in main.comparisons:
+            found.append(f"{self.wanted} applies to no held-out row, so it does not decide the verdict.")
+        elif not self.wanted:
+            preferred = verdict.by_preference(main.comparisons, count, self._texts)
+            passed_over = itertools.takewhile(lambda name: 2 * main.comparisons[name].rows < count, preferred)
+            found += [
+                f"{name} applies to only {main.comparisons[name].rows:,} of {count:,} prompts, so it does not "
+                f"decide the verdict. With evaluate.metrics=[{name}] it does."
+                for name in passed_over
+                if name not in (JUDGE, main.measure)
+            ]
+        return found
 
     def _worse_rows(self, main: Verdict) -> list[int]:
         """Places in `generations`, from the largest loss."""
@@ -171,7 +210,7 @@ class Results:
         row: dict[str, Any] = {
             "origin": question.origin,
             "prompt": question.text,
-            "reference": question.reference,
+            "reference": reference_text(question),
         }
         row |= {name: model.answers[index].text for name, model in self.models.items() if model.answers}
         row["scores"] = scores = {

@@ -31,6 +31,10 @@ from tt_ext.training.best_metric import LOSS_TERM, metric_name
 from tt_ext.training.run import Run
 
 _KEY = "metric_for_best_model"
+_ONLY_IN_EVALUATION = {
+    "kl": "Use kd_loss, which by default is that KL.",
+    "judge": "Name a function of your own that asks the judge.",
+}
 _NEED_A_PATTERN = ("exact_match", "teacher_match")
 # These apply where the reference or the teacher's answer is of that kind.
 _REFERENCE_OR_TEACHER = ("json_valid", "tool_call_valid")
@@ -40,6 +44,8 @@ def validation_metric(config: Config, functions: Mapping[str, MetricFunction]) -
     """None if the run has no metric, or a loss term. `functions` are those of `take_functions`."""
     if (name := metric_name(config)) is None or LOSS_TERM.fullmatch(name):
         return None
+    if name in _ONLY_IN_EVALUATION:
+        raise UserError(f"{_KEY} is {name}, which only evaluation computes. {_ONLY_IN_EVALUATION[name]}")
     pattern = AnswerPattern(config.answer_pattern) if config.answer_pattern else None
     if name in _NEED_A_PATTERN and pattern is None:
         raise UserError(

@@ -80,20 +80,22 @@ def choose_measure(
     """
     if wanted in comparisons:
         return wanted
-    by_text = ["loss"] if 2 * texts > questions else []
-    order = [
-        "exact_match",
-        JUDGE,
-        "tool_call_match",
-        "json_match",
-        *by_text,
-        "chrf_reference",
-        "chrf_teacher",
-        "loss",
-    ]
-    known = [name for name in order if name in comparisons]
+    known = by_preference(comparisons, questions, texts)
     most = max(known, key=lambda name: comparisons[name].rows, default=None)
     return next((name for name in known if 2 * comparisons[name].rows >= questions), most)
+
+
+def by_preference(comparisons: Mapping[str, Comparison], questions: int, texts: int) -> list[str]:
+    """The measures that may decide. The user's references come before the teacher's answers."""
+
+    def if_ever_equal(*names: str) -> list[str]:
+        """JSON with free text in it is never equal, however good it is."""
+        return [name for name in names if (x := comparisons.get(name)) and (x.mean or x.other_mean)]
+
+    order = ["exact_match", JUDGE, *if_ever_equal("tool_call_reference", "json_reference")]
+    order += ["loss"] if 2 * texts > questions else []
+    order += ["chrf_reference", *if_ever_equal("tool_call_match", "json_match"), "chrf_teacher", "loss"]
+    return [name for name in dict.fromkeys(order) if name in comparisons]
 
 
 class Verdict(NamedTuple):
@@ -184,7 +186,7 @@ def _figures(found: Comparison, measure: Measure, unit: str) -> str:
     interval = f"paired 95% interval {low} to {high}, over {found.rows:,} {unit}s"
     text = f"{means}, a difference of {difference}{points} ({interval})"
     is_too_few = found.outcome == "not distinguishable" and (found.interval[0] > 0 or found.interval[1] < 0)
-    return text + (f", but fewer than {_MIN_DIFFERING} of them differ" if is_too_few else "")
+    return text + (f", but it takes {_MIN_DIFFERING} that differ to rule out chance" if is_too_few else "")
 
 
 def _disagreements(verdict: Verdict, measures: Mapping[str, Measure]) -> list[str]:
@@ -206,8 +208,9 @@ def _share_of_lead(gain: Comparison, lead: Comparison, measure: Measure) -> str:
     if share < 0:
         return f"The teacher is at {teacher}, and training closed none of its lead."
     chance = ", which may be chance" if gain.outcome == "not distinguishable" else ""
-    closed = "all" if share >= 1 else f"{share:.0%}"
-    return f"The teacher is at {teacher}, so training closed {closed} of its lead{chance}."
+    if share > 1:
+        return f"The teacher is at {teacher}, so training closed all of its lead, and more{chance}."
+    return f"The teacher is at {teacher}, so training closed {share:.0%} of its lead{chance}."
 
 
 def _tasks(after: Measured, before: Measured) -> list[str]:

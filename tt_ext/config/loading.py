@@ -182,6 +182,8 @@ def _plain(value: Any, key: str = "") -> Any:
         return [_plain(inner, key) for inner in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if getattr(value, "shape", None) == ():  # a number of numpy or torch
+        return value.item()
     if not isinstance(value, str | int | float | None):
         raise UserError(
             f"{key} is a {type(value).__name__}, but a config holds only text, numbers, lists and dicts. "

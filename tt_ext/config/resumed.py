@@ -23,7 +23,8 @@ from tt_ext.runtime import files
 # These say where and how one launch runs, or serve other commands, so each launch has its own.
 _PER_LAUNCH = re.compile(
     r"output_dir|resume_from_checkpoint|device|sized_for|hang_timeout_minutes|guard\.inject|profiler|metric_logger"
-    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|generate|evaluate|answer_pattern"
+    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|evaluate"
+    r"|generate\.(?!max_new_tokens).+"  # That limit also decides the scores in validation.
     r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
 )
 # An override of these was chosen for one number of ranks, so it is not kept for another.
@@ -59,11 +60,12 @@ def origin_record(config: Config) -> dict[str, Any]:
 
 
 def recorded_run(output_dir: Any) -> dict[str, Any] | None:
-    """The run.json of a run that has a checkpoint. `RunRecord` reports one that is damaged."""
+    """The run.json of a run that has a checkpoint or an export. `RunRecord` reports one that is damaged."""
     folder = Path(str(output_dir)).expanduser()
     with suppress(UserError, LookupError, TypeError):
         record = files.read_json(folder / "run.json")
-        if isinstance(record["config"], dict) and any(folder.glob("checkpoints/step_*")):
+        has_weights = any(any(folder.glob(pattern)) for pattern in ("checkpoints/step_*", "final", "adapter"))
+        if isinstance(record["config"], dict) and has_weights:
             return record
     return None
 
