@@ -175,6 +175,38 @@ def test_another_scheme_leaves_the_runs_own_keys_behind(train, toys, tmp_path):
     assert fields_of(file)["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
 
 
+def test_no_card_passes_other_weights_for_the_trained_model(train, toys, tmp_path, capsys):
+    result, _ = train(toys.student, Q4_0)
+    other = export(result.output_dir, tmp_path / "other", "qat.scheme=w4a16", "qat.group_size=32")
+    assert "not the trained model" in "".join(capsys.readouterr())
+    final, adapter, card = (
+        (folder / "README.md").read_text() for folder in (result.model_dir, result.adapter_dir, other)
+    )
+    assert ["loss: not measured" in text for text in (final, adapter, card)] == [False, True, True]
+    assert "Stored: as w4a16, in groups of 32" in card and "not the trained model" in adapter
+    for override in ("export_dtype=bf16", "qat.calibration_tokens=64"):
+        with pytest.raises(SystemExit):
+            export(result.output_dir, tmp_path / "model.gguf", override)
+        assert override.partition("=")[0] in "".join(capsys.readouterr())
+
+
+def test_an_adapter_alone_is_refused_and_the_advice_for_another_scheme_works(train, toys, tmp_path):
+    with pytest.raises(UserError, match="save_adapter_weights_only=False"):
+        train(toys.student, "qat.scheme=nvfp4", "save_adapter_weights_only=True")
+    result, _ = train(toys.student, "qat.scheme=nvfp4")
+    with pytest.raises(UserError, match=r"--to OLD qat\.scheme=null"):
+        train(toys.student, RESUME, Q4_0)
+    old = export(result.output_dir, tmp_path / "old", "qat.scheme=null")
+    assert train(old, Q4_0, f"output_dir={tmp_path / 'new'}")[0].gguf_file.is_file()
+
+
+def test_a_new_run_writes_through_a_link(train, toys, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/final.gguf").symlink_to(tmp_path / "elsewhere.gguf")
+    assert train(toys.student, Q4_0)[0].gguf_file.is_symlink()
+    assert fields_of(tmp_path / "elsewhere.gguf")["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_0
+
+
 def test_a_longer_run_replaces_its_own_file_and_keeps_the_users(train, toys):
     file = train(toys.student, Q4_0)[0].gguf_file
     assert_is_of_step(train(toys.student, RESUME, "max_steps=2")[0], 2)
@@ -188,7 +220,7 @@ def test_a_file_of_an_earlier_step_does_not_pass_for_the_new_one(train, toys):
     folder = train(toys.student)[0].output_dir
     export(folder, folder / "final.gguf")
     train(toys.student, RESUME, "max_steps=2")
-    assert [path.name for path in folder.glob("*.gguf")] == ["final_step_1.gguf"]
+    assert [path.name for path in folder.glob("*.gguf")] == ["final_earlier.gguf"]
 
 
 def test_a_new_run_does_not_start_over_a_users_file(train, toys, tmp_path):

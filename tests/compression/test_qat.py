@@ -159,7 +159,7 @@ def test_a_student_learns_from_its_own_checkpoint_and_is_evaluated_as_validated(
         shutil.rmtree(output.folder / "checkpoints")
     evaluate(load_config(CONFIG, toys.settings(output.folder, *settings)))
     scores = json.loads((output.folder / "evaluation.json").read_text())["scores"]
-    assert scores["before"]["kl"] == pytest.approx(0, abs=1e-7)
+    assert scores["before"]["kl"] == pytest.approx(first, rel=1e-3)
     assert scores["after"]["kl"] == pytest.approx(last, rel=1e-3)
 
 

@@ -35,6 +35,13 @@ def changes_since_training(run: Evaluation, trained: TrainedRun) -> list[Notice]
         notes.append(
             Notice(f"The teacher is not the one that taught the run ({'; '.join(differences)}).", "warning")
         )
+    if scheme := trained.rounding.scheme:
+        notes.append(
+            Notice(
+                f"The untrained student is rounded to {scheme} too. Both run dequantized here, so their speed is "
+                "not that of the file on a server."
+            )
+        )
     return notes
 
 

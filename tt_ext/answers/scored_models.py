@@ -62,9 +62,10 @@ def students(run: Evaluation, trained: TrainedRun, questions: Sequence[Question]
     """Before and after training. With a `teacher_prompt`, also what a user would serve in place of training."""
     student, world, dtype = run.student, run.world, run.student.dtype
     identity = identify(student.config, world, student.weights, trained.base_identity)
+    rounding = [trained.rounding.scheme, trained.rounding.group_size] if trained.rounding.scheme else []
     before = LocalModel(
-        student.weights.name,
-        weights_key(identity, dtype, student.config.component),
+        student.weights.name + (f", rounded to {rounding[0]}" if rounding else ""),
+        weights_key(identity, dtype, student.config.component, *rounding),
         lambda: trained.load_base(run),
         run.tokenizer,
         run.teachers.shared_ids(),

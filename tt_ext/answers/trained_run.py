@@ -17,7 +17,6 @@ from tt_ext.data.identity import DataIdentity, held_out_change
 from tt_ext.data.prepare import Data
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
-from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM
 from tt_ext.report.run_folder import RUN_FORMAT_VERSION
@@ -179,8 +178,16 @@ class TrainedRun:
             found for name, one in now.items() if one for found in known[name].differences(one, "teacher")
         ]
 
+    @property
+    def rounding(self) -> QatConfig:
+        """The run's scheme, without its calibration."""
+        return dataclasses.replace(
+            QatConfig(**self.record.get("config", {}).get("qat", {})), calibration_tokens=0
+        )
+
     def load_base(self, run: Evaluation) -> CausalLM:
-        model = build_model(run.student.config, run.student.dtype)
+        """Rounded if the trained student is, since that is what one would serve without training."""
+        model = build_student(dataclasses.replace(run.student.config, qat=self.rounding), run.student.dtype)
         model.load(run.load_options("student"))
         return model
 
@@ -188,8 +195,7 @@ class TrainedRun:
         point = self.weights
         if isinstance(point, Path):
             # final/ holds the rounded weights, but an adapter is rounded once it is merged.
-            qat = self.record.get("config", {}).get("qat", {}) if point.name == "adapter" else {}
-            return exported_student(run, point, QatConfig(**qat))
+            return exported_student(run, point, self.rounding if point.name == "adapter" else NO_QAT)
         model = build_student(
             dataclasses.replace(run.student.config, backbone=point.backbone, qat=point.qat), run.student.dtype
         )

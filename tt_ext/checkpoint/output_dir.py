@@ -63,7 +63,9 @@ def holds_something(path: Path) -> bool:
     """A job script may have made an empty file or folder there."""
     if path.is_dir():
         return any(path.iterdir())
-    return path.is_symlink() or (path.exists() and path.stat().st_size > 0)
+    # A GGUF file is written through its link, which may lead to another disk.
+    is_in_the_way = path.is_symlink() and path.suffix != ".gguf"
+    return is_in_the_way or (path.exists() and path.stat().st_size > 0)
 
 
 def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | None) -> None:
@@ -71,7 +73,10 @@ def rename_stale_exports(folder: Path, exported: Collection[Path], step: int | N
     for path in exports_in(folder):
         if path not in exported:
             real = path.resolve() if path.is_symlink() and path.is_dir() else path
-            rename_as_of(real, step)
+            is_the_runs = not path.is_file() or files.read_manifest(folder).get(path.name) == files.checksum(
+                path
+            )
+            rename_as_of(real, step if is_the_runs else None)
             if real != path:  # The link stays, so that the next export goes to the same disk.
                 real.mkdir()
 

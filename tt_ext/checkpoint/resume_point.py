@@ -112,6 +112,13 @@ class ResumePoint:
         # Format version 1 exported only a run's last step, and does not record it.
         exported_step = self.record.get("exported_step", self.record.get("total_steps"))
         went_on = exported_step is None or self.record.get("total_steps") != self.step
+        if (
+            self.qat.scheme
+        ):  # Its adapter lacks the rounding, and a compressed-tensors folder cannot be trained.
+            return (
+                f" To keep this one's training, run `tt-ext export {shlex.quote(str(folder))} --to OLD "
+                "qat.scheme=null`, and give the new run student=OLD."
+            )
         for export in (folder / "adapter", folder / "final"):
             if holds_something(export) and not went_on:
                 return f" With student={shlex.quote(str(export))} the new run keeps this one's training."

@@ -50,6 +50,12 @@ def check_export(
             "was trained for: qat.scheme=q8_0"
         )
     layout = _layout(student)
+    has_file = layout.scheme in GGUF_SCHEMES and _has_gguf_writer(student)
+    if student.spec.has_adapters and student.config.save_adapter_weights_only and not (to_gguf or has_file):
+        raise UserError(
+            f"An adapter lacks the rounding of qat.scheme={scheme}, so the run would not export the model that it "
+            "trains. Set save_adapter_weights_only=False."
+        )
     if to_gguf and not _has_gguf_writer(student):
         raise UserError(
             f"tt_ext writes GGUF for {FAMILIES}, and {label} is none of them. Export a folder, with --to DIR "

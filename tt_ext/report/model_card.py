@@ -31,21 +31,38 @@ _ADAPTER_ADVICE = (
     "Load it unmerged, or merge it in fp32: merging into bf16 weights rounds a small update away. "
     "For a server, use the merged model that `tt-ext export` writes."
 )
+_UNROUNDED_ADAPTER = (
+    "It was trained to be merged and then rounded. Without that rounding it is not the trained model: use the one "
+    "that `tt-ext export` writes."
+)
 
 
-def write_model_card(model_folder: Path, output_dir: Path, step: int) -> None:
-    """Describes the student of `step`. A card is made to be published, so it holds no local path and no data."""
+def write_model_card(
+    model_folder: Path, output_dir: Path, step: int, other_rounding: str | None = None
+) -> None:
+    """Describes the student of `step`. A card is made to be published, so it holds no local path and no data.
+
+    `other_rounding` says how the weights are stored, if that is not as in training.
+    """
     try:
         record = files.read_versioned(output_dir / "run.json", RUN_FORMAT_VERSION)
         validations = [line for line in MetricsFile(output_dir).read() if "val_loss" in line]
-        files.add_file(model_folder, "README.md", _card(record, validations, step, model_folder))
+        files.add_file(
+            model_folder, "README.md", _card(record, validations, step, model_folder, other_rounding)
+        )
     except FolderLost:
         raise
     except (UserError, OSError) as error:  # The model is whole without it.
         logger.warning(f"no model card in {model_folder}: {error}")
 
 
-def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, folder: Path) -> str:
+def _card(
+    record: dict[str, Any],
+    validations: list[dict[str, Any]],
+    step: int,
+    folder: Path,
+    other_rounding: str | None,
+) -> str:
     is_adapter = (folder / "adapter_config.json").is_file()
     model_config = files.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     config, student, teacher = safe_settings(record["config"]), record["student"], record["teacher"]
@@ -75,12 +92,17 @@ def _card(record: dict[str, Any], validations: list[dict[str, Any]], step: int, 
         "Seed": str(record["seed"]),
         "Validation loss": _validation(validations, step),
     }
+    if other_rounding and not is_adapter:
+        facts["Stored"] = f"{other_rounding}, which is not as in training"
+    if scheme if is_adapter else other_rounding:
+        facts["Validation loss"] = "not measured for these weights"
+    advice = _UNROUNDED_ADAPTER if scheme else _ADAPTER_ADVICE
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_name(student)}, {origin}",
         f"{'A PEFT adapter' if is_adapter else 'A model'} trained with tt_ext.",
         _usage(model_config, is_adapter, record["data"]["chats"] > 0),
-        _ADAPTER_ADVICE if is_adapter else _serving(model_config),
+        advice if is_adapter else _serving(model_config),
         "## Training",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
         "## License",

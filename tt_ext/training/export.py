@@ -14,7 +14,7 @@ from tt_ext.compression.export import advise_converter, check_export, export_ggu
 from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.loading import as_override_list, config_from_values, escaped, values_of
 from tt_ext.config.resumed import flattened
-from tt_ext.config.schema import Config
+from tt_ext.config.schema import Config, QatConfig
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
 from tt_ext.errors import UserError
@@ -89,6 +89,8 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
     with tempfile.TemporaryDirectory() if to_gguf else files.atomic_folder(target.resolve(), hint) as name:
         draft = Path(name)
         config, has_chats = _config_of(record, overrides, draft), record["data"]["chats"] > 0
+        _check_applies(config, point.qat, record["config"].get("export_dtype"), to_gguf)
+        other_rounding = _other_rounding(config.qat, point.qat)
         alone = dataclasses.replace(
             config, teacher_model=config.teacher_model | {"source": None}, teachers={}, qat=point.qat
         )
@@ -109,13 +111,18 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
         else:
             exported = export_student(run.student, draft, tokenizer, has_chats, world)
             for written in exported:
-                write_model_card(written, folder, number)
+                write_model_card(written, folder, number, other_rounding)
             # adapter/ stays beside the merged model's files.
             for file in list(exported[0].iterdir()):
                 file.rename(draft / file.name)
             exported[0].rmdir()
     advise_converter(run.student, target)
     logger.info(f"The student of step {number} is in {target}")
+    if other_rounding and point.qat.scheme:
+        logger.warning(
+            f"it is stored {other_rounding}, but was trained for {point.qat.scheme}. So it is not the trained "
+            "model, and may be worse. Evaluate it before you serve it."
+        )
     if (verdict := record.get("outcome", {}).get("verdict")) and number != record["exported_step"]:
         logger.warning(f"the run did not export this step. {verdict}")
     elif step is None and (earlier := record.get("step_of_exports")) not in (None, number):
@@ -124,6 +131,26 @@ def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -
             f"For that one, add --step {earlier}."
         )
     return ExportResult(target, number)
+
+
+def _check_applies(config: Config, trained: QatConfig, runs_dtype: str | None, to_gguf: bool) -> None:
+    """Refuses the overrides that would do nothing."""
+    if config.qat.calibration_tokens not in (0, trained.calibration_tokens):
+        raise UserError(
+            "An export reads no data, so it cannot calibrate. Export a folder, and start a run on it with "
+            "student=DIR and qat.calibration_tokens."
+        )
+    if to_gguf and config.export_dtype not in (None, runs_dtype):
+        raise UserError(
+            "export_dtype is for a folder. Choose a GGUF file's type with qat.scheme=q8_0 or q4_0."
+        )
+
+
+def _other_rounding(stored: QatConfig, trained: QatConfig) -> str | None:
+    if (stored.scheme, stored.group_size) == (trained.scheme, trained.group_size):
+        return None
+    groups = f", in groups of {stored.group_size}" if stored.group_size else ""
+    return f"as {stored.scheme}{groups}" if stored.scheme else "without rounding"
 
 
 def _check_same_template(point: ResumePoint, tokenizer: Tokenizer) -> None:
