@@ -161,7 +161,7 @@ bench-qat: install $(LLAMA_CPP_FILES) $(PEERS)/.installed
 	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl and alpaca_en_demo.json: make bench-qat DATA=DIR"; exit 1; }
 	$(WITH_LLAMA_CPP) PEERS_PYTHON=$(abspath $(PEERS))/bin/python $(BIN)/python -m benchmarks.qat "$(DATA)" outputs/bench-qat --add $(ADD)
 
-# Trains our files on one thread, about 20 minutes in all, and measures them beside the peers.
+# Trains our files on one thread, in about 15 minutes, and measures them beside the peers.
 QAT_RUNS = outputs/bench-qat/runs
 bench-qat-training: install
 	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl and alpaca_en_demo.json: make bench-qat-training DATA=DIR"; exit 1; }

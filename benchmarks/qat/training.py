@@ -27,7 +27,7 @@ NO_TEACHER = ("teacher=null", "kd_ratio=0")
 RUNS = {
     "distilled": ("qat.calibration_tokens=12288", "max_steps=10"),
     "fine_tuned": (*NO_TEACHER, "qat.calibration_tokens=0", "max_steps=36"),
-    "w4a16_distilled": ("qat.scheme=w4a16", "qat.calibration_tokens=8192", "max_steps=8"),
+    "w4a16_distilled": ("qat.scheme=w4a16", "qat.calibration_tokens=8192", "max_steps=3"),
 }
 CHATS = 80  # about a quarter of the tokens
 

@@ -57,6 +57,7 @@ def test_it_lowers_the_kl_before_any_training(run, toys, settings):
     assert calibrated < 0.8 * plain
 
 
+@pytest.mark.slow
 def test_a_resume_a_rollback_and_a_replay_keep_the_calibration(run, capsys):
     whole = run(*CALIBRATED, "max_steps=3")
     first = run(*CALIBRATED, inject("one_off", step=2), into="run")

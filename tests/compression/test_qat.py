@@ -182,6 +182,7 @@ def test_a_step_and_its_samples_are_those_of_the_quantized_model(run, toys, trai
     assert len(roundings) == 2  # to sample, and for all three micro-batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", TRAINED)
 def test_a_resume_is_exact_and_keeps_the_scheme(run, trained):
     settings = (*TRAINED[trained], "dtype=bf16")
