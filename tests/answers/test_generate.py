@@ -234,7 +234,9 @@ def test_only_right_answers_are_kept_and_the_filter_can_change(run, answered, ca
 def test_only_right_mathematical_answers_are_kept(run, answered):
     rows, right = [{"prompt": prompt, "reference": 0.5} for prompt in "AB"], r"So \boxed{\frac{1}{2}}."
     with scripted(run.toys.teacher, [right + END, r"Not 0.5: \boxed{\frac{1}{3}}" + END]):
-        assert answered(rows, "generate.only_correct=True", "answer_pattern=math") == [chat("A", right)]
+        assert answered(rows, "generate.only_correct=True", "answer_pattern=math") == [
+            {"reference": 0.5} | chat("A", right)
+        ]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])

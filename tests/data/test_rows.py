@@ -432,7 +432,7 @@ def test_a_zeroed_block_in_the_token_cache_is_rebuilt(samples, tmp_path, monkeyp
     file = write_lines(tmp_path / "a.jsonl", [chat("a", "b")])
     whole = samples(file)
     (cached,) = tmp_path.glob(f"cache/tokens/*/{name}")
-    cached.write_bytes(cached.read_bytes()[:-8] + bytes(8))
+    cached.write_bytes(bytes(cached.stat().st_size))
     assert samples(file) == whole
     assert "is damaged, so it is rebuilt" in capsys.readouterr().out
 

@@ -194,7 +194,7 @@ def test_signals_during_a_streak_of_bad_steps_leave_a_good_checkpoint(run):
     settings = (run.data(prose(12)), *IN_ORDER, "save_every_n_steps=4", "keep_last_n_checkpoints=1")
     with pytest.raises(Stopped), pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "tt_ext.training.trainer.Trainer._poll", lambda self: (15 * (self.state.step == 5), False)
+            "tt_ext.training.trainer.Trainer._poll", lambda self: (15 * (self.state.step == 5), False, False)
         )
         run(*settings, inject("divergence", step=5), into="run")
     for step in (6, 7):

@@ -200,8 +200,8 @@ def test_a_healthy_step_makes_three_small_collectives_beside_those_of_fsdp(run, 
         return Counter(calls)
 
     # On the device: both losses, the norm and the FLOPs. On the host: the token count and whether a rank has lost
-    # its teacher; then whether to stop and whether to save.
-    assert count(4) - count(3) == {("sum", 4): 1, ("sum_counts", 2): 2}
+    # its teacher; then whether to stop, whether to save, and whether a callback has raised.
+    assert count(4) - count(3) == {("sum", 4): 1, ("sum_counts", 2): 1, ("sum_counts", 3): 1}
 
 
 def test_an_incident_tells_what_happened_and_keeps_no_secret(run, tmp_path):

@@ -1,5 +1,6 @@
 """fp8_matmul: its numerics by emulation against float64, its graphs, its report, and the guard's use of it."""
 
+import importlib
 import json
 
 import pytest
@@ -22,7 +23,6 @@ from tt_ext.models.lora import LoRALinear, LoraSettings
 from tt_ext.planner.hardware import listed_gpu
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.sharding import Sharding
-from tt_ext.training import distill
 from tt_ext.training import fp8 as start
 from tt_ext.training.replay import replay
 
@@ -169,7 +169,7 @@ def test_the_guard_switches_a_faulty_fp8_off_and_replay_finds_it(run, monkeypatc
         monkeypatch.setattr(fp8, "emulated_matmul", lambda *operands: healthy(*operands) * torch.nan)
         return started
 
-    monkeypatch.setitem(distill.__globals__, "start_fp8", start_then_break)
+    monkeypatch.setattr(importlib.import_module("tt_ext.training.distill"), "start_fp8", start_then_break)
     output = run("fp8_matmul=teacher", "max_steps=3", "guard.switch_off_after=2")
     assert output.column("incident") == ["fp8_matmul", "fp8_matmul", None]
     assert output.column("loss") == pytest.approx(run("max_steps=3").column("loss"), rel=1e-4)

@@ -108,6 +108,10 @@ def read_by_transformers(path, source):
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     if path.is_file():  # From the file alone, transformers finds neither Llama's biases nor Qwen3's head_dim.
         config = transformers.AutoConfig.from_pretrained(source).get_text_config()
+        if config.model_type == "mistral":  # gguf knows it only as a Llama.
+            config = transformers.LlamaConfig(
+                **{k: x for k, x in config.to_dict().items() if k != "model_type"}
+            )
         return load(path.parent, gguf_file=path.name, config=config)
     model = load(path)
     for parameter in model.parameters():
