@@ -92,10 +92,10 @@ def test_evaluate_scores_as_transformers_does(run, toys):
         }
         assert record["scores"][name] == pytest.approx(expected, rel=1e-5)
     assert [list(row) for row in record["generations"]] == [
-        ["prompt", "reference", "before", "after", "teacher"]
+        ["origin", "prompt", "reference", "before", "after", "teacher", "scores"]
     ] * 4
     assert "top-1 agreement" in said
-    assert "Generations" in Page(folder / "report.html").text
+    assert "with all answers" in Page(folder / "report.html").text
 
 
 def test_evaluate_refuses_rows_that_the_run_trained_on(run, toys):
