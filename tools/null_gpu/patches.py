@@ -100,10 +100,22 @@ def _simulate_other_ranks(module: Any) -> None:
     )
 
 
+def _save_only_weights(module: Any) -> None:
+    """With NULL_GPU_WEIGHTS_ONLY. The optimizer's state of a large student would fill a small host, and no GPU."""
+
+    def weights(original: Callable[..., Any], *arguments: Any) -> Any:
+        tensors, slots = original(*arguments)
+        return {name: x for name, x in tensors.items() if name.startswith("model.")}, slots
+
+    if "NULL_GPU_WEIGHTS_ONLY" in os.environ:
+        _wrap(module, "tensors_to_store", weights)
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.models.hf.probe": _answer_probe_from_config,
     "tt_ext.attention.selection": _tie_attention_timings,
     "tt_ext.models.digests": _mark_models,
     "tt_ext.training.trainer": _record_steps,
+    "tt_ext.checkpoint.writer": _save_only_weights,
     "tt_ext.runtime.world": _simulate_other_ranks,
 }

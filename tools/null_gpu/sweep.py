@@ -28,7 +28,16 @@ def check(name: str, changes: list[str], folder: Path, scratch: Path) -> tuple[s
     assert gpu is not None
     overrides = with_inputs(folder, name, [f"max_steps={_STEPS}", *changes])
     try:
-        run = train(folder, scratch, name, overrides, gpu=gpu, ranks=ranks, only_rank_0=ranks > 1)
+        run = train(
+            folder,
+            scratch,
+            name,
+            overrides,
+            gpu=gpu,
+            ranks=ranks,
+            only_rank_0=ranks > 1,
+            variables={"NULL_GPU_WEIGHTS_ONLY": "1"},
+        )
     except RunFailed as error:
         return f"| `{name}` | failed |", [str(error)]
     command = [sys.executable, "-m", "tt_ext.cli", "plan", "--config", name, "--gpu", gpu, "--json", *changes]
