@@ -23,6 +23,8 @@ from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.training import distill
 
+pytestmark = pytest.mark.slow  # Each evaluation loads three models.
+
 CHATS = [row["messages"][:1] for row in demo_chats(10)]
 NOTES = [
     "=1+1",
@@ -198,7 +200,6 @@ def test_a_served_model_a_gguf_file_and_a_judge(toys, scored, tmp_path, monkeypa
     assert "sesame" not in result.report.read_text() + json.dumps(result.record)
 
 
-@pytest.mark.slow
 def test_a_task_shows_what_the_student_forgot(scored, tmp_path):
     task = write_task(tmp_path / "tasks", "likelihood", **TASKS["likelihood"])
     result = scored(f"evaluate.tasks=[{task}]")

@@ -94,6 +94,7 @@ def test_both_passes_match_dense_attention(kernels, kind, window):
     assert {impl for impl, _ in kernels.calls} == {KINDS[kind]}
 
 
+@pytest.mark.slow
 def test_each_model_keeps_its_kernels_in_a_graph_a_recomputation_and_another_thread(kernels):
     def layer(attention, q, k, v):
         return attention.attend(q, k, v, 0.0, None, ScoreOptions(scale=0.5)).sin()

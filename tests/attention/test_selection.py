@@ -265,6 +265,7 @@ def test_the_recompile_limit_is_raised_in_the_thread_that_trains(gpu):
         assert thread.submit(limit_after_attending, backend).result() >= 256
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_back_end_on_the_same_gpu(gpu, run, tmp_path, capsys):
     folder = f"output_dir={tmp_path / 'resumed'}"
     run(folder, "max_steps=1", "attention.backend=sdpa")

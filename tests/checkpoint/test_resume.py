@@ -207,6 +207,7 @@ def test_a_checkpoint_of_format_version_1_refuses_another_lora_alpha(tmp_path, m
         distill("config.yaml", ["model.lora_alpha=8", "max_steps=4", RESUME])
 
 
+@pytest.mark.slow
 def test_other_changes_are_announced_and_the_earlier_values_kept(run, toys, capsys):
     run(into="run")
     run(RESUME, "max_steps=3", "kd_ratio=0.9", "kd_loss.divergence=jsd", "batch_size=2", into="run")
@@ -220,6 +221,7 @@ def test_other_changes_are_announced_and_the_earlier_values_kept(run, toys, caps
     assert "teacher_weights" in second["settings"]
 
 
+@pytest.mark.slow
 def test_evaluation_scores_the_newest_weights_and_not_a_stale_export(run, toys):
     settings = ("val_data=0.1", "optimizer.lr=0.01", "run_val_every_n_steps=1")
     run(*settings, into="run")

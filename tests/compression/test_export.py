@@ -207,6 +207,7 @@ def test_a_new_run_writes_through_a_link(train, toys, tmp_path):
     assert fields_of(tmp_path / "elsewhere.gguf")["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_0
 
 
+@pytest.mark.slow
 def test_a_longer_run_replaces_its_own_file_and_keeps_the_users(train, toys):
     file = train(toys.student, Q4_0)[0].gguf_file
     assert_is_of_step(train(toys.student, RESUME, "max_steps=2")[0], 2)
@@ -230,6 +231,7 @@ def test_a_new_run_does_not_start_over_a_users_file(train, toys, tmp_path):
         train(toys.student, Q4_0)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_file_and_a_resume_finishes(train, toys, monkeypatch):
     file = train(toys.student, Q4_0, "save_adapter_weights_only=True")[0].gguf_file
     earlier = file.read_bytes()

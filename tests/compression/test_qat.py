@@ -142,6 +142,7 @@ def test_a_stuck_step_gives_its_real_weights_to_the_emergency_save(toys):
 
 
 @pytest.mark.parametrize("trained", TRAINED)
+@pytest.mark.slow
 def test_a_student_learns_from_its_own_checkpoint_and_is_evaluated_as_validated(run, toys, trained, capsys):
     settings = (
         Q4_0,
@@ -196,6 +197,7 @@ def test_a_resume_is_exact_and_keeps_the_scheme(run, trained):
 
 
 @pytest.mark.parametrize("trained", TRAINED)
+@pytest.mark.slow
 def test_the_guard_retries_rolls_back_and_replays_on_rounded_weights(run, trained):
     settings = (Q4_0, *TRAINED[trained], "max_steps=3")
     plain, retried = run(*settings), run(*settings, inject("fast_attention", step=2))

@@ -91,6 +91,7 @@ def test_stock_builders_train_in_bf16(toys, tmp_path, option):
         assert {x.dtype for x in weights_in(tmp_path / "bf16/out" / folder).values()} == {dtype}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_and_an_incident_in_bf16_load_into_master_weights(run, monkeypatch):
     """Runs of earlier releases trained, and so stored, bf16 tensors."""
     build = CausalLM.__init__

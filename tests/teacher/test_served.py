@@ -77,6 +77,7 @@ def test_without_states_it_uses_the_top_k_and_the_tail(run, toys, serve, capsys,
     assert cached["kd_loss"] == pytest.approx(line["kd_loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_on_policy_steps_validation_and_evaluation_match_a_local_teacher(run, toys, serve):
     servers = serve(LlamaCpp), serve(Sglang)
     settings = run.data(ROWS), *SMALL_STEPS, *PLAIN_SGD, "optimizer.lr=0.01", "val_data=0.3", "seed=1"

@@ -201,6 +201,7 @@ def test_the_column_can_be_ignored_and_means_nothing_without_a_teacher(run):
     assert_same_weights(run(run.data(ROWS), *alone), run(plain, *alone))
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_notices_another_teacher_or_routing(run, folders, named, tmp_path, capsys):
     math = shutil.copytree(folders["math"], tmp_path / "math")
     data = (run.data(ROWS), "tokenizer.max_seq_len=256", "on_policy={fraction: 0.5, max_new_tokens: 4}")
@@ -293,6 +294,7 @@ def test_evaluation_compares_each_row_with_its_own_teacher(run, toys, folders, n
         assert found["teacher"] == greedy(folders[row["teacher_id"]], [row["messages"][:-1]])[0].text
 
 
+@pytest.mark.slow
 def test_the_plan_holds_every_live_teacher_and_times_each_on_its_own_rows(run, folders, named, capsys):
     def plan(rows, *settings):
         arguments = run.toys.settings("unused", run.data(rows), "max_steps=null", *settings)
