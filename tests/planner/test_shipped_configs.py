@@ -39,7 +39,7 @@ def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     planned = plan.footprint.peak / GIB
     # With torch 2.11, varlen attention needs more.
     assert planned == pytest.approx(float(stated), rel=0.01 if SUPPORTS_GQA else 0.06)
-    assert on_null_gpu == "not run" or float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
+    assert float(on_null_gpu) <= planned <= 1.1 * float(on_null_gpu)
 
 
 @pytest.mark.slow

@@ -69,8 +69,11 @@ class Result:
                 found["refused calls"] = f"a GPU would have refused {rank.end['refused_calls']} calls"
             if rank.end["devices_with_memory"] != 1 << number:
                 found["another rank's GPU"] = f"rank {number} took memory on a GPU that is not its own"
-        # A warning may mean a fallback to a slower kernel. The disk space warning depends only on the host.
-        if warnings := re.findall(r"(?m)^.*Warning\b(?!: the run may write).*$", self.output):
+        # A warning may mean a fallback to a slower kernel. The disk space warning depends only on the host,
+        # and that of a worse end on losses that are not computed here.
+        if warnings := re.findall(
+            r"(?m)^.*Warning\b(?!: the run may write|: The run ended worse).*$", self.output
+        ):
             found["warnings"] = "\n".join(warnings)
         return found
 
