@@ -11,6 +11,7 @@ from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
 from tt_ext.generation.interface import Generator, Request, SamplingParams, stop_ids_of
 from tt_ext.teacher.interface import ModelProfile
+from tt_ext.teacher.teacher import Teacher
 
 
 class Answer(NamedTuple):
@@ -64,6 +65,13 @@ class Answerer(NamedTuple):
 def real_token_ids(tokenizer: HFTokenizer, profile: ModelProfile) -> list[int]:
     """A head may have padding beyond the tokenizer's ids, which stands for no text."""
     return sorted(n for n in tokenizer.hf.get_vocab().values() if n < profile.vocab_size)
+
+
+def tokenizer_and_ids(teacher: Teacher, students: Tokenizer) -> tuple[Tokenizer, Sequence[int]]:
+    """The tokenizer that a teacher answers with, and the ids that it may write."""
+    if own := teacher.own_tokenizer():  # The student's may lack even the teacher's stop token.
+        return own, real_token_ids(own, teacher.profile)
+    return students, teacher.vocab.shared_ids()
 
 
 def new_tokens_limit(max_new_tokens: int, prompt_length: int, max_positions: int | None) -> int:

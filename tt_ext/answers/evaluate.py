@@ -12,7 +12,7 @@ from tt_ext.answers.chat_server import ChatServer
 from tt_ext.answers.judge import API_KEY_VARIABLE, Judgement, judge
 from tt_ext.answers.matching import AnswerPattern, default_pattern
 from tt_ext.answers.measuring import Measured, Measurer
-from tt_ext.answers.metrics import Metric, MetricFunction, built_in_metrics, resolve_metrics
+from tt_ext.answers.metrics import Metric, MetricFailed, MetricFunction, built_in_metrics, resolve_metrics
 from tt_ext.answers.questions import Question, held_out_questions
 from tt_ext.answers.results import PREDICTIONS, Results
 from tt_ext.answers.scored_models import AFTER, TEACHER, LocalModel
@@ -92,7 +92,11 @@ def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = No
             )
             final_answers = pattern or _default_pattern(questions, models.get(TEACHER), found)
             every_metric, wanted = _metrics(given, final_answers)
-            results = Results(questions, models, every_metric, judged, wanted)
+            try:
+                results = Results(questions, models, every_metric, judged, wanted)
+            except MetricFailed as error:
+                advice = "The answers are stored, so correct it and run the same command again."
+                raise UserError(f"{error} {advice}") from error.__cause__
             for reason in results.why_measures_do_not_decide():
                 _note(found, Notice(reason, "warning"))
             record = results.to_json(run.device_name) | {
@@ -160,7 +164,7 @@ def _questions(
     ]
     found += notes.on_references(questions, pattern) if pattern and questions else []
     for note in found:  # Now, so that the user can stop before the models answer.
-        (logger.warning if note.level == "warning" else logger.info)(note.text)
+        _log(note)
     return questions, found
 
 
@@ -226,6 +230,10 @@ def _judged(
 
 def _note(found: list[Notice], note: Notice) -> None:
     found.append(note)
+    _log(note)
+
+
+def _log(note: Notice) -> None:
     (logger.warning if note.level == "warning" else logger.info)(note.text)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.answers.answering import Answer, Answerer, new_tokens_limit, real_token_ids
+from tt_ext.answers.answering import Answer, Answerer, new_tokens_limit, tokenizer_and_ids
 from tt_ext.answers.chat_server import ChatServer
 from tt_ext.answers.questions import Question
 from tt_ext.answers.scored_models import LocalModel, weights_key
@@ -67,13 +67,8 @@ class Measurer:
     def __init__(
         self, run: Evaluation, questions: Sequence[Question], answered: Corpus, folder: Path
     ) -> None:
-        self.run, self.world, self.questions, self.answered, self.folder = (
-            run,
-            run.world,
-            questions,
-            answered,
-            folder,
-        )
+        self.run, self.world, self.folder = run, run.world, folder
+        self.questions, self.answered = questions, answered
         self._teacher_keys: dict[str, str] = {}
 
     def teachers(self, others: Sequence[LocalModel]) -> Measured | None:
@@ -126,7 +121,7 @@ class Measurer:
                     settings, loaded(), model.tokenizer, self.world, run.mode, run.config.generate.batch_size
                 )
 
-            # The data of a task in a file may change with no sign here.
+            # A task in a local file is never stored, since its data can change under the same name.
             is_fixed = not any(Path(task).expanduser().is_file() for task in settings.tasks)
             key = key_of("tasks", settings.tasks, settings.tasks_limit)
             scores = self._once(model.key, key, on_tasks) if is_fixed else on_tasks()
@@ -161,18 +156,12 @@ class Measurer:
 
     def _teacher(self, teacher: Teacher, can_answer: bool, needs_outputs: bool) -> Measured:
         run, name, profile = self.run, teacher.config.name, teacher.profile
-        key, found, is_live = (
-            self._teacher_keys[name],
-            Measured(profile.label, profile.num_params),
-            teacher.backend.model is not None,
-        )
+        key = self._teacher_keys[name]
+        found = Measured(profile.label, profile.num_params)
+        is_live = teacher.backend.model is not None
         alone = run.teachers.only([name])
         load = functools.cache(lambda: alone.load(run.load_options))
-        own = teacher.own_tokenizer()  # The student may lack even its stop token.
-        tokenizer, ids = (
-            own or run.tokenizer,
-            real_token_ids(own, profile) if own else teacher.vocab.shared_ids(),
-        )
+        tokenizer, ids = tokenizer_and_ids(teacher, run.tokenizer)
 
         @functools.cache
         def answerer() -> Answerer:
@@ -206,7 +195,7 @@ class Measurer:
         assert identity is not None
         key = weights_key(identity, self.run.compute_dtype, teacher.config.alignment)
         if now := teacher.backend.server_fingerprints():
-            # A server's probes are noisy, so those from the first time stand for it while it passes for the same.
+            # Probes are noisy, so the key keeps the first ones for as long as new ones match them.
             first = self._once(key, "servers", lambda: now)
             return key_of(key, now if servers_difference(first, now) else first)
         return key

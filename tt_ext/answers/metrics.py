@@ -34,6 +34,10 @@ _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 _NOT_JSON: Any = object()
 
 
+class MetricFailed(UserError):
+    """A user's function raised, or returned something that is no score."""
+
+
 class Case(NamedTuple):
     question: Question
     answer: Answer
@@ -200,7 +204,7 @@ def _check_takes_keywords(key: str, entry: object, function: MetricFunction) -> 
 
 
 def _call_users_function(name: str, function: MetricFunction, case: Case) -> float | None:
-    question, kept = case.question, "The answers are stored, so correct it and run the same command again."
+    question = case.question
     try:
         # Copies, so that a function that changes its arguments cannot change another's.
         value = function(
@@ -212,12 +216,12 @@ def _call_users_function(name: str, function: MetricFunction, case: Case) -> flo
         )
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise UserError(f"The metric {name} raised {cause}, on {question.origin}. {kept}") from error
+        raise MetricFailed(f"The metric {name} raised {cause}, on {question.origin}.") from error
     value = value.item() if getattr(value, "shape", None) == () else value  # of numpy or torch
     if value is not None and not (isinstance(value, numbers.Real) and abs(float(value)) < _LARGEST_SCORE):
-        raise UserError(
+        raise MetricFailed(
             f"The metric {name} returned {repr(value)[:80]} on {question.origin}, and not None or a number of "
-            f"ordinary size. {kept}"
+            "ordinary size."
         )
     return None if value is None else float(value)
 

@@ -36,13 +36,8 @@ class Results:
         wanted: str | None,
     ) -> None:
         """`wanted` is the measure that the user has put first."""
-        self.questions, self.models, self.metrics, self.judged, self.wanted = (
-            questions,
-            models,
-            metrics,
-            judged,
-            wanted,
-        )
+        self.questions, self.models, self.metrics = questions, models, metrics
+        self.judged, self.wanted = judged, wanted
         self.measures = {x.name: Measure(x.label, x.greater_is_better, x.is_rate) for x in metrics}
         self.measures |= PREDICTIONS | {JUDGE: _JUDGE_MEASURE}
         self.scores = {name: self._scores_of(model) for name, model in models.items()}

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tt_ext.answers.answering import Answer, Answerer
-from tt_ext.answers.generate import real_token_ids
+from tt_ext.answers.answering import Answer, Answerer, tokenizer_and_ids
 from tt_ext.answers.matching import AnswerPattern
 from tt_ext.answers.metrics import (
     Metric,
@@ -121,10 +120,7 @@ class ValidationMetric:
             return run.world.on_main(lambda: self._mean(questions, answers))
 
     def _mean(self, questions: Sequence[Question], answers: Sequence[Answer]) -> float | None:
-        try:
-            scores = score_answers([self._metric], questions, answers, self._teacher_answers)
-        except UserError as error:  # Its advice is for `evaluate`.
-            raise UserError(str(error).partition(" The answers are stored")[0]) from error.__cause__
+        scores = score_answers([self._metric], questions, answers, self._teacher_answers)
         return mean_of(scores[self._metric.name]) if scores else None
 
     def _held_out(self, run: Run) -> list[Question]:
@@ -167,11 +163,9 @@ class ValidationMetric:
         for name, teacher in run.teachers.items():
             if not (asked := [each for each in questions if each.teacher_id == name]):
                 continue
-            own = teacher.own_tokenizer()  # The student may lack even its stop token.
             answerer = Answerer(
                 teacher.backend.generator(run.world, mode, generate.batch_size),
-                own or run.tokenizer,
-                real_token_ids(own, teacher.profile) if own else teacher.vocab.shared_ids(),
+                *tokenizer_and_ids(teacher, run.tokenizer),
                 teacher.profile.max_positions,
                 generate.max_new_tokens,
             )
