@@ -130,6 +130,57 @@ class QatConfig:
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
+class PruneConfig:
+    output: str | None = None
+    """The folder that the [pruned model](pruning.md) is written to. `null` is `OUTPUT_DIR/pruned`."""
+    params: str | Number | None = None
+    """The size to reach, such as `3B` or `300M`, or a share of the teacher's, such as `0.5` or `50%`."""
+    intermediate_size: int | None = Field(default=None, ge=1)
+    """The MLP's width. This key and the next four give an exact shape. With `params`, the others are searched."""
+    num_hidden_layers: int | None = Field(default=None, ge=1)
+    """How many layers to keep."""
+    num_attention_heads: int | None = Field(default=None, ge=1)
+    """How many query heads to keep."""
+    num_key_value_heads: int | None = Field(default=None, ge=1)
+    """`null` keeps them all if that fits `num_attention_heads`, and otherwise drops whole groups."""
+    hidden_size: int | None = Field(default=None, ge=1)
+    """The width of the embedding and of each layer's input and output."""
+    samples: int = Field(default=512, ge=2)
+    """How many documents of the data to use. An eighth of them, and at most 32, are held out to choose by."""
+    max_length: int = Field(default=1024, ge=8)
+    """How many tokens of each document are read."""
+    candidates: int = Field(default=6, ge=1)
+    """How many shapes of the size `params` are tried."""
+    refit: bool = True
+    """Refit the layers that lost inputs by least squares, where that helps on the held-out documents."""
+
+    @property
+    def exact_shape(self) -> dict[str, int]:
+        return {key: getattr(self, key) for key in SHAPE_KEYS if getattr(self, key) is not None}
+
+    @property
+    def is_asked_for(self) -> bool:
+        return self.params is not None or bool(self.exact_shape)
+
+
+SHAPE_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class CompressConfig:
+    distill: dict[str, Any] = Field(default_factory=dict)
+    """Keys that hold only for the distillation stage of [`tt_ext/compress`](compress.md), such as `max_steps`."""
+    qat: dict[str, Any] = Field(default_factory=dict)
+    """The same, for the stage that trains through the quantization."""
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
 class GenerateConfig:
     output: str | None = None
     """The JSONL file that `tune run tt_ext/generate` writes the teacher's answers to."""
@@ -352,6 +403,8 @@ class Config:
     attention: AttentionConfig = AttentionConfig()
     on_policy: OnPolicyConfig = OnPolicyConfig()
     qat: QatConfig = QatConfig()
+    prune: PruneConfig = PruneConfig()
+    compress: CompressConfig = CompressConfig()
     generate: GenerateConfig = GenerateConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     answer_pattern: str | None = None
