@@ -181,12 +181,12 @@ def watched(monkeypatch):
         sample.stopped = False
         seen["sampled"] += 1
 
-    def counting_loss(run, batch, mode, weights):
+    def counting_loss(run, batch, mode, *others):
         for model in run.models.values():
             seen["evaluated"] += model.spec.flops.forward.of_batch(
                 batch.tokens.shape[1], len(batch.targets), batch.lengths
             )
-        return compute_loss(run, batch, mode, weights)
+        return compute_loss(run, batch, mode, *others)
 
     def counting_logits(batcher, tokens, positions, indices, attention):
         seen["decode_steps"] += isinstance(attention, continuous_batching.DecodeAttention)
@@ -196,6 +196,21 @@ def watched(monkeypatch):
     monkeypatch.setattr(validation, "compute_loss", counting_loss)
     monkeypatch.setattr(continuous_batching.ContinuousBatcher, "_logits", counting_logits)
     return seen
+
+
+def test_two_stages_are_counted_as_they_run(run, planned, watched):
+    settings = [
+        run.data(token_rows([40] * 24, prompt=20)),
+        "val_data=0.125",
+        "max_steps=5",
+        "optimizer.lr=1e-6",
+    ]
+    settings += ["on_policy={fraction: 1, start: 0.6, divergence: reverse_kl, max_new_tokens: 6}"]
+    settings += ["tokenizer.max_seq_len=128", "guard.enabled=False"]
+    output, speed = run(*settings), planned(*settings)
+    assert speed["validations"] == len(output.validations) == 3
+    assert speed["sampled_tokens"] == watched["sampled"]
+    assert speed["supervised_tokens"] == sum(output.column("tokens"))
 
 
 def test_samples_in_steps_and_in_validation_are_those_of_a_run(run, planned, watched):

@@ -262,6 +262,7 @@ def _build_config(
         origin = origin._replace(kept=resumed.differences(config, today))
     _check_components(config)
     _check_combinations(config)
+    _check_on_policy_is_on(values.get("on_policy") or {})
     config = dataclasses.replace(config, from_environment=tuple(from_environment), origin=origin)
     return with_students_tokenizer_revision(config)
 
@@ -307,6 +308,15 @@ def _check_combinations(config: Config) -> None:
     if config.qat.calibration_tokens and config.qat.scheme not in ("q4_0", "w4a16"):
         raise UserError("qat.calibration_tokens is only for q4_0 and w4a16. Set qat.calibration_tokens=0.")
     teacher_keys.check(config)
+
+
+def _check_on_policy_is_on(given: dict[str, Any]) -> None:
+    """A `fraction` of 0 that is written down switches the other keys off on purpose."""
+    if "fraction" not in given and (keys := sorted(given.keys() & {"start", "divergence", "lr_factor"})):
+        raise UserError(
+            f"on_policy.{keys[0]} is set, but no step is on-policy, so it would have no effect. "
+            "Add on_policy.fraction=1."
+        )
 
 
 def _read(path: Path) -> DictConfig:

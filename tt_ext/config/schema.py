@@ -100,7 +100,13 @@ class GuardConfig:
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class OnPolicyConfig:
     fraction: Number = Field(default=0.0, ge=0, le=1)
-    """The fraction of steps that train on the student's own samples."""
+    """The fraction of steps that train on the student's own samples, from `start` on."""
+    start: Number = Field(default=0.0, ge=0, lt=1)
+    """The share of the run that is off-policy, before `fraction` applies: see [stages](generation.md#two-stages)."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd", "tvd"] | None = None
+    """The divergence of on-policy steps. `null` is `kd_loss`, as in other steps."""
+    lr_factor: Number = Field(default=1.0, gt=0, allow_inf_nan=False)
+    """On-policy steps take this multiple of the scheduled learning rate."""
     temperature: Number = Field(default=1.0, ge=0)
     """The sampling temperature. 0 is greedy decoding."""
     max_new_tokens: int = Field(default=256, ge=1)
@@ -108,13 +114,26 @@ class OnPolicyConfig:
     batch_size: int = Field(default=64, ge=1)
     """How many prompts each rank samples from at once."""
 
-    def num_due(self, steps: int) -> int:
-        """How many of the first `steps` steps are on-policy."""
-        return math.floor(steps * self.fraction + 1e-9)
+    @property
+    def is_every_step(self) -> bool:
+        return self.fraction == 1 and not self.start
 
-    def is_due(self, step: int) -> bool:
-        """Evenly spread, and a function of the step alone, so that all ranks and a resume agree."""
-        return self.num_due(step) > self.num_due(step - 1)
+    @property
+    def has_own_objective(self) -> bool:
+        """Whether on-policy steps are a stage or a loss of their own, and so are compared only with one another."""
+        return bool(self.fraction and (self.start or self.divergence))
+
+    def first_stage(self, total_steps: int) -> int:
+        """How many off-policy steps the run begins with."""
+        return math.floor(total_steps * self.start + 1e-9) if self.fraction else 0
+
+    def num_due(self, steps: int, total_steps: int) -> int:
+        """How many of the first `steps` steps are on-policy."""
+        return math.floor(max(0, steps - self.first_stage(total_steps)) * self.fraction + 1e-9)
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        """Evenly spread, and a function of these numbers alone, so that all ranks and a resume agree."""
+        return self.num_due(step, total_steps) > self.num_due(step - 1, total_steps)
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

@@ -233,7 +233,8 @@ def _config_settings(config: Mapping[str, Any], has_prompts: bool) -> dict[str, 
         others |= {f"teachers.{name}.{key}": block[key] or None for key in ("prompt", "alignment")}
     if has_prompts:
         on_policy = config["on_policy"]
-        others["on_policy.fraction"] = {0: "0", 1: "1"}.get(on_policy["fraction"], "between 0 and 1")
+        share = on_policy["fraction"] * (1 - on_policy.get("start", 0))
+        others["on_policy.fraction"] = {0: "0", 1: "1"}.get(share, "between 0 and 1")
         others["on_policy.max_new_tokens"] = on_policy["max_new_tokens"] if on_policy["fraction"] else None
     return settings | others
 

@@ -67,11 +67,16 @@ def training_documents(corpus: Corpus, config: DataConfig) -> tuple[Corpus, list
     if not (count := int(is_prompt.sum())):
         return corpus, []
     start = f"{count:,} prompts have no answer"
-    if fraction == 1:
+    if config.on_policy.is_every_step:
         # A chat that ends with a user turn is answered there. Its earlier answers are often few-shot examples.
         rows = corpus.row_starts().cumsum()
         kept = corpus.select(is_prompt | ~np.isin(rows, rows[is_prompt]))
         return kept, [Notice(f"{start}. The student answers them, since every step is on-policy.")]
+    if is_prompt.all() and fraction and config.on_policy.start:
+        raise UserError(
+            "on_policy.start needs answers for the off-policy steps, but the training data has only prompts. Have "
+            "the teacher answer them with `tune run tt_ext/generate`, or set on_policy.start=0 on_policy.fraction=1."
+        )
     if is_prompt.all():
         raise only_prompts_error("The training data", corpus)
     if fraction == 0:

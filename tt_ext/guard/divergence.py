@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tt_ext.data.loader import Cursor
 from tt_ext.guard.diagnosis import HUGE_WEIGHT
-from tt_ext.guard.health import StepMetrics
+from tt_ext.guard.health import SpikeDetector, StepMetrics
 from tt_ext.runtime.execution_mode import ExecutionMode
 
 DEFAULT_SPIKE_FACTOR = 10.0
@@ -47,16 +47,21 @@ class Score(NamedTuple):
 class ReferenceStep(NamedTuple):
     cursor: Cursor  # the data loader's position before this step
     losses: Losses | None  # before its update. None for an on-policy step, which trained on other text.
+    on_samples: bool = False  # Weights are scored on their own samples, even if its rows have answers.
 
     def to_json(self) -> dict[str, Any]:
         losses = self.losses and {"loss": self.losses.loss, "class_loss": self.losses.class_loss}
-        return {"cursor": self.cursor.to_json(), "losses": losses}
+        return {"cursor": self.cursor.to_json(), "losses": losses} | (
+            {"on_samples": True} if self.on_samples else {}
+        )
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "ReferenceStep":
         losses = record["losses"]
         return cls(
-            Cursor.from_json(record["cursor"]), losses and Losses(losses["loss"], losses["class_loss"])
+            Cursor.from_json(record["cursor"]),
+            losses and Losses(losses["loss"], losses["class_loss"]),
+            record.get("on_samples", False),
         )
 
 
@@ -233,3 +238,28 @@ class LossTrend:
         self.losses = deque(state["losses"], maxlen=_TREND_STEPS)
         self.lowest, self.baseline = state["lowest"], state["baseline"]
         self.false_alarms, self.hold = state["false_alarms"], state["hold"]
+
+
+class LossHistory:
+    """All that the guard remembers of the healthy steps that had one objective."""
+
+    def __init__(self, spike_factor: float | None, window: int) -> None:
+        self.spikes = SpikeDetector(window, spike_factor)
+        self.trend = LossTrend(spike_factor, window)
+        self.references = ReferenceSteps()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "window": self.spikes.state_dict(),
+            "trend": self.trend.state_dict(),
+            "references": self.references.to_json(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.spikes.load_state_dict(state["window"])
+        self.references = ReferenceSteps.from_json(state.get("references"))
+        if "trend" in state:
+            self.trend.load_state_dict(state["trend"])
+        else:  # Format version 1 has no trend, but the window holds the losses to rebuild it from.
+            for metrics in self.spikes.recent:
+                self.trend.add(metrics.loss)

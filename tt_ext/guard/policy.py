@@ -12,6 +12,7 @@ from tt_ext.guard.diagnosis import COMPONENTS, Diagnosis, Symptoms, Trial, diffe
 from tt_ext.guard.divergence import (
     Differentiable,
     Losses,
+    LossHistory,
     LossTrend,
     ReferenceStep,
     ReferenceSteps,
@@ -73,6 +74,7 @@ class Step(Differentiable, Protocol):
     number: int
     tokens: int
     has_labels: bool  # False for an on-policy step
+    has_own_objective: bool  # It is on-policy, and its loss cannot be compared with an off-policy step's.
     cursor: Cursor  # the data loader's position before this step
 
     def symptoms(self) -> Symptoms:
@@ -114,18 +116,31 @@ class Guard:
             mode = with_component(mode, component, safe_mode(mode))
         return mode
 
+    @property
+    def spikes(self) -> SpikeDetector:
+        return self._losses.spikes
+
+    @property
+    def trend(self) -> LossTrend:
+        return self._losses.trend
+
+    @property
+    def references(self) -> ReferenceSteps:
+        return self._losses.references
+
     def forget_losses(self) -> None:
         """For when earlier losses say nothing about later ones, as after a change of the objective."""
-        self.spikes = SpikeDetector(self.config.spike_window, self.config.spike_factor)
-        self.trend = LossTrend(self.config.spike_factor, self.config.spike_window)
-        self.references = ReferenceSteps()
+        self._usual, self._on_policy = (
+            LossHistory(self.config.spike_factor, self.config.spike_window) for _ in range(2)
+        )
+        self._losses = self._usual  # of the latest step's objective
         self._recent_skips: dict[int, StepMetrics] = {}  # by step, within the last `spike_window` steps
 
     def run(self, step: Step, history: WeightHistory) -> Outcome:
         if step.tokens == 0:
             self.stats.unsupervised += 1
             return Outcome(StepMetrics(0.0, {"class_loss": 0.0, "kd_loss": 0.0}, 0.0, 0))
-        mode = self.mode
+        mode, self._losses = self.mode, self._on_policy if step.has_own_objective else self._usual
         metrics = self.attempt(step, mode)
         if not self.config.enabled:
             self.stats.updates += 1
@@ -283,7 +298,7 @@ class Guard:
         self.spikes.accept(metrics)
         self.trend.add(metrics.loss)
         losses = Losses(metrics.loss, metrics.terms["class_loss"]) if step.has_labels else None
-        self.references.add(ReferenceStep(step.cursor, losses))
+        self.references.add(ReferenceStep(step.cursor, losses, step.has_own_objective))
         self.stats.streak = 0
         self.stats.updates += 1
         return Outcome(metrics, update=True, diagnosis=diagnosis)
@@ -344,10 +359,10 @@ class Guard:
             self._load_losses(state)
 
     def state_dict(self) -> dict[str, Any]:
+        on_policy = self._on_policy.state_dict() | {"is_latest": self._losses is self._on_policy}
         return {
-            "window": self.spikes.state_dict(),
-            "trend": self.trend.state_dict(),
-            "references": self.references.to_json(),
+            **self._usual.state_dict(),
+            **({"on_policy": on_policy} if self._on_policy.references.seen else {}),
             "recent_skips": {str(step): metrics.to_json() for step, metrics in self._recent_skips.items()},
             "scaler": self.scaler.to_json(),
             "tally": self.stats.to_json(),
@@ -362,10 +377,7 @@ class Guard:
         self.stats = GuardStats.from_json(state["tally"])
 
     def _load_losses(self, state: dict[str, Any]) -> None:
-        self.spikes.load_state_dict(state["window"])
-        self.references = ReferenceSteps.from_json(state.get("references"))
-        if "trend" in state:
-            self.trend.load_state_dict(state["trend"])
-        else:  # Format version 1 has no trend, but the window holds the losses to rebuild it from.
-            for metrics in self.spikes.recent:
-                self.trend.add(metrics.loss)
+        self._usual.load_state_dict(state)
+        if on_policy := state.get("on_policy"):
+            self._on_policy.load_state_dict(on_policy)
+            self._losses = self._on_policy if on_policy["is_latest"] else self._usual

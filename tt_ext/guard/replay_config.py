@@ -27,6 +27,7 @@ _KEPT = (
     "loss",
     "kd_loss",
     "kd_ratio",
+    "on_policy",
     "compile",
     "fp8_matmul",
     "qat",

@@ -246,11 +246,11 @@ class Schedule:
             return self._by_rank(train, order(epoch)[numbers].tolist(), config.batch_size)
 
         limit = _how_many(per_step * train.tokens / train.count)
-        training, on_policy_steps = Cost(), config.on_policy.num_due(steps)
+        training, on_policy_steps = Cost(), config.on_policy.num_due(steps, steps)
         if steps <= limit:
             for step in range(steps):
                 training += self._step(
-                    batches_of(step), config.on_policy.is_due(step + 1), workload.is_packed
+                    batches_of(step), config.on_policy.is_due(step + 1, steps), workload.is_packed
                 )
         else:
             # An epoch's last step may be short, so it is counted on its own.
@@ -269,7 +269,11 @@ class Schedule:
         every = config.run_val_every_n_steps
         has_validation = workload.validation or workload.validation_prompts
         validations = 1 + math.ceil(steps / (every or steps)) if has_validation else 0
+        if has_validation and config.on_policy.first_stage(steps) % (every or steps):
+            validations += 1
         validation = self._evaluate(workload.validation, config.batch_size, on_samples=False)
+        if config.on_policy.has_own_objective:
+            validation += self._evaluate(workload.validation, config.batch_size, on_samples=True)
         validation += self._evaluate(workload.validation_prompts, config.batch_size, on_samples=True)
         return RunCost(
             steps,
@@ -498,6 +502,8 @@ class Schedule:
         saves = sum((steps - 1) // period for period in periods) - (steps - 1) // math.lcm(*periods)
         if config.guard.enabled and config.save_every_n_steps:
             saves += sum(FIRST_EARLY_SAVE <= 2**n < min(every, steps) for n in range(every.bit_length()))
+        first_stage = config.on_policy.first_stage(steps)
+        saves += all(first_stage % period for period in periods)
         if config.save_every_n_minutes:
             gap = min(*periods, steps)
             between = math.ceil(60 * config.save_every_n_minutes / step_seconds)
@@ -508,7 +514,11 @@ class Schedule:
             # One micro-batch on each rank for each save, and two more for the last weights.
             first = _at_most(train, config.batch_size * self.ranks)
             has_answers = not all(doc.is_prompt for doc in train.known(0))
-            cost += self._evaluate(first, config.batch_size, on_samples=not has_answers) * (saves + 3)
+            sampled = 0.0 if has_answers else saves + 3
+            if has_answers and config.on_policy.has_own_objective:
+                sampled = (saves * (1 - first_stage / steps) + 3) * config.on_policy.fraction
+            for on_samples, count in ((False, saves + 3 - sampled), (True, sampled)):
+                cost += self._evaluate(first, config.batch_size, on_samples) * count if count else Cost()
         times = min(saves, steps // STEPS_BETWEEN_SAMPLES)
         if times and (val_every or math.inf) > STEPS_BETWEEN_SAMPLES:
             for packs in held_out:
@@ -524,6 +534,7 @@ class Schedule:
                 cost += self._evaluate(_at_most(train, per_step), config.batch_size, on_samples=False)
             return cost
         earlier = min(saves, 1 if held_out else config.keep_last_n_checkpoints or saves)
+        earlier = min(saves, earlier + bool(first_stage and held_out))
         sample = _at_most(train, min(steps * per_step, TRAINING_PACKS * size))
         return cost + self._score(sample, config.batch_size) * (2 + earlier)
 

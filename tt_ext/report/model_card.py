@@ -133,10 +133,12 @@ def _objective(config: dict[str, Any]) -> str:
     is_built_in = kd_loss["_component_"] == "tt_ext.losses.DistillLoss"
     divergence = kd_loss.get("divergence", "forward_kl") if is_built_in else kd_loss["_component_"]
     text = f"{1 - ratio:g} x cross-entropy + {ratio:g} x {_code(divergence)}"
-    if (fraction := config["on_policy"]["fraction"]) == 1:  # A sample has no labels for the cross-entropy.
-        text = f"{ratio:g} x {_code(divergence)}, on the student's own samples"
+    fraction, start, own = map(config["on_policy"].get, ("fraction", "start", "divergence"))
+    if fraction == 1 and not start:  # A sample has no labels for the cross-entropy.
+        text = f"{ratio:g} x {_code(own or divergence)}, on the student's own samples"
     elif fraction:
         text += f", on-policy in {fraction:.0%} of the steps"
+        text += (f" after the first {start:.0%}" if start else "") + (f", with {_code(own)}" if own else "")
     if config.get("teacher_alignment"):
         text += ", aligned across tokenizers by bytes"
     if config.get("teacher_prompt"):

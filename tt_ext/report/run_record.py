@@ -36,8 +36,10 @@ _OBJECTIVE = (
     "kd_ratio",
     "kd_loss.",
     "loss.",
+    "on_policy.start",
+    "on_policy.divergence",
 )
-_SAMPLING = ("on_policy.temperature", "on_policy.max_new_tokens")
+_SAMPLING = ("on_policy.fraction", "on_policy.temperature", "on_policy.max_new_tokens")
 _NO_EFFECT_ON_LOSSES = ("kd_loss.chunk_size", "teacher_model.source", "teacher_model.revision")
 # How the command was spelled, not what it does. The short names repeat what their blocks hold.
 _NOT_SETTINGS = ("resume_from_checkpoint", "output_dir", "student", "teacher", "data")
@@ -234,7 +236,7 @@ def changes_objective(changes: Changes) -> bool:
 
 
 def changes_validation(changes: Changes, on_samples: bool) -> bool:
-    """`on_samples` says that the validation data has prompts, which are scored on the student's samples."""
+    """`on_samples` says that validation scores the student's samples."""
     keys = ("val_data", "validation_rows", "best_metric", *(_SAMPLING if on_samples else ()))
     return changes_objective(changes) or any(key in keys or key.startswith("val_data.") for key in changes)
 

@@ -1,6 +1,6 @@
 """Keeps the checkpoints that may be a run's best, and chooses the step to export: the last, unless it is clearly worse.
 
-Weights are scored on the run's own objective, pack by pack, so that a difference can be told from noise.
+Weights are scored on the objective that the run ends on, pack by pack, so that a difference can be told from noise.
 
 A difference in `val_loss` is only a reason to look. It may be noise, and it scores the given answers even where the
 run trains on its own samples. So the checkpoints are scored again, and compared pack by pack.
@@ -109,7 +109,13 @@ def score(history: CheckpointHistory, packs: Microbatches) -> Objective:
     weights, sums, tokens = np.array([1 - sampled, sampled]), *np.zeros((2, len(packs), 2))
     for term in np.flatnonzero(weights):
         batches = with_samples(history.rollouts, packs, mode) if term else without_prompts(packs)
-        rows = loss_sums(run, partial(with_teacher_outputs, run, batches), mode, "Scoring a checkpoint")
+        rows = loss_sums(
+            run,
+            partial(with_teacher_outputs, run, batches),
+            mode,
+            "Scoring a checkpoint",
+            on_samples=bool(term),
+        )
         assert rows is not None
         class_sums, kd_sums, tokens[:, term] = (
             rows[name].cpu().numpy() for name in ("class_loss", "kd_loss", "tokens")
@@ -146,10 +152,14 @@ class BestCheckpoint:
         stored: dict[str, Any] | None,
         exported: int | None,
         criterion: Criterion | None = None,
+        first_stage: int = 0,
     ) -> None:
-        """`stored` is a checkpoint's `to_json`, and `exported` the step of an earlier export."""
+        """`stored` is a checkpoint's `to_json`, and `exported` the step of an earlier export.
+
+        The checkpoint that ends the off-policy `first_stage` is kept, in case the on-policy steps do harm.
+        """
         self.history, self.state, self._exported = history, history.state, exported
-        self._criterion = criterion
+        self._criterion, self._first_stage = criterion, first_stage
         stored = stored or {"earlier": [], "lowest": None, "scored_at": 0}
         self._earlier: list[int] = stored["earlier"]  # the best by measures that the run has since changed
         self._lowest: dict[str, Any] | None = stored["lowest"]  # the step and loss of the best sample score
@@ -167,6 +177,7 @@ class BestCheckpoint:
     def _steps_to_keep(self, validations: Sequence[Line], criterion: Criterion | None) -> list[int]:
         best = best_validation([line for line in validations if line["step"] > 0], criterion)
         steps = {*self._earlier, self._exported, *(each["step"] for each in (best, self._lowest) if each)}
+        steps |= {self._first_stage} if self._first_stage <= self.state.step else set()
         return sorted(filter(None, steps))
 
     def start_anew(self, earlier_validations: Sequence[Line], earlier_criterion: Criterion | None) -> None:

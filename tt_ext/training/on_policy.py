@@ -154,22 +154,18 @@ class Rollouts:
         """The same prompts with the student's own answers, and the metrics of all ranks' samples."""
         documents = [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
         samples, completions = self._sample(documents, self._distinct_seeds(step, documents), mode)
-        batches = self._batches(samples)
         endings = [
             (len(one.tokens), one.stopped, one.non_finite, self._teachers_room(sample) <= 0)
             for one, sample in zip(completions, samples, strict=True)
         ]
-        by_rank = self.world.gather((len(batches), endings))
-        # FSDP needs as many micro-batches on every rank.
-        batches += [[] for _ in range(max(count for count, _ in by_rank) - len(batches))]
-        metrics = _metrics([ending for _, endings in by_rank for ending in endings])
+        metrics = _metrics(list(itertools.chain(*self.world.gather(endings))))
         if self.world.is_main:
             self.monitor.observe({"step": step, **metrics})
             if count := metrics.get("non_finite_completions"):
                 logger.warning(
                     f"at step {step}, {count} of the samples end where their logits are not finite."
                 )
-        return batches, metrics
+        return self.in_batches(samples), metrics
 
     def _seed(self, step: int, doc: Document) -> tuple[int, ...]:
         return self.seed, step, key_of(doc) % 2**32
@@ -236,12 +232,15 @@ class Rollouts:
         """How many more tokens fit into its teacher's context."""
         return (self.teachers[doc.teacher_id].profile.max_positions or math.inf) - len(doc.for_teacher.tokens)
 
-    def _batches(self, samples: list[Document]) -> Microbatches:
-        """No larger than those of other steps, though the samples may be longer than the answers were."""
+    def in_batches(self, samples: list[Document]) -> Microbatches:
+        """No larger than those of other steps, though the samples may be longer than the answers were. A collective."""
         size = self.batch_size
         if self.pack_length:
-            return in_packs(samples, size * self.pack_length)
-        return [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
+            batches = in_packs(samples, size * self.pack_length)
+        else:
+            batches = [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
+        # FSDP needs as many micro-batches on every rank.
+        return batches + [[] for _ in range(max(self.world.gather(len(batches))) - len(batches))]
 
 
 def _metrics(endings: list[tuple[int, bool, bool, bool]]) -> dict[str, Any]:

@@ -43,11 +43,18 @@ class ScheduledOptimizer:
     def lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
 
-    def update(self, grad_norm: float) -> None:
+    def update(self, grad_norm: float, lr_factor: float = 1.0) -> None:
         """Clips and steps. `grad_norm` is the global norm, which the step has computed already."""
         if grad_norm > self.max_norm and (gradients := local_gradients(self.parameters)):
             multiply_(gradients, self.max_norm / (grad_norm + 1e-6))
+        groups = self.optimizer.param_groups if lr_factor != 1 else []
+        scheduled = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * lr_factor  # torchao's is a tensor, and must stay one.
         self.optimizer.step()
+        # Some schedulers compute the next rate from this one.
+        for group, lr in zip(groups, scheduled, strict=True):
+            group["lr"] = lr
 
     def advance(self, steps: int = 1) -> None:
         """Clears the gradients and steps the scheduler, also after a skipped step.

@@ -25,7 +25,13 @@ from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.data.samples import Tokenizer
 from tt_ext.guard.injection import FaultInjector
 from tt_ext.losses.aligned import ChunkLoss
-from tt_ext.losses.components import LogitsObjective, Objectives, choose_objectives, fine_tuning_objectives
+from tt_ext.losses.components import (
+    DistillLoss,
+    LogitsObjective,
+    Objectives,
+    choose_objectives,
+    fine_tuning_objectives,
+)
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
 from tt_ext.models.build import build_model
@@ -58,6 +64,7 @@ def build_run(
     models.teachers.connect(world)
     check_files(models)
     objectives, settings = build_objectives(config, models), blocks.training_config(config)
+    on_policy_objectives = build_on_policy_objectives(config, models)
     check_disk(config, models)
     plan = memory.plan_memory(config, world)
     models, data = read_data(
@@ -79,7 +86,12 @@ def build_run(
     models.teachers.load(models.load_options)
     _warn_if_a_teacher_is_the_student(models, data)
     run = Run(
-        **vars(models), config=settings, objectives=objectives, revisions=revisions, inputs=(tokenizer, data)
+        **vars(models),
+        config=settings,
+        objectives=objectives,
+        on_policy_objectives=on_policy_objectives,
+        revisions=revisions,
+        inputs=(tokenizer, data),
     )
     return with_injected_fault(run)
 
@@ -93,7 +105,12 @@ def build_run_without_data(config: Config, models: Models, attention: Mapping[st
     )
     models.student.load(models.load_options("student"))
     models.teachers.load(models.load_options)
-    return Run(**vars(models), config=blocks.training_config(config), objectives=objectives)
+    return Run(
+        **vars(models),
+        config=blocks.training_config(config),
+        objectives=objectives,
+        on_policy_objectives=build_on_policy_objectives(config, models),
+    )
 
 
 def check_logger(config: Config) -> None:
@@ -174,6 +191,9 @@ def check_disk(config: Config, models: Models) -> None:
         disk.check_is_free(folder, resumes)
     # A new checkpoint is written in full before an old one is deleted, and the best one stays.
     checkpoints = (config.keep_last_n_checkpoints or 1) + 1 + (config.val_data is not None)
+    checkpoints += bool(
+        config.on_policy.fraction and config.on_policy.start
+    )  # So does the first stage's last.
     models.world.on_main(lambda: disk.check_disk(folder, resumes, checkpoints, models.models))
 
 
@@ -183,24 +203,37 @@ def build_objectives(config: Config, models: Models, device: torch.device | None
     if not models.teachers.exist:
         logger.info("Loss: class_loss alone, since there is no teacher.")
         return fine_tuning_objectives(class_loss, config.kd_loss.get("chunk_size"))
-
-    def fastest(divergence: Divergence) -> ChunkLoss:
-        # Across tokenizers, the kernel gets sums of probabilities, which are never in half precision.
-        cases = dict.fromkeys(
-            (
-                replace(divergence, shared_vocab_size=one.shared_vocab_size),
-                models.compute_dtype if one.has_student_tokenizer else torch.float32,
-            )
-            for one in models.teachers.values()
-        )
-        return fastest_chunk_loss(list(cases), models.student.spec.vocab_size, device or models.world.device)
-
+    fastest = partial(_fastest_chunk_loss, models, device or models.world.device)
     objectives = choose_objectives(class_loss, components.instantiate("kd_loss", config.kd_loss), fastest)
     models.teachers.each(
         lambda one: one.check_loss(takes_logits=isinstance(objectives.fast, LogitsObjective))
     )
     logger.info(f"Loss: {1 - config.kd_ratio:g} x class_loss + {config.kd_ratio:g} x kd_loss.")
     return objectives
+
+
+def build_on_policy_objectives(config: Config, models: Models) -> Objectives | None:
+    """None if on-policy steps use `kd_loss`. Otherwise they take only its temperature from a custom one."""
+    if not (config.on_policy.fraction and (name := config.on_policy.divergence)):
+        return None
+    is_built_in = components.resolve("kd_loss", config.kd_loss) is DistillLoss
+    keys = ("temperature", "beta", "chunk_size") if is_built_in else ("temperature",)
+    kd_loss = DistillLoss(name, **{key: config.kd_loss[key] for key in keys if key in config.kd_loss})
+    logger.info(f"Loss: {config.kd_ratio:g} x {name} in on-policy steps.")
+    fastest = partial(_fastest_chunk_loss, models, models.world.device)
+    return choose_objectives(torch.nn.CrossEntropyLoss(), kd_loss, fastest)
+
+
+def _fastest_chunk_loss(models: Models, device: torch.device, divergence: Divergence) -> ChunkLoss:
+    # Across tokenizers, the kernel gets sums of probabilities, which are never in half precision.
+    cases = dict.fromkeys(
+        (
+            replace(divergence, shared_vocab_size=one.shared_vocab_size),
+            models.compute_dtype if one.has_student_tokenizer else torch.float32,
+        )
+        for one in models.teachers.values()
+    )
+    return fastest_chunk_loss(list(cases), models.student.spec.vocab_size, device)
 
 
 def read_data(

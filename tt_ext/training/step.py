@@ -30,16 +30,24 @@ from tt_ext.training.run import Run
 CPU_TOKENS = 1024
 
 
-def compute_loss(run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights) -> LossOutput:
+def compute_loss(
+    run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights, on_samples: bool = False
+) -> LossOutput:
     """The forward passes and the loss of one micro-batch, for training and validation alike."""
-    return _student_loss(run, batch, run.teachers.segments(batch, mode), mode, weights)
+    return _student_loss(run, batch, run.teachers.segments(batch, mode), mode, weights, on_samples)
 
 
 def _student_loss(
-    run: Run, batch: Batch, segments: list[Segment], mode: ExecutionMode, weights: LossWeights
+    run: Run,
+    batch: Batch,
+    segments: list[Segment],
+    mode: ExecutionMode,
+    weights: LossWeights,
+    on_samples: bool,
 ) -> LossOutput:
     student = forward(run.student, batch, mode)
-    objective = run.objectives.fast if mode.fused_loss else run.objectives.safe
+    objectives = (run.on_policy_objectives if on_samples else None) or run.objectives
+    objective = objectives.fast if mode.fused_loss else objectives.safe
     return objective(student, segments, batch.targets, weights)
 
 
@@ -67,6 +75,7 @@ class TrainingStep:
         """
         self.run, self.number, self.by_rank = run, number, by_rank
         self.tokens, self.has_labels = tokens, has_labels
+        self.has_own_objective = not has_labels and run.config.on_policy.has_own_objective
         self.hooks = list(run.hooks)
         ratio, router_coef = run.config.kd_ratio, run.student.spec.router_loss_coef
         # The loss is the sum of these terms' means, each times its weight.
@@ -115,7 +124,12 @@ class TrainingStep:
                 batch.tokens.shape[1], len(batch.targets), batch.lengths
             )
             loss, terms = _student_loss(
-                run, batch, segments, mode, LossWeights(weights["class_loss"], weights["kd_loss"])
+                run,
+                batch,
+                segments,
+                mode,
+                LossWeights(weights["class_loss"], weights["kd_loss"]),
+                not self.has_labels,
             )
             del segments  # The backward pass does not need them.
             for name, term in _terms_of_the_model(student, len(batch.targets), loss).items():

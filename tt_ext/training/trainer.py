@@ -7,6 +7,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,10 @@ class Trainer:
             self.state.resume(resume_point, data.cursor)
             self.optimizer.advance(self.state.step)
         changes = record.start(self._describe(), self.state.step, data)
-        self._validates_on_samples = run.data.validation_prompts is not None
+        self._first_stage = config.on_policy.first_stage(self.total_steps)
+        self._validates_on_samples = run.data.validation_prompts is not None or bool(
+            config.on_policy.start or config.on_policy.divergence
+        )
         self._needs_new_baseline = changes_validation(changes, self._validates_on_samples)
         if changes_objective(changes):
             self.guard.forget_losses()
@@ -129,7 +133,7 @@ class Trainer:
         self.rollouts = Rollouts(run, generator, (line for line in lines if line["step"] <= self.state.step))
         self.history = CheckpointHistory(run, self.loader, self.state, self.rollouts)
         stored = resume_point.state.get("best") if resume_point else None
-        self.best = BestCheckpoint(self.history, stored, record.step_of_exports, criterion)
+        self.best = BestCheckpoint(self.history, stored, record.step_of_exports, criterion, self._first_stage)
         self._metric_error: UserError | None = None
         self.why_stopped_early: str | None = None
         if self.config.early_stopping_patience and 0 < self.state.step < self.total_steps:
@@ -139,7 +143,8 @@ class Trainer:
             earlier = [line for line in earlier if line["step"] <= self.state.step]
             if reason := self._why_out_of_patience(record.comparable(earlier, self._validates_on_samples)):
                 self._end_early(reason)
-        self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, self.config.on_policy.is_due)
+        is_on_policy = partial(config.on_policy.is_due, total_steps=self.total_steps)
+        self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, is_on_policy)
         self._calibration = Calibration(run)
         self.stop = StopRequest()
         self._last_incident: Path | None = None
@@ -155,6 +160,8 @@ class Trainer:
             f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
+        if state.step < self._first_stage:
+            logger.info(f"The steps up to {self._first_stage:,} are off-policy.")
         self.metrics = MetricsLogger(
             self.config, self.output_dir, self.world, state.step, self.total_steps, self.record.tracker_id
         )
@@ -183,7 +190,7 @@ class Trainer:
                 mark_updated()
                 is_last = state.step >= self.total_steps
                 is_stopped = outcome is not None and outcome.stop_reason is not None
-                is_first = state.step == 0 or self._needs_new_baseline
+                is_first = state.step in (0, self._first_stage) or self._needs_new_baseline
                 if is_last or is_first or _is_due(state.step, self.config.run_val_every_n_steps):
                     self._validate()
                 signal_number, is_time_up, has_news = self._poll()
@@ -222,6 +229,8 @@ class Trainer:
         criterion, patience = self.criterion, self.config.early_stopping_patience
         if criterion is None or patience is None:
             return None
+        # A first stage that has stopped improving is no reason to leave out the second.
+        validations = [line for line in validations if line["step"] >= self._first_stage]
         if (count := validations_since_best(criterion, validations)) < patience:
             return None
         return f"{criterion.name.removeprefix('val_')} has not improved in {count:,} validation(s)"
@@ -267,9 +276,10 @@ class Trainer:
             notes["aligned"] = world.sum_counts([num_aligned])[0] / tokens
         self.run.teachers.release(number)
 
-        lr, self._is_updating = self.optimizer.lr, True
+        lr_factor = self.config.on_policy.lr_factor if is_on_policy else 1.0
+        lr, self._is_updating = self.optimizer.lr * lr_factor, True
         if outcome.update:
-            self.optimizer.update(outcome.metrics.grad_norm)
+            self.optimizer.update(outcome.metrics.grad_norm, lr_factor)
         self.optimizer.advance()
         state.step, state.cursor = number, next_cursor
         seconds = time.perf_counter() - started

@@ -33,43 +33,53 @@ def validation_losses(
 ) -> dict[str, float] | None:
     """None if there is nothing to validate on, or once `should_stop`. `is_signalled` asks only this rank.
 
-    Prompts are scored by the KD loss on the student's samples, and add nothing to the class loss.
+    Prompts are scored by the KD loss on the student's samples, and add nothing to the class loss. Where on-policy steps
+    have an objective of their own, `loss` is the one that the run ends on, from step 0, so that all can be compared.
     """
     answered, prompts = run.data.validation, run.data.validation_prompts
+    ratio, on_policy = run.config.kd_ratio, run.config.on_policy
 
-    def score(batches: Callable[[], Iterable[list[Document]]]) -> dict[str, float] | None:
+    def score(batches: Callable[[], Iterable[list[Document]]], on_samples: bool) -> dict[str, float] | None:
         return mean_losses(
-            run, lambda: with_teacher_outputs(run, batches(), is_signalled), mode, "Validating", should_stop
+            run,
+            lambda: with_teacher_outputs(run, batches(), is_signalled),
+            mode,
+            "Validating",
+            should_stop,
+            on_samples,
         )
 
     losses: dict[str, float] = {}
     if answered is not None:
-        if (on_answers := score(partial(batch_sampler.all_microbatches, answered))) is None:
+        if (on_answers := score(partial(batch_sampler.all_microbatches, answered), False)) is None:
             return None
         losses = on_answers
-    if prompts is None:
+    to_answer = [x for x in (answered if on_policy.has_own_objective else None, prompts) if x is not None]
+    if not to_answer:
         return losses or None
 
-    remaining, samples = batch_sampler.all_microbatches(prompts), []
+    remaining, samples = itertools.chain(*map(batch_sampler.all_microbatches, to_answer)), []
     while microbatches := list(itertools.islice(remaining, MICROBATCHES_PER_SAMPLING)):
         if should_stop():
             return None
-        samples += with_samples(rollouts, microbatches, mode)
-    if (on_samples := score(lambda: samples)) is None:
+        sampled = with_samples(rollouts, microbatches, mode)
+        # Packing has left a prompt room for its sample, but an answered row only room for its answer.
+        samples += (
+            rollouts.in_batches(list(itertools.chain(*sampled))) if on_policy.has_own_objective else sampled
+        )
+    if (on_samples := score(lambda: samples, True)) is None:
         return None
     # Weighted by documents and not by tokens, so that the weights stay the same when the samples' length changes.
-    share = len(prompts.corpus) / (len(prompts.corpus) + (0 if answered is None else len(answered.corpus)))
-    kd_loss = share * on_samples["kd_loss"] + (1 - share) * losses.get("kd_loss", 0.0)
-    ratio = run.config.kd_ratio
+    num_answered, num_prompts = (0 if x is None else len(x.corpus) for x in (answered, prompts))
+    share = num_prompts / (num_prompts + num_answered)
     by_teacher = {name: x for name, x in on_samples.items() if "/" in name}  # for those with no answered row
-    return (
-        by_teacher
-        | losses
-        | {
-            "loss": (1 - ratio) * losses.get("class_loss", 0.0) + ratio * kd_loss,
-            "kd_loss": kd_loss,
-        }
-    )
+    if on_policy.has_own_objective:
+        share, own = max(share, on_policy.fraction), on_samples["kd_loss"]
+        loss = share * ratio * own + ((1 - share) * losses["loss"] if share < 1 else 0)
+        return by_teacher | {"kd_loss": own} | losses | {"loss": loss, "on_policy_loss": own}
+    kd_loss = share * on_samples["kd_loss"] + (1 - share) * losses.get("kd_loss", 0.0)
+    loss = (1 - ratio) * losses.get("class_loss", 0.0) + ratio * kd_loss
+    return by_teacher | losses | {"loss": loss, "kd_loss": kd_loss}
 
 
 def with_samples(rollouts: Rollouts, microbatches: Microbatches, mode: ExecutionMode) -> Microbatches:
@@ -87,9 +97,10 @@ def mean_losses(
     mode: ExecutionMode,
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
+    on_samples: bool = False,
 ) -> dict[str, float] | None:
     """The mean losses per supervised token, over all ranks. None as for `loss_sums`."""
-    if (rows := loss_sums(run, batches, mode, description, should_stop)) is None:
+    if (rows := loss_sums(run, batches, mode, description, should_stop, on_samples)) is None:
         return None
     totals = run.world.sum(torch.stack(list(rows.values()), dim=1).sum(0)).tolist()
     sums, ratio = dict(zip(rows, totals, strict=True)), run.config.kd_ratio
@@ -103,6 +114,7 @@ def loss_sums(
     mode: ExecutionMode,
     description: str,
     should_stop: Callable[[], bool] = lambda: False,
+    on_samples: bool = False,
 ) -> dict[str, Tensor] | None:
     """Each term's sums, and the supervised `tokens`, with an entry for each of this rank's micro-batches.
 
@@ -115,10 +127,12 @@ def loss_sums(
             if should_stop():
                 return None
             world.watchdog.progress(description.lower())
-            terms = compute_loss(run, Batch.of(documents, world.device), mode, LossWeights(0.0, 0.0)).terms
+            terms = compute_loss(
+                run, Batch.of(documents, world.device), mode, LossWeights(0.0, 0.0), on_samples
+            ).terms
             terms |= {"tokens": torch.full_like(terms["kd_loss"], supervised_count(documents))}
             rows.append(torch.stack(list(terms.values())))
     stacked = torch.stack(rows)
     if not math.isfinite(world.sum(stacked.sum(0)).sum().item()) and mode != safe_mode(mode):
-        return loss_sums(run, batches, safe_mode(mode), description, should_stop)
+        return loss_sums(run, batches, safe_mode(mode), description, should_stop, on_samples)
     return dict(zip(terms, stacked.T, strict=True))

@@ -35,7 +35,7 @@ class CheckpointHistory:
         largest = max(
             largest_magnitude(sharding.local(parameter)) for parameter in self.state.trainable.values()
         )
-        unanswered = [step for step in steps if not self.loader.has_answers(step.cursor)]
+        unanswered = [step for step in steps if not self._has_labels(step)]
         prompts = [self.loader.take(step.cursor)[0][0][:_PROMPTS_PER_STEP] for step in unanswered]
         sampled = with_samples(self.rollouts, prompts, self.state.guard.mode) if unanswered else []
         samples = dict(zip(unanswered, sampled, strict=True))
@@ -67,7 +67,7 @@ class CheckpointHistory:
 
     def step_on(self, reference: ReferenceStep, number: int) -> TrainingStep:
         world, (microbatches, _) = self.run.world, self.loader.take(reference.cursor)
-        if has_labels := self.loader.has_answers(reference.cursor):
+        if has_labels := self._has_labels(reference):
             microbatches = without_prompts(microbatches)
         else:
             microbatches = with_samples(self.rollouts, microbatches, self.state.guard.mode)
@@ -83,22 +83,27 @@ class CheckpointHistory:
         has_changed = any((now - before).norm() > _TEACHER_TOLERANCE * before.norm() for before, now in pairs)
         return any(self.run.world.gather(has_changed))
 
+    def _has_labels(self, step: ReferenceStep) -> bool:
+        return not step.on_samples and self.loader.has_answers(step.cursor)
+
     def _losses_on(self, step: ReferenceStep, whole_step: bool) -> Losses:
         microbatches = without_prompts(self.loader.take(step.cursor)[0])
         losses = self._mean_losses(microbatches if whole_step else [next(filter(None, microbatches), [])])
         config = self.run.config
         # The score is compared with training losses, and on-policy steps have no class loss.
-        loss = config.kd_ratio * losses["kd_loss"] if config.on_policy.fraction == 1 else losses["loss"]
+        loss = config.kd_ratio * losses["kd_loss"] if config.on_policy.is_every_step else losses["loss"]
         return Losses(loss, losses["class_loss"])
 
     def _losses_on_samples(self, samples: list[Document]) -> Losses:
         """The KD loss stands in for the class loss: diverged weights can be very sure of their own samples."""
-        kd_loss = self._mean_losses([samples])["kd_loss"]
+        kd_loss = self._mean_losses([samples], on_samples=True)["kd_loss"]
         return Losses(self.run.config.kd_ratio * kd_loss, kd_loss)
 
-    def _mean_losses(self, microbatches: Microbatches) -> dict[str, float]:
+    def _mean_losses(self, microbatches: Microbatches, on_samples: bool = False) -> dict[str, float]:
         batches = partial(with_teacher_outputs, self.run, microbatches)
-        losses = mean_losses(self.run, batches, self.state.guard.mode, "Scoring the weights")
+        losses = mean_losses(
+            self.run, batches, self.state.guard.mode, "Scoring the weights", on_samples=on_samples
+        )
         assert losses is not None
         return losses
 

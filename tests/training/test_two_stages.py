@@ -1,0 +1,130 @@
+"""Off-policy steps, and then on-policy steps with their own divergence and rate."""
+
+import json
+
+import pytest
+import torch
+from support import oracle
+from support.runs import ALL_WEIGHTS, PLAIN_SGD, assert_same_weights, chat, inject, weights_in
+
+from tt_ext.errors import UserError
+from tt_ext.training.on_policy import Rollouts
+from tt_ext.training.replay import replay
+
+STAGES = "on_policy={fraction: 1, start: 0.5, divergence: reverse_kl, lr_factor: 0.25, max_new_tokens: 6}"
+RESUME = "resume_from_checkpoint=True"
+ROW = chat("Name a colour", "Red, for one.")
+
+
+@pytest.fixture
+def samples(monkeypatch):
+    found, sample = [], Rollouts._sample
+
+    def recording(*arguments):
+        result = sample(*arguments)
+        found.extend(result[0])
+        return result
+
+    monkeypatch.setattr(Rollouts, "_sample", recording)
+    return found
+
+
+def reverse_kl_on(sample, student, teacher, temperature=1.0):
+    tokens = torch.tensor(sample.tokens)[None].long()
+    logits = [model(tokens).logits[0, :-1][sample.supervised[1:]] for model in (student, teacher)]
+    return oracle.divergence(logits[0], logits[1].detach(), "reverse_kl", temperature).mean()
+
+
+def test_each_stage_takes_its_own_step(run, toys, samples):
+    settings = (run.data([ROW]), ALL_WEIGHTS, *PLAIN_SGD, "optimizer.lr=0.1", "kd_loss.temperature=2")
+    first = run(*settings, "kd_ratio=0.7", "max_steps=1")
+    both = run(*settings, "kd_ratio=0.7", "max_steps=2", STAGES)
+    figures, _ = oracle.step(toys.student, toys.teacher, [ROW], ratio=0.7, temperature=2)
+    assert both.column("on_policy") == [None, True]
+    assert both.column("lr") == pytest.approx([0.1, 0.025])
+
+    student = oracle.load(first.folder / "final")
+    (loss := 0.7 * reverse_kl_on(samples[0], student, oracle.load(toys.teacher), 2)).backward()
+    assert both.column("loss") == pytest.approx([figures["loss"], loss.item()], rel=1e-5)
+    expected = {name: (p - 0.025 * p.grad).detach().float() for name, p in student.named_parameters()}
+    torch.testing.assert_close(weights_in(both.folder / "final"), expected, rtol=0, atol=3e-7)
+    assert max(p.grad.abs().max() for p in student.parameters()) * 0.025 > 1e-4
+
+
+def test_validation_measures_the_last_stages_objective_from_the_start(run, toys, samples):
+    held_out = run.data([ROW], "held_out.jsonl")
+    output = run(f"val_{held_out}", STAGES, "kd_ratio=0.7", "max_steps=4", "keep_last_n_checkpoints=1")
+    first = output.validations[0]
+    expected = reverse_kl_on(samples[0], oracle.load(toys.student), oracle.load(toys.teacher)).item()
+    assert [line["step"] for line in output.validations] == [0, 2, 4]
+    assert (first["val_on_policy_loss"], first["val_loss"]) == pytest.approx(
+        (expected, 0.7 * expected), rel=1e-5
+    )
+    figures, _ = oracle.step(toys.student, toys.teacher, [ROW])
+    assert first["val_kd_loss"] == pytest.approx(figures["kd_loss"], rel=1e-5)
+    assert (output.folder / "checkpoints/step_2").is_dir()
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_resume_is_exact_across_the_change(run, stop):
+    # This scheduler computes each rate from the last one.
+    schedule = "lr_scheduler={_component_: torch.optim.lr_scheduler.ExponentialLR, gamma: 0.5}"
+    settings = (STAGES, schedule, "max_steps=6", "save_every_n_steps=1", "keep_last_n_checkpoints=null")
+    straight = run(*settings)
+    with pytest.raises(BaseException, match=f"Stopped after step {stop}"):
+        run(*settings, inject("signal", step=stop), into="broken")
+    resumed = run(*settings, RESUME, into="broken")
+    assert_same_weights(resumed, straight)
+    assert resumed.column("lr") == pytest.approx([5e-4 * 0.5**n * (1 if n < 3 else 0.25) for n in range(6)])
+    guards = [
+        json.loads((x.folder / "checkpoints/step_6/state.json").read_text())["guard"]
+        for x in (resumed, straight)
+    ]
+    assert guards[0] == guards[1]
+
+
+def test_a_longer_run_has_a_longer_first_stage(run):
+    run(STAGES, "max_steps=2", into="run")
+    longer = run(STAGES, "max_steps=8", RESUME, into="run")
+    assert longer.column("on_policy") == [None, True, None, None, True, True, True, True]
+
+
+def test_the_guard_compares_each_step_with_its_own_kind(run, tmp_path):
+    """Here the on-policy loss is far above the other, as it is for a student that has only seen good text."""
+    (tmp_path / "small_loss.py").write_text(
+        "def Loss():\n    return lambda s, t, y: 1e-4 * (s - t).square().mean()\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        settings = ("~kd_loss", "kd_loss=small_loss.Loss", "kd_ratio=1", "max_steps=20", STAGES)
+        output = run(*settings, inject("spike", step=19))
+    norms = output.column("grad_norm")
+    assert min(norms[10:]) > 10 * max(norms[:10])
+    assert [line["step"] for line in output.steps if line["skipped"]] == [19]
+
+
+def test_a_replay_uses_the_divergence_of_its_step(run):
+    output = run(STAGES, "max_steps=2", inject("gradient_inf", step=2))
+    assert replay(output.folder / "incidents/step_2").metrics.loss == output.steps[1]["loss"]
+
+
+@pytest.mark.parametrize("guard", [True, False])
+def test_a_second_stage_that_does_harm_is_not_exported(run, guard):
+    harmful = ("on_policy.lr_factor=3000", f"guard.enabled={guard}", "keep_last_n_checkpoints=1")
+    settings = (ALL_WEIGHTS, "val_data=0.2", "optimizer.lr=1e-3")
+    assert_same_weights(run(*settings, STAGES, *harmful, "max_steps=8"), run(*settings, "max_steps=4"))
+
+
+def test_patience_does_not_end_the_first_stage(run):
+    patience = ("val_data=0.05", "run_val_every_n_steps=1", "early_stopping_patience=1", "optimizer.lr=1e-30")
+    assert len(run(STAGES, *patience, "max_steps=8").steps) == 5
+
+
+def test_what_cannot_work_is_refused(run):
+    with pytest.raises(UserError, match="no step is on-policy"):
+        run("on_policy.start=0.5")
+    with pytest.raises(UserError, match="needs answers for the off-policy steps"):
+        run(STAGES, run.data([chat("Name a colour")]))
+    with pytest.raises(UserError, match="on_policy needs a live teacher"):
+        run(STAGES, "teacher_cache=somewhere")
+    assert run(STAGES, "on_policy.fraction=0").column("on_policy") == [None, None]
