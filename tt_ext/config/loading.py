@@ -112,10 +112,12 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Sequence[str] | Mapping[str, Any] = (),
     of_run: bool = False,
+    defaults: Mapping[str, str] | None = None,
 ) -> Config:
     """Reads and validates a config. It downloads nothing and loads no weights.
 
     With `of_run` or `resume_from_checkpoint`, the run in `output_dir` gives each setting that the user does not.
+    `defaults` are a command's own values for top-level keys that the config leaves out.
     """
 
     def keeps_settings(config: Config) -> bool:
@@ -132,6 +134,7 @@ def load_config(
     else:
         tree = _read(find_config(name := os.fspath(source)))
         shipped = None if Path(name).expanduser().is_file() else name.removesuffix(".yaml")
+    tree.update({key: value for key, value in (defaults or {}).items() if key not in list(tree)})
     return teacher_keys.with_prompts_read(_build_config(tree, overrides, shipped, keeps_settings))
 
 

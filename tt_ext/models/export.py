@@ -87,7 +87,7 @@ def export(
     final = final or FinalWeights(checkpoint.final_tensors(merged, dtype, world), dtype)
 
     def write_final(folder: Path, tensors: NamedTensors) -> None:
-        _write_shards(folder, tensors)
+        write_shards(folder, tensors)
         write_all_but_weights(folder, backbone, tokenizer, trained_on_chats, final.dtype)
         if final.finish is not None:
             final.finish(folder)
@@ -229,7 +229,7 @@ def _write_folders(output_dir: Path, folders: Sequence[_Folder], world: World) -
     return [output_dir / folder.name for folder in folders]
 
 
-def _write_shards(folder: Path, named: NamedTensors) -> None:
+def write_shards(folder: Path, named: NamedTensors) -> None:
     shards: list[list[str]] = []
     total = 0
     for batch in in_batches(named, _SHARD_BYTES):
