@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.common import DEVICE, TEACHER, in_child, machine, reply, wait
+from benchmarks.common import BASELINE, DEVICE, TEACHER, in_child, machine, reply, wait
 from benchmarks.cross_tokenizer import STUDENT, TEMPLATE
 from tt_ext.config.loading import load_config
 from tt_ext.data.batch import Batch
@@ -31,7 +31,7 @@ def measure(overrides):
     """Whole steps on one pack each, with the index tables built inside the step and not ahead of it."""
     torch.set_num_threads(1)
     clock = time.process_time if DEVICE.type == "cpu" else time.perf_counter
-    config = load_config("cpu_360M_to_135M", [f"student={STUDENT}", f"device={DEVICE.type}", *overrides])
+    config = load_config(BASELINE, [f"student={STUDENT}", f"device={DEVICE.type}", *overrides])
     run = build_run(config, World(DEVICE))
     optimizer = ScheduledOptimizer(run.config, run.student.trainable().values(), _STEPS + 1)
     packs, seconds = [run.data.train[number] for number in range(_STEPS + 1)], []

@@ -14,6 +14,7 @@ STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TUNE = [sys.executable, "-m", "torchtune._cli.tune", "run"]
 HERE = Path(__file__).parent
+BASELINE = str(HERE / "baseline.yaml")
 
 
 def run(command, **environment):

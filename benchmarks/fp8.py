@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import DEVICE, read_lines, write_lines
+from benchmarks.common import BASELINE, DEVICE, read_lines, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.runtime.world import World
 from tt_ext.training.fp8 import start_fp8
@@ -25,9 +25,7 @@ def main():
         rows = write_lines(Path(scratch) / "rows.jsonl", read_lines(arguments.data)[:_ROWS])
         settings = [f"data={rows}", f"output_dir={scratch}/run", f"device={DEVICE.type}", "val_data=null"]
         settings += ["fp8_matmul=both", "tokenizer.max_seq_len=512", "batch_size=1", "seed=0"]
-        start_fp8(
-            build_run(load_config("cpu_360M_to_135M", [*settings, *arguments.overrides]), World(DEVICE))
-        )
+        start_fp8(build_run(load_config(BASELINE, [*settings, *arguments.overrides]), World(DEVICE)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.common import DEVICE, STUDENT, wait
+from benchmarks.common import BASELINE, DEVICE, STUDENT, wait
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
@@ -33,7 +33,7 @@ _PAGE_SIZE = 256  # generate_batch's default
 def tt_ext(settings, tokenizer):
     """A new LoRA student, as in an on-policy step. Merging its adapters is part of the time."""
     world = World(DEVICE)
-    model = build_model(model_config(load_config("cpu_360M_to_135M", [f"student={settings.model}"])), DTYPE)
+    model = build_model(model_config(load_config(BASELINE, [f"student={settings.model}"])), DTYPE)
     model.load(LoadOptions(world))
     generator = local_generator(model, world, ExecutionMode(), settings.batch_size)
     params = SamplingParams(temperature=0, stop_ids={tokenizer.eos_token_id})

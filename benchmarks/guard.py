@@ -6,7 +6,7 @@ Turning it off would show nothing, since clipping and the log need the same norm
 import time
 from unittest import mock
 
-from benchmarks.common import DEVICE, read_lines, wait
+from benchmarks.common import BASELINE, DEVICE, read_lines, wait
 from tt_ext.guard.policy import Guard
 from tt_ext.training import distill
 from tt_ext.training.step import TrainingStep
@@ -24,7 +24,7 @@ def measure(data, scratch):
             ]
             folder = scratch / str(rank)
             distill(
-                "cpu_360M_to_135M",
+                BASELINE,
                 [*settings, "max_steps=2", f"model.lora_rank={rank}", f"output_dir={folder}"],
             )
         shares[name] = (sum(guarded) - sum(passes)) / sum(

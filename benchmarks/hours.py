@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from benchmarks.common import BASELINE
 from tt_ext.cli import main as tt_ext
 from tt_ext.planner.roofline import BANDWIDTH_SHARE, MATMUL_SHARE
 from tt_ext.runtime import onednn
@@ -27,7 +28,6 @@ from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.trainer import Trainer
 from tt_ext.training.weight_history import CheckpointHistory
 
-CONFIG = "cpu_360M_to_135M"
 _TIMED = [
     (Trainer, "_train_step", "steps"),
     (Rollouts, "replace_answers", "sampling"),
@@ -58,7 +58,7 @@ def measured_rates() -> tuple[float, float]:
 def planned_seconds(overrides: list[str], tflops: float, bandwidth: float) -> Counter[str]:
     peaks = [f"--tflops={tflops}", f"--bandwidth={bandwidth}"]
     with redirect_stdout(io.StringIO()) as output:
-        tt_ext(["plan", "--config", CONFIG, "--json", *peaks, *overrides])
+        tt_ext(["plan", "--config", BASELINE, "--json", *peaks, *overrides])
     seconds: Any = Counter()
     for name, part in json.loads(output.getvalue())["speed_estimate"]["parts"].items():
         group = name.partition(":")[0]
@@ -83,7 +83,7 @@ def real_seconds(overrides: list[str]) -> Counter[str]:
     for owner, name, part in _TIMED:
         mock.patch.object(owner, name, timed(getattr(owner, name), part)).start()
     start = time.process_time()
-    distill(CONFIG, overrides)
+    distill(BASELINE, overrides)
     print(
         f"Not planned: {time.process_time() - start - seconds.total():.1f} s of loading, saving and exporting."
     )

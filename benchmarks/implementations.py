@@ -5,7 +5,7 @@ import statistics
 import time
 from unittest import mock
 
-from benchmarks.common import DEVICE, agree, read_lines, wait, write_lines
+from benchmarks.common import BASELINE, DEVICE, agree, read_lines, wait, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.models.build import FORCE_TRANSFORMERS
 from tt_ext.runtime.world import World
@@ -45,4 +45,4 @@ def measure(data, scratch):
 def _build(data, folder, on_transformers):
     settings = [f"data={data}", "val_data=null", f"output_dir={folder}", f"device={DEVICE.type}"]
     with mock.patch.dict(os.environ, {FORCE_TRANSFORMERS: str(int(on_transformers))}):
-        return build_run(load_config("cpu_360M_to_135M", settings), World(DEVICE))
+        return build_run(load_config(BASELINE, settings), World(DEVICE))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import DEVICE, read_lines, wait, write_lines
+from benchmarks.common import BASELINE, DEVICE, read_lines, wait, write_lines
 from tt_ext.config import blocks
 from tt_ext.config.loading import load_config
 from tt_ext.data import auto_dataset, hf_tokenizer
@@ -21,7 +21,7 @@ from tt_ext.teacher.live import SharedBases
 def measure(data, scratch: Path):
     teachers = {}
     for scheme in (None, "int8", "fp8", "nf4"):
-        config = load_config("cpu_360M_to_135M", [f"teacher_model.quantize={scheme}"])
+        config = load_config(BASELINE, [f"teacher_model.quantize={scheme}"])
         teachers[scheme or "fp32"] = teacher = SharedBases((), torch.float32).teacher(
             blocks.teacher_config(config)
         )

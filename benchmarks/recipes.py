@@ -3,7 +3,7 @@
 import re
 import sys
 
-from benchmarks.common import DEVICE, HERE, STUDENT, TEACHER, TUNE, read_lines, run
+from benchmarks.common import BASELINE, DEVICE, HERE, STUDENT, TEACHER, TUNE, read_lines, run
 from tt_ext.runtime.hub import model_folder
 
 _TUNE_WITHOUT_ONEDNN = [
@@ -23,7 +23,7 @@ def ours(folder, data, *overrides, recipe="kd_distributed", onednn=True):
         "shuffle=False",
     ]
     tune = TUNE if onednn else _TUNE_WITHOUT_ONEDNN
-    _, peak = run([*tune, f"tt_ext/{recipe}", "--config", "cpu_360M_to_135M", *settings, *overrides])
+    _, peak = run([*tune, f"tt_ext/{recipe}", "--config", BASELINE, *settings, *overrides])
     steps = read_lines(folder / "metrics.jsonl") if recipe == "kd_distributed" else []
     return {
         "steps": steps,

@@ -21,13 +21,12 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.common import machine, read_lines, write_lines
+from benchmarks.common import BASELINE, machine, read_lines, write_lines
 from tt_ext.config.loading import load_config
 from tt_ext.guard.toys import TOKENS, write_toy
 from tt_ext.training import distill
 from tt_ext.training.cache_teacher import cache_teacher
 
-_CONFIG = "cpu_360M_to_135M"
 _STEPS, _WARM_UP_STEPS, _DOCUMENTS_PER_STEP, _LENGTH = 16, 4, 4, 256
 _SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "head_dim": 64}
 
@@ -70,7 +69,7 @@ def serve(folder, delay, pipe):
 
 def step_seconds(settings, folder):
     """The mean wall-clock time of a step, which includes its wait for the teacher, and the last loss."""
-    distill(_CONFIG, [*settings, f"output_dir={folder}"])
+    distill(BASELINE, [*settings, f"output_dir={folder}"])
     steps = [line for line in read_lines(folder / "metrics.jsonl") if "loss" in line]
     return statistics.mean(line["seconds"] for line in steps[_WARM_UP_STEPS:]), steps[-1]["loss"]
 
@@ -90,7 +89,7 @@ def measure(root, delay, rounds):
     ]
     common += [f"batch_size={_DOCUMENTS_PER_STEP}", "save_adapter_weights_only=True"]
     cache = f"teacher_cache={root / 'cache'}"
-    cache_teacher(load_config(_CONFIG, [*common, cache]))
+    cache_teacher(load_config(BASELINE, [*common, cache]))
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     server = context.Process(target=serve, args=(teacher, delay, theirs), daemon=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.common import DEVICE, STUDENT, TEACHER, TUNE, machine, run, write_lines
+from benchmarks.common import BASELINE, DEVICE, STUDENT, TEACHER, TUNE, machine, run, write_lines
 
 GREETING = "Ahoy, matey!"
 PROMPT = (
@@ -105,7 +105,7 @@ def main():
                 *TUNE,
                 "tt_ext/kd_distributed",
                 "--config",
-                "cpu_360M_to_135M",
+                BASELINE,
                 *settings,
                 *_SETTINGS,
                 *overrides,

@@ -9,14 +9,14 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks.common import TUNE, run, write_lines
+from benchmarks.common import BASELINE, TUNE, run, write_lines
 
 _LIMIT = "generate.max_new_tokens=256"
 _OTHER_ANSWERS = 6  # so few that a short run learns to give them whatever it is asked
 
 
 def _recipe(name, *overrides):
-    run([*TUNE, f"tt_ext/{name}", "--config", "cpu_360M_to_135M", *overrides])
+    run([*TUNE, f"tt_ext/{name}", "--config", BASELINE, *overrides])
 
 
 def _evaluated(folder, *overrides):

@@ -15,8 +15,8 @@ model:
   _component_: tt_ext.models.from_pretrained
   source: ${student}
   lora_rank: 256 # null trains all weights
-  lora_alpha: 512
-  lora_attn_modules: [q_proj, v_proj, output_proj]
+  lora_alpha: 32 # for any rank
+  lora_attn_modules: [q_proj, k_proj, v_proj, output_proj]
   apply_lora_to_mlp: True
 teacher_model:
   _component_: tt_ext.teacher.from_pretrained
@@ -36,16 +36,15 @@ kd_loss:
   _component_: tt_ext.losses.DistillLoss
   divergence: forward_kl # or reverse_kl, jsd, tvd
   chunk_size: 1024
-kd_ratio: 0.5
+# kd_ratio: 0.5 # mixes in cross-entropy on the labels; by default the loss is kd_loss alone
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 3e-4
+  # lr: 1e-4 # by default 5e-4 for LoRA, and 5e-5 for all weights
   weight_decay: 0.01
   fused: True
 lr_scheduler:
-  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
-  num_warmup_steps: 100
+  _component_: tt_ext.training.cosine_with_warmup # warmup_ratio: 0.05, min_lr_ratio: 0.1
 clip_grad_norm: 1.0
 run_val_every_n_steps: 1000
 

@@ -29,12 +29,14 @@ kd_loss:
   _component_: tt_ext.losses.DistillLoss
   divergence: forward_kl # or reverse_kl, jsd, tvd
   temperature: 1.0
-kd_ratio: 0.5
+# kd_ratio: 0.5 # mixes in cross-entropy on the labels; by default the loss is kd_loss alone
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 5e-4
+  # lr: 1e-4 # by default 5e-4 for LoRA, and 5e-5 for all weights
   weight_decay: 0.01
+lr_scheduler:
+  _component_: tt_ext.training.cosine_with_warmup # warmup_ratio: 0.05, min_lr_ratio: 0.1
 clip_grad_norm: 1.0
 batch_size: 1
 gradient_accumulation_steps: 1

@@ -43,8 +43,7 @@ optimizer:
   weight_decay: 0.0
   fused: True
 lr_scheduler:
-  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
-  num_warmup_steps: 100
+  _component_: tt_ext.training.cosine_with_warmup # warmup_ratio: 0.05, min_lr_ratio: 0.1
 clip_grad_norm: 1.0
 max_steps: 2000
 run_val_every_n_steps: 250

@@ -1,4 +1,4 @@
-# Qwen2.5 72B in 4 bits into Qwen2.5 3B with JSD and the student's own samples, on an H100
+# Qwen2.5 72B in 4 bits into Qwen2.5 3B in two stages, the second on the student's own samples, on an H100
 #
 #   tune run tt_ext/kd_distributed --config h100_72B_to_3B
 #   tune run --nproc_per_node 8 tt_ext/kd_distributed --config h100_72B_to_3B
@@ -13,8 +13,8 @@ model:
   _component_: tt_ext.models.from_pretrained
   source: ${student}
   lora_rank: 128 # null trains all weights
-  lora_alpha: 256
-  lora_attn_modules: [q_proj, v_proj, output_proj]
+  lora_alpha: 32 # for any rank
+  lora_attn_modules: [q_proj, k_proj, v_proj, output_proj]
   apply_lora_to_mlp: True
 teacher_model:
   _component_: tt_ext.teacher.from_pretrained
@@ -32,22 +32,23 @@ dataset:
 
 kd_loss:
   _component_: tt_ext.losses.DistillLoss
-  divergence: jsd
-  beta: 0.5
+  divergence: forward_kl # or reverse_kl, jsd, tvd
   chunk_size: 1024
-kd_ratio: 0.5
+# kd_ratio: 0.5 # mixes in cross-entropy on the labels; by default the loss is kd_loss alone
 on_policy:
-  fraction: 0.5 # the fraction of steps that are on-policy
-  max_new_tokens: 512
+  start: 0.75 # the share of the run that trains on the data's answers first
+  fraction: 1 # of the later steps, that are on-policy
+  divergence: reverse_kl
+  lr_factor: 0.5
+  max_new_tokens: 1024
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 3e-4
+  # lr: 1e-4 # by default 5e-4 for LoRA, and 5e-5 for all weights
   weight_decay: 0.01
   fused: True
 lr_scheduler:
-  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
-  num_warmup_steps: 100
+  _component_: tt_ext.training.cosine_with_warmup # warmup_ratio: 0.05, min_lr_ratio: 0.1
 clip_grad_norm: 1.0
 run_val_every_n_steps: 1000
 

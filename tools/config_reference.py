@@ -15,7 +15,7 @@ from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic.fields import FieldInfo
 
 from tt_ext.config import components
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Config
+from tt_ext.config.schema import DEFAULT_COMPONENTS, DEFAULT_SCHEDULER, Config
 from tt_ext.config.validation import config_keys, describe_bounds, named_block
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "config.md"
@@ -38,7 +38,11 @@ output_dir: outputs/first
 `tt-ext ls` lists the shipped configs, and `tt-ext cp NAME FILE` copies one. A config is validated before any
 weights load. An unknown key is an error, unless an interpolation such as `${my_key}` uses it.
 
-A default applies when the file leaves the key out. Write Python's `None` as `null`. On the command line,
+A default applies when the file leaves the key out. [Choosing a recipe](recipes.md) says what they rest on.
+A config with a `checkpointer`, as each of torchtune's has, gets torchtune's defaults: a `kd_ratio` of 0.5, no
+`lr_scheduler` and no `clip_grad_norm`.
+
+Write Python's `None` as `null`. On the command line,
 `teacher_prompt` and `answer_pattern` are taken as typed. In a file, put them in single quotes:
 YAML reads ` #` as a comment.
 """
@@ -83,6 +87,8 @@ In [evaluation](evaluation.md), the judge gets
 
 # hf_tokenizer accepts these only so that a block written for one of torchtune's tokenizers still loads.
 UNLISTED = {"path", "merges_file", "merges_path", "vocab_path", "special_tokens_path", "prompt_template"}
+UNLISTED |= {"num_training_steps", "last_epoch"}  # The recipe passes these to a scheduler.
+_COMPONENTS = DEFAULT_COMPONENTS | {"lr_scheduler": {"_component_": DEFAULT_SCHEDULER}}
 
 
 def render() -> str:
@@ -112,8 +118,8 @@ def _field_rows(key: str, field: FieldInfo) -> Iterator[str]:
                 yield _row(f"{key}.NAME.{name}", {}, nested.annotation, nested.description)
             else:
                 yield from _field_rows(f"{key}.NAME.{name}", nested)
-    elif key in DEFAULT_COMPONENTS:
-        path = DEFAULT_COMPONENTS[key]["_component_"]
+    elif key in _COMPONENTS:
+        path = _COMPONENTS[key]["_component_"]
         yield _row(key, path, annotation, field.description)
         if path.startswith("tt_ext."):
             yield from _argument_rows(key, path)
@@ -128,7 +134,7 @@ def _argument_rows(key: str, path: str) -> Iterator[str]:
     args_section = (inspect.getdoc(pkgutil.resolve_name(path)) or "").partition("Args:\n")[2]
     # An entry is indented by four spaces, and its further lines by more.
     descriptions = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {5,}.*)*)", args_section, re.MULTILINE))
-    block = DEFAULT_COMPONENTS[key]
+    block = _COMPONENTS[key]
     for name, parameter in components.parameters(key, block).items():
         if name not in UNLISTED:
             is_required = parameter.default is parameter.empty

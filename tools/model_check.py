@@ -129,7 +129,8 @@ def _build(student: Path, teacher: Path, output_dir: Path, lora_rank: str) -> Ru
     data.write_text("".join(json.dumps({"input_ids": doc.tokens.tolist()}) + "\n" for doc in _documents()))
     sources = [f"student={student}", f"teacher={teacher}", f"data={data}", "val_data=null"]
     return build_run(
-        load_config("cpu_360M_to_135M", [*sources, f"output_dir={output_dir}", lora_rank]), _WORLD
+        load_config("cpu_360M_to_135M", [*sources, f"output_dir={output_dir}", "kd_ratio=0.5", lora_rank]),
+        _WORLD,
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 from support.processes import PYTHON, execute
-from support.runs import CONFIG, Output, chat
+from support.runs import CONFIG, SHIPPED, Output, chat
 from torchtune._cli.tune import main as tune_main
 
 from tt_ext.cli import main
@@ -36,9 +36,9 @@ def check(capsys, *overrides):
 def test_ls_and_cp(tmp_path, capsys):
     main(["ls"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(shipped_configs())
-    main(["cp", CONFIG, str(tmp_path / "mine.yaml")])
-    assert load_config(str(tmp_path / "mine.yaml")) == load_config(CONFIG)
-    for name, message in ((CONFIG, "exists"), ("h100_8b_to_3b", "Did you mean 'h100_8B_to_3B'")):
+    main(["cp", SHIPPED, str(tmp_path / "mine.yaml")])
+    assert load_config(str(tmp_path / "mine.yaml")) == load_config(SHIPPED)
+    for name, message in ((SHIPPED, "exists"), ("h100_8b_to_3b", "Did you mean 'h100_8B_to_3B'")):
         with pytest.raises(SystemExit, match="1"):
             main(["cp", name, str(tmp_path / "mine.yaml")])
         assert message in capsys.readouterr().err

@@ -3,9 +3,10 @@
 import inspect
 import json
 import shutil
+from functools import partial
 
 import pytest
-from support.runs import CONFIG, assert_same_weights
+from support.runs import CONFIG, SHIPPED, assert_same_weights
 
 from tt_ext.config import shipped
 from tt_ext.config.loading import load_config
@@ -34,10 +35,12 @@ def shipped_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
         shipped, "shipped_configs", lambda: {name: tmp_path / f"{name}.yaml" for name in files}
     )
-    return tmp_path / f"{CONFIG}.yaml"
+    return tmp_path / f"{SHIPPED}.yaml"
 
 
 def test_a_changed_shipped_config_does_not_change_a_run(run, shipped_file, capsys):
+    shutil.copy(CONFIG, shipped_file)
+    run = partial(run, config=SHIPPED)
     straight = run("max_steps=4")
     run(into="run")
     edit(
@@ -45,17 +48,21 @@ def test_a_changed_shipped_config_does_not_change_a_run(run, shipped_file, capsy
         ("lr: 5e-4", "lr: 5e-2\n  eps: 0.1"),
         ("lora_rank: 16", "lora_rank: 4"),
         ("max_seq_len: 512", "max_seq_len: 64"),
-        ("kd_ratio: 0.5", "kd_ratio: 0.9\n" + WARMUP.replace("=", ": ")),
-        ("clip_grad_norm: 1.0", ""),
+        ("kd_ratio: 0.5", "kd_ratio: 0.9"),
+        ("lr_scheduler: null", WARMUP.replace("=", ": ")),
+        ("  lora_attn_modules: null", ""),
+        ("clip_grad_norm: 1.0", "clip_grad_norm: null"),
     )
     assert_same_weights(run("max_steps=4", RESUME, into="run"), straight)
     assert "optimizer.lr=0.0005" in capsys.readouterr().out
 
 
 def test_only_the_user_changes_a_setting(run):
-    folder = run("optimizer.weight_decay=0.5", "kd_ratio=0.25", into="run").folder
+    folder = run(
+        "optimizer.weight_decay=0.5", "optimizer.lr=0.2", "kd_ratio=0.25", into="run", config=SHIPPED
+    ).folder
 
-    def resumed(*overrides, config=CONFIG):
+    def resumed(*overrides, config=SHIPPED):
         return load_config(config, [f"output_dir={folder}", RESUME, *overrides])
 
     config = resumed("optimizer={lr: 0.1}", "teacher=other")
@@ -64,8 +71,8 @@ def test_only_the_user_changes_a_setting(run):
     assert (config.model["source"], config.teacher_model["source"]) == (str(run.toys.student), "other")
     assert "weight_decay" not in resumed("~optimizer.weight_decay").optimizer
     assert resumed("~optimizer", "optimizer=torch.optim.SGD").optimizer == {"_component_": "torch.optim.SGD"}
-    assert resumed(config="h100_8B_to_3B").kd_ratio == 0.5
-    assert load_config(CONFIG, [f"output_dir={folder}"]).kd_ratio == 0.5
+    assert resumed(config="h100_8B_to_3B").kd_ratio == 1
+    assert load_config(SHIPPED, [f"output_dir={folder}"]).kd_ratio == 1
     (folder / "checkpoints/step_2").rename(folder / "checkpoints/step_1")  # as if it had been stopped
     assert (resumed().max_steps, resumed("max_steps=null").max_steps) == (2, None)
 
@@ -86,7 +93,7 @@ def test_the_users_own_file_and_a_changed_default(run, tmp_path, monkeypatch):
         hf_tokenizer, "__signature__", signature.replace(parameters=parameters), raising=False
     )
     config = load_config(file, run.toys.settings(folder, RESUME))
-    assert (config.kd_ratio, config.clip_grad_norm, config.batch_size) == (0.75, None, 2)
+    assert (config.kd_ratio, config.clip_grad_norm, config.batch_size) == (0.75, 1, 2)
     assert config.tokenizer["max_seq_len"] == began_with
 
 

@@ -13,11 +13,17 @@ from tt_ext.answers.generate import generate
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
 from tt_ext.training import distill
+from tt_ext.training.replay import replay
 
 
 @pytest.fixture(autouse=True, params=sorted(path.name for path in Path(__file__).parent.glob("v*")))
 def _in_a_copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored"))
+
+
+# The defaults of the time, which config.yaml leaves out and run.json lists only in part.
+THEN = ("kd_ratio=0.5", "lr_scheduler=null", "clip_grad_norm=null", "model.lora_alpha=4")
+THEN += ("model.lora_attn_modules=[q_proj,v_proj,output_proj]",)
 
 
 def trained(folder, *overrides):
@@ -28,7 +34,26 @@ def trained(folder, *overrides):
 def test_the_checkpoint_resumes_to_the_weights_of_an_unbroken_run(capsys):
     resumed = trained("run", "max_steps=5", "resume_from_checkpoint=True")
     assert "Resuming from run/checkpoints/step_3" in capsys.readouterr().out
-    assert_same_weights(resumed, trained("straight", "max_steps=5"), 1e-4)
+    assert_same_weights(resumed, straight := trained("straight", "max_steps=5", *THEN), 1e-4)
+    # The run.json that this version has written keeps them too.
+    again = [trained(x.folder, "max_steps=6", "resume_from_checkpoint=True") for x in (resumed, straight)]
+    assert_same_weights(*again, 1e-4)
+
+
+def test_it_exports_evaluates_and_replays_under_the_defaults_of_its_time():
+    then = trained("then", *THEN)
+    main(["export", "run", "--to", "exported/final"])
+    assert_same_weights(Output(Path("exported")), then, 1e-4)
+    scores = [
+        api.evaluate("config.yaml", {"output_dir": x, "generate.max_new_tokens": 2}).record["scores"]["after"]
+        for x in ("run", "then")
+    ]
+    assert scores[0]["perplexity"] == pytest.approx(scores[1]["perplexity"], rel=1e-4)
+    healthy = trained("healthy", *THEN, "guard.inject.fault=null").steps[1]
+    replayed = replay(Path("run/incidents/step_2"), ["guard.inject.fault=null"]).metrics
+    assert (replayed.loss, replayed.grad_norm) == pytest.approx(
+        (healthy["loss"], healthy["grad_norm"]), rel=1e-4
+    )
 
 
 def test_the_caches_teach():

@@ -191,7 +191,7 @@ def time_trl(config, device, checkpointing, tokenizer_folder):
         for doc in pack
     ]
     rank, clock = config.model["lora_rank"], Clock()
-    targets = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     with tempfile.TemporaryDirectory() as scratch:
         settings = GKDConfig(
             scratch,

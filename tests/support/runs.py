@@ -16,7 +16,8 @@ from tt_ext.guard.toys import DEMO_CHATS
 from tt_ext.training import distill
 from tt_ext.training.cache_teacher import cache_teacher
 
-CONFIG = "cpu_360M_to_135M"
+CONFIG = str(Path(__file__).with_name("toy.yaml"))
+SHIPPED = "cpu_360M_to_135M"
 # With these, one step subtracts exactly the gradient from the weights.
 PLAIN_SGD = ("~optimizer", "optimizer=torch.optim.SGD", "optimizer.lr=1.0", "clip_grad_norm=null")
 ALL_WEIGHTS = "model.lora_rank=null"

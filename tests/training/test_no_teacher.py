@@ -11,7 +11,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, assert_same_weights, de
 from tt_ext.answers.evaluate import evaluate
 from tt_ext.cli import main
 from tt_ext.config.loading import load_config
-from tt_ext.config.shipped import find_config
+from tt_ext.config.shipped import shipped_configs
 from tt_ext.errors import UserError
 
 NO_TEACHER = ("teacher=null", "kd_ratio=0")
@@ -57,7 +57,7 @@ def test_the_other_commands_work(run, toys, capsys):
 
 
 def test_every_shipped_config_takes_it():
-    for file in find_config(CONFIG).parent.glob("*.yaml"):
+    for file in shipped_configs().values():
         assert not load_config(str(file), [*NO_TEACHER, "on_policy.fraction=0"]).has_teacher
 
 

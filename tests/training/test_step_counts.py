@@ -13,8 +13,8 @@ from tt_ext.attention.varlen import VarlenAttention
 from tt_ext.config.loading import load_config
 
 IN_ATTENTION = "of them in attention's forward"
-# Rank 256 on q, v, the attention's output and the MLP's three layers, in one layer of the 3B student.
-ADAPTER_WEIGHTS = 256 * (2 * (3072 + 3072) + (3072 + 1024) + 3 * (3072 + 8192))
+# Rank 256 on the attention's four projections and the MLP's three, in one layer of the 3B student.
+ADAPTER_WEIGHTS = 256 * (2 * (3072 + 3072) + 2 * (3072 + 1024) + 3 * (3072 + 8192))
 
 
 @pytest.fixture(scope="module")

@@ -63,9 +63,10 @@ def students(run: Evaluation, trained: TrainedRun, questions: Sequence[Question]
     student, world, dtype = run.student, run.world, run.student.dtype
     identity = identify(student.config, world, student.weights, trained.base_identity)
     rounding = [trained.rounding.scheme, trained.rounding.group_size] if trained.rounding.scheme else []
+    block = {key: x for key, x in student.config.component.items() if x is not None}
     before = LocalModel(
         student.weights.name + (f", rounded to {rounding[0]}" if rounding else ""),
-        weights_key(identity, dtype, student.config.component, *rounding),
+        weights_key(identity, dtype, block, *rounding),
         lambda: trained.load_base(run),
         run.tokenizer,
         run.teachers.shared_ids(),

@@ -18,8 +18,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic.dataclasses import is_pydantic_dataclass
 
 from tt_ext.config import components, resumed, teacher_keys
+from tt_ext.config.defaults import with_defaults
 from tt_ext.config.schema import (
     DEFAULT_COMPONENTS,
+    DEFAULT_SCHEDULER,
     Component,
     Config,
     EnvironmentValue,
@@ -257,6 +259,7 @@ def _build_config(
         for found in from_environment
     ]
     origin = Origin(shipped, file, frozenset(override_keys))
+    values = with_defaults(values, validate(Config, values), override_keys)
     config = validate(Config, values)
     if keeps_settings(config) and (record := resumed.recorded_run(config.output_dir)):
         today = config
@@ -393,6 +396,8 @@ def _add_default_components(tree: DictConfig) -> None:
         if isinstance(block, dict) and block.get("_component_") in (None, default["_component_"]):
             # A block that names its component keeps that component's own defaults, as in torchtune.
             tree[key] = block if block.get("_component_") else {**default, **block}
+    if isinstance(block := given.get("lr_scheduler"), dict) and "_component_" not in block:
+        tree.lr_scheduler = {"_component_": DEFAULT_SCHEDULER, **block}
     if isinstance(blocks := given.get("dataset"), list):
         default = {key: value for key, value in DEFAULT_COMPONENTS["dataset"].items() if key != "source"}
         tree.dataset = [

@@ -3,6 +3,7 @@
 Only the user's overrides, and their edits of their own file, can make it differ from run.json.
 """
 
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ _PER_LAUNCH = re.compile(
 _FOR_THE_RANKS = {"batch_size", "gradient_accumulation_steps"}
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?([\w.-]+)\s*[,}]")
 _ABSENT: Any = object()
+# The first two releases did not record their components' defaults. These have changed since.
+_UNRECORDED_DEFAULTS = {"tt_ext.models.from_pretrained": {"lora_alpha": None, "lora_attn_modules": None}}
 
 
 def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,9 +57,23 @@ def line_checksums(written: dict[str, Any]) -> dict[str, str]:
 def origin_record(config: Config) -> dict[str, Any]:
     """What run.json needs, beside the config, so that a resume can tell the user's changes from ours."""
     origin = config.origin_of_values()
-    defaults = {x["_component_"]: _plain_defaults(key, x) for key, x in _own_components(vars(config))}
+    defaults = component_defaults(vars(config))
     overrides = sorted(origin.override_keys)
     return {"shipped": origin.shipped, "file": origin.file, "overrides": overrides, "defaults": defaults}
+
+
+def component_defaults(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Today's default arguments of tt_ext's components in a config, by dotted path."""
+    return {block["_component_"]: _plain_defaults(key, block) for key, block in _own_components(values)}
+
+
+def with_arguments(stored: dict[str, Any], defaults: dict[str, dict[str, Any]] | None) -> dict[str, Any]:
+    """A stored config with its components' default arguments of the time written out. It imports nothing."""
+    result = copy.deepcopy(stored)
+    for _, block in _own_components(result):
+        then = (defaults or _UNRECORDED_DEFAULTS).get(block["_component_"], {})
+        block |= {name: x for name, x in then.items() if name not in block}
+    return result
 
 
 def recorded_run(output_dir: Any) -> dict[str, Any] | None:
@@ -87,7 +104,7 @@ def with_recorded_settings(
         before = earlier.get("file", {})  # A line that was added, edited or deleted since is a choice.
         chosen |= {key for key in {*before, *origin.file} if before.get(key) != origin.file.get(key)}
     elif _is_another_config(origin, values, record):
-        chosen |= set(dotted_keys(written))
+        chosen |= {*dotted_keys(written), *dotted_keys(values)}  # Its defaults are part of it.
     # No shipped config had max_steps when format versions 1 and 2 were written.
     overridden = set(earlier.get("overrides", ["max_steps"]))
     if "max_steps" in overridden and _has_reached_max_steps(values["output_dir"], record):
@@ -96,7 +113,7 @@ def with_recorded_settings(
         chosen |= _FOR_THE_RANKS & overridden
     merged = _Merge(written, chosen).value("", values, recorded)
     for key, block in _own_components(merged):
-        if (then := earlier.get("defaults", {}).get(block["_component_"])) is not None:
+        if (then := earlier.get("defaults", _UNRECORDED_DEFAULTS).get(block["_component_"])) is not None:
             now = _plain_defaults(key, block)
             block |= {name: x for name, x in then.items() if name not in block and now.get(name, x) != x}
     return merged
@@ -181,4 +198,4 @@ def _own_components(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any
 
 def _plain_defaults(key: str, block: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: parameter.default for name, parameter in components.parameters(key, block).items()}
-    return {name: x for name, x in defaults.items() if isinstance(x, str | int | float | None)}
+    return {name: x for name, x in defaults.items() if isinstance(x, str | int | float | list | None)}

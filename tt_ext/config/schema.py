@@ -32,9 +32,12 @@ DEFAULT_COMPONENTS: dict[str, Component] = {
     "dataset": {"_component_": "tt_ext.data.auto_dataset", "source": "${data}", "packed": True},
     "loss": {"_component_": "torch.nn.CrossEntropyLoss"},
     "kd_loss": {"_component_": "tt_ext.losses.DistillLoss"},
-    "optimizer": {"_component_": "torch.optim.AdamW", "lr": 1e-4},
+    "optimizer": {"_component_": "torch.optim.AdamW"},
     "profiler": {"_component_": "torchtune.training.setup_torch_profiler"},
 }
+
+DEFAULT_SCHEDULER = "tt_ext.training.cosine_with_warmup"
+DEFAULT_LORA_ALPHA = 32
 
 DEFAULT_TEACHER = "teacher"
 """The name of the teacher that the key `teacher` gives."""
@@ -109,8 +112,8 @@ class OnPolicyConfig:
     """On-policy steps take this multiple of the scheduled learning rate."""
     temperature: Number = Field(default=1.0, ge=0)
     """The sampling temperature. 0 is greedy decoding."""
-    max_new_tokens: int = Field(default=256, ge=1)
-    """The longest completion to sample."""
+    max_new_tokens: int = Field(default=512, ge=1)
+    """The longest completion to sample. The default is a quarter of `tokenizer.max_seq_len`, from 256 to 4,096."""
     batch_size: int = Field(default=64, ge=1)
     """How many prompts each rank samples from at once."""
 
@@ -335,7 +338,7 @@ class Config:
     student: str | None = None
     """A folder or a hub id, of a model or a PEFT adapter. The default `model` and `tokenizer` blocks read it."""
     teacher: str | None = None
-    """Like `student`. The default `teacher_model` block reads it. `teacher=null kd_ratio=0` is
+    """Like `student`. The default `teacher_model` block reads it. `teacher=null` is
     [plain fine-tuning](teacher.md#fine-tuning-with-no-teacher)."""
     data: str | None = None
     """A file, folder or hub id, or [from Python](python.md) the rows themselves. The default `dataset` block reads
@@ -364,14 +367,15 @@ class Config:
     """The class loss, on the labels."""
     kd_loss: Component
     """The distillation loss, between teacher and student."""
-    kd_ratio: Number = Field(default=0.5, ge=0, le=1)
-    """The weight of `kd_loss`."""
+    kd_ratio: Number = Field(default=1.0, ge=0, le=1)
+    """The weight of `kd_loss`. The default is 0 with no teacher, and 0.5 with `teacher_alignment`."""
 
     optimizer: Component
-    """A block that names no `_component_` gets `lr: 1e-4`."""
+    """For any kind of Adam, `lr` defaults to 5e-4 with `model.lora_rank`, and otherwise to 5e-5. It is a fifth of
+    that with `qat.scheme`, and falls in proportion as `model.lora_alpha` rises above 32."""
     lr_scheduler: Component | None = None
     """`null` keeps the learning rate constant. A warm-up that would fill the run is cut to a tenth of it."""
-    clip_grad_norm: Annotated[Number, Field(ge=1e-12)] | Literal["inf"] | None = None
+    clip_grad_norm: Annotated[Number, Field(ge=1e-12)] | Literal["inf"] | None = 1.0
     """The largest gradient norm. `null` and `inf` do not clip."""
     batch_size: int = Field(default=1, ge=1)
     """Packs in each rank's micro-batch, or examples if the data is not packed."""

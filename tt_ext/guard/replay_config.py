@@ -3,7 +3,6 @@
 An incident is untrusted input: it must not choose code to import or paths to write, or read the environment.
 """
 
-import copy
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ import torch
 
 from tt_ext.config import components
 from tt_ext.config.loading import config_from_values
+from tt_ext.config.resumed import with_arguments
 from tt_ext.config.schema import Config
 from tt_ext.config.secrets import REMOVED
 from tt_ext.errors import UserError
@@ -48,8 +48,8 @@ _TRUSTED = {"model": _MODEL, "checkpointer": _CHECKPOINTER, "loss": _LOSS}
 
 
 def recorded_config(record: dict[str, Any], overrides: Sequence[str], trust: bool, scratch: Path) -> Config:
-    recorded = record["config"]
-    values = {key: copy.deepcopy(recorded[key]) for key in _KEPT if recorded.get(key) is not None}
+    recorded = with_arguments(record["config"], None)  # Only an old incident leaves any out.
+    values = {key: recorded[key] for key in _KEPT if recorded.get(key) is not None}
     overridden = {
         override.partition("=")[0].lstrip("~").removesuffix("._component_") for override in overrides
     }

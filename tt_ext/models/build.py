@@ -8,19 +8,26 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torchtune.modules import TransformerDecoder
 
 from tt_ext.config.blocks import ModelConfig
+from tt_ext.config.schema import DEFAULT_LORA_ALPHA
 from tt_ext.errors import UserError
 from tt_ext.models import loading
 from tt_ext.models.backbone import Backbone
 from tt_ext.models.converters import Converter, add_adapters
 from tt_ext.models.interface import CausalLM
 from tt_ext.models.quantize import Scheme, check_gpu, quantize_blocks
-from tt_ext.models.settings import ModelSettings, model_settings, student_settings, teacher_settings
+from tt_ext.models.settings import (
+    ATTENTION_TARGETS,
+    AttentionTarget,
+    ModelSettings,
+    model_settings,
+    student_settings,
+    teacher_settings,
+)
 from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.torchtune.architecture import read_architecture
 from tt_ext.models.torchtune.backbone import TorchtuneBackbone
@@ -93,9 +100,9 @@ def _other_backbone(config: ModelConfig, reason: str) -> UserError:
 def from_pretrained(
     source: str,
     lora_rank: int | None = None,
-    lora_alpha: float | None = None,
+    lora_alpha: float | None = DEFAULT_LORA_ALPHA,
     lora_dropout: float = 0.0,
-    lora_attn_modules: list[Literal["q_proj", "k_proj", "v_proj", "output_proj"]] | None = None,
+    lora_attn_modules: list[AttentionTarget] | None = ATTENTION_TARGETS,
     apply_lora_to_mlp: bool = True,
     apply_lora_to_output: bool = False,
     train_tokens: TrainTokens = "auto",
@@ -112,9 +119,9 @@ def from_pretrained(
     Args:
         source: a folder or a hub id, of a model or of a PEFT adapter to go on training.
         lora_rank: None trains all weights.
-        lora_alpha: twice the rank unless set.
+        lora_alpha: the adapters are scaled by this over the rank, so one rate suits any rank. None is twice the rank.
         lora_dropout: on the adapters' inputs.
-        lora_attn_modules: `q_proj`, `v_proj` and `output_proj` unless set.
+        lora_attn_modules: the attention projections to adapt. None is all but `k_proj`.
         apply_lora_to_mlp: adapt the three MLP projections.
         apply_lora_to_output: adapt the head, which must not be tied.
         train_tokens: tokens or ids whose embedding and head rows `tt_ext/kd_distributed` trains beside LoRA.

@@ -1,9 +1,9 @@
 """The arguments of the two `from_pretrained` components, validated, for either backbone."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
-from tt_ext.config.schema import DEFAULT_COMPONENTS, Component
+from tt_ext.config.schema import DEFAULT_COMPONENTS, DEFAULT_LORA_ALPHA, Component
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights, PeftAdapter, open_weights
 from tt_ext.models.lora import LoraSettings
@@ -12,7 +12,8 @@ from tt_ext.models.token_rows import TrainTokens
 from tt_ext.models.weights import Weights
 from tt_ext.runtime.logging import logger
 
-_DEFAULT_ATTENTION_TARGETS = ("q_proj", "v_proj", "output_proj")
+AttentionTarget = Literal["q_proj", "k_proj", "v_proj", "output_proj"]
+ATTENTION_TARGETS: list[AttentionTarget] = list(get_args(AttentionTarget))
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,9 @@ def teacher_settings(
 def student_settings(
     source: str,
     lora_rank: int | None = None,
-    lora_alpha: float | None = None,
+    lora_alpha: float | None = DEFAULT_LORA_ALPHA,
     lora_dropout: float = 0.0,
-    lora_attn_modules: list[Any] | None = None,
+    lora_attn_modules: list[AttentionTarget] | None = ATTENTION_TARGETS,
     apply_lora_to_mlp: bool = True,
     apply_lora_to_output: bool = False,
     train_tokens: TrainTokens = "auto",
@@ -94,9 +95,10 @@ def student_settings(
             )
         conflicts = {
             f"lora_rank={lora_rank or 'null'}": lora_rank != adapter.get("r"),
-            f"lora_alpha={lora_alpha}": lora_alpha not in (None, adapter.get("lora_alpha")),
+            f"lora_alpha={lora_alpha}": lora_alpha
+            not in (None, DEFAULT_LORA_ALPHA, adapter.get("lora_alpha")),
             "use_dora=True": use_dora and not adapter.get("use_dora"),
-            f"lora_attn_modules={lora_attn_modules}": lora_attn_modules is not None,
+            f"lora_attn_modules={lora_attn_modules}": lora_attn_modules not in (None, ATTENTION_TARGETS),
             "apply_lora_to_mlp=False": not apply_lora_to_mlp,
             "apply_lora_to_output=True": apply_lora_to_output,
         }
@@ -121,7 +123,9 @@ def student_settings(
     lora = LoraSettings(
         lora_rank, 2 * lora_rank if lora_alpha is None else lora_alpha, lora_dropout, use_dora
     )
-    targets = set(_DEFAULT_ATTENTION_TARGETS if lora_attn_modules is None else lora_attn_modules)
+    targets = set[str](
+        ("q_proj", "v_proj", "output_proj") if lora_attn_modules is None else lora_attn_modules
+    )
     if apply_lora_to_mlp:
         targets.add("mlp")
     if apply_lora_to_output:

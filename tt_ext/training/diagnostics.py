@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tt_ext.attention.tiles import dtype_name
+from tt_ext.config.resumed import component_defaults, with_arguments
 from tt_ext.data.loader import Cursor, Microbatches
 from tt_ext.guard import incidents
 from tt_ext.guard.diagnosis import HUGE_WEIGHT, Symptoms
@@ -99,7 +100,7 @@ def record_incident(
         "injected_into": [origin for origins in world.gather(tampered) for origin in origins],
         "dtype": dtype_name(run.compute_dtype),
         "attention": {role: backend.name for role, backend in run.attention.items()},
-        "config": run.config.stored,
+        "config": with_arguments(run.config.stored, component_defaults(run.config.stored)),
         "versions": versions(world.device),
     }
     folder = writer.write(

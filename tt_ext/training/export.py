@@ -13,7 +13,7 @@ from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.compression.export import advise_converter, check_export, export_gguf, export_student
 from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.loading import as_override_list, config_from_values, escaped, values_of
-from tt_ext.config.resumed import flattened
+from tt_ext.config.resumed import flattened, with_arguments
 from tt_ext.config.schema import Config, QatConfig
 from tt_ext.data.chat.tokenizer import HFTokenizer
 from tt_ext.data.samples import Tokenizer
@@ -173,7 +173,7 @@ def _tokenizer_of(models: Models, config: Config, has_chats: bool) -> Tokenizer:
 
 
 def _config_of(record: dict[str, Any], overrides: list[str], output_dir: Path) -> Config:
-    stored = record["config"]
+    stored = with_arguments(record["config"], record.get("origin", {}).get("defaults"))
     values = {key: stored[key] for key in _SETTINGS if key in stored}
     # Format versions 1 and 2 do not record it. With none set, most GPUs compute in bf16, and the CPU in fp32.
     values["dtype"] = (

@@ -6,16 +6,50 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from tt_ext.config import components
 from tt_ext.config.blocks import TrainingConfig
 from tt_ext.config.schema import Component
+from tt_ext.errors import UserError
 from tt_ext.guard.health import local_gradients
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import multiply_
 from tt_ext.stock.optimizers import Skipping
 
 _WARMUP_ARGUMENTS = ("num_warmup_steps", "warmup_steps")
+
+
+def cosine_with_warmup(
+    optimizer: Optimizer,
+    num_training_steps: int,
+    warmup_ratio: float = 0.05,
+    min_lr_ratio: float = 0.1,
+    num_warmup_steps: int | None = None,
+    last_epoch: int = -1,
+) -> LambdaLR:
+    """A linear warm-up, and then half a cosine. Unlike torchtune's, it gives no step a rate of zero.
+
+    Args:
+        warmup_ratio: the share of the run in which the rate rises.
+        min_lr_ratio: the rate at the end, as a share of `optimizer.lr`.
+        num_warmup_steps: replaces `warmup_ratio`.
+    """
+    for name, ratio in {"warmup_ratio": warmup_ratio, "min_lr_ratio": min_lr_ratio}.items():
+        if not 0 <= ratio <= 1:
+            raise UserError(f"lr_scheduler.{name} is {ratio}, but it must be from 0 to 1.")
+    warmup = round(warmup_ratio * num_training_steps) if num_warmup_steps is None else num_warmup_steps
+    if warmup < 0:
+        raise UserError(f"lr_scheduler.num_warmup_steps is {warmup}, but it must be at least 0.")
+
+    def factor(steps_done: int) -> float:
+        if steps_done < warmup:
+            return (steps_done + 1) / (warmup + 1)
+        progress = min(1.0, (steps_done - warmup) / max(1, num_training_steps - warmup))
+        return min_lr_ratio + (1 - min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2
+
+    return LambdaLR(optimizer, factor, last_epoch)
 
 
 class ScheduledOptimizer:
