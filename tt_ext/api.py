@@ -27,6 +27,7 @@ from tt_ext.training.cache_teacher import CacheResult
 from tt_ext.training.callbacks import Callback, StopTraining, check_callbacks
 from tt_ext.training.distill import DistillResult, run_distillation
 from tt_ext.training.export import ExportResult
+from tt_ext.training.prune import PruneResult, load_prune_config, run_pruning
 
 __all__ = [
     "CacheResult",
@@ -35,6 +36,7 @@ __all__ = [
     "EvaluateResult",
     "ExportResult",
     "GenerateResult",
+    "PruneResult",
     "StopTraining",
     "UserError",
     "cache_teacher",
@@ -42,6 +44,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "prune",
 ]
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -71,6 +74,14 @@ def cache_teacher(config: ConfigSource, overrides: Overrides = ()) -> CacheResul
     """Stores the teacher's outputs in `teacher_cache`, as `tune run tt_ext/cache_teacher` does."""
     settings, _ = _load(config, overrides)
     return hosted(lambda: _cache_teacher.cache_teacher(settings))
+
+
+def prune(config: ConfigSource, overrides: Overrides = ()) -> PruneResult:
+    """Cuts a smaller model out of `teacher`, into `prune.output`, as `tune run tt_ext/prune` does."""
+    settings = load_prune_config(
+        *(take_functions(with_rows_stored(each), {}) for each in (config, overrides))
+    )
+    return hosted(lambda: run_pruning(settings))
 
 
 def evaluate(config: ConfigSource, overrides: Overrides = ()) -> EvaluateResult:

@@ -256,13 +256,17 @@ class _TokenIds(NamedTuple):
     pad: int | None
 
 
-def _write_tokenizer(folder: Path, source: Path, tokenizer: Tokenizer, trained_on_chats: bool) -> _TokenIds:
-    """`source` is the student's folder, which serves if the run used one of torchtune's tokenizers."""
-    source = Path(tokenizer.hf.name_or_path) if isinstance(tokenizer, HFTokenizer) else source
+def copy_tokenizer(source: Path, folder: Path) -> None:
     copy_matching(source, _TOKENIZER_FILES, folder)
     if (source / _NAMED_TEMPLATES).is_dir():
         (folder / _NAMED_TEMPLATES).mkdir()
         copy_matching(source / _NAMED_TEMPLATES, ["*.jinja"], folder / _NAMED_TEMPLATES)
+
+
+def _write_tokenizer(folder: Path, source: Path, tokenizer: Tokenizer, trained_on_chats: bool) -> _TokenIds:
+    """`source` is the student's folder, which serves if the run used one of torchtune's tokenizers."""
+    source = Path(tokenizer.hf.name_or_path) if isinstance(tokenizer, HFTokenizer) else source
+    copy_tokenizer(source, folder)
     config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     config = read_json(config_file) if config_file.is_file() else {}
     tokens, ids = dict[str, str](), _TokenIds([], None)

@@ -1,0 +1,283 @@
+"""What `tune run tt_ext/prune` does."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tt_ext.checkpoint import output_dir
+from tt_ext.compression.pruning import candidates
+from tt_ext.compression.pruning.candidates import in_words
+from tt_ext.compression.pruning.layerwise import Workspace
+from tt_ext.compression.pruning.plan import Candidate, PruningPlan, num_held_out
+from tt_ext.compression.pruning.pruned_model import Teacher
+from tt_ext.compression.pruning.search import Outcome, prune_to_best_shape
+from tt_ext.compression.pruning.shape import Original
+from tt_ext.config import blocks
+from tt_ext.config.loading import load_config
+from tt_ext.config.schema import DEFAULT_COMPONENTS, SHAPE_KEYS, Config, PruneConfig
+from tt_ext.data.corpus import permutation
+from tt_ext.data.prepare import prepare_data
+from tt_ext.data.samples import Document
+from tt_ext.errors import UserError
+from tt_ext.models.adapters import AdaptedWeights, open_weights
+from tt_ext.models.export import write_shards
+from tt_ext.models.identity import ModelIdentity, identify
+from tt_ext.runtime import files
+from tt_ext.runtime.console import table
+from tt_ext.runtime.execution_mode import without_tf32
+from tt_ext.runtime.hub import is_gguf
+from tt_ext.runtime.logging import captured_logs, logger
+from tt_ext.runtime.world import World, join_world
+from tt_ext.training import setup
+from tt_ext.training.preflight.tokens import checked_tokenizer
+
+RECORD = "pruning.json"
+_FORMAT_VERSION = 1
+_HINT = "Free some space, lower prune.samples, or set prune.output to another disk."
+
+
+@dataclasses.dataclass(frozen=True)
+class PruneResult:
+    model_dir: Path
+    params: int
+    teacher_params: int
+    shape: dict[str, int]  # by the keys of config.json
+    kl: float  # from the teacher, in nats a token, on the documents that were held out of the calibration
+    candidates: list[
+        dict[str, Any]
+    ]  # the `shape`, `params` and `kl` of each that was tried, if there were several
+
+
+def load_prune_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> Config:
+    return load_config(source, overrides, defaults={"student": "${teacher}", "output_dir": "outputs"})
+
+
+def plan_pruning(config: Config) -> PruningPlan:
+    """It reads only the teacher's config, and refuses what cannot be pruned or reached."""
+    settings, block = _settings(config), config.teacher_model
+    if block["_component_"] != DEFAULT_COMPONENTS["teacher_model"]["_component_"] or not block.get("source"):
+        raise UserError("Name the model to prune by its folder or hub id: teacher=DIR_OR_HUB_ID")
+    if is_gguf(block["source"]):
+        raise UserError(
+            f"{block['source']} is a GGUF file, which cannot be pruned. Use the model that it was made of."
+        )
+    weights = open_weights(block["source"], block.get("revision"), block.get("base_revision"))
+    if isinstance(weights, AdaptedWeights):
+        raise UserError(
+            f"{weights.name} is a PEFT adapter, which cannot be pruned. Use the merged model: the final/ of its "
+            "run, or what PEFT's merge_and_unload() gives."
+        )
+    original = Original(weights)
+    shapes = candidates.shapes_to_try(original, settings, config.qat)
+    return PruningPlan(weights, original, settings, [Candidate(x, original.params_of(x)) for x in shapes])
+
+
+def run_pruning(config: Config) -> PruneResult:
+    folder = Path(config.prune.output or Path(config.output_dir) / "pruned").expanduser()
+    plan_pruning(config)  # Most mistakes show here, before anything is written.
+    with join_world(config.device, config.hang_timeout_minutes) as world:
+        world.on_main(lambda: _earlier_record(folder))
+        config, _ = setup.pin_revisions(_with_teacher_as_student(config), world, use_cache=False)
+        plan = plan_pruning(config)
+        logger.info(plan.describe())
+        with _work_folder(folder, world) as work:
+            documents = _documents(config, plan, world, work)
+            identity = identify(blocks.model_config(config), world, plan.weights)
+            record = world.on_main(lambda: _prune(plan, documents, identity, folder, Workspace(work, world)))
+    logger.info(
+        f"The pruned model is in {folder}. It needs distillation to recover: use it as student={folder}"
+    )
+    return PruneResult(
+        folder, *(record[key] for key in ("params", "teacher_params", "shape", "kl", "candidates"))
+    )
+
+
+@contextmanager
+def _work_folder(output: Path, world: World) -> Iterator[Path]:
+    """The output appears only when it is whole, so the claim and the scratch files are beside it."""
+    work = output.resolve().with_name(f".{output.resolve().name}.pruning")
+    with output_dir.claimed(work, world):
+        try:
+            yield work
+        finally:
+            if world.is_main and files.is_claimed_here(work):
+                files.remove(work)
+
+
+def _settings(config: Config) -> PruneConfig:
+    """An override of the size replaces the config's shape, and the reverse."""
+    settings, overridden = config.prune, config.origin_of_values().override_keys
+    has_size = "prune.params" in overridden and settings.params is not None
+    has_shape = any(f"prune.{key}" in overridden for key in settings.exact_shape)
+    if has_size != has_shape:
+        settings = dataclasses.replace(settings, **dict.fromkeys(SHAPE_KEYS if has_size else ["params"]))
+    if not settings.is_asked_for:
+        raise UserError(
+            "Say how small the model should be: a size such as prune.params=3B or prune.params=80%, or a shape such "
+            "as prune.num_hidden_layers=24."
+        )
+    return settings
+
+
+def _with_teacher_as_student(config: Config) -> Config:
+    """The pruned model has the teacher's tokenizer, whatever student the config names."""
+    teacher = {key: config.teacher_model.get(key) for key in ("source", "revision")}
+    is_students = config.tokenizer.get("source") == config.model.get("source")
+    return dataclasses.replace(
+        config,
+        model=DEFAULT_COMPONENTS["model"] | teacher,
+        checkpointer=None,
+        tokenizer=config.tokenizer | teacher if is_students else config.tokenizer,
+        teacher_model=config.teacher_model | {"quantize": None},
+        teacher_url=None,
+        teacher_alignment=None,
+        fp8_matmul=None,
+    )
+
+
+def _documents(config: Config, plan: PruningPlan, world: World, scratch: Path) -> list[Document]:
+    """Different ones, from all over the training data, and none that `val_data` holds out."""
+    with captured_logs():  # They would compare the teacher with itself.
+        models = setup.build_models(config, world, use_cache=False, use_qat=False)
+        tokenizer = checked_tokenizer(config.tokenizer, models)
+    renderers = models.teachers.renderers(tokenizer)
+    data = prepare_data(blocks.data_config(config), tokenizer, renderers, scratch / "tokens", world)
+    corpus = data.train.corpus
+    length = min(plan.settings.max_length, models.student.spec.max_positions)
+    found: dict[bytes, Document] = {}
+    for number in permutation(len(corpus), config.seed or 0):
+        if len((document := corpus[number].window(0, length)).tokens) > 1:
+            found.setdefault(document.tokens.tobytes(), document)
+        if len(found) == plan.settings.samples:
+            break
+    if len(found) < 2:
+        raise UserError(
+            f"Pruning needs at least two documents that differ in their first {length:,} tokens, since it holds "
+            "one out. Add rows to the data, or raise prune.max_length."
+        )
+    return list(found.values())
+
+
+def _earlier_record(folder: Path) -> dict[str, Any] | None:
+    if (folder / RECORD).is_file() and RECORD in files.read_manifest(folder):
+        return files.read_versioned(folder / RECORD, _FORMAT_VERSION)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(
+            f"{folder} holds something other than a pruned model. Set prune.output to a new folder."
+        )
+    return None
+
+
+def _prune(
+    plan: PruningPlan, documents: list[Document], identity: ModelIdentity, folder: Path, workspace: Workspace
+) -> dict[str, Any]:
+    tokens = xxhash.xxh3_128()
+    for document in documents:
+        tokens.update(document.tokens.tobytes() + document.supervised.tobytes())
+    inputs = {
+        "shapes": [each.shape.as_dict() for each in plan.shapes],
+        "documents": tokens.hexdigest(),
+        "refit": plan.settings.refit,
+    }
+    if (earlier := _earlier_record(folder)) is not None:
+        _check_is_same(earlier, inputs, identity, folder)
+        logger.info(f"{folder} holds this pruning already.")
+        return earlier
+    count = num_held_out(len(documents))
+    held_out, fitted = documents[:count], documents[count:]
+    num_tokens = sum(len(document.tokens) for document in fitted)
+    logger.info(
+        f"Calibrating on {len(fitted):,} documents of {num_tokens:,} tokens, with {count} more held out."
+    )
+    with files.writing(folder, _HINT), ExitStack() as stack:
+        stack.enter_context(without_tf32())
+        teacher = Teacher(plan.original, plan.weights, workspace.device)
+        shapes = [each.shape for each in plan.shapes]
+        outcome = prune_to_best_shape(
+            teacher, shapes, fitted, held_out, plan.settings.refit, workspace, stack
+        )
+        _log(plan, outcome)
+        _earlier_record(folder)  # The user may have put something there since the start.
+        with files.atomic_folder(folder, _HINT) as draft:
+            record = _write(plan, outcome, draft) | {"teacher": identity.to_json(), "inputs": inputs}
+            record |= {"calibration_tokens": num_tokens, "kept": outcome.model.selection.to_json()}
+            files.write_text(draft / RECORD, files.to_json(record) + "\n")
+    return record
+
+
+def _check_is_same(
+    earlier: dict[str, Any], inputs: dict[str, Any], teacher: ModelIdentity, folder: Path
+) -> None:
+    names = {
+        "shapes": "the size or the shape",
+        "documents": "the calibration documents",
+        "refit": "prune.refit",
+    }
+    changes = ModelIdentity.from_json(earlier["teacher"]).differences(teacher, "teacher")
+    changes += [names[key] for key, value in inputs.items() if earlier["inputs"][key] != value]
+    if changes:
+        raise UserError(
+            f"{folder} holds another pruning. What differs: {'; '.join(changes)}.\n"
+            "Set prune.output to a new folder, or delete that one."
+        )
+    written = files.read_manifest(folder)
+    weights = [name for name in written if name.startswith("model") or name == "config.json"]
+    if lost := [x for x in weights if not (folder / x).is_file() or files.checksum(folder / x) != written[x]]:
+        raise UserError(f"{folder / lost[0]} is not as pruning wrote it. Set prune.output to a new folder.")
+
+
+def _write(plan: PruningPlan, outcome: Outcome, folder: Path) -> dict[str, Any]:
+    pruned, original = outcome.model, plan.original
+    plan.write_stand_in(folder)
+    fields = original.pruned_fields(pruned.shape, pruned.selection.layers)
+    if not pruned.teacher.checkpoint.ties_word_embeddings() and getattr(
+        original.text, "tie_word_embeddings", False
+    ):
+        fields["tie_word_embeddings"] = False  # The checkpoint's head differs from its embedding.
+    files.write_json(folder / "config.json", fields)
+    write_shards(folder, pruned.stored_tensors())
+    return {
+        "format_version": _FORMAT_VERSION,
+        "params": original.params_of(pruned.shape, pruned.selection.layers),
+        "teacher_params": original.params,
+        "shape": pruned.shape.as_dict(),
+        "kl": outcome.kl,
+        "kl_without_refit": outcome.kl_without_refit,
+        "refitted": pruned.refitted is not None,
+        "candidates": [
+            {"shape": shape.as_dict(), "params": original.params_of(shape), "kl": kl}
+            for shape, kl in outcome.trials
+        ],
+    }
+
+
+def _log(plan: PruningPlan, outcome: Outcome) -> None:
+    original, chosen = plan.original, outcome.model.shape
+    if outcome.trials:
+        rows = [
+            [
+                *map(str, shape.as_dict().values()),
+                in_words(original.params_of(shape)),
+                f"{kl:.3f}",
+                "chosen" * (shape == chosen),
+            ]
+            for shape, kl in sorted(outcome.trials, key=lambda trial: trial.kl)
+        ]
+        columns = [*chosen.as_dict(), "parameters", "KL", ""]
+        logger.info(f"Each shape, fitted on a part of the documents:\n{table(columns, rows)}")
+    refit = f", and {outcome.kl_without_refit:.3f} before the refit" if outcome.model.refitted else ""
+    logger.info(f"Pruned: {chosen.changes_from(original.shape)}. The held-out KL is {outcome.kl:.3f}{refit}.")
+    if candidates.is_past_advice(original, chosen):
+        logger.info(
+            "This removes over 40% of a width or 20% of the layers, so recovery needs many tokens. Pruning less, "
+            "distilling and pruning again often does better."
+        )
+    if obstacle := candidates.serving_obstacle(original, chosen):
+        logger.warning(f"transformers opens this shape, but {obstacle}.")
