@@ -20,7 +20,11 @@ from tt_ext.config.loading import as_override_list, load_config, take_functions
 from tt_ext.config.schema import Config
 from tt_ext.data.io.in_memory import with_rows_stored
 from tt_ext.errors import UserError
+from tt_ext.report.compression import last_stage
 from tt_ext.runtime.hosting import hosted
+from tt_ext.stages.configs import Stages, check_has_no_stages
+from tt_ext.stages.folders import config_of_last_stage
+from tt_ext.stages.run import CompressResult, run_stages
 from tt_ext.training import cache_teacher as _cache_teacher
 from tt_ext.training import export as _export
 from tt_ext.training.cache_teacher import CacheResult
@@ -32,6 +36,7 @@ from tt_ext.training.prune import PruneResult, load_prune_config, run_pruning
 __all__ = [
     "CacheResult",
     "Callback",
+    "CompressResult",
     "DistillResult",
     "EvaluateResult",
     "ExportResult",
@@ -40,6 +45,7 @@ __all__ = [
     "StopTraining",
     "UserError",
     "cache_teacher",
+    "compress",
     "distill",
     "evaluate",
     "export",
@@ -49,6 +55,20 @@ __all__ = [
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def compress(
+    config: ConfigSource, overrides: Overrides = (), *, callbacks: Sequence[Any] = ()
+) -> CompressResult:
+    """Prunes, distils, quantizes and evaluates, as `tune run tt_ext/compress` does.
+
+    Args:
+        callbacks: as for `distill`. Each training stage calls them, and `StopTraining` ends only that stage.
+    """
+    check_callbacks(callbacks)
+    config, overrides, functions = _storable(config, overrides)
+    stages = Stages.load(config, overrides)
+    return hosted(lambda: run_stages(stages, functions, callbacks))
 
 
 def distill(
@@ -61,6 +81,7 @@ def distill(
     """
     check_callbacks(callbacks)
     settings, functions = _load(config, overrides)
+    check_has_no_stages(settings)
     return hosted(lambda: run_distillation(settings, validation_metric(settings, functions), callbacks))
 
 
@@ -106,7 +127,7 @@ def export(
         step: `"best"`, `"last"` or a number. By default it is the step that the run exported, or else its newest.
     """
     if not isinstance(config, Mapping) and Path(config).expanduser().is_dir():
-        folder, changes = Path(config), as_override_list(overrides)
+        folder, changes = last_stage(Path(config).expanduser()), as_override_list(overrides)
     else:
         settings, _ = _load(config, overrides, of_run=True)
         folder, changes = Path(settings.output_dir), _export.changed_settings(settings)
@@ -117,7 +138,16 @@ def export(
 def _load(
     config: ConfigSource, overrides: Overrides, of_run: bool = False
 ) -> tuple[Config, dict[str, MetricFunction]]:
-    """The config, and the user's functions by the names that stand for them in it."""
+    """Of a run of stages, `of_run` gives the config of the last one."""
+    config, overrides, functions = _storable(config, overrides)
+    of_stage = config_of_last_stage(config, overrides) if of_run else None
+    return of_stage or load_config(config, overrides, of_run), functions
+
+
+def _storable(
+    config: ConfigSource, overrides: Overrides
+) -> tuple[ConfigSource, Overrides, dict[str, MetricFunction]]:
+    """With names in place of rows and functions, and the user's functions by those names."""
     functions: dict[str, MetricFunction] = {}
     config, overrides = (take_functions(with_rows_stored(each), functions) for each in (config, overrides))
-    return load_config(config, overrides, of_run), functions
+    return config, overrides, functions

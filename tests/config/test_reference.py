@@ -51,7 +51,10 @@ def test_the_public_names_are_those_that_are_listed():
 
 
 def test_the_table_of_configs_has_them_all():
-    assert set(re.findall(r"^\| `(\S+_to_\S+)`", page("gpus.md"), re.MULTILINE)) == shipped_configs().keys()
+    assert (
+        set(re.findall(r"^\| `(\S+_to_\S+|\S+_compress)`", page("gpus.md"), re.MULTILINE))
+        == shipped_configs().keys()
+    )
 
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)

@@ -10,6 +10,8 @@ from support.families import write_tiny
 from support.runs import Runner, Toys
 
 from tools.null_gpu import counters
+from tt_ext.api import compress
+from tt_ext.guard.toys import write_toy
 from tt_ext.report import charts
 from tt_ext.training.replay import replay
 from tt_ext.training.step import TrainingStep
@@ -42,4 +44,25 @@ for number, variant in enumerate(variants):
         "has_graphs": after["graph_replays"] > before["graph_replays"],
         "refused_calls": after["refused_calls"] - before["refused_calls"],
     }
+
+# All stages, with each kind of cut.
+sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+settings = [
+    f"teacher={write_toy(Path(root) / 'big', **sizes)}",
+    f"output_dir={Path(root) / 'stages'}",
+    *SETTINGS,
+]
+settings += [
+    "prune={hidden_size: 32, intermediate_size: 64, num_attention_heads: 2, num_hidden_layers: 1, samples: 4}"
+]
+before = counters.totals()
+with mock.patch.object(charts, "quality_against_size", return_value=None):
+    result = compress(
+        "cpu_360M_compress", [*settings, "max_steps=1", "val_data=0.03", "generate.max_new_tokens=2"]
+    )
+found["compress"] = {
+    "models": list(result.models),
+    "has_file": result.gguf_file.is_file(),
+    "refused_calls": counters.totals()["refused_calls"] - before["refused_calls"],
+}
 print(json.dumps(found))

@@ -32,6 +32,8 @@ def test_each_runs_on_the_cuda_path_and_no_real_run_goes_on_from_it(tmp_path, sc
     variables = environment(scratch)
     variables["PYTHONPATH"] += os.pathsep + str(REPOSITORY / "tests")
     found = json.loads(execute(command, **variables).splitlines()[-1])
+    models = ["teacher", "pruned", "distilled", "rounded", "quantized"]
+    assert found.pop("compress") == {"models": models, "has_file": True, "refused_calls": 0}
     healthy = {"incidents": [None, "fused_loss", None], "replayed": "fused_loss", "refused_calls": 0}
     assert found == {name: healthy | {"has_graphs": name in PACKED} for name in (*PACKED, *RECURRENT)}
 

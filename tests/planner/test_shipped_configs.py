@@ -15,7 +15,9 @@ from tt_ext.errors import UserError
 from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import GIB, hardware_for
 from tt_ext.planner.known_models import KNOWN
-from tt_ext.planner.plan import make_plan
+from tt_ext.planner.plan import PlanOptions, make_plan
+from tt_ext.stages.configs import Stages
+from tt_ext.stages.plan import plan_stages
 from tt_ext.training.step import TrainingStep
 
 # A plan takes 10 to 20 seconds.
@@ -31,7 +33,10 @@ FOR_GPUS = [
 @pytest.mark.parametrize("name", FOR_GPUS)
 def test_it_fits_its_gpu_with_no_network_and_uses_it_as_the_docs_say(name):
     config = load_config(name)
-    plan = make_plan(config, hardware_for(config, config.sized_for.gpu), look_for_spare=False)
+    if config.prune.is_asked_for:
+        plan = plan_stages(Stages.load(name), PlanOptions(config.sized_for.gpu)).stages["distill"]
+    else:
+        plan = make_plan(config, hardware_for(config, config.sized_for.gpu), look_for_spare=False)
     assert plan.fits
     assert plan.footprint.peak > 0.6 * plan.hardware.budget
     table = (REPOSITORY / "docs/gpus.md").read_text()

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -53,6 +54,45 @@ def _mark_models(module: Any) -> None:
         return original({name: shape for name, shape in shapes.items() if math.prod(shape) <= 2**20}, *rest)
 
     _wrap(module, "_tensor_digests", of_small_tensors)
+
+
+def _pass_pruning_probe(module: Any) -> None:
+    """It compares a difference of logits with their size, and both are read as the same number."""
+    module._TOLERANCE = 1
+
+
+def _replace_solvers(_module: Any) -> None:
+    """The driver has no cuSOLVER. These take the memory of a solver's result, and of its copy of the matrix."""
+    import torch
+
+    def result(like: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        _factors = matrix.clone() if matrix is not like else None
+        return like.mT.contiguous().mT.clone()  # by columns, as LAPACK has them
+
+    def replace(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
+        _wrap(
+            owner, name, lambda original, *x, **named: (stand_in if x[0].is_cuda else original)(*x, **named)
+        )
+
+    replace(torch.linalg, "cholesky_ex", lambda a: SimpleNamespace(L=result(a, a)))
+    replace(torch.linalg, "inv_ex", lambda a: SimpleNamespace(inverse=result(a, a.detach())))
+    replace(torch.linalg, "solve_ex", lambda a, b: SimpleNamespace(result=result(b, a)))
+    replace(torch, "cholesky_solve", result)
+    replace(torch, "cholesky_inverse", lambda factor: result(factor, factor.detach()))
+
+
+def _record_pruning(module: Any) -> None:
+    """Writes the counters at its end into NULL_GPU_RECORDS."""
+    if (folder := os.environ.get("NULL_GPU_RECORDS")) is None:
+        return
+    from tools.null_gpu import counters
+
+    def prune(original: Callable[..., Any], *arguments: Any) -> Any:
+        outcome = original(*arguments)
+        (Path(folder) / "pruning.json").write_text(json.dumps(counters.totals()))
+        return outcome
+
+    _wrap(module, "_prune", prune)
 
 
 def _record_steps(module: Any) -> None:
@@ -115,6 +155,9 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.models.hf.probe": _answer_probe_from_config,
     "tt_ext.attention.selection": _tie_attention_timings,
     "tt_ext.models.digests": _mark_models,
+    "tt_ext.compression.pruning.probe": _pass_pruning_probe,
+    "tt_ext.compression.pruning.least_squares": _replace_solvers,
+    "tt_ext.training.prune": _record_pruning,
     "tt_ext.training.trainer": _record_steps,
     "tt_ext.checkpoint.writer": _save_only_weights,
     "tt_ext.runtime.world": _simulate_other_ranks,

@@ -16,6 +16,8 @@ from tools.null_gpu.inputs import write_chats, write_model
 from tt_ext.config.loading import load_config
 from tt_ext.config.schema import Config
 from tt_ext.planner.known_models import KNOWN
+from tt_ext.report.compression import last_stage
+from tt_ext.stages.configs import asks_for_stages
 
 _TUNE = Path(sys.executable).with_name("tune")
 _SHORT_DOCUMENTS = 16  # in a pack
@@ -46,7 +48,8 @@ class Rank:
 class Result:
     output: str
     ranks: list[Rank]
-    metrics: list[dict[str, Any]]  # of each step, from metrics.jsonl
+    metrics: list[dict[str, Any]]  # of each step, from metrics.jsonl; of several stages, the last one's
+    pruning: dict[str, int] | None = None  # the counters at its end
 
     def problems(self) -> dict[str, str]:
         """What a healthy run never has, by kind. It takes four steps to tell."""
@@ -93,6 +96,8 @@ def with_inputs(
     sources = {
         role: write_model(folder / role, model, vocab_size, **fields) for role, model in models.items()
     }
+    if config.prune.is_asked_for:
+        del sources["student"]
     step, steps = _largest_step(config), (config.max_steps or 1) * config.sized_for.ranks
     later = _uneven_documents(config, steps) if uneven else step * (steps - 1)
     sources["data"] = write_chats(folder / "data.jsonl", step + later)
@@ -140,7 +145,8 @@ def train(
     if only_rank_0:
         given["NULL_GPU_RANKS"] = str(ranks)
     launcher = ["--standalone", f"--nproc_per_node={processes}"] if ranks > 1 else []
-    command = [str(_TUNE), "run", *launcher, "tt_ext/kd_distributed", "--config", name, *overrides]
+    recipe = "tt_ext/compress" if asks_for_stages(name, overrides) else "tt_ext/kd_distributed"
+    command = [str(_TUNE), "run", *launcher, recipe, "--config", name, *overrides]
     with (log := folder / "output.txt").open("w") as stream:
         status = subprocess.call(
             command, cwd=folder, env=given | dict(variables or {}), stdout=stream, stderr=subprocess.STDOUT
@@ -149,5 +155,9 @@ def train(
     if status or not all(file.exists() for file in files):
         raise RunFailed(f"The run ended with status {status}:\n{log.read_text()}")
     records = (json.loads(file.read_text()) for file in files)
-    lines = map(json.loads, (folder / "output/metrics.jsonl").read_text().splitlines())
-    return Result(log.read_text(), [Rank(**x) for x in records], [line for line in lines if "loss" in line])
+    lines = map(json.loads, (last_stage(folder / "output") / "metrics.jsonl").read_text().splitlines())
+    steps, pruning = [line for line in lines if "loss" in line], folder / "pruning.json"
+    by_rank = [Rank(**x | {"steps": x["steps"][-len(steps) :]}) for x in records]
+    return Result(
+        log.read_text(), by_rank, steps, json.loads(pruning.read_text()) if pruning.exists() else None
+    )

@@ -20,13 +20,16 @@ from tt_ext.planner.hardware import GIB
 
 _STEPS = 4  # Each kind of step comes twice, so also once the optimizer has its state.
 _MOST_ABOVE = 0.1
+# Pruning holds one document and one shape at a time, and no answer ever ends here.
+_SHORT_STAGES = ("prune.samples=4", "prune.candidates=2", "generate.max_new_tokens=4")
 
 
 def check(name: str, changes: list[str], folder: Path, scratch: Path) -> tuple[str, list[str]]:
-    """A line of the table, and what is wrong."""
+    """Its lines of the table, and what is wrong."""
     gpu, ranks = (sized_for := load_config(name).sized_for).gpu, sized_for.ranks
     assert gpu is not None
-    overrides = with_inputs(folder, name, [f"max_steps={_STEPS}", *changes])
+    shorter = _SHORT_STAGES if load_config(name).prune.is_asked_for else ()
+    overrides = with_inputs(folder, name, [f"max_steps={_STEPS}", *shorter, *changes])
     try:
         run = train(
             folder,
@@ -43,13 +46,22 @@ def check(name: str, changes: list[str], folder: Path, scratch: Path) -> tuple[s
     command = [sys.executable, "-m", "tt_ext.cli", "plan", "--config", name, "--gpu", gpu, "--json", *changes]
     plan, end = json.loads(subprocess.run(command, check=True, capture_output=True).stdout), run.ranks[0].end
     problems = [f"{kind}: {detail}" for kind, detail in run.problems().items()]
-    excess = plan["peak"] / end["peak"] - 1
+    pruning = plan["stages"].pop("prune", None) if "stages" in plan else None
+    planned = max(stage["peak"] for stage in plan.get("stages", {"": plan}).values())
+    excess = planned / end["peak"] - 1
     if not 0 <= excess <= _MOST_ABOVE:
         problems.append(f"the planner's peak is off by {excess:+.1%}")
     if not plan["fits"]:
         problems.append("the planner says that it does not fit")
-    sizes = " | ".join(f"{size / GIB:.2f}" for size in (end["peak"], end["peak_reserved"], plan["peak"]))
-    return f"| `{name}` | {sizes} | {excess:+.1%} |", problems
+    sizes = " | ".join(f"{size / GIB:.2f}" for size in (end["peak"], end["peak_reserved"], planned))
+    line = f"| `{name}` | {sizes} | {excess:+.1%} |"
+    if pruning and run.pruning:
+        figures = run.pruning["peak"], run.pruning["peak_reserved"], pruning["peak"]
+        sizes = " | ".join(f"{size / GIB:.2f}" for size in figures)
+        line += f"\n| its pruning | {sizes} | {figures[2] / figures[0] - 1:+.1%} |"
+        if figures[2] < figures[0]:
+            problems.append("the planner's peak of pruning is too low")
+    return line, problems
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,26 @@ class EvaluateResult:
     answers_csv: Path
 
 
-def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = None) -> EvaluateResult:
-    """`metrics` replaces `evaluate.metrics`, and may hold functions."""
+def check_settings(config: Config, metrics: Sequence[str | MetricFunction]) -> None:
+    """For a run that has yet to train, so that a mistake does not wait until it has."""
+    _metrics(metrics, AnswerPattern(config.answer_pattern) if config.answer_pattern else None)
+    scored_models.check_other_models(config.evaluate.models)
+    tasks.check_tasks(config.evaluate)
+
+
+def evaluate(
+    config: Config,
+    metrics: Sequence[str | MetricFunction] | None = None,
+    earlier: Mapping[str, str] | None = None,
+    prints: bool = True,
+) -> EvaluateResult:
+    """
+    Args:
+        metrics: replaces `evaluate.metrics`, and may hold functions.
+        earlier: the folders of the models of earlier stages, by name and in order, to score as well.
+        prints: False leaves the samples, the tables and the verdict out of the log.
+    """
+    earlier = earlier or {}
     if config.val_data is None:
         raise UserError(
             "There is no held-out data to score on. Set val_data to a file that the run did not train on."
@@ -82,18 +100,18 @@ def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = No
         run = _set_up(config, trained, world)
         held_out = trained.held_out(run, config.val_data)
         questions, found = _questions(run, trained, held_out, pattern)
-        models = _measure(run, trained, questions, held_out.answered(), found)
+        models = _measure(run, trained, questions, held_out.answered(), found, earlier)
 
         def conclude() -> EvaluateResult:
             judged = (
-                _judged(server, questions, models, folder / _CLAIMED / "judge")
+                _judged(server, questions, models, folder / _CLAIMED / "judge", list(earlier))
                 if server and questions
                 else {}
             )
             final_answers = pattern or _default_pattern(questions, models.get(TEACHER), found)
             every_metric, wanted = _metrics(given, final_answers)
             try:
-                results = Results(questions, models, every_metric, judged, wanted)
+                results = Results(questions, models, every_metric, judged, wanted, list(earlier))
             except MetricFailed as error:
                 advice = "The answers are stored, so correct it and run the same command again."
                 raise UserError(f"{error} {advice}") from error.__cause__
@@ -108,6 +126,8 @@ def evaluate(config: Config, metrics: Sequence[str | MetricFunction] | None = No
                 "judge_model": server and server.name,
                 "notes": [note.text for note in found],
             }
+            if prints:
+                _print(record)
             return _write(folder, record, questions, models)
 
         with world.watchdog.paused():
@@ -169,12 +189,19 @@ def _questions(
 
 
 def _measure(
-    run: Evaluation, trained: TrainedRun, questions: Sequence[Question], answered: Corpus, found: list[Notice]
+    run: Evaluation,
+    trained: TrainedRun,
+    questions: Sequence[Question],
+    answered: Corpus,
+    found: list[Notice],
+    earlier: Mapping[str, str],
 ) -> dict[str, Measured]:
     folder = trained.folder / _CLAIMED
     models: dict[str, LocalModel | ChatServer] = dict(scored_models.students(run, trained, questions))
-    for name, source in run.config.evaluate.models.items():
-        models[name] = model = scored_models.other_model(run, name, source, questions, folder / "dequantized")
+    for name, source in {**earlier, **run.config.evaluate.models}.items():
+        models[name] = model = scored_models.other_model(
+            run, name, source, questions, folder / "dequantized", name in earlier
+        )
         if len(answered) and not (isinstance(model, LocalModel) and model.reads_students_tokens):
             _note(
                 found,
@@ -219,12 +246,16 @@ def _default_pattern(
 
 
 def _judged(
-    server: ChatServer, questions: Sequence[Question], models: dict[str, Measured], store: Path
+    server: ChatServer,
+    questions: Sequence[Question],
+    models: dict[str, Measured],
+    store: Path,
+    earlier: Sequence[str],
 ) -> dict[tuple[str, str], list[Judgement]]:
     answers = {name: model.answers for name, model in models.items() if model.answers}
     return {
         (model, against): judge(server, questions, answers[model], answers[against], store)
-        for model, against in pairs_to_compare(list(answers))
+        for model, against in pairs_to_compare(list(answers), earlier)
     }
 
 
@@ -243,9 +274,7 @@ def _check_may_write(folder: Path) -> None:
     answers_csv.check_may_replace(folder)
 
 
-def _write(
-    folder: Path, record: dict[str, Any], questions: Sequence[Question], models: dict[str, Measured]
-) -> EvaluateResult:
+def _print(record: dict[str, Any]) -> None:
     for sample in record["generations"][:_PRINTED_SAMPLES]:
         texts = evaluation.sample_texts(sample)
         width = max(map(len, texts)) + 2
@@ -256,8 +285,12 @@ def _write(
         logger.info("\n" + "\n".join(lines))
     for title, columns, rows in evaluation.tables(record):
         logger.info(f"\n{title}:\n\n{table(columns, rows)}\n")
-    sentences = evaluation.verdict(record)
-    logger.info("\n".join([*record["notes"], "", *sentences, ""]))
+    logger.info("\n".join([*record["notes"], "", *evaluation.verdict(record), ""]))
+
+
+def _write(
+    folder: Path, record: dict[str, Any], questions: Sequence[Question], models: dict[str, Measured]
+) -> EvaluateResult:
     files.check_claim(folder / _CLAIMED)  # The folder may hold another run by now.
     _check_may_write(folder)
     record = {"format_version": EVALUATION_FORMAT_VERSION, **record}
@@ -279,7 +312,7 @@ def _write(
     }
     return EvaluateResult(
         record["verdict"] and record["verdict"]["outcome"],
-        " ".join(sentences),
+        " ".join(evaluation.verdict(record)),
         means,
         record,
         report,

@@ -19,7 +19,7 @@ PREDICTIONS = {
     "loss": Measure("the loss on the reference", greater_is_better=False),
     "kl": Measure("the KL from the teacher", greater_is_better=False),
 }
-_JUDGE_MEASURE = Measure("the share of wins before the judge (model-labelled)", is_rate=True)
+JUDGE_MEASURE = Measure("the share of wins before the judge (model-labelled)", is_rate=True)
 _WORSE_ROWS = 20
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -34,15 +34,18 @@ class Results:
         metrics: Sequence[Metric],
         judged: Mapping[Pair, Sequence[Judgement]],
         wanted: str | None,
+        earlier: Sequence[str] = (),
     ) -> None:
-        """`wanted` is the measure that the user has put first."""
+        """`wanted` is the measure that the user has put first. `earlier` is as for `pairs_to_compare`."""
         self.questions, self.models, self.metrics = questions, models, metrics
         self.judged, self.wanted = judged, wanted
         self.measures = {x.name: Measure(x.label, x.greater_is_better, x.is_rate) for x in metrics}
-        self.measures |= PREDICTIONS | {JUDGE: _JUDGE_MEASURE}
+        self.measures |= PREDICTIONS | {JUDGE: JUDGE_MEASURE}
         self.scores = {name: self._scores_of(model) for name, model in models.items()}
         self.verdicts = (
-            [self._verdict(*pair) for pair in verdict.pairs_to_compare(list(models))] if questions else []
+            [self._verdict(*pair) for pair in verdict.pairs_to_compare(list(models), earlier)]
+            if questions
+            else []
         )
 
     def to_json(self, device: str) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from tt_ext.answers.answering import real_token_ids
 from tt_ext.answers.chat_server import ChatServer
@@ -23,7 +24,7 @@ from tt_ext.errors import UserError
 from tt_ext.models.build import build_model
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.models.interface import CausalLM, LoadOptions
-from tt_ext.models.weights import gguf_parts
+from tt_ext.models.weights import Weights, gguf_parts
 from tt_ext.runtime import files
 from tt_ext.runtime.hub import is_gguf
 from tt_ext.teacher.interface import ModelProfile
@@ -90,22 +91,24 @@ def students(run: Evaluation, trained: TrainedRun, questions: Sequence[Question]
 
 
 def other_model(
-    run: Evaluation, name: str, source: str, questions: Sequence[Question], scratch: Path
+    run: Evaluation,
+    name: str,
+    source: str,
+    questions: Sequence[Question],
+    scratch: Path,
+    is_earlier_stage: bool = False,
 ) -> LocalModel | ChatServer:
-    """One of `evaluate.models`. A GGUF file is dequantized under `scratch` while it loads."""
+    """One of `evaluate.models`. A GGUF file is dequantized under `scratch` while it loads.
+
+    The model of an earlier stage is asked as the student is, whatever chat template its folder has.
+    """
     key, world = f"evaluate.models.{name}", run.world
     if "://" in source:
         _check_has_messages(key, questions)
         return ChatServer(source, key, _API_KEY_VARIABLE.format(name.upper().replace("-", "_")))
     try:
-        if is_gguf(source):
-            from tt_ext.teacher.served.gguf_file import GgufCheckpoint  # Few runs need the gguf package.
-
-            profile, weights = GgufCheckpoint(source).profile, None
-            paths = gguf_parts(Path(source).expanduser())
-        else:
-            model = build_model(_frozen(run, key, source), run.compute_dtype, frozen=True)
-            profile, weights, paths = ModelProfile.of(model), model.weights, model.weights.files
+        profile, weights = _opened(_frozen(run, key, source), run.compute_dtype)
+        paths = weights.files if weights else gguf_parts(Path(source).expanduser())
         identity = identify(_frozen(run, key, source), world, weights)
         tokenizer = hf_tokenizer(
             str(profile.folder), None, chat_template_kwargs=run.config.tokenizer.get("chat_template_kwargs")
@@ -127,7 +130,7 @@ def other_model(
         return model
 
     is_alike = profile.vocab_size == run.student.spec.vocab_size and _reads_alike(tokenizer, run.tokenizer)
-    if is_alike:
+    if is_alike := is_alike or is_earlier_stage:
         tokenizer, ids, prompts = run.tokenizer, run.teachers.shared_ids(), [x.tokens for x in questions]  # type: ignore[assignment]
     else:
         _check_has_messages(key, questions)
@@ -147,6 +150,28 @@ def other_model(
         is_alike,
         runs_as_served=not is_gguf(source),
     )
+
+
+def check_other_models(models: Mapping[str, str]) -> None:
+    """What can be known of `evaluate.models` before there is a run. A server need not be up yet."""
+    check_names(list(models))
+    for name, source in models.items():
+        key, block = f"evaluate.models.{name}", DEFAULT_COMPONENTS["teacher_model"] | {"source": source}
+        try:
+            if "://" not in source:
+                _opened(ModelConfig(role="teacher", key=key, component=block), torch.float32)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from error
+
+
+def _opened(config: ModelConfig, dtype: torch.dtype) -> tuple[ModelProfile, Weights | None]:
+    """A GGUF file has no `Weights`."""
+    if is_gguf(source := config.component["source"]):
+        from tt_ext.teacher.served.gguf_file import GgufCheckpoint  # Few runs need the gguf package.
+
+        return GgufCheckpoint(source).profile, None
+    model = build_model(config, dtype, frozen=True)
+    return ModelProfile.of(model), model.weights
 
 
 def weights_key(identity: ModelIdentity, *settings: Any) -> str:

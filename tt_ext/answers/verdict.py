@@ -1,5 +1,6 @@
 """Is one model better than another? Paired comparisons, and the sentences that a report opens with."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -65,10 +66,14 @@ def compare(scores: Scores, others: Scores, greater_is_better: bool) -> Comparis
     return Comparison(outcome, mean, other_mean, (low, high), len(pairs))
 
 
-def pairs_to_compare(names: Sequence[str]) -> list[tuple[str, str]]:
-    """The trained student with each model that every evaluation has, and then each other model with that student."""
+def pairs_to_compare(names: Sequence[str], earlier: Sequence[str] = ()) -> list[tuple[str, str]]:
+    """The trained student with each model that every evaluation has, and then each other model with that student.
+
+    `earlier` are the models of earlier stages, in order. Each is also compared with the one that it was made from.
+    """
     own = [(AFTER, name) for name in (BEFORE, PROMPTED, TEACHER) if name in names]
-    return own + [(name, AFTER) for name in names if name not in _NAMES]
+    others = [(name, AFTER) for name in names if name not in _NAMES]
+    return own + others + [(later, name) for name, later in itertools.pairwise(earlier)]
 
 
 def choose_measure(
@@ -135,8 +140,13 @@ class Verdict(NamedTuple):
             "by_measure": by_measure,
         }
 
-    def sentence(self, measures: Mapping[str, Measure]) -> str:
-        subject, other = (_NAMES.get(name, f"the model {name}") for name in (self.model, self.against))
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Verdict":
+        comparisons = {name: Comparison(**each) for name, each in stored["by_measure"].items()}
+        return cls(stored["model"], stored["against"], stored["measure"], comparisons)
+
+    def sentence(self, measures: Mapping[str, Measure], names: Mapping[str, str] = _NAMES) -> str:
+        subject, other = (names.get(name, f"the model {name}") for name in (self.model, self.against))
         if self.measure is None:
             return f"{_capital(subject)} cannot be compared with {other}, with no reference and no teacher."
         found, measure = self.comparisons[self.measure], measures[self.measure]

@@ -91,8 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = ArgumentParser(
         prog="tt-ext",
         description="Knowledge distillation for torchtune.",
-        epilog="The recipes are tt_ext/kd_distributed, tt_ext/generate, tt_ext/cache_teacher and tt_ext/evaluate. "
-        "Start one with `tune run RECIPE --config NAME`, and add --help to that to see its arguments.",
+        epilog="The recipes are tt_ext/compress, tt_ext/kd_distributed, tt_ext/prune, tt_ext/generate, "
+        "tt_ext/cache_teacher and tt_ext/evaluate. Start one with `tune run RECIPE --config NAME`, and add --help to "
+        "that to see its arguments.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -112,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "cli.check:check", "check a run before it starts; exits with 0 if it can start")
     plan = command(
-        "plan", "planner.plan:plan", "estimate a run's memory, hours and cost, with no GPU and no weights"
+        "plan", "cli.plan:plan", "estimate a run's memory, hours and cost, with no GPU and no weights"
     )
     plan.add_argument("--gpu", help="such as h100, a100_40gb or rtx4090, or any GPU's memory, such as 96GB")
     plan.add_argument("--tflops", type=_positive_float, help="one GPU's dense peak, if the planner lacks it")
@@ -142,6 +143,11 @@ def _parser() -> argparse.ArgumentParser:
             "--config", required=True, help="a YAML file, or a name from `tt-ext ls` or `tune ls`"
         )
         subparser.add_argument("--ranks", type=_positive_int, help="how many GPUs; default: sized_for.ranks")
+        subparser.add_argument(
+            "--recipe",
+            choices=["kd_distributed", "compress"],
+            help="default: compress if the config has prune or compress keys",
+        )
         subparser.add_argument("--json", action="store_true", dest="as_json", help="print JSON, for scripts")
         add_overrides(subparser)
 
@@ -158,9 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", metavar="OUTPUT_DIR", type=Path, nargs="+")
     report.add_argument("--output", metavar="FILE", type=Path)
 
-    export = command(
-        "export", "training.export:export", "write any checkpoint as a model folder or a GGUF file"
-    )
+    export = command("export", "cli.commands:export", "write any checkpoint as a model folder or a GGUF file")
     export.add_argument("folder", metavar="OUTPUT_DIR", type=Path)
     export.add_argument(
         "--step", metavar="N|best|last", help="default: the step that the run exported, else last"

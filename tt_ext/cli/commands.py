@@ -1,10 +1,11 @@
-"""The commands that only print, copy or make one call: `tt-ext ls`, `cp` and `report`."""
+"""The commands that only print, copy or make one call: `tt-ext ls`, `cp`, `export` and `report`."""
 
 import shutil
 from pathlib import Path
 
 from tt_ext.config.shipped import find_config, shipped_configs
 from tt_ext.errors import UserError
+from tt_ext.report import compression
 from tt_ext.report.page import write_report
 from tt_ext.runtime.logging import logger
 
@@ -30,5 +31,15 @@ def copy_config(name: str, file: Path) -> None:
     print(f"Copied {name} to {target}")
 
 
+def export(folder: Path, step: str | None, target: Path, overrides: list[str]) -> None:
+    from tt_ext.training import export  # It imports the whole trainer.
+
+    export.export(compression.last_stage(folder), step, target, overrides)
+
+
 def report(folders: list[Path], output: Path | None) -> None:
-    logger.info(f"The report is in {write_report(folders, output)}")
+    runs = list(map(compression.last_stage, folders))
+    if len(folders) == 1 and runs != folders:
+        logger.info(f"The report is in {compression.write_report(folders[0], output)}")
+    else:
+        logger.info(f"The report is in {write_report(runs, output)}")

@@ -25,6 +25,14 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
         config = config_from_values(request["config"])
         if request["overflowed"]:
             return {"hint": make_plan(config, hardware, look_for_spare=False, overflowed=True).hint}
+        if request.get("checks_fit"):
+            plan = make_plan(config, hardware, look_for_spare=False)
+            return {
+                "fits": plan.fits,
+                "peak": plan.footprint.peak,
+                "verdict": plan.verdict,
+                "hint": plan.hint,
+            }
         layout, _ = choose_layout(config, hardware, max_operators=_MAX_OPERATORS)
     except UserError as error:
         return {"error": str(error)}

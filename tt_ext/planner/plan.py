@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tt_ext.config.loading import load_config, with_overrides
+from tt_ext.config.loading import with_overrides
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
 from tt_ext.planner.advice import Advice, to_fit, to_use_spare
@@ -22,7 +22,6 @@ from tt_ext.planner.simulation import Footprint, Progress, no_progress, simulate
 from tt_ext.planner.speed import Speed, estimate_speed
 from tt_ext.planner.workload import DataFacts
 from tt_ext.runtime.console import print_error, table
-from tt_ext.runtime.files import to_json
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.sharding import describe
 
@@ -128,27 +127,30 @@ def check_fits(config: Config, ranks: int | None) -> None:
     logger.info(plan.verdict)
 
 
-def plan(
-    config: str,
-    overrides: list[str],
-    gpu: str | None,
-    ranks: int | None,
-    as_json: bool,
-    tokens: int | None = None,
-    tflops: float | None = None,
-    bandwidth: float | None = None,
-    document_length: int | None = None,
-    answer_length: int | None = None,
-    price: tuple[float, str] | None = None,
-    total_price: tuple[float, str] | None = None,
-) -> None:
-    """Each price is an amount for an hour and its currency: `price` for one GPU, `total_price` for all."""
-    settings = load_config(config, overrides)
-    hardware = hardware_for(settings, gpu, ranks)
-    facts = DataFacts(tokens, document_length, answer_length)
+@dataclass(frozen=True)
+class PlanOptions:
+    """The flags of `tt-ext plan`. Each price is an amount for an hour and its currency."""
+
+    gpu: str | None = None
+    ranks: int | None = None
+    tokens: int | None = None
+    tflops: float | None = None
+    bandwidth: float | None = None
+    document_length: int | None = None
+    answer_length: int | None = None
+    price: tuple[float, str] | None = None  # for one GPU
+    total_price: tuple[float, str] | None = None  # for all
+
+    def price_per_gpu(self, hardware: Hardware) -> tuple[float, str] | None:
+        return (self.total_price[0] / hardware.ranks, self.total_price[1]) if self.total_price else self.price
+
+
+def plan_run(settings: Config, options: PlanOptions) -> Plan:
+    """With its hours and cost."""
+    hardware = hardware_for(settings, options.gpu, options.ranks)
+    facts = DataFacts(options.tokens, options.document_length, options.answer_length)
     facts.check(settings)
-    if total_price:
-        price = total_price[0] / hardware.ranks, total_price[1]
+    price = options.price_per_gpu(hardware)
     with _showing_progress() as progress:
         found = make_plan(settings, hardware, progress=progress)
         footprint, subject = found.footprint, ""
@@ -158,12 +160,11 @@ def plan(
             subject = "The hours and the cost are those of the run with the changes that make it fit."
         elif not found.fits:
             subject = "The hours and the cost are those of a run that does not fit."
-        device = Device.of(settings, hardware, tflops, bandwidth)
+        device = Device.of(settings, hardware, options.tflops, options.bandwidth)
         speed = dataclasses.replace(
             estimate_speed(settings, device, footprint, facts, price, progress), subject=subject
         )
-    found = dataclasses.replace(found, speed=speed)
-    print(to_json(found.as_json(), indent=2) if as_json else found)
+    return dataclasses.replace(found, speed=speed)
 
 
 @contextmanager

@@ -79,15 +79,15 @@ class Speed:
         lines = [self.subject]
         if self.tokens_per_second is not None:
             rows = [
-                (name, _duration(part.hours) if part.hours else "", f"{part.share:.1%}")
+                (name, duration(part.hours) if part.hours else "", f"{part.share:.1%}")
                 for name, part in self.parts.items()
                 if (part.share or 0) >= 0.0005
             ]
             columns = slice(None, None, 1 if self.hours else 2)
             lines += [table(("part", "time", "share")[columns], [row[columns] for row in rows]) + "\n"]
-            length = f"{_duration(self.hours_per_billion_tokens or 0)} for each billion"
+            length = f"{duration(self.hours_per_billion_tokens or 0)} for each billion"
             if self.hours is not None:
-                length = f"{_duration(self.hours)} for the run's {self.tokens:,}"
+                length = f"{duration(self.hours)} for the run's {self.tokens:,}"
             lines.append(
                 f"Estimated speed: {self.tokens_per_second:,.0f} tokens a second, or {length} tokens. "
                 f"A step takes {self.seconds_per_step:,.3g} seconds."
@@ -100,13 +100,13 @@ class Speed:
             )
         if self.price_per_gpu_hour and self.cost_per_billion_tokens:
             price = self.price_per_gpu_hour
-            cost = f"{self._money(self.cost_per_billion_tokens)} for each billion tokens"
+            cost = f"{self.money(self.cost_per_billion_tokens)} for each billion tokens"
             if self.cost is not None:
-                cost = f"{self._money(self.cost)} for the run"
+                cost = f"{self.money(self.cost)} for the run"
             together = (
-                f", which is {self._money(price * self.gpus)} for all {self.gpus}" if self.gpus > 1 else ""
+                f", which is {self.money(price * self.gpus)} for all {self.gpus}" if self.gpus > 1 else ""
             )
-            lines.append(f"Estimated cost: {cost}, at {self._money(price)} an hour for one GPU{together}.")
+            lines.append(f"Estimated cost: {cost}, at {self.money(price)} an hour for one GPU{together}.")
         lines += [
             self.note,
             "\nAssumptions:" if self.assumptions else "",
@@ -114,7 +114,7 @@ class Speed:
         ]
         return printable("\n".join(filter(None, lines)))
 
-    def _money(self, amount: float) -> str:
+    def money(self, amount: float) -> str:
         number = f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.{1 - math.floor(math.log10(amount))}f}"
         return f"{number} {self.currency}" if self.currency.isalpha() else self.currency + number
 
@@ -319,7 +319,7 @@ def _assumptions(config: Config, schedule: Schedule, found: RunCost) -> list[str
     return [*lines, _LEFT_OUT]
 
 
-def _duration(hours: float) -> str:
+def duration(hours: float) -> str:
     if hours >= 1:
         return f"{hours:,.1f} hours"
     return f"{60 * hours:.1f} minutes" if 60 * hours >= 1 else f"{3600 * hours:.1f} seconds"

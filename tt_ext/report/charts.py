@@ -1,8 +1,10 @@
-"""The report's charts, as SVG. No text of the user's goes into them."""
+"""The report's charts, as SVG. The only text of the user's in them is a model's name, which is one word."""
 
 import io
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,6 +15,15 @@ from tt_ext.report.run_folder import RunFolder
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _INCIDENT = "#d62728"
+_MARKERS = {
+    "teacher": ("s", "#000000"),
+    "student": ("v", "#e69f00"),
+    "pruned": ("v", "#e69f00"),
+    "distilled": ("^", "#0072b2"),
+    "rounded": ("o", "#009e73"),
+    "quantized": ("o", "#009e73"),
+}
+_OTHER_MARKERS = (("D", "#cc79a7"), ("P", "#d55e00"), ("X", "#56b4e9"), ("p", "#777777"), ("*", "#7b3294"))
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -95,8 +106,52 @@ def draw(chart: Chart, runs: Sequence[RunFolder]) -> str | None:
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return _svg(figure)
+
+
+def quality_against_size(models: Mapping[str, Mapping[str, Any]], measure: str, is_rate: bool) -> str | None:
+    """`models` are those of compress.json. A line joins the stages. None if no model has both figures."""
+    points = {
+        name: (model["bytes"], model["means"][measure])
+        for name, model in models.items()
+        if model["bytes"] and model["means"].get(measure) is not None
+    }
+    if not points:
+        return None
+    largest = max(size for size, _ in points.values())
+    unit, scale = ("GB", 1e9) if largest >= 1e9 else ("MB", 1e6)
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(5.6, 3.2), layout="constrained")
+        axes, others = figure.add_subplot(), itertools.cycle(_OTHER_MARKERS)
+        path = [point for name, point in points.items() if models[name]["kind"] == "stage"]
+        path = [points["teacher"], *path] if "teacher" in points and "student" not in points else path
+        axes.plot([x / scale for x, _ in path], [y for _, y in path], color="#bbbbbb", linewidth=1)
+        handles = []
+        for name, (size, mean) in points.items():
+            marker, colour = _MARKERS.get(name) or next(others)
+            face = "white" if models[name]["kind"] in ("baseline", "other") else colour
+            axes.errorbar(
+                size / scale,
+                mean,
+                models[name]["errors"].get(measure),
+                color=colour,
+                linewidth=0.8,
+                alpha=0.5,
+            )
+            handles += axes.plot(
+                size / scale, mean, marker, color=colour, mfc=face, ms=7, gid=f"{measure}-{name}"
+            )
+        axes.set_xlim(0, 1.08 * largest / scale)
+        axes.set_xlabel(f"size of the files, {unit}")
+        if is_rate:
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        figure.legend(handles, [name[:24] for name in points], loc="outside right upper", frameon=False)
+        return _svg(figure)
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

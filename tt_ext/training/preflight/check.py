@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -35,6 +35,7 @@ class CheckResult:
     records: list[logging.LogRecord] = field(default_factory=list)  # what the check logged
     error: UserError | None = None
     skipped_for: str | None = None  # the failed check that this one builds on
+    stage: str | None = None  # of `tt_ext/compress`
 
     @property
     def status(self) -> Literal["ok", "warning", "failed", "skipped"]:
@@ -55,11 +56,11 @@ class CheckResult:
         return "\n".join(lines if self.error is None else [*lines, str(self.error)])
 
 
-class _Checks:
+class Checks:
     """Runs checks, and keeps what they log. One that needs a check that did not pass is skipped."""
 
-    def __init__(self, report: Callable[[CheckResult], None]) -> None:
-        self._report, self._failed = report, set[str]()
+    def __init__(self, report: Callable[[CheckResult], None], stage: str | None = None) -> None:
+        self._report, self._stage, self._failed = report, stage, set[str]()
 
     @property
     def passed(self) -> bool:
@@ -80,7 +81,7 @@ class _Checks:
                     result = CheckResult(name, records, error)
         if result.status in ("failed", "skipped"):
             self._failed.add(name)
-        self._report(result)
+        self._report(replace(result, stage=self._stage))
         return value
 
 
@@ -91,36 +92,69 @@ def check_run(
     report: Callable[[CheckResult], None],
 ) -> None:
     """`check_memory` is the planner's. `report` gets each result as soon as it is known."""
-    check = _Checks(report)
-    check("versions", _check_versions)
+    check = Checks(report)
+    check("versions", check_versions)
     config = check("config", lambda: _config(source, overrides))
     check_config = partial(check, needs=["config"])
     # If the config's device is not here, the other checks still run, on the CPU.
-    world = World(check_config("device", lambda: _device(config)) or _CPU)
-    check_config("logger", lambda: setup.check_logger(config))
+    world = World(check_config("device", lambda: check_device(config)) or _CPU)
+    found = check_training(check, config, world)
+    check_config("memory", lambda: check_memory(found.config))
+
+
+class Checked(NamedTuple):
+    """`models` and `data` are None where their checks have not passed."""
+
+    config: Config  # with its hub models pinned
+    models: Models | None
+    data: Data | None
+
+
+def check_training(
+    check: Checks,
+    config: Config,
+    world: World,
+    *,
+    has_weights: bool = True,
+    checks_disk: bool = True,
+    runs_models: bool = True,
+) -> Checked:
+    """
+    Args:
+        has_weights: False for a student that an earlier stage has yet to write.
+        checks_disk: False if the caller adds up the disk space of several runs.
+        runs_models: False leaves out the checks that compile a kernel or load a teacher, and refuse nothing new.
+    """
+    check("logger", lambda: setup.check_logger(config), ["config"])
     models: Any  # None if it failed, and then no check that uses it runs
-    config, models = check_config("models", lambda: _models(config, world)) or (config, None)
+    config, models = check("models", lambda: _models(config, world, has_weights), ["config"]) or (
+        config,
+        None,
+    )
     needs = ["config", "models"]
     tokenizer = check("vocabulary", lambda: checked_tokenizer(config.tokenizer, models), needs)
     if models and any(one.config.is_served and not one.config.cache for one in models.teachers.values()):
         check("server", lambda: models.teachers.connect(world))
     check("loss", lambda: setup.build_objectives(config, models), [*needs, "vocabulary"])
-    models = (
-        check("attention", lambda: setup.with_attention(models, config.attention), [*needs, "device"])
-        or models
-    )
-    check("disk", lambda: setup.check_disk(config, models), needs)
+    if runs_models:
+        models = (
+            check("attention", lambda: setup.with_attention(models, config.attention), [*needs, "device"])
+            or models
+        )
+    if checks_disk:
+        check("disk", lambda: setup.check_disk(config, models), needs)
     read = check(
         "data", lambda: setup.read_data(data_config(config), models, tokenizer), [*needs, "vocabulary"]
     )
     if read and config.qat.scheme:
         check("export", lambda: _check_export(models, tokenizer, read[1]))
-    if read and check.passed and not all(one.has_student_tokenizer for one in read[0].teachers.values()):
+    is_aligned = read and not all(one.has_student_tokenizer for one in read[0].teachers.values())
+    if runs_models and is_aligned and check.passed:
         check("alignment", lambda: _report_alignment(*read))
-    check_config("memory", lambda: check_memory(config))
+    return Checked(config, models, read and read[1])
 
 
-def _check_versions() -> None:
+def check_versions() -> None:
     if problems := version_problems():
         raise UserError("\n".join(problems))
     installed = versions(_CPU)
@@ -134,17 +168,18 @@ def _config(source: str, overrides: Sequence[str]) -> Config:
     return config
 
 
-def _device(config: Config) -> torch.device:
+def check_device(config: Config) -> torch.device:
     device = pick_device(config.device)
     gpu = gpu_info(device)
     logger.info(f"{gpu.name if gpu else 'CPU'}, computing in {choose_dtypes(config.dtype, gpu)[1]}.")
     return device
 
 
-def _models(config: Config, world: World) -> tuple[Config, Models]:
+def _models(config: Config, world: World, has_weights: bool) -> tuple[Config, Models]:
     config, _ = setup.pin_revisions(config, world)
     models = setup.build_models(config, world, for_training=True)
-    setup.check_files(models)
+    for model in (models.models if has_weights else models.teachers.models).values():
+        model.check_files()
     return config, models
 
 

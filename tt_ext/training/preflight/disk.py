@@ -1,7 +1,7 @@
 """Is `output_dir` free to use, and is there room for what the run will write and download?"""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -21,24 +21,31 @@ _WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPO
 
 
 def check_disk(folder: Path, resuming: bool, num_checkpoints: int, models: Mapping[str, CausalLM]) -> None:
-    student = models["student"]
+    model, checkpoint = bytes_written(models["student"])
+    check_space(folder, model + checkpoint * (not resuming), model + checkpoint * num_checkpoints)
+    check_downloads(models.values())
+
+
+def bytes_written(student: CausalLM) -> tuple[int, int]:
+    """For its exports, and for each checkpoint."""
     trained = sum(p.numel() * p.element_size() for p in student.trainable().values())
-    model = trained * student.spec.has_adapters + exported_bytes(student)
-    checkpoint = _COPIES * trained
-    wanted = model + checkpoint * num_checkpoints
+    return trained * student.spec.has_adapters + exported_bytes(student), _COPIES * trained
+
+
+def check_space(folder: Path, needed: int, wanted: int) -> None:
+    """`needed` is the least that the run can end with, and `wanted` the most that it holds at one time."""
     free = _free(folder)
     sizes = f"{size_in_words(wanted)} in {folder}, where {size_in_words(free)} is free"
-    if free < model + checkpoint * (not resuming):
+    if free < needed:
         raise UserError(f"The model and its checkpoints need {sizes}. Free some space, or change output_dir.")
     if free < wanted:
         logger.warning(f"the run may write {sizes}. Free some space, or lower keep_last_n_checkpoints.")
     else:
         logger.info(f"Disk: the run writes up to {sizes}.")
-    _check_downloads(models)
 
 
-def _check_downloads(models: Mapping[str, CausalLM]) -> None:
-    absent = [m for m in models.values() if isinstance(m.weights, HFWeights) and not m.weights.is_downloaded]
+def check_downloads(models: Iterable[CausalLM]) -> None:
+    absent = [m for m in models if isinstance(m.weights, HFWeights) and not m.weights.is_downloaded]
     needed = sum(
         2 * model.spec.num_params for model in absent
     )  # Hub weights are nearly always in half precision.

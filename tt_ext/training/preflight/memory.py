@@ -66,6 +66,17 @@ def plan_memory(config: Config, world: World) -> MemoryPlan | None:
     return layouts[-1] if answer is None else MemoryPlan(**answer)
 
 
+def check_will_fit(config: Config, gpu: GpuInfo, ranks: int, ranks_per_node: int) -> None:
+    """For a run that starts only after hours of other work. One that may fit without headroom gets its chance."""
+    plan = _ask(config, gpu, ranks, ranks_per_node, overflowed=False, checks_fit=True)
+    if plan is None or plan["fits"]:
+        return
+    offloads = config.fsdp_cpu_offload or config.enable_activation_offloading
+    if plan["peak"] > gpu.memory and not offloads:
+        raise UserError(f"{plan['verdict']}\n{plan['hint']}")
+    logger.warning(f"it may run out of memory. {plan['verdict']}\n{plan['hint']}")
+
+
 def check_sharding_keys(config: ShardingConfig, ranks: int) -> None:
     if config.frozen_weights == "replicate" and config.fsdp_cpu_offload:
         raise UserError(
@@ -130,7 +141,12 @@ def advising_on_overflow(config: Config, world: World) -> Iterator[None]:
 
 
 def _ask(
-    config: Config, gpu: GpuInfo | None, ranks: int, ranks_per_node: int, overflowed: bool
+    config: Config,
+    gpu: GpuInfo | None,
+    ranks: int,
+    ranks_per_node: int,
+    overflowed: bool,
+    checks_fit: bool = False,
 ) -> dict[str, Any] | None:
     request: dict[str, Any] = {"config": values_of(config), "gpu": gpu and dataclasses.asdict(gpu)}
     request |= {"ranks": ranks, "ranks_per_node": ranks_per_node}
@@ -138,7 +154,7 @@ def _ask(
     try:
         result = subprocess.run(
             [sys.executable, "-m", "tt_ext.planner.for_recipe"],
-            input=json.dumps(request | {"overflowed": overflowed}),
+            input=json.dumps(request | {"overflowed": overflowed, "checks_fit": checks_fit}),
             env=alone | {"CUDA_VISIBLE_DEVICES": ""},
             capture_output=True,
             text=True,
