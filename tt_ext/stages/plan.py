@@ -95,8 +95,7 @@ class StagesPlan:
         ]
         parts.append(table(columns[:width], [cells[:width] for cells in rows]))
         parts.append(
-            "Left out: the evaluation. "
-            "To change a key for one stage alone, write compress.STAGE.KEY=VALUE."
+            "Left out: the evaluation. To change a key for one stage alone, write compress.STAGE.KEY=VALUE."
         )
         return "\n\n".join(parts)
 
