@@ -21,6 +21,7 @@ from support.families import write_tiny
 from support.processes import free_port
 from support.runs import CONFIG, chat, demo_chats, edit_json, write_lines
 
+from tt_ext.api import prune
 from tt_ext.compression.gguf import tokenizer as gguf_tokenizer
 from tt_ext.data.chat.tokenizer import load_tokenizer
 from tt_ext.runtime.logging import captured_logs
@@ -230,3 +231,25 @@ def test_a_real_model_is_like_the_converters_and_chats_until_it_stops(tmp_path):
             assert choice["finish_reason"] == "stop"
             assert answer in choice["message"]["content"]
             messages += [choice["message"], {"role": "user", "content": question}]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_a_pruned_model_converts_and_predicts_as_in_transformers(family, tmp_path):
+    teacher = exports.write_student(tmp_path / "teacher", family)
+    was = transformers.AutoConfig.from_pretrained(teacher)
+    shape = {
+        key: getattr(was, key) // 2 for key in ("hidden_size", "intermediate_size", "num_attention_heads")
+    }
+    shape |= {"num_hidden_layers": was.num_hidden_layers - 1, "samples": 8}
+    data = write_lines(tmp_path / "rows.jsonl", demo_chats(8))
+    folder = prune({"teacher": teacher, "data": data, "output_dir": tmp_path, "prune": shape}).model_dir
+    tokens = torch.randint(3, 380, (1, 200))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits[0, -1].log_softmax(-1)
+    if family == "llama":  # As above.
+        edit_json(folder / "config.json", lambda config: config.update(original_max_position_embeddings=64))
+    with server(
+        convert(folder, tmp_path / "pruned.gguf", {"llama": "llama-bpe"}.get(family, "qwen2"))
+    ) as ask:
+        reply = ask("/completion", prompt=tokens[0].tolist(), n_predict=1, n_probs=20, grammar='root ::= "a"')
+    top = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+    assert list(top.values()) == pytest.approx(expected[list(top)].tolist(), abs=0.005)

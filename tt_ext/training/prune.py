@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 
 from tt_ext.checkpoint import output_dir
@@ -117,7 +118,8 @@ def _settings(config: Config) -> PruneConfig:
     has_size = "prune.params" in overridden and settings.params is not None
     has_shape = any(f"prune.{key}" in overridden for key in settings.exact_shape)
     if has_size != has_shape:
-        settings = dataclasses.replace(settings, **dict.fromkeys(SHAPE_KEYS if has_size else ["params"]))
+        unset: dict[str, Any] = dict.fromkeys(SHAPE_KEYS if has_size else ["params"])
+        settings = dataclasses.replace(settings, **unset)
     if not settings.is_asked_for:
         raise UserError(
             "Say how small the model should be: a size such as prune.params=3B or prune.params=80%, or a shape such "
@@ -197,7 +199,9 @@ def _prune(
         f"Calibrating on {len(fitted):,} documents of {num_tokens:,} tokens, with {count} more held out."
     )
     with files.writing(folder, _HINT), ExitStack() as stack:
-        stack.enter_context(without_tf32())
+        stack.enter_context(without_tf32())  # It also restores the caller's setting.
+        if workspace.device.type == "cuda":  # The probe and the solvers turn it off again.
+            torch.set_float32_matmul_precision("high")
         teacher = Teacher(plan.original, plan.weights, workspace.device)
         shapes = [each.shape for each in plan.shapes]
         outcome = prune_to_best_shape(
@@ -235,13 +239,11 @@ def _check_is_same(
 
 def _write(plan: PruningPlan, outcome: Outcome, folder: Path) -> dict[str, Any]:
     pruned, original = outcome.model, plan.original
-    plan.write_stand_in(folder)
     fields = original.pruned_fields(pruned.shape, pruned.selection.layers)
-    if not pruned.teacher.checkpoint.ties_word_embeddings() and getattr(
-        original.text, "tie_word_embeddings", False
-    ):
+    was_tied = getattr(original.text, "tie_word_embeddings", False)
+    if was_tied and not pruned.teacher.checkpoint.ties_word_embeddings():
         fields["tie_word_embeddings"] = False  # The checkpoint's head differs from its embedding.
-    files.write_json(folder / "config.json", fields)
+    plan.write_all_but_weights(folder, fields)
     write_shards(folder, pruned.stored_tensors())
     return {
         "format_version": _FORMAT_VERSION,

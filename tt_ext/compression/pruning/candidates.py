@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -73,11 +73,11 @@ def target_params(value: str | float, original: int) -> int:
     )
 
 
-def in_words(params: int, rounding: object = round) -> str:
+def in_words(params: int, rounding: Callable[[float], int] = round) -> str:
     """Three digits, in a form that `prune.params` reads."""
     unit, scale = next((u, s) for u, s in reversed(_MULTIPLES.items()) if params >= s or s == 1)
     step = 10 ** max(0, len(str(params)) - 3)
-    return f"{rounding(params / step) * step / scale:g}{unit.upper()}"  # type: ignore[operator]
+    return f"{rounding(params / step) * step / scale:g}{unit.upper()}"
 
 
 def is_past_advice(original: Original, shape: Shape) -> bool:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from tt_ext.runtime.execution_mode import without_tf32
+
 Pairs = Callable[[int], tuple[Tensor, Tensor]]  # a document's inputs and targets: [tokens, width] each
 
-# The strengths that are tried, as multiples of the number of inputs over the number of tokens.
-_RIDGES = (0.25, 2.0, 8.0, 32.0)
+# The strengths that are tried, as multiples of the number of inputs over the number of tokens. A stronger one may
+# fit a held-out layer better, but its bias adds up over the layers, and the KL rises.
+_RIDGES = (0.3, 1.0, 3.0)
 _LEAST_RIDGE = 1e-3  # keeps the Gram matrix invertible in fp32
 
 
@@ -36,7 +39,8 @@ class LinearFit:
         """A better weight than `start` for the inputs `kept`, or None if the held-out documents show none."""
         columns = slice(None) if kept is None else kept
         gram = self.gram[columns][:, columns]
-        residual = self.cross[columns] - gram @ start.T
+        with without_tf32():  # a small difference of large sums
+            residual = self.cross[columns] - gram @ start.T
         options = [start]
         for ridge in _RIDGES:
             damped = gram.clone()

@@ -1,8 +1,10 @@
 """What a pruning will try and what it will take, from the teacher's config alone."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tt_ext.compression.pruning.candidates import in_words
 from tt_ext.compression.pruning.search import search_documents
@@ -10,7 +12,7 @@ from tt_ext.compression.pruning.shape import Original, Shape
 from tt_ext.config.schema import PruneConfig
 from tt_ext.models.export import copy_tokenizer
 from tt_ext.models.weights import Weights
-from tt_ext.runtime.files import copy_matching, write_json
+from tt_ext.runtime.files import copy_matching, write_text
 
 _MOST_HELD_OUT = 32
 
@@ -70,8 +72,11 @@ class PruningPlan:
         """The pruned model's config and tokenizer, with no weights, so that what follows can be checked first."""
         chosen = (shape or self.shapes[0]).shape
         folder.mkdir(parents=True, exist_ok=True)
+        self.write_all_but_weights(
+            folder, self.original.pruned_fields(chosen, range(chosen.num_hidden_layers))
+        )
+
+    def write_all_but_weights(self, folder: Path, config: dict[str, Any]) -> None:
         copy_tokenizer(self.weights.folder, folder)
         copy_matching(self.weights.folder, ("generation_config.json", "*processor_config.json"), folder)
-        write_json(
-            folder / "config.json", self.original.pruned_fields(chosen, range(chosen.num_hidden_layers))
-        )
+        write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")  # Mamba's may hold Infinity.

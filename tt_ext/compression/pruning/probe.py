@@ -13,6 +13,7 @@ from tt_ext.compression.pruning.pruned_model import PrunedModel, Teacher, column
 from tt_ext.compression.pruning.sublayers import SUBLAYERS
 from tt_ext.errors import UserError
 from tt_ext.models.hf.architecture import in_one_line
+from tt_ext.runtime.execution_mode import without_tf32
 
 PROBE_TOKENS = 24
 _TOLERANCE = 2e-3  # of the largest logit, in fp32
@@ -46,6 +47,7 @@ def check_equals_masked(pruned: PrunedModel, tokens: Tensor) -> None:
     _compare(teacher, lambda: _masked_logits(pruned, tokens), of_pruned, reason)
 
 
+@without_tf32()
 def _compare(
     teacher: Teacher, expected: Callable[[], Tensor], found: Callable[[], Tensor], reason: str
 ) -> None:

@@ -11,6 +11,7 @@ from tt_ext.compression.pruning.layerwise import Workspace, embed, run_layers
 from tt_ext.compression.pruning.pruned_model import Teacher, columns_of
 from tt_ext.compression.pruning.shape import Original
 from tt_ext.compression.pruning.sublayers import SUBLAYERS
+from tt_ext.runtime.execution_mode import without_tf32
 
 _ROUNDS = 16  # in which MLP channels are removed; the others are ranked again after each
 
@@ -68,6 +69,7 @@ def choose_layers(original: Original, scores: Sequence[float], count: int) -> li
     return by_length[count][1]
 
 
+@without_tf32()
 def choose_inputs(
     weight: Tensor, gram: Tensor, width: int, groups: int, count: int, damping: Tensor | None
 ) -> Tensor:

@@ -96,7 +96,9 @@ class _Pass:
         """Chooses the inputs of the last projection, and refits it. Returns its kept columns, or None for all."""
         was, now = self.original.axis_sizes(self.original.shape), self.original.axis_sizes(self.pruned.shape)
         axis: Any = "q" if student.is_attention else "mlp"
-        if was[axis] == now[axis] and self.refitted is None:
+        # Errors that attention only inherits are left to the MLP after it.
+        is_refitted = self.refitted is not None and (self.hidden is not None or not student.is_attention)
+        if was[axis] == now[axis] and not is_refitted:
             return None
         output = student.output
 
