@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat bench-qat-training tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat bench-qat-training bench-pruning bench-recovery tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -169,6 +169,18 @@ bench-qat-training: install
 	test -f $(QAT_RUNS)/calibrated.gguf || $(BIN)/tt-ext export $(QAT_RUNS)/distilled --step 1 --to $(QAT_RUNS)/calibrated.gguf
 	$(MAKE) bench-qat ADD="calibrated=$(QAT_RUNS)/calibrated.gguf distilled=$(QAT_RUNS)/distilled/final.gguf fine_tuned=$(QAT_RUNS)/fine_tuned/final.gguf w4a16_distilled=$(QAT_RUNS)/w4a16_distilled/final"
 	$(BIN)/python -m benchmarks.qat.step
+
+# On one thread, since the times that they compare are CPU times.
+bench-pruning: install $(LLAMA_CPP_FILES)
+	@test -n "$(DATA)" || { echo "Name the folder of c4_demo.jsonl: make bench-pruning DATA=DIR"; exit 1; }
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.pruning "$(DATA)" outputs/bench-pruning
+	OMP_NUM_THREADS=1 $(WITH_LLAMA_CPP) $(BIN)/python -m benchmarks.pruning.narrow outputs/bench-pruning/narrow
+
+bench-recovery: install
+	@test -n "$(DATA)" || { echo "Name LlamaFactory's c4_demo.jsonl: make bench-recovery DATA=FILE"; exit 1; }
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.recovery "$(DATA)" outputs/bench-recovery
 
 tile-table: install
 	$(BIN)/python -m tools.tile_table write
