@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tt_ext.runtime.logging import captured_logs
-from tt_ext.training.on_policy import CollapseMonitor
+from tt_ext.training.collapse import CollapseMonitor, repeats_itself
 
 
 def line(step, lengths, limit=256):
@@ -16,11 +16,12 @@ def line(step, lengths, limit=256):
     }
 
 
-def warnings_of(lengths_by_step):
+def warnings_of(lengths_by_step, loop_rates=(), **fields):
     monitor = CollapseMonitor()
     with captured_logs() as logs:
         for step, lengths in enumerate(lengths_by_step, 1):
-            monitor.observe(line(step, lengths))
+            loops = np.random.rand(len(lengths)) < (loop_rates[step - 1] if len(loop_rates) else 0)
+            monitor.observe(line(step, lengths) | {"loop_rate": loops.mean()} | fields)
     return [record.getMessage() for record in logs]
 
 
@@ -52,3 +53,34 @@ def test_noise_gets_none(count, share_of_long):
 
 def test_a_moderate_change_gets_none():
     assert not warnings_of(around([100] * 20 + [65] * 20, count=500))
+
+
+@pytest.mark.parametrize("medians", [[20] * 10 + [90] * 10, np.geomspace(15, 100, 150)])
+def test_growth_counts_only_beyond_the_datas_answers(medians):
+    (warning,) = warnings_of(around(medians), answer_length=20)
+    assert "have grown" in warning
+    assert not warnings_of(around(medians), answer_length=100)
+    assert not warnings_of(around(medians))  # With prompts alone, it may be learning the teacher's length.
+
+
+def test_without_answers_growth_counts_once_samples_are_cut_off():
+    (warning,) = warnings_of(around([30] * 10 + [210] * 10, count=64))
+    assert "have grown" in warning
+
+
+@pytest.mark.parametrize("rates", [[0.02] * 20 + [0.5] * 20, np.linspace(0, 0.6, 200)])
+def test_loops_get_one_warning(rates):
+    (warning,) = warnings_of(around([80] * len(rates)), rates)
+    assert "repeat themselves until" in warning
+
+
+@pytest.mark.parametrize("rates", [[0.05] * 200, [0.3] * 200, np.linspace(0.6, 0, 200)])
+def test_loops_that_do_not_increase_get_none(rates):
+    assert not warnings_of(around([80] * len(rates), count=4), rates)
+
+
+def test_a_list_or_a_calculation_is_no_loop():
+    start = list(range(100, 130))
+    assert repeats_itself(start + [1, 2, 3] * 20) and repeats_itself(start * 3)
+    assert not repeats_itself([token for n in range(40) for token in (1, 2, 3, 100 + n, 4, 5, 200 + n)])
+    assert not repeats_itself([1] * 12)

@@ -1,13 +1,24 @@
 """Off-policy steps, and then on-policy steps with their own divergence and rate."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from support import oracle
-from support.runs import ALL_WEIGHTS, PLAIN_SGD, assert_same_weights, chat, inject, weights_in
+from support.runs import (
+    ALL_WEIGHTS,
+    PLAIN_SGD,
+    assert_same_weights,
+    chat,
+    edit_json,
+    edit_weights,
+    inject,
+    weights_in,
+)
 
 from tt_ext.errors import UserError
+from tt_ext.guard.toys import write_toy
 from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.replay import replay
 
@@ -65,7 +76,9 @@ def test_validation_measures_the_last_stages_objective_from_the_start(run, toys,
     assert (output.folder / "checkpoints/step_2").is_dir()
 
 
-@pytest.mark.parametrize("stop", [2, 3, 4])
+@pytest.mark.parametrize(
+    "stop", [pytest.param(2, marks=pytest.mark.soak), 3, pytest.param(4, marks=pytest.mark.soak)]
+)
 def test_resume_is_exact_across_the_change(run, stop):
     # This scheduler computes each rate from the last one.
     schedule = "lr_scheduler={_component_: torch.optim.lr_scheduler.ExponentialLR, gamma: 0.5}"
@@ -108,7 +121,7 @@ def test_a_replay_uses_the_divergence_of_its_step(run):
     assert replay(output.folder / "incidents/step_2").metrics.loss == output.steps[1]["loss"]
 
 
-@pytest.mark.parametrize("guard", [True, False])
+@pytest.mark.parametrize("guard", [True, pytest.param(False, marks=pytest.mark.soak)])
 def test_a_second_stage_that_does_harm_is_not_exported(run, guard):
     harmful = ("on_policy.lr_factor=3000", f"guard.enabled={guard}", "keep_last_n_checkpoints=1")
     settings = (ALL_WEIGHTS, "val_data=0.2", "optimizer.lr=1e-3")
@@ -128,3 +141,44 @@ def test_what_cannot_work_is_refused(run):
     with pytest.raises(UserError, match="on_policy needs a live teacher"):
         run(STAGES, "teacher_cache=somewhere")
     assert run(STAGES, "on_policy.fraction=0").column("on_policy") == [None, None]
+
+
+def test_the_students_own_end_token_is_not_punished(run, toys, tmp_path, samples):
+    """The teacher ends a turn with token 2 alone, and the student with 0 too."""
+    student = shutil.copytree(toys.student, tmp_path / "student")
+    edit_json(student / "generation_config.json", lambda fields: fields.update(eos_token_id=[0, 2]))
+    settings = (f"student={student}", run.data([ROW]), ALL_WEIGHTS, *PLAIN_SGD, "kd_loss.temperature=2")
+    settings += (STAGES, "on_policy={start: 0, lr_factor: 1}", "kd_ratio=1", "max_steps=1")
+    output = run(*settings)
+    tokens, models = (
+        torch.tensor(samples[0].tokens)[None].long(),
+        [oracle.load(x) for x in (student, toys.teacher)],
+    )
+    logits = [model(tokens).logits[0, :-1][samples[0].supervised[1:]] / 2 for model in models]
+    merged = [torch.cat([x[:, [0, 2]].logsumexp(-1, keepdim=True), x[:, 1:2], x[:, 3:]], 1) for x in logits]
+    (loss := 4 * oracle.divergence(merged[0], merged[1].detach(), "reverse_kl").mean()).backward()
+    assert loss.item() != pytest.approx(reverse_kl_on(samples[0], *models, 2).item(), rel=1e-4)
+    gradients = {name: p.grad for name, p in models[0].named_parameters()}
+    oracle.assert_took_step(output, student, ({"loss": loss.item()}, gradients))
+
+    failed = run(*settings, "max_steps=2", inject("gradient_inf"))
+    assert replay(failed.folder / "incidents/step_1").metrics.loss == output.steps[0]["loss"]
+
+
+@pytest.mark.slow
+def test_a_student_that_learns_to_loop_is_not_exported(run, toys, tmp_path, capsys):
+    def only_one_token(weights):
+        weights["model.embed_tokens.weight"].fill_(100)
+        weights["model.norm.weight"].fill_(1)
+        weights["lm_head.weight"][7] = 0.6
+
+    edit_weights(teacher := write_toy(tmp_path / "monotone"), only_one_token)
+    settings = (f"teacher={teacher}", ALL_WEIGHTS, "kd_ratio=1", "optimizer.lr=1e-4", "val_data=0.2")
+    stages = "on_policy={fraction: 1, start: 0.25, lr_factor: 300, max_new_tokens: 32}"
+    output = run(*settings, stages, "max_steps=16")
+    assert output.column("loop_rate")[-1] == 1 and output.column("loop_rate")[4] == 0
+    assert output.validations[-1]["val_loss"] < output.validations[1]["val_loss"] / 10
+    said = capsys.readouterr().out
+    assert "repeat themselves until they are cut off" in said
+    assert "Step 4 is exported, since the last step repeats itself" in said
+    assert_same_weights(output, run(*settings, "max_steps=4"))

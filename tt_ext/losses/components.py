@@ -227,6 +227,11 @@ def _call(loss: Loss, logits: list[Tensor], targets: Tensor) -> Tensor:
     return loss(*(list(x[None].chunk(chunks, dim=1)) for x in logits), targets[None])
 
 
+def is_reverse_kl(kd_loss: Loss) -> bool:
+    distill_loss = _as_distill_loss(kd_loss)
+    return distill_loss is not None and distill_loss.divergence.name == "reverse_kl"
+
+
 def _as_distill_loss(kd_loss: Loss) -> DistillLoss | None:
     if type(kd_loss) is DistillLoss:
         return kd_loss

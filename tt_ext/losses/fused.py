@@ -13,6 +13,7 @@ from tt_ext.losses.aligned import AlignedLoss, ChunkLoss, CrossEntropy
 from tt_ext.losses.alignment import Span
 from tt_ext.losses.objective import (
     AlignedStates,
+    AnyEndToken,
     ChunkResult,
     HiddenStates,
     LossOutput,
@@ -87,7 +88,7 @@ class FusedObjective:
 
     def _loss(
         self,
-        teacher: HiddenStates | TopK | None,
+        teacher: HiddenStates | TopK | AnyEndToken | None,
         targets: Tensor,
         chunk: slice,
         logits: Tensor,

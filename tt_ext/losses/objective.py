@@ -56,6 +56,23 @@ class TopK:
 
 
 @dataclass(frozen=True)
+class AnyEndToken:
+    """A teacher that says whether a turn ends, and leaves it to the student with which token."""
+
+    output: HiddenStates | TopK
+    ids: list[int]  # of the tokens that end a turn
+    temperature: float
+
+    def logits(self, student_logits: Tensor, chunk: slice) -> Tensor:
+        """Their probability is split in proportion to the student's, so they count as one outcome."""
+        logits = teacher_logits(self.output, student_logits, chunk)
+        own, other = (x.detach()[:, self.ids].float() / self.temperature for x in (logits, student_logits))
+        split = own.logsumexp(-1, keepdim=True) + other.log_softmax(-1)
+        logits[:, self.ids] = (split * self.temperature).to(logits.dtype)
+        return logits
+
+
+@dataclass(frozen=True)
 class AlignedStates:
     """The output of a teacher with another tokenizer, which has supervised tokens of its own."""
 
@@ -68,7 +85,7 @@ class AlignedStates:
         return self.states.head(self.states.hidden[self.alignment.terms.teacher_positions[positions]])
 
 
-TeacherOutput = HiddenStates | TopK | AlignedStates | None
+TeacherOutput = HiddenStates | TopK | AnyEndToken | AlignedStates | None
 """None if the run has no teacher."""
 
 
@@ -98,8 +115,10 @@ def as_segments(teacher: TeacherOutput | list[Segment], targets: Tensor) -> list
 
 
 def teacher_logits(
-    teacher: HiddenStates | TopK, student_logits: Tensor, chunk: slice = slice(None)
+    teacher: HiddenStates | TopK | AnyEndToken, student_logits: Tensor, chunk: slice = slice(None)
 ) -> Tensor:
+    if isinstance(teacher, AnyEndToken):
+        return teacher.logits(student_logits, chunk)
     return teacher.full_logits(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
 
 

@@ -23,6 +23,7 @@ from tt_ext.guard.divergence import exceeds
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import Criterion, best_validation
 from tt_ext.runtime.logging import logger
+from tt_ext.training.collapse import MANY_LOOPS
 from tt_ext.training.prefetch import with_teacher_outputs
 from tt_ext.training.validation import loss_sums, with_samples
 from tt_ext.training.weight_history import CheckpointHistory
@@ -30,6 +31,7 @@ from tt_ext.training.weight_history import CheckpointHistory
 _FEW_PACKS = 32  # With fewer, each document is scored alone, so that there are enough to estimate the noise.
 # A smaller rise is not worth giving up the last weights for, however certain it is.
 _MIN_SHARE, _MIN_NATS = 0.01, 0.002
+_LOOPS_Z_SCORE = 3
 # The 99th percentile of Student's t, by degrees of freedom.
 _T_99 = {1: 31.82, 2: 6.96, 3: 4.54, 4: 3.75, 5: 3.36, 7: 3.0, 10: 2.76, 15: 2.6, 30: 2.46}
 
@@ -41,6 +43,8 @@ class Objective:
     sums: np.ndarray  # [packs, terms]; the terms are the given answers and the student's samples
     tokens: np.ndarray  # the same shape
     weights: np.ndarray  # [terms]
+    samples: int = 0
+    loops: int = 0  # of the samples
 
     @property
     def loss(self) -> float:
@@ -56,7 +60,18 @@ class Objective:
         """What each pack adds to the error of `loss`, which is a ratio of sums (the delta method)."""
         return (self.sums - self._means * self.tokens) / self.tokens.sum(0).clip(min=1) @ self.weights
 
+    def loops_more_than(self, other: "Objective") -> bool:
+        if not (self.samples and other.samples):
+            return False
+        pooled = (self.loops + other.loops) / (self.samples + other.samples)
+        error = math.sqrt(pooled * (1 - pooled) * (1 / self.samples + 1 / other.samples))
+        excess = self.loops / self.samples - other.loops / other.samples
+        return excess >= MANY_LOOPS and excess > _LOOPS_Z_SCORE * error
+
     def is_clearly_worse_than(self, other: "Objective") -> bool:
+        # A loop is easy to predict, so the loss would prefer it.
+        if self.loops_more_than(other) or other.loops_more_than(self):
+            return self.loops_more_than(other)
         if not is_notably_above(self.loss, other.loss):
             return False
         if exceeds(self.loss, other.loss, None):
@@ -107,8 +122,11 @@ def score(history: CheckpointHistory, packs: Microbatches) -> Objective:
     total, prompts = run.world.sum_counts([len(documents), sum(doc.is_prompt for doc in documents)])
     sampled = max(run.config.on_policy.fraction, prompts / max(1, total))
     weights, sums, tokens = np.array([1 - sampled, sampled]), *np.zeros((2, len(packs), 2))
+    loops: list[bool] = []
     for term in np.flatnonzero(weights):
         batches = with_samples(history.rollouts, packs, mode) if term else without_prompts(packs)
+        if term:
+            loops = list(map(history.rollouts.loops, itertools.chain(*batches), documents))
         rows = loss_sums(
             run,
             partial(with_teacher_outputs, run, batches),
@@ -126,7 +144,7 @@ def score(history: CheckpointHistory, packs: Microbatches) -> Objective:
         sums[failed, term] = tokens[failed, term] = 0
     by_rank = run.world.gather((sums, tokens))
     all_sums, all_tokens = (np.concatenate(parts) for parts in zip(*by_rank, strict=True))
-    return Objective(all_sums, all_tokens, weights)
+    return Objective(all_sums, all_tokens, weights, *run.world.sum_counts([len(loops), sum(loops)]))
 
 
 _VALIDATION_PACKS, TRAINING_PACKS = 128, 16  # for a comparison
@@ -199,12 +217,13 @@ class BestCheckpoint:
             return chosen
         history, last = self.history, self.state.step
         likeliest, choice, doubt = self.steps_to_keep(validations), Choice(last), None
-        if validations and self._is_worse_in_validation(validations):
+        may_loop = self.state.world.on_main(lambda: history.rollouts.monitor.many_loop)
+        if validations and (may_loop or self._is_worse_in_validation(validations)):
             scores = self._scores(validation_packs(history, _VALIDATION_PACKS), likeliest)
             choice, doubt = decide(scores, last, "the validation data"), _doubt(scores, last)
         # Where the validation documents cannot tell, harm that shows on the training data is no noise.
         has_few = not validations or self._validation_documents < FEW_DOCUMENTS
-        if choice.step == last and (doubt or (has_few and self._is_worse_in_training())):
+        if choice.step == last and (doubt or (has_few and (may_loop or self._is_worse_in_training()))):
             scores = self._scores(training_packs(history, TRAINING_PACKS), likeliest)
             choice = decide(scores, last, "a sample of its training data")
         if choice.step == last and doubt:
@@ -290,6 +309,17 @@ class BestCheckpoint:
 def decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
     trained = sorted((step for step in scores if step), key=lambda step: (scores[step].loss, -step))
     usable = [step for step in trained if not scores[step].is_clearly_worse_than(scores[0])]
+    usable = [step for step in usable if not any(scores[step].loops_more_than(scores[x]) for x in usable)]
+
+    def loops(step: int) -> str:
+        return f"{scores[step].loops:,} of {scores[step].samples:,}"
+
+    if not usable and scores[last].loops_more_than(scores[0]):
+        return Choice(
+            None,
+            f"training made the student repeat itself. On {data}, {loops(0)} samples looped before training, and "
+            f"{loops(last)} do at step {last:,}",
+        )
     if not usable:
         return Choice(
             None,
@@ -299,6 +329,12 @@ def decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
     best = usable[0]
     if last in usable and not scores[last].is_clearly_worse_than(scores[best]):
         return Choice(last)
+    if scores[last].loops_more_than(scores[best]):
+        return Choice(
+            best,
+            f"the last step repeats itself. On {data}, {loops(best)} samples loop at step {best:,}, and "
+            f"{loops(last)} at step {last:,}",
+        )
     return Choice(
         best,
         f"the last step is clearly worse. On {data}, the loss was {scores[0].loss:.4f} before training, "

@@ -40,6 +40,7 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
             guard = Guard(config.guard, mode)
             guard.spikes.load_state_dict(record["history"])
             cuts, injected_into = from_record(record, "vocabulary_cut"), record["injected_into"]
+            end_ids = {name: sorted(set(map(int, x))) for name, x in from_record(record, "end_ids").items()}
             choices = {
                 "seed": record["random_state"]["seed"],
                 "train_token_ids": record.get("train_token_ids", []),
@@ -56,6 +57,9 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
         teachers = models.teachers.only({doc.teacher_id for doc in documents})
         own, student = teachers.split(documents), ModelProfile.of(models.student)
         teachers.each(lambda one: one.restore(student, cuts.get(one.config.name), own[one.config.name]))
+        for name, one in teachers.items():
+            size = one.shared_vocab_size or min(student.vocab_size, one.profile.vocab_size)
+            one.end_ids = [token for token in end_ids.get(name, ()) if 0 <= token < size]
         run = setup.build_run_without_data(config, replace(models, teachers=teachers), attention)
         run = setup.with_injected_fault(run, injected_into)
         _check_same_models(run, incident)

@@ -23,6 +23,7 @@ from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.identity import DataIdentity
 from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.data.samples import Tokenizer
+from tt_ext.errors import UserError
 from tt_ext.guard.injection import FaultInjector
 from tt_ext.losses.aligned import ChunkLoss
 from tt_ext.losses.components import (
@@ -31,6 +32,7 @@ from tt_ext.losses.components import (
     Objectives,
     choose_objectives,
     fine_tuning_objectives,
+    is_reverse_kl,
 )
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
@@ -63,6 +65,7 @@ def build_run(
     tokenizer = tokens.checked_tokenizer(config.tokenizer, models)
     models.teachers.connect(world)
     check_files(models)
+    check_top_k(config, models, has_begun=resume_point is not None)
     objectives, settings = build_objectives(config, models), blocks.training_config(config)
     on_policy_objectives = build_on_policy_objectives(config, models)
     check_disk(config, models)
@@ -213,15 +216,47 @@ def build_objectives(config: Config, models: Models, device: torch.device | None
 
 
 def build_on_policy_objectives(config: Config, models: Models) -> Objectives | None:
+    if (kd_loss := _on_policy_loss(config)) is None:
+        return None
+    logger.info(f"Loss: {config.kd_ratio:g} x {kd_loss.divergence.name} in on-policy steps.")
+    fastest = partial(_fastest_chunk_loss, models, models.world.device)
+    return choose_objectives(torch.nn.CrossEntropyLoss(), kd_loss, fastest)
+
+
+def _on_policy_loss(config: Config) -> DistillLoss | None:
     """None if on-policy steps use `kd_loss`. Otherwise they take only its temperature from a custom one."""
     if not (config.on_policy.fraction and (name := config.on_policy.divergence)):
         return None
     is_built_in = components.resolve("kd_loss", config.kd_loss) is DistillLoss
     keys = ("temperature", "beta", "chunk_size") if is_built_in else ("temperature",)
-    kd_loss = DistillLoss(name, **{key: config.kd_loss[key] for key in keys if key in config.kd_loss})
-    logger.info(f"Loss: {config.kd_ratio:g} x {name} in on-policy steps.")
-    fastest = partial(_fastest_chunk_loss, models, models.world.device)
-    return choose_objectives(torch.nn.CrossEntropyLoss(), kd_loss, fastest)
+    return DistillLoss(name, **{key: config.kd_loss[key] for key in keys if key in config.kd_loss})
+
+
+def check_top_k(config: Config, models: Models, has_begun: bool = False) -> None:
+    """Reverse KL is mostly about the tokens that the teacher finds unlikely, and a top-k teacher lumps those together.
+
+    A run that `has_begun` may go on. Call it once the teachers are connected.
+    """
+    for teacher in models.teachers.values() if config.kd_ratio else ():
+        own = teacher.config
+        if not (k := teacher.backend.num_top_tokens):
+            continue
+        losses = {"on_policy.divergence": _on_policy_loss(config)}
+        if not (config.on_policy.is_every_step and config.on_policy.divergence):
+            losses["kd_loss.divergence"] = components.instantiate("kd_loss", config.kd_loss)
+        for key in (key for key, loss in losses.items() if loss is not None and is_reverse_kl(loss)):
+            source = (
+                f"build an exact cache, with {own.key('cache_top_k')}=null"
+                if own.cache
+                else f"have its server give hidden states, with {own.key('server.top_k')}=null"
+            )
+            message = (
+                f"reverse KL needs the whole distribution, but the {own.role} gives only its top {k:,} tokens, "
+                f"which makes the gradient far off. Set {key}=forward_kl, or {source}."
+            )
+            if not has_begun:
+                raise UserError(message[0].upper() + message[1:])
+            logger.warning(message)
 
 
 def _fastest_chunk_loss(models: Models, device: torch.device, divergence: Divergence) -> ChunkLoss:

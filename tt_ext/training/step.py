@@ -34,7 +34,9 @@ def compute_loss(
     run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights, on_samples: bool = False
 ) -> LossOutput:
     """The forward passes and the loss of one micro-batch, for training and validation alike."""
-    return _student_loss(run, batch, run.teachers.segments(batch, mode), mode, weights, on_samples)
+    return _student_loss(
+        run, batch, run.teachers.segments(batch, mode, on_samples), mode, weights, on_samples
+    )
 
 
 def _student_loss(
@@ -118,7 +120,7 @@ class TrainingStep:
         self.local_terms, self.local_flops = {}, 0
         for batch, is_last in self._batches():
             student.set_gradient_sync(is_last)
-            segments = run.teachers.segments(batch, mode)
+            segments = run.teachers.segments(batch, mode, not self.has_labels)
             self.local_flops += sum(segment.flops for segment in segments)
             self.local_flops += student.spec.flops.of_batch(
                 batch.tokens.shape[1], len(batch.targets), batch.lengths

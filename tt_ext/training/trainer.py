@@ -118,7 +118,11 @@ class Trainer:
             self.guard.forget_losses()
 
         teachers = {
-            name: {"teacher": self.teacher_identities[name], "vocabulary_cut": one.vocab.shared_vocab_size}
+            name: {
+                "teacher": self.teacher_identities[name],
+                "vocabulary_cut": one.vocab.shared_vocab_size,
+                "end_ids": one.end_ids,
+            }
             for name, one in run.teachers.items()
         }
         self.incidents = IncidentWriter(

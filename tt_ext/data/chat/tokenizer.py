@@ -263,6 +263,12 @@ class HFTokenizer:
         after_call = self._backend.token_to_id(call_end(self.template)[0]) if self.template else None
         return sorted(n for n in {self.end_of_turn_id, after_call, *self._configured_stops} if n is not None)
 
+    def answer_end_ids(self, other: Path) -> set[int]:
+        """The tokens that end an answer, and not just a tool call: here, or in a checkpoint with this vocabulary."""
+        after_call = self._backend.token_to_id(call_end(self.template)[0]) if self.template else None
+        ends = {*self.stop_tokens, *self._eos_ids_of(other, self.hf)}
+        return ends if after_call is None or after_call == self.end_of_turn_id else ends - {after_call}
+
     def __call__(self, sample: Mapping[str, Any], inference: bool = False) -> dict[str, Any]:
         """For torchtune's data sets: its messages become tokens, and a mask that is True where not trained."""
         messages = sample["messages"]

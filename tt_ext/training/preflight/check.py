@@ -135,7 +135,7 @@ def check_training(
     tokenizer = check("vocabulary", lambda: checked_tokenizer(config.tokenizer, models), needs)
     if models and any(one.config.is_served and not one.config.cache for one in models.teachers.values()):
         check("server", lambda: models.teachers.connect(world))
-    check("loss", lambda: setup.build_objectives(config, models), [*needs, "vocabulary"])
+    check("loss", lambda: _check_loss(config, models), [*needs, "vocabulary"])
     if runs_models:
         models = (
             check("attention", lambda: setup.with_attention(models, config.attention), [*needs, "device"])
@@ -152,6 +152,11 @@ def check_training(
     if runs_models and is_aligned and check.passed:
         check("alignment", lambda: _report_alignment(*read))
     return Checked(config, models, read and read[1])
+
+
+def _check_loss(config: Config, models: Models) -> None:
+    setup.build_objectives(config, models)
+    setup.check_top_k(config, models, has_begun=config.resume_from_checkpoint)
 
 
 def check_versions() -> None:
