@@ -5,6 +5,7 @@ python -m benchmarks.stopping DATA [key=value ...]
 
 import argparse
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
@@ -51,17 +52,27 @@ def count_stops(model, folder):
     torch.manual_seed(0)
     output = model.to(DEVICE).generate(**inputs, do_sample=True, max_new_tokens=_MAX_NEW_TOKENS, **ends)
     answers = output[:, inputs["input_ids"].shape[1] :]
-    for prompt, answer in zip(_PROMPTS[::5], answers[::5], strict=True):
-        print(f"{prompt!r}: {tokenizer.decode(answer[answer != tokenizer.pad_token_id])[:300]!r}")
-    return int((answers == tokenizer.eos_token_id).any(1).sum())
+    stopped = (answers == tokenizer.eos_token_id).any(1).tolist()
+    for prompt, answer, has_stopped in zip(_PROMPTS, answers, stopped, strict=True):
+        text = tokenizer.decode(answer[answer != tokenizer.pad_token_id])
+        print(
+            f"{'stops' if has_stopped else 'RUNS ON'}, {len(text):,} characters, {prompt!r}: {text[:120]!r}"
+        )
+    return sum(stopped)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a file or folder of chats, or of questions and answers")
+    parser.add_argument("--adapter", action="store_true", help="also sample from adapter/")
+    parser.add_argument("--output-dir", help="keeps the run there")
     parser.add_argument("overrides", nargs="*", help="such as model.train_tokens=null")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    arguments = parser.parse_intermixed_args()
+    with (
+        nullcontext(arguments.output_dir)
+        if arguments.output_dir
+        else tempfile.TemporaryDirectory() as scratch
+    ):
         settings = [
             f"student={BASE_STUDENT}",
             f"data={arguments.data.resolve()}",
@@ -74,7 +85,8 @@ def main():
             [*TUNE, "tt_ext/kd_distributed", "--config", "cpu_360M_to_135M", *settings, *arguments.overrides]
         )
         print(said, flush=True)
-        loaders = {"final": transformers.AutoModelForCausalLM, "adapter": peft.AutoPeftModelForCausalLM}
+        loaders = {"final": transformers.AutoModelForCausalLM}
+        loaders |= {"adapter": peft.AutoPeftModelForCausalLM} if arguments.adapter else {}
         for name, loader in loaders.items():
             folder = Path(scratch) / name
             stops = count_stops(loader.from_pretrained(folder, dtype=torch.float32), folder)

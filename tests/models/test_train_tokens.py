@@ -70,6 +70,18 @@ def test_a_base_student_learns_to_stop(run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("tied", [True, False])
+def test_unlearned_head_rows_take_a_rate_that_suits_their_size(run, tmp_path, tied):
+    """Adam's first step moves each value by its rate."""
+    student = base_student(tmp_path / "base", tied)
+    before = weights_in(student)
+    after = run(f"student={student}", "max_steps=1", "optimizer.lr=5e-4").weights
+    head = EMBEDDINGS if tied else HEAD
+    rates = {EMBEDDINGS: 5e-4} | {head: 0.04 * before[head].square().mean().sqrt().item()}
+    for name, rate in rates.items():
+        assert (after[name] - before[name])[2].abs().median().item() == pytest.approx(rate, rel=1e-2)
+
+
+@pytest.mark.parametrize("tied", [True, False])
 def test_the_rows_get_the_float64_gradient_and_no_other_row_moves(run, toys, tmp_path, tied):
     student, rows = write_toy(tmp_path / "student", tie_word_embeddings=tied), demo_chats(2)
     settings = (f"student={student}", run.data(rows), "max_steps=1", "kd_loss.chunk_size=7")

@@ -87,6 +87,20 @@ class CausalLM:
         matrices = [self.backbone.checkpoint.stored_name(f"{module}.weight") for module in modules]
         return token_rows.unlearned_tokens(self.weights, matrices, candidates)
 
+    def unlearned_lr_factor(self, lr: float) -> float:
+        """For the rows that `unlearned_tokens` finds."""
+        name = self.backbone.checkpoint.stored_name(f"{self._logits_module}.weight")
+        return token_rows.unlearned_lr_factor(self.weights, name, lr) if name in self.weights.shapes else 1.0
+
+    def head_rows(self) -> Tensor | None:
+        """What training adds to the head's rows of `train_tokens`, whether or not it is tied."""
+        rows = self.backbone.token_rows().get(self._logits_module)
+        return None if rows is None else rows.delta
+
+    @property
+    def _logits_module(self) -> str:
+        return self.backbone.embedding_name if self.backbone.is_tied() else self.backbone.head_name
+
     def add_adapter(self, name: str, weights: AdaptedWeights) -> bool:
         """Lets a PEFT adapter share this frozen model as its base. Call it before `load` or `prepare`.
 

@@ -20,6 +20,9 @@ TrainTokens = Literal["auto"] | list[str | int] | None
 # The distance to the nearest other row, or to zero, as a share of a row's norm. For SmolLM2-135M's template
 # tokens it is 0.02 in the base model and 0.12 after instruction tuning. For words it is above 0.3.
 _UNLEARNED_DISTANCE = 0.05
+# Such a token starts some 25 nats too unlikely, and Adam moves each value of its row by about the learning rate a step.
+# SmolLM2's values are six times Llama's or Qwen's, so a rate that closes the gap in ten steps is a share of their size.
+_RELATIVE_LR, _MAX_LR_FACTOR = 0.04, 20.0
 
 
 class TokenRows(nn.Module):
@@ -64,6 +67,12 @@ def unlearned_tokens(weights: Weights, names: Sequence[str], candidates: Sequenc
     initial_std = read_json(weights.folder / "config.json").get("initializer_range", 0.02)
     found = [_unlearned(weights, name, candidates, initial_std) for name in names if name in weights.shapes]
     return [token for token, *flags in zip(candidates, *found, strict=True) if any(flags)]
+
+
+def unlearned_lr_factor(weights: Weights, head: str, lr: float) -> float:
+    """The multiple of the run's learning rate for rows of the matrix `head` that were never learned."""
+    size = weights.read(head, row_blocks(1)[0]).float().square().mean().sqrt().item()
+    return min(_MAX_LR_FACTOR, max(1.0, _RELATIVE_LR * size / lr))
 
 
 def _unlearned(weights: Weights, name: str, ids: Sequence[int], initial_std: float) -> list[bool]:

@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -14,6 +14,7 @@ from tt_ext.config.blocks import TrainingConfig
 from tt_ext.config.schema import Component
 from tt_ext.errors import UserError
 from tt_ext.guard.health import local_gradients
+from tt_ext.runtime import sharding
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import multiply_
 from tt_ext.stock.optimizers import Skipping
@@ -59,8 +60,10 @@ class ScheduledOptimizer:
         parameters: Iterable[nn.Parameter],
         total_steps: int,
         fits_warmup: bool = True,
+        own_rates: Sequence[tuple[Tensor, float]] = (),
     ) -> None:
-        self.parameters = list(parameters)
+        """`own_rates` are parameters that take a multiple of the learning rate."""
+        self.parameters, self.own_rates = list(parameters), own_rates
         self.optimizer = components.instantiate("optimizer", config.optimizer, self.parameters)
         if isinstance(self.optimizer, Skipping):
             self.optimizer.is_guarding = False  # The recipe's own guard judges each step.
@@ -85,7 +88,11 @@ class ScheduledOptimizer:
         scheduled = [group["lr"] for group in groups]
         for group in groups:
             group["lr"] = group["lr"] * lr_factor  # torchao's is a tensor, and must stay one.
+        before = [sharding.local(parameter).clone() for parameter, _ in self.own_rates]
         self.optimizer.step()
+        # Their update is stretched. A parameter group would change the layout of the optimizer's stored state.
+        for start, (parameter, factor) in zip(before, self.own_rates, strict=True):
+            sharding.local(parameter).lerp_(start, 1 - factor)
         # Some schedulers compute the next rate from this one.
         for group, lr in zip(groups, scheduled, strict=True):
             group["lr"] = lr

@@ -56,6 +56,7 @@ class Run(Models):
     on_policy_objectives: Objectives | None = (
         None  # for the student's samples, if `on_policy.divergence` is set
     )
+    head_rows_lr_factor: float = 1.0
     hooks: tuple[StepHook, ...] = ()
     revisions: dict[str, str] = field(default_factory=dict)  # the commits that hub models are pinned to
     fp8_report: dict[str, Any] | None = None  # from `start_fp8`, for run.json

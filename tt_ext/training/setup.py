@@ -3,6 +3,7 @@
 `build_run` is the whole set-up of training. Every check comes before the first weight loads.
 """
 
+import math
 import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -79,6 +80,11 @@ def build_run(
         resume_point.compare_data(data)
     recorded_ids = earlier.get("train_token_ids", []) if resume_point else None
     token_ids = tokens.choose_train_tokens(models.student, tokenizer, data.corpora[:1], world, recorded_ids)
+    rows_factor = earlier.get("head_rows_lr_factor", 1.0)
+    if not resume_point and token_ids and models.student.spec.train_tokens == "auto":
+        rows_factor = world.on_main(
+            lambda: models.student.unlearned_lr_factor(config.optimizer.get("lr") or math.inf)
+        )
     is_same_gpu = earlier.get("gpu", "CPU") == (models.gpu.name if models.gpu else "CPU")
     models = with_attention(models, config.attention, earlier.get("attention") if is_same_gpu else None)
     models = with_sharding(replace(models, train_token_ids=token_ids), blocks.sharding_config(config), plan)
@@ -93,6 +99,7 @@ def build_run(
         config=settings,
         objectives=objectives,
         on_policy_objectives=on_policy_objectives,
+        head_rows_lr_factor=rows_factor,
         revisions=revisions,
         inputs=(tokenizer, data),
     )

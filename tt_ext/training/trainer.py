@@ -82,8 +82,10 @@ class Trainer:
         self.total_steps = self._count_steps(resume_point.step if resume_point else 0, data.cursor)
         # A run keeps the schedule that it began with, and format versions 1 and 2 did not fit theirs.
         fits_warmup = resume_point is None or resume_point.state["run"].get("fits_warmup", False)
+        rows = run.student.head_rows() if run.head_rows_lr_factor != 1 else None
+        own_rates = [] if rows is None else [(rows, run.head_rows_lr_factor)]
         self.optimizer = ScheduledOptimizer(
-            config, run.student.trainable().values(), self.total_steps, fits_warmup
+            config, run.student.trainable().values(), self.total_steps, fits_warmup, own_rates
         )
         self.guard = Guard(config.guard, run.mode)
         # Taken now, since the files may change or go while the run lasts.
@@ -94,7 +96,7 @@ class Trainer:
         settings = settings_to_keep(config, run.student, run.seed)
         settings |= {"data": run.data.identity.to_json(), "student": self.student_identity.to_json()}
         settings |= {"revisions": run.revisions, "train_token_ids": run.train_token_ids}
-        settings["fits_warmup"] = fits_warmup
+        settings |= {"fits_warmup": fits_warmup, "head_rows_lr_factor": run.head_rows_lr_factor}
         settings["attention"] = {role: backend.name for role, backend in run.attention.items()}
         settings["gpu"] = run.gpu.name if run.gpu else "CPU"
         self.state = TrainState(
