@@ -23,8 +23,8 @@ from tt_ext import api
 from tt_ext.runtime.console import table
 
 CONTEXT = 128
-WIDTHS = (1536, 1792)  # 267M and 291M parameters
-OURS = "tt_ext"
+SIZES = {1536: "268M", 1792: "292M"}  # by the width that a peer gives the MLP
+OURS, SAME_SHAPE = "tt_ext", "tt_ext, MLP"
 
 
 def load(source):
@@ -85,8 +85,10 @@ class Benchmark:
 
     def prune(self, method, width):
         folder = self.place(method, width)
-        if method == OURS:
-            settings = {"intermediate_size": width, "samples": len(self.calibration), "output": str(folder)}
+        if method in (OURS, SAME_SHAPE):
+            search = {"params": SIZES[width], "candidates": self.arguments.candidates}
+            settings = search if method == OURS else {"intermediate_size": width}
+            settings |= {"samples": len(self.calibration), "output": str(folder)}
             api.prune(
                 {"teacher": TEACHER, "data": self.as_data("calibration", self.calibration), "prune": settings}
             )
@@ -117,12 +119,13 @@ class Benchmark:
 
     def run(self):
         self.once("teacher", lambda: load(TEACHER))
-        for width in WIDTHS:
+        self.once(f"{SAME_SHAPE}|{min(SIZES)}|before", lambda: self.prune(SAME_SHAPE, min(SIZES)))
+        for width in SIZES:
             for method in (*PEERS, OURS):
                 self.once(
                     f"{method}|{width}|before", lambda method=method, width=width: self.prune(method, width)
                 )
-        for width in WIDTHS:
+        for width in SIZES:
             ways = [method for method in PEERS if method.startswith("optipfair")]
             worse = max(ways, key=lambda method: np.mean(self.results[f"{method}|{width}|before"]["kl"]))
             for method in (method for method in (OURS, *PEERS) if method != worse):
@@ -137,10 +140,11 @@ def summary(results):
         ["the original", f"{results['teacher']['params'] / 1e6:.0f}M", *cells(results["teacher"]), "", ""]
     ]
     notes = []
-    for width in reversed(WIDTHS):
-        for method in (OURS, *PEERS):
+    for width in reversed(SIZES):
+        for method in (OURS, SAME_SHAPE, *PEERS):
             before, after = (results.get(f"{method}|{width}|{when}") for when in ("before", "after"))
-            rows.append([method, f"{before['params'] / 1e6:.0f}M", *cells(before), *cells(after)])
+            if before is not None:
+                rows.append([method, f"{before['params'] / 1e6:.0f}M", *cells(before), *cells(after)])
         for when in ("before", "after"):
             kls = {
                 x: np.array(results[key]["kl"]) for x in PEERS if (key := f"{x}|{width}|{when}") in results
@@ -170,7 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--samples", type=int, default=64, help="pages to calibrate on")
-    parser.add_argument("--steps", type=int, default=12, help="of recovery")
+    parser.add_argument("--candidates", type=int, default=2, help="shapes that tt_ext tries")
+    parser.add_argument("--steps", type=int, default=10, help="of recovery")
     parser.add_argument("--pages", type=int, default=16, help="to measure on")
     parser.add_argument("--lr", type=float, default=5e-5)
     benchmark = Benchmark(parser.parse_args())
