@@ -22,7 +22,7 @@ from tt_ext.data.io.in_memory import with_rows_stored
 from tt_ext.errors import UserError
 from tt_ext.report.compression import last_stage
 from tt_ext.runtime.hosting import hosted
-from tt_ext.stages.configs import Stages, check_has_no_stages
+from tt_ext.stages.configs import Stages, asks_for_stages, check_has_no_stages
 from tt_ext.stages.folders import config_of_last_stage
 from tt_ext.stages.run import CompressResult, run_stages
 from tt_ext.training import cache_teacher as _cache_teacher
@@ -87,13 +87,13 @@ def distill(
 
 def generate(config: ConfigSource, overrides: Overrides = ()) -> GenerateResult:
     """Has the teacher answer the prompts, into `generate.output`, as `tune run tt_ext/generate` does."""
-    settings, _ = _load(config, overrides)
+    settings = _load_for_teacher(config, overrides)
     return hosted(lambda: _generate.generate(settings))
 
 
 def cache_teacher(config: ConfigSource, overrides: Overrides = ()) -> CacheResult:
     """Stores the teacher's outputs in `teacher_cache`, as `tune run tt_ext/cache_teacher` does."""
-    settings, _ = _load(config, overrides)
+    settings = _load_for_teacher(config, overrides)
     return hosted(lambda: _cache_teacher.cache_teacher(settings))
 
 
@@ -142,6 +142,13 @@ def _load(
     config, overrides, functions = _storable(config, overrides)
     of_stage = config_of_last_stage(config, overrides) if of_run else None
     return of_stage or load_config(config, overrides, of_run), functions
+
+
+def _load_for_teacher(config: ConfigSource, overrides: Overrides) -> Config:
+    config, overrides, _ = _storable(config, overrides)
+    if asks_for_stages(config, as_override_list(overrides)):
+        return Stages.load(config, overrides).config_for_teacher
+    return load_config(config, overrides)
 
 
 def _storable(

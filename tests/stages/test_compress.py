@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 from unittest import mock
 
@@ -204,6 +205,24 @@ def test_a_given_adapter_is_distilled_and_then_quantized(compress, run, tmp_path
     result = compress(f"student={adapter}", *Q4_0)
     assert list(result.models) == ["teacher", "student", "distilled", "rounded", "quantized"]
     assert all("kl" in model["means"] for model in result.models.values())
+
+
+@pytest.mark.soak
+def test_from_a_cached_teacher_and_with_its_checkpoints_deleted(compress, tmp_path):
+    settings = [PRUNED, "qat.scheme=w4a16", "qat.calibration_tokens=0", "teacher_cache=${output_dir}/cache"]
+    api.cache_teacher(compress.config, settings)
+    first = compress(*settings)
+    assert (
+        weights_in(api.export(compress.config, settings, to=tmp_path / "again").path).keys()
+        == weights_in(first.model_dir).keys()
+    )
+    for stage in ("distill", "qat"):
+        shutil.rmtree(compress.folder / stage / "checkpoints")
+    again = compress(*settings)
+    assert compress.steps == []
+    assert again.models["quantized"]["means"]["kl"] == pytest.approx(
+        first.models["quantized"]["means"]["kl"], rel=0.02
+    )
 
 
 def test_a_stage_that_does_harm_gives_no_final_model(compress, toys):

@@ -68,8 +68,9 @@ def test_a_stages_defaults_beat_a_shipped_config_for_another_student(big):
 def test_a_shipped_config_keeps_its_values_in_the_stage_that_it_was_written_for(big):
     config = config_of(Stages.load("cpu_135M_to_q4_0", [f"student={big}"]), "qat")
     assert (config.optimizer["lr"], config.qat.calibration_tokens) == (3e-5, 16384)
-    other_scheme = Stages.load("cpu_360M_compress", [f"teacher={big}", "qat.scheme=q8_0"])
-    assert config_of(other_scheme, "qat").qat.calibration_tokens == 0
+    for override, tokens in {"qat.scheme=w4a16": 1024, "qat.scheme=q8_0": 0, "model.lora_rank=4": 0}.items():
+        stages = Stages.load("cpu_360M_compress", [f"teacher={big}", override])
+        assert config_of(stages, "qat").qat.calibration_tokens == tokens
 
 
 def test_an_override_beats_the_file_and_a_stages_block_beats_the_top(big):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -140,6 +141,14 @@ def _simulate_other_ranks(module: Any) -> None:
     )
 
 
+def _evaluate_alone(module: Any) -> None:
+    """With NULL_GPU_RANKS. The simulated ranks would never answer their share of the prompts."""
+    from tt_ext.runtime.world import World, pick_device
+
+    if "NULL_GPU_RANKS" in os.environ:
+        module.join_world = lambda device, _minutes: nullcontext(World(pick_device(device)))
+
+
 def _save_only_weights(module: Any) -> None:
     """With NULL_GPU_WEIGHTS_ONLY. The optimizer's state of a large student would fill a small host, and no GPU."""
 
@@ -160,5 +169,6 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.training.prune": _record_pruning,
     "tt_ext.training.trainer": _record_steps,
     "tt_ext.checkpoint.writer": _save_only_weights,
+    "tt_ext.answers.evaluate": _evaluate_alone,
     "tt_ext.runtime.world": _simulate_other_ranks,
 }

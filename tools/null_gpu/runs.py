@@ -73,9 +73,10 @@ class Result:
             if rank.end["devices_with_memory"] != 1 << number:
                 found["another rank's GPU"] = f"rank {number} took memory on a GPU that is not its own"
         # A warning may mean a fallback to a slower kernel. The disk space warning depends only on the host,
-        # and that of a worse end on losses that are not computed here.
+        # and that of a worse end on losses that are not computed here. The prompts are all one letter.
         if warnings := re.findall(
-            r"(?m)^.*Warning\b(?!: the run may write|: The run ended worse).*$", self.output
+            r"(?m)^.*Warning\b(?!: the run may write|: The run ended worse|: Every prompt of val_data).*$",
+            self.output,
         ):
             found["warnings"] = "\n".join(warnings)
         return found

@@ -49,7 +49,7 @@ _QAT_STEPS = (
     500  # After a calibrated start most of the gain comes early, and a whole epoch would double the cost.
 )
 _CALIBRATION_TOKENS = {"cpu": 2**14, "cuda": 2**19}
-_CALIBRATED = ("q4_0", "w4a16")
+_CALIBRATION, _CALIBRATED = "qat.calibration_tokens", ("q4_0", "w4a16")
 
 _PRUNING_KEYS = tuple(f"prune.{key}" for key in ("params", *SHAPE_KEYS))
 _PLACE_KEYS = ("source", "revision", "base_revision")
@@ -126,6 +126,11 @@ class Stages:
         block = self.config.teacher_model if PRUNE in self.names else self.config.model
         return {key: block[key] for key in _PLACE_KEYS if block.get(key)}
 
+    @property
+    def config_for_teacher(self) -> Config:
+        """For the commands that run only the teacher, before there is a student."""
+        return self._with_student(self.config, self.first_model)
+
     def stage(
         self,
         name: str,
@@ -152,8 +157,8 @@ class Stages:
         given |= {key.removeprefix(prefix) for key in given if key.startswith(prefix)}
         overridden = {key: x for key, x in block.items() if _has_key(prefix + key, origin.override_keys)}
         in_file = {key: x for key, x in block.items() if key not in overridden}
-        if origin.shipped and self.config.qat.scheme not in _CALIBRATED:
-            in_file.pop("qat.calibration_tokens", None)  # It was written for another scheme.
+        # A shipped config's number takes the place of the default's, so it too holds only where calibration works.
+        calibration = in_file.pop(_CALIBRATION, None) if origin.shipped else None
 
         def load(weakest: Mapping[str, Any], strongest: Sequence[str] = ()) -> Config:
             overrides = [*self._outside_the_stage(), *_as_overrides(weakest)]
@@ -164,8 +169,11 @@ class Stages:
             except UserError as error:
                 raise UserError(f"In the stage {name}: {error}") from error
 
-        settled = given | block.keys() | (self.written.keys() if self._is_written_for(name) else set())
+        settled = given | in_file.keys() | (self.written.keys() if self._is_written_for(name) else set())
         defaults = self._defaults(name, load(in_file), student, settled)
+        defaults |= (
+            {_CALIBRATION: calibration} if calibration is not None and _CALIBRATION in defaults else {}
+        )
         defaults |= in_file if origin.shipped else {}
         defaults = {key: (resumed_defaults or {}).get(key, x) for key, x in defaults.items()}
         resume = [] if resumed_defaults is None else ["resume_from_checkpoint=True"]
@@ -236,7 +244,7 @@ class Stages:
             # llama-quantize, which writes the other families, cannot find calibrated scales again.
             scheme = config.qat.scheme
             if not has_lora and scheme in _CALIBRATED and (scheme != "q4_0" or _has_gguf_writer(student)):
-                found["qat.calibration_tokens"] = _CALIBRATION_TOKENS["cpu" if on_cpu else "cuda"]
+                found[_CALIBRATION] = _CALIBRATION_TOKENS["cpu" if on_cpu else "cuda"]
             if DISTILL in self.names and config.max_steps is None and config.epochs is None:
                 found |= {} if _has_key("max_steps", settled) else {"epochs": 1, "max_steps": _QAT_STEPS}
         return {key: x for key, x in found.items() if not _has_key(key, settled)}

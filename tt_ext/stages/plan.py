@@ -22,8 +22,8 @@ from tt_ext.stages.check import describe, with_default_val_data
 from tt_ext.stages.configs import PRUNE, Stages, without_adapter
 from tt_ext.training.prune import PruningPlan, plan_pruning
 
-# Pruning multiplies in fp32, which data-centre GPUs do at about a fifteenth of their half-precision peak.
-_FP32_SHARE = 1 / 15
+# Pruning multiplies in TF32, which data-centre GPUs do at half of their half-precision peak.
+_TF32_SHARE = 1 / 2
 _HELD_OUT_OF_UNREAD_DATA = 0.001
 
 
@@ -47,7 +47,7 @@ class PruningEstimate:
         )
 
     def __str__(self) -> str:
-        time = f"It takes at most {duration(self.hours)}, on one device, in fp32." if self.hours else ""
+        time = f"Its matrix products take about {duration(self.hours)}, on one device." if self.hours else ""
         scratch = f"Its scratch files take up to {size_in_words(self.plan.scratch_bytes)}."
         return printable("\n".join(filter(None, [self.description, self.verdict, scratch, time])))
 
@@ -95,7 +95,8 @@ class StagesPlan:
         ]
         parts.append(table(columns[:width], [cells[:width] for cells in rows]))
         parts.append(
-            "Left out: the evaluation. To change a key for one stage alone, write compress.STAGE.KEY=VALUE."
+            "Left out: the evaluation, and the time that pruning waits for its solvers and the disk.\n"
+            "To change a key for one stage alone, write compress.STAGE.KEY=VALUE."
         )
         return "\n\n".join(parts)
 
@@ -143,7 +144,7 @@ def check_pruning_fits(config: Config, plan: PruningPlan) -> None:
 def _estimate(config: Config, plan: PruningPlan, options: PlanOptions) -> PruningEstimate:
     hardware = hardware_for(config, options.gpu, options.ranks)
     peak = roofline.Device.of(config, hardware, options.tflops, options.bandwidth).peak
-    peak *= _FP32_SHARE if hardware.gpu and config.dtype != "fp32" else 1
+    peak *= _TF32_SHARE if hardware.gpu and config.dtype != "fp32" else 1
     hours = plan.flops / (roofline.MATMUL_SHARE * peak) / 3600 if math.isfinite(peak) else None
     price = options.price_per_gpu(hardware)
     cost = hours * price[0] * hardware.ranks if hours and price else None
