@@ -2,9 +2,9 @@
 #
 #   tune run --nproc_per_node 2 tt_ext/compress --config h100_8B_to_4B
 #   tune run --nproc_per_node 8 tt_ext/compress --config h100_8B_to_4B teacher=DIR data=chats.jsonl qat.scheme=q4_0
-#   tune run tt_ext/compress --config h100_8B_to_4B teacher_model.quantize=nf4 enable_activation_checkpointing=True
 #
-# The last of these fits one H100. The Llama models are gated: accept their licence on the hub, then run `hf auth login`.
+# The 4B's weights, gradients and Adam's state take 60 GiB, so one H100 is too small.
+# The Llama models are gated: accept their licence on the hub, then run `hf auth login`.
 
 teacher: meta-llama/Llama-3.1-8B-Instruct # hub id or folder
 student: ${teacher} # it is cut out of the teacher; with another model here, nothing is pruned
