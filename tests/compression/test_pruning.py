@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import masked
 from support.families import write_tiny
-from support.runs import demo_chats, edit_weights, weights_in, write_lines
+from support.runs import chat, demo_chats, edit_weights, weights_in, write_lines
 from transformers import AutoTokenizer
 
 from tt_ext.api import UserError, prune
@@ -172,6 +172,12 @@ def test_the_kl_is_that_of_the_written_model(cut, tmp_path):
     ]
     kls = [masked.kl(masked.load(teacher), masked.load(result.model_dir), [each]) for each in documents]
     assert min(abs(kl / result.kl - 1) for kl in kls) < 1e-4
+
+
+def test_it_reads_the_answer_after_a_long_prompt(cut, llama, tmp_path):
+    rows = [chat("The same long question. " * 30, answer) for answer in ("Yes, it is.", "No, never.")]
+    data = write_lines(tmp_path / "long.jsonl", rows)
+    assert cut(llama, f"data={data}", num_hidden_layers=3, refit=False).kl > 0  # Their starts are equal.
 
 
 def test_it_overwrites_nothing(cut, llama, tmp_path):

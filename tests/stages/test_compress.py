@@ -12,7 +12,7 @@ import torch
 import transformers
 from support.exports import read_by_transformers
 from support.processes import TUNE, execute, started, wait_for
-from support.runs import demo_chats, weights_in, write_lines
+from support.runs import demo_chats, edit_json, weights_in, write_lines
 
 from tt_ext import api
 from tt_ext.answers.measuring import Measurer
@@ -164,6 +164,53 @@ def test_a_changed_setting_redoes_its_stage_and_the_later_ones_and_loses_nothing
     assert (compress.steps, result.gguf_file) == ([], None)
     assert checksums(result.model_dir) == checksums(folder / "distill/final")
     assert not {"final.gguf", "qat"} & set(names_in(folder))
+
+
+@pytest.mark.soak
+def test_a_finished_pruning_that_no_longer_fits_is_made_anew(compress, tmp_path):
+    teacher = shutil.copytree(compress.lines["teacher"], tmp_path / "teacher")
+    compress.lines |= {"teacher": str(teacher), "prune": compress.lines["prune"] | {"params": "90%"}}
+
+    def shape_after(*overrides):
+        config = json.loads((compress(NOT_EVALUATED, *overrides).model_dir / "config.json").read_text())
+        assert compress.steps
+        return config["hidden_size"], config["intermediate_size"]
+
+    assert shape_after("prune.intermediate_size=120") == (64, 120)
+    assert shape_after("prune.intermediate_size=120", "prune.params=90%")[0] < 64
+    compress.lines["prune"]["params"] = "80%"
+    assert any(width % 32 for width in shape_after())
+    assert not any(width % 32 for width in shape_after("qat.scheme=q8_0"))
+    edit_json(
+        teacher / "generation_config.json", lambda config: config.update(temperature=0.5, do_sample=True)
+    )
+    shape_after("qat.scheme=q8_0")
+    assert '"temperature": 0.5' in (compress.folder / "final/generation_config.json").read_text()
+
+
+@pytest.mark.soak
+def test_an_edited_chat_template_starts_the_stages_anew(compress, big, tmp_path):
+    template = shutil.copyfile(big / "chat_template.jinja", tmp_path / "mine.jinja")
+    settings = [PRUNED, NOT_EVALUATED, f"tokenizer.chat_template={template}"]
+    compress(*settings)
+    template.write_text("Be brief." + template.read_text())
+    assert (compress(*settings).model_dir / "chat_template.jinja").read_text().startswith("Be brief.")
+    assert compress.steps == [1, 2]
+
+
+@pytest.mark.soak
+def test_what_would_fail_after_the_results_are_renamed_is_refused_first(compress, tmp_path):
+    settings = [NOT_EVALUATED, f"prune.output={tmp_path / 'elsewhere'}"]
+    final = compress(PRUNED, *settings).model_dir
+    before = names_in(compress.folder)
+    for overrides, message in {
+        ("prune.num_hidden_layers=1",): "holds another pruning",
+        (PRUNED, f"teacher={final}"): "which this run would replace",
+        (PRUNED, f"evaluate.models.old={final}"): "which this run would replace",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            compress(*overrides, *settings)
+    assert names_in(compress.folder) == before
 
 
 @pytest.mark.soak

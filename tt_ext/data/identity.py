@@ -48,6 +48,11 @@ class DataIdentity:
     # The counts of run.json. They stand in for `rows` and `holdout`, which the first two releases did not record.
     summary: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
+    @property
+    def tokenizers(self) -> str:
+        """The hashes of all models' tokenizers and chat templates."""
+        return " ".join(x for name, x in self.settings.items() if name.endswith("or its chat template"))
+
     @classmethod
     def of(
         cls,

@@ -21,14 +21,14 @@ from tt_ext.report import compression
 from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
 from tt_ext.stages import folders
-from tt_ext.stages.configs import PRUNE, Stage, Stages, without_adapter
+from tt_ext.stages.configs import FOLDERS, PRUNE, Stage, Stages, without_adapter
 from tt_ext.stages.summary import MODEL_NAMES
 from tt_ext.training import setup
 from tt_ext.training.best_metric import check_best_metric
 from tt_ext.training.preflight import disk
 from tt_ext.training.preflight.check import CheckResult, Checks, check_device, check_training
 from tt_ext.training.preflight.tokens import checked_tokenizer
-from tt_ext.training.prune import PruningPlan, plan_pruning
+from tt_ext.training.prune import PruningPlan, check_output, plan_pruning
 
 _CPU = World(torch.device("cpu"))
 # With no `val_data`. Every model answers each held-out prompt, so their number is limited.
@@ -71,6 +71,7 @@ def check_stages(
     check, config = Checks(report), stages.config
     world = World(check("device", lambda: check_device(config)) or _CPU.device)
     found = Checked(stages, check("folder", lambda: _recorded_revisions(stages.folder)) or {})
+    check("models", lambda: _check_models_stay(stages))
     check("held out", lambda: _hold_out(found))
     check("evaluate", lambda: _check_evaluation(found.stages.config, functions or {}))
     if not check.passed:
@@ -112,6 +113,9 @@ class _Walk:
         self.is_blocked = not check.passed
         if self.is_blocked or self._is_finished(check, stage):
             return
+        # A folder of the run's own is renamed if it does not fit. Any other must be free, or hold this pruning.
+        if not (folders.is_in_output_dir(stage) and (stage.folder / folders.RECORD_FILE).is_file()):
+            check("output", lambda: check_output(stage.config))
         check("memory", lambda: memory.pruning(stage.config, plan))
         largest = max(plan.shapes, key=lambda shape: shape.params)
         self.least_bytes = 2 * largest.params
@@ -175,12 +179,12 @@ class _Walk:
 
     def _check_rows(self, data: Data) -> None:
         rows = {"all": data.identity.rows, "held_out": data.identity.held_out_rows}
-        if self.found.rows not in ({}, rows):
+        if self.found.rows and not rows.items() <= self.found.rows.items():
             raise UserError(
                 "This stage would hold out other rows than the one before, and so be scored on rows that were "
                 "trained on. Give all stages the same tokenizer keys, or give val_data a file."
             )
-        self.found.rows = rows
+        self.found.rows = self.found.rows or rows | {"tokenizers": data.identity.tokenizers}
         logger.info(f"{len(data.held_out or ()):,} documents are held out, the same in every stage.")
 
 
@@ -227,6 +231,21 @@ def _recorded_revisions(folder: Path) -> dict[str, str]:
         )
     logger.info(f"{folder} is free.")
     return {}
+
+
+def _check_models_stay(stages: Stages) -> None:
+    """The run renames its earlier results, so it cannot also read them."""
+    config, root = stages.config, stages.folder.resolve()
+    sources = {f"{key}.source": block.get("source") for key, block in config.pretrained_blocks.items()}
+    sources |= {f"evaluate.models.{name}": source for name, source in config.evaluate.models.items()}
+    for key, source in sources.items():
+        path = Path(str(source)).expanduser().resolve()
+        if path.exists() and any(path.is_relative_to(root / name) for name in (*FOLDERS.values(), *EXPORTS)):
+            raise UserError(
+                f"{key} is {source}, a result of an earlier run in {stages.folder}, which this run would replace. "
+                "Choose another output_dir."
+            )
+    logger.info("None is a result that the run would replace.")
 
 
 def _check_evaluation(config: Config, functions: Mapping[str, MetricFunction]) -> None:

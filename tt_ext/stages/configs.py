@@ -37,6 +37,7 @@ from tt_ext.planner.known_models import KNOWN
 from tt_ext.runtime import files, hub
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.text_files import detect_encoding, open_text
+from tt_ext.training.prune import effective_settings
 
 PRUNE, DISTILL, QAT = "prune", "distill", "qat"
 FOLDERS = {PRUNE: "pruned", DISTILL: "distill", QAT: "qat"}
@@ -148,7 +149,7 @@ class Stages:
         given = frozenset(origin.file) | origin.override_keys
         if name == PRUNE:
             output = self.config.prune.output or str(self.folder / FOLDERS[PRUNE])
-            settings = dataclasses.replace(self.config.prune, output=output)
+            settings = dataclasses.replace(effective_settings(self.config), output=output)
             # Pruning reads the teacher's own weights, wherever its outputs come from later.
             config = dataclasses.replace(self.config, prune=settings, teacher_url=None, teacher_cache=None)
             return Stage(name, self._with_student(config, student), given, {})

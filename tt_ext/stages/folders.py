@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from tt_ext.checkpoint.output_dir import holds_something
+from tt_ext.compression.pruning.output import why_outdated
 from tt_ext.config import blocks
 from tt_ext.config.resumed import flattened
 from tt_ext.config.schema import Config, as_default_teachers_key
@@ -27,6 +28,7 @@ from tt_ext.runtime import files
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
 from tt_ext.stages.configs import FOLDERS, PRUNE, ConfigSource, Stage, Stages, output_dir_of
+from tt_ext.training.prune import plan_pruning
 
 RECORD_FILE = ".tt_ext_stage.json"
 FORMAT_VERSION = 1
@@ -54,7 +56,7 @@ class StageRecord:
     given: list[str]
     shipped: str | None
     defaults: dict[str, Any]
-    rows: dict[str, str | None]  # hashes of all rows, and of the held-out ones
+    rows: dict[str, str | None]  # hashes of all rows, of the held-out ones, and of what tokenises them
     models: dict[
         str, dict[str, Any]
     ]  # a `ModelIdentity` for the student that it starts from, and each teacher
@@ -121,6 +123,8 @@ class StageRecord:
         ]
         if self.rows["all"] != now.rows["all"]:
             return [*found, "the data has other rows"]
+        if self.rows["tokenizers"] != now.rows["tokenizers"]:
+            return [*found, "a tokenizer or a chat template has changed"]
         return found + ["other rows are held out"] * (self.rows["held_out"] != now.rows["held_out"])
 
 
@@ -159,6 +163,8 @@ def decide(stage: Stage, wanted: StageRecord) -> Decision:
 
 def _decide(stage: Stage, folder: Path, record: StageRecord, wanted: StageRecord) -> Decision:
     changed, inputs = record.changed_settings(wanted), record.changed_inputs(wanted)
+    if stage.name == PRUNE and not inputs and not changed:
+        inputs = why_outdated(folder, plan_pruning(stage.config), stage.config.qat)
     if not inputs and not changed:
         is_whole = record.is_finished and (stage.model_in(folder) / "config.json").is_file()
         return Decision("keep" if is_whole else "continue", folder, record)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tt_ext.answers.results import JUDGE_MEASURE
-from tt_ext.answers.scored_models import AFTER, BEFORE, TEACHER
+from tt_ext.answers.scored_models import AFTER, BEFORE, PROMPTED, TEACHER
 from tt_ext.answers.verdict import JUDGE, Measure, Verdict
 from tt_ext.compression.export import GGUF_FILE
 from tt_ext.compression.schemes import GGUF_SCHEMES
@@ -23,6 +23,7 @@ from tt_ext.stages.configs import DISTILL, PRUNE, QAT, Stage, without_adapter
 MODEL_NAMES = {
     TEACHER: "the teacher",
     "student": "the untrained student",
+    "prompted": "the untrained student with the teacher's prompt",
     "pruned": "the pruned model",
     "distilled": "the distilled model",
     "rounded": "plain rounding",
@@ -54,6 +55,7 @@ def summarize(done: Mapping[str, Stage], evaluation: Mapping[str, Any] | None) -
         if QAT in done
         else {BEFORE: _first_name(done), AFTER: "distilled"}
     )
+    names[PROMPTED] = "prompted"
     models = _own_models(done)
     found: dict[str, Any] = {"models": models, "final": names[AFTER], "refusal": None}
     found |= {"sentences": _sizes(models, names[AFTER]), "warnings": [], "measures": {}, "prompts": 0}

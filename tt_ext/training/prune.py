@@ -2,16 +2,16 @@
 
 import dataclasses
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from tt_ext.checkpoint import output_dir
-from tt_ext.compression.pruning import candidates
+from tt_ext.compression.pruning import candidates, output
 from tt_ext.compression.pruning.candidates import in_words
 from tt_ext.compression.pruning.layerwise import Workspace
 from tt_ext.compression.pruning.plan import Candidate, PruningPlan, num_held_out
@@ -26,7 +26,6 @@ from tt_ext.data.prepare import prepare_data
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
 from tt_ext.models.adapters import AdaptedWeights, open_weights
-from tt_ext.models.export import write_shards
 from tt_ext.models.identity import ModelIdentity, identify
 from tt_ext.runtime import files
 from tt_ext.runtime.console import table
@@ -36,10 +35,6 @@ from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World, join_world
 from tt_ext.training import setup
 from tt_ext.training.preflight.tokens import checked_tokenizer
-
-RECORD = "pruning.json"
-_FORMAT_VERSION = 1
-_HINT = "Free some space, lower prune.samples, or set prune.output to another disk."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +57,7 @@ def load_prune_config(
 
 def plan_pruning(config: Config) -> PruningPlan:
     """It reads only the teacher's config, and refuses what cannot be pruned or reached."""
-    settings, block = _settings(config), config.teacher_model
+    settings, block = effective_settings(config), config.teacher_model
     if block["_component_"] != DEFAULT_COMPONENTS["teacher_model"]["_component_"] or not block.get("source"):
         raise UserError("Name the model to prune by its folder or hub id: teacher=DIR_OR_HUB_ID")
     if is_gguf(block["source"]):
@@ -81,10 +76,10 @@ def plan_pruning(config: Config) -> PruningPlan:
 
 
 def run_pruning(config: Config) -> PruneResult:
-    folder = Path(config.prune.output or Path(config.output_dir) / "pruned").expanduser()
+    folder = _folder(config)
     plan_pruning(config)  # Most mistakes show here, before anything is written.
     with join_world(config.device, config.hang_timeout_minutes) as world:
-        world.on_main(lambda: _earlier_record(folder))
+        world.on_main(lambda: output.read_record(folder))
         config, _ = setup.pin_revisions(_with_teacher_as_student(config), world, use_cache=False)
         plan = plan_pruning(config)
         logger.info(plan.describe())
@@ -100,10 +95,25 @@ def run_pruning(config: Config) -> PruneResult:
     )
 
 
+def check_output(config: Config) -> None:
+    """Refuses the folder if `run_pruning` would. It writes nothing there, and downloads no weight."""
+    if output.read_record(folder := _folder(config)) is None:
+        return
+    config, world = _with_teacher_as_student(config), World(torch.device("cpu"))
+    plan = plan_pruning(config)
+    with captured_logs(), tempfile.TemporaryDirectory() as scratch:
+        inputs = output.inputs_of(plan, _documents(config, plan, world, Path(scratch)))
+    output.same_pruning(folder, plan, inputs, identify(blocks.model_config(config), world))
+
+
+def _folder(config: Config) -> Path:
+    return Path(config.prune.output or Path(config.output_dir) / "pruned").expanduser()
+
+
 @contextmanager
-def _work_folder(output: Path, world: World) -> Iterator[Path]:
+def _work_folder(folder: Path, world: World) -> Iterator[Path]:
     """The output appears only when it is whole, so the claim and the scratch files are beside it."""
-    work = output.resolve().with_name(f".{output.resolve().name}.pruning")
+    work = folder.resolve().with_name(f".{folder.resolve().name}.pruning")
     with output_dir.claimed(work, world):
         try:
             yield work
@@ -112,7 +122,7 @@ def _work_folder(output: Path, world: World) -> Iterator[Path]:
                 files.remove(work)
 
 
-def _settings(config: Config) -> PruneConfig:
+def effective_settings(config: Config) -> PruneConfig:
     """An override of the size replaces the config's shape, and the reverse."""
     settings, overridden = config.prune, config.origin_of_values().override_keys
     has_size = "prune.params" in overridden and settings.params is not None
@@ -155,109 +165,46 @@ def _documents(config: Config, plan: PruningPlan, world: World, scratch: Path) -
     length = min(plan.settings.max_length, models.student.spec.max_positions)
     found: dict[bytes, Document] = {}
     for number in permutation(len(corpus), config.seed or 0):
-        if len((document := corpus[number].window(0, length)).tokens) > 1:
+        if len((document := _excerpt(corpus[number], length)).tokens) > 1:
             found.setdefault(document.tokens.tobytes(), document)
         if len(found) == plan.settings.samples:
             break
     if len(found) < 2:
         raise UserError(
-            f"Pruning needs at least two documents that differ in their first {length:,} tokens, since it holds "
+            f"Pruning needs at least two documents that differ in the {length:,} tokens that it reads, since it holds "
             "one out. Add rows to the data, or raise prune.max_length."
         )
     return list(found.values())
 
 
-def _earlier_record(folder: Path) -> dict[str, Any] | None:
-    if (folder / RECORD).is_file() and RECORD in files.read_manifest(folder):
-        return files.read_versioned(folder / RECORD, _FORMAT_VERSION)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(
-            f"{folder} holds something other than a pruned model. Set prune.output to a new folder."
-        )
-    return None
+def _excerpt(document: Document, length: int) -> Document:
+    """Its start, unless that is all prompt: then its first token, and the tokens around its first answer's start."""
+    first = int(document.supervised.argmax())
+    if first < length:
+        return document.window(0, length)
+    start = first - length // 2
+    return document.window(start, start + length - 1, head=document.tokens[:1])
 
 
 def _prune(
-    plan: PruningPlan, documents: list[Document], identity: ModelIdentity, folder: Path, workspace: Workspace
+    plan: PruningPlan, documents: list[Document], teacher: ModelIdentity, folder: Path, workspace: Workspace
 ) -> dict[str, Any]:
-    tokens = xxhash.xxh3_128()
-    for document in documents:
-        tokens.update(document.tokens.tobytes() + document.supervised.tobytes())
-    inputs = {
-        "shapes": [each.shape.as_dict() for each in plan.shapes],
-        "documents": tokens.hexdigest(),
-        "refit": plan.settings.refit,
-    }
-    if (earlier := _earlier_record(folder)) is not None:
-        _check_is_same(earlier, inputs, identity, folder)
+    inputs = output.inputs_of(plan, documents)
+    if (earlier := output.same_pruning(folder, plan, inputs, teacher)) is not None:
         logger.info(f"{folder} holds this pruning already.")
         return earlier
     count = num_held_out(len(documents))
     held_out, fitted = documents[:count], documents[count:]
-    num_tokens = sum(len(document.tokens) for document in fitted)
-    logger.info(
-        f"Calibrating on {len(fitted):,} documents of {num_tokens:,} tokens, with {count} more held out."
-    )
-    with files.writing(folder, _HINT), ExitStack() as stack:
+    tokens = sum(len(document.tokens) for document in fitted)
+    logger.info(f"Calibrating on {len(fitted):,} documents of {tokens:,} tokens, with {count} more held out.")
+    with files.writing(folder, output.HINT), ExitStack() as stack:
         stack.enter_context(without_tf32())  # It also restores the caller's setting.
         if workspace.device.type == "cuda":  # The probe and the solvers turn it off again.
             torch.set_float32_matmul_precision("high")
-        teacher = Teacher(plan.original, plan.weights, workspace.device)
-        shapes = [each.shape for each in plan.shapes]
-        outcome = prune_to_best_shape(
-            teacher, shapes, fitted, held_out, plan.settings.refit, workspace, stack
-        )
+        model, shapes = Teacher(plan.original, plan.weights, workspace.device), [x.shape for x in plan.shapes]
+        outcome = prune_to_best_shape(model, shapes, fitted, held_out, plan.settings.refit, workspace, stack)
         _log(plan, outcome)
-        _earlier_record(folder)  # The user may have put something there since the start.
-        with files.atomic_folder(folder, _HINT) as draft:
-            record = _write(plan, outcome, draft) | {"teacher": identity.to_json(), "inputs": inputs}
-            record |= {"calibration_tokens": num_tokens, "kept": outcome.model.selection.to_json()}
-            files.write_text(draft / RECORD, files.to_json(record) + "\n")
-    return record
-
-
-def _check_is_same(
-    earlier: dict[str, Any], inputs: dict[str, Any], teacher: ModelIdentity, folder: Path
-) -> None:
-    names = {
-        "shapes": "the size or the shape",
-        "documents": "the calibration documents",
-        "refit": "prune.refit",
-    }
-    changes = ModelIdentity.from_json(earlier["teacher"]).differences(teacher, "teacher")
-    changes += [names[key] for key, value in inputs.items() if earlier["inputs"][key] != value]
-    if changes:
-        raise UserError(
-            f"{folder} holds another pruning. What differs: {'; '.join(changes)}.\n"
-            "Set prune.output to a new folder, or delete that one."
-        )
-    written = files.read_manifest(folder)
-    weights = [name for name in written if name.startswith("model") or name == "config.json"]
-    if lost := [x for x in weights if not (folder / x).is_file() or files.checksum(folder / x) != written[x]]:
-        raise UserError(f"{folder / lost[0]} is not as pruning wrote it. Set prune.output to a new folder.")
-
-
-def _write(plan: PruningPlan, outcome: Outcome, folder: Path) -> dict[str, Any]:
-    pruned, original = outcome.model, plan.original
-    fields = original.pruned_fields(pruned.shape, pruned.selection.layers)
-    was_tied = getattr(original.text, "tie_word_embeddings", False)
-    if was_tied and not pruned.teacher.checkpoint.ties_word_embeddings():
-        fields["tie_word_embeddings"] = False  # The checkpoint's head differs from its embedding.
-    plan.write_all_but_weights(folder, fields)
-    write_shards(folder, pruned.stored_tensors())
-    return {
-        "format_version": _FORMAT_VERSION,
-        "params": original.params_of(pruned.shape, pruned.selection.layers),
-        "teacher_params": original.params,
-        "shape": pruned.shape.as_dict(),
-        "kl": outcome.kl,
-        "kl_without_refit": outcome.kl_without_refit,
-        "refitted": pruned.refitted is not None,
-        "candidates": [
-            {"shape": shape.as_dict(), "params": original.params_of(shape), "kl": kl}
-            for shape, kl in outcome.trials
-        ],
-    }
+        return output.write(folder, plan, outcome, inputs, teacher)
 
 
 def _log(plan: PruningPlan, outcome: Outcome) -> None:

@@ -32,13 +32,13 @@ def shapes_to_try(original: Original, prune: PruneConfig, qat: QatConfig) -> lis
             raise UserError(
                 f"{original.label} has that shape already, so there is nothing to prune. Lower a size."
             )
-        _check_shape(original, shape, qat)
+        check_shape(original, shape, qat)
         return [shape]
     target = target_params(prune.params, original.params)
     sizes = {shape: original.params_of(shape) for shape in _friendly_shapes(original, given, qat)}
     if not sizes:
         if given:
-            _check_shape(original, original.shape._replace(**given), qat)
+            check_shape(original, original.shape._replace(**given), qat)
         raise UserError(
             f"{original.label} has no smaller shape that suits these settings. Give an exact shape."
         )
@@ -125,7 +125,7 @@ def _checked(original: Original, given: dict[str, int]) -> dict[str, int]:
     return given | {"num_attention_heads": pair[0], "num_key_value_heads": pair[1]}
 
 
-def _check_shape(original: Original, shape: Shape, qat: QatConfig) -> None:
+def check_shape(original: Original, shape: Shape, qat: QatConfig) -> None:
     layers = range(shape.num_hidden_layers)
     original.config_of(shape, layers)
     if not original.has_widths:
@@ -175,7 +175,7 @@ def _friendly_shapes(original: Original, given: dict[str, int], qat: QatConfig) 
     for hidden, heads in itertools.product(hidden_sizes, head_counts):
         widths = Shape(depths[0], hidden, mlp_sizes[0], *heads)
         try:
-            _check_shape(
+            check_shape(
                 original, widths._replace(intermediate_size=max(mlp_sizes, key=lambda x: x % block == 0)), qat
             )
         except UserError:
