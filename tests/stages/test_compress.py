@@ -181,11 +181,9 @@ def test_a_finished_pruning_that_no_longer_fits_is_made_anew(compress, tmp_path)
     compress.lines["prune"]["params"] = "80%"
     assert any(width % 32 for width in shape_after())
     assert not any(width % 32 for width in shape_after("qat.scheme=q8_0"))
-    edit_json(
-        teacher / "generation_config.json", lambda config: config.update(temperature=0.5, do_sample=True)
-    )
+    edit_json(teacher / "generation_config.json", lambda config: config.update(eos_token_id=[2, 7]))
     shape_after("qat.scheme=q8_0")
-    assert '"temperature": 0.5' in (compress.folder / "final/generation_config.json").read_text()
+    assert 7 in json.loads((compress.folder / "final/generation_config.json").read_text())["eos_token_id"]
 
 
 @pytest.mark.soak

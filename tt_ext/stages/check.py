@@ -18,6 +18,7 @@ from tt_ext.data.prepare import Data, prepare_data
 from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.report import compression
+from tt_ext.runtime import files, hub
 from tt_ext.runtime.logging import captured_logs, logger
 from tt_ext.runtime.world import World
 from tt_ext.stages import folders
@@ -177,6 +178,12 @@ class _Walk:
             self.student = {"source": str(stage.model_in(decision.folder))}
         return is_finished
 
+    def _end_tokens(self) -> object:
+        """Of the first model. Each stage hands them on, so the stages are out of date once they are corrected."""
+        model = self.found.stages.first_model
+        file = hub.model_folder(model["source"], revision=model.get("revision")) / "generation_config.json"
+        return files.read_json(file).get("eos_token_id") if file.is_file() else None
+
     def _check_rows(self, data: Data) -> None:
         rows = {"all": data.identity.rows, "held_out": data.identity.held_out_rows}
         if self.found.rows and not rows.items() <= self.found.rows.items():
@@ -184,7 +191,8 @@ class _Walk:
                 "This stage would hold out other rows than the one before, and so be scored on rows that were "
                 "trained on. Give all stages the same tokenizer keys, or give val_data a file."
             )
-        self.found.rows = self.found.rows or rows | {"tokenizers": data.identity.tokenizers}
+        if not self.found.rows:
+            self.found.rows = rows | {"tokenizers": f"{data.identity.tokenizers} {self._end_tokens()}"}
         logger.info(f"{len(data.held_out or ()):,} documents are held out, the same in every stage.")
 
 

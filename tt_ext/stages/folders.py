@@ -124,7 +124,7 @@ class StageRecord:
         if self.rows["all"] != now.rows["all"]:
             return [*found, "the data has other rows"]
         if self.rows["tokenizers"] != now.rows["tokenizers"]:
-            return [*found, "a tokenizer or a chat template has changed"]
+            return [*found, "a tokenizer, a chat template or the end tokens have changed"]
         return found + ["other rows are held out"] * (self.rows["held_out"] != now.rows["held_out"])
 
 

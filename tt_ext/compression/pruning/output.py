@@ -75,7 +75,7 @@ def why_outdated(folder: Path, plan: PruningPlan, qat: QatConfig) -> list[str]:
         check_shape(plan.original, Shape(**record["shape"]), qat)
     except UserError:
         return [f"its shape does not suit qat.scheme={qat.scheme}"]
-    return _changed_copies(folder, plan)
+    return []
 
 
 def write(
