@@ -10,6 +10,7 @@ import argparse
 import json
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,12 @@ from tt_ext.runtime.console import table
 
 CONTEXT = 128
 SIZES = {1536: "268M", 1792: "292M"}  # by the width that a peer gives the MLP
-OURS, SAME_SHAPE = "tt_ext", "tt_ext, MLP"
+SEARCH = "tt_ext, search"
+# At each size, tt_ext also gets the shape with which optipfair does best.
+EXACT = {
+    1536: ("tt_ext, MLP", {"intermediate_size": 1536}),
+    1792: ("tt_ext, layers", {"num_hidden_layers": 25}),
+}
 
 
 def load(source):
@@ -85,9 +91,9 @@ class Benchmark:
 
     def prune(self, method, width):
         folder = self.place(method, width)
-        if method in (OURS, SAME_SHAPE):
+        if method not in PEERS:
             search = {"params": SIZES[width], "candidates": self.arguments.candidates}
-            settings = search if method == OURS else {"intermediate_size": width}
+            settings = search if method == SEARCH else dict(EXACT[width][1])
             settings |= {"samples": len(self.calibration), "output": str(folder)}
             api.prune(
                 {"teacher": TEACHER, "data": self.as_data("calibration", self.calibration), "prune": settings}
@@ -117,46 +123,45 @@ class Benchmark:
         shutil.rmtree(run)
         return model
 
+    def printed_kl(self, method, width):
+        return json.loads((self.place(method, width) / "pruning.json").read_text())["kl"]
+
     def run(self):
+        """Of each tool's two results, the better one is recovered. tt_ext's is chosen by its own held-out KL."""
         self.once("teacher", lambda: load(TEACHER))
-        self.once(f"{SAME_SHAPE}|{min(SIZES)}|before", lambda: self.prune(SAME_SHAPE, min(SIZES)))
         for width in SIZES:
-            for method in (*PEERS, OURS):
-                self.once(
-                    f"{method}|{width}|before", lambda method=method, width=width: self.prune(method, width)
-                )
-        for width in SIZES:
-            ways = [method for method in PEERS if method.startswith("optipfair")]
-            worse = max(ways, key=lambda method: np.mean(self.results[f"{method}|{width}|before"]["kl"]))
-            for method in (method for method in (OURS, *PEERS) if method != worse):
-                self.once(
-                    f"{method}|{width}|after", lambda method=method, width=width: self.recover(method, width)
-                )
+            ours = SEARCH, EXACT[width][0]
+            for method in (*PEERS, *ours):
+                self.once(f"{method}|{width}|before", partial(self.prune, method, width))
+            kls = {x: np.mean(self.results[f"{x}|{width}|before"]["kl"]) for x in PEERS if "optipfair" in x}
+            best = min(ours, key=partial(self.printed_kl, width=width)), min(kls, key=kls.get)
+            for method in (*best, *(x for x in PEERS if x not in kls)):
+                self.once(f"{method}|{width}|after", partial(self.recover, method, width))
 
 
 def summary(results):
-    """The ratio's interval is a bootstrap over pages, paired with the best peer."""
+    """The interval is a bootstrap over pages, paired with the best peer."""
     rows = [
         ["the original", f"{results['teacher']['params'] / 1e6:.0f}M", *cells(results["teacher"]), "", ""]
     ]
     notes = []
     for width in reversed(SIZES):
-        for method in (OURS, SAME_SHAPE, *PEERS):
+        for method in (SEARCH, EXACT[width][0], *PEERS):
             before, after = (results.get(f"{method}|{width}|{when}") for when in ("before", "after"))
-            if before is not None:
-                rows.append([method, f"{before['params'] / 1e6:.0f}M", *cells(before), *cells(after)])
+            rows.append([method, f"{before['params'] / 1e6:.0f}M", *cells(before), *cells(after)])
+        chosen = SEARCH if f"{SEARCH}|{width}|after" in results else EXACT[width][0]
         for when in ("before", "after"):
             kls = {
                 x: np.array(results[key]["kl"]) for x in PEERS if (key := f"{x}|{width}|{when}") in results
             }
             best, ours = (
                 min(kls, key=lambda x: kls[x].mean()),
-                np.array(results[f"{OURS}|{width}|{when}"]["kl"]),
+                np.array(results[f"{chosen}|{width}|{when}"]["kl"]),
             )
             pages = np.random.default_rng(0).integers(len(ours), size=(10_000, len(ours)))
             low, high = np.quantile(1 - ours[pages].mean(1) / kls[best][pages].mean(1), [0.025, 0.975])
             gain = 1 - ours.mean() / kls[best].mean()
-            notes.append(f"MLP {width}, {when}: {gain:.0%} less KL than {best} ({low:.0%} to {high:.0%})")
+            notes.append(f"{SIZES[width]}, {when}: {gain:.0%} less KL than {best} ({low:.0%} to {high:.0%})")
     columns = ["", "size", "KL", "perplexity", "KL after recovery", "perplexity after"]
     return "\n".join([table(columns, rows), "", *notes, f"Measured on {machine()}."])
 

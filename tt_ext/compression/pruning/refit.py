@@ -46,10 +46,15 @@ class _Pass:
     def run(self) -> None:
         teacher, layers = self.teacher, self.pruned.selection.layers
         embed(teacher, self.documents, self.before)
+        # If only layers go, the first ones stay as they are. The one before a dropped layer makes up for it.
+        first_dropped = min(set(range(len(teacher.blocks) + 1)) - set(layers))
+        whole = max(0, first_dropped - 1) if self.pruned.shape[1:] == self.original.shape[1:] else 0
+        spans = list(zip(layers, [*layers[1:], len(teacher.blocks)], strict=True))[whole:]
+        run_layers(teacher, range(whole), self.documents, self.before, self.workspace)
         for number in range(len(self.documents)):
             self.states[number] = self._kept(self.before[number])
-        run_layers(teacher, range(layers[0]), self.documents, self.before, self.workspace)
-        for layer, following in zip(layers, [*layers[1:], len(teacher.blocks)], strict=True):
+        run_layers(teacher, range(whole, spans[0][0]), self.documents, self.before, self.workspace)
+        for layer, following in spans:
             with teacher.layer_weights(layer):
                 attention, mlp = SUBLAYERS[self.original.is_gemma]
                 self._sublayer(layer, attention, ())
