@@ -87,3 +87,10 @@ def test_lora_adapts_every_linear_layer_and_a_later_default_changes_no_run(bare,
     assert_same_weights(Output(tmp_path / "later"), output)
     assert replay(output.folder / "incidents/step_2").metrics.loss == output.steps[1]["loss"]
     assert len(bare("max_steps=3", "resume_from_checkpoint=True", into="run").steps) == 3
+
+
+@pytest.mark.parametrize("config", [FOUR_LINES, SHIPPED])
+def test_the_rate_goes_by_the_alpha_of_an_adapter_that_is_trained_on(config, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 128, "lora_alpha": 256}')
+    loaded = load_config(config, [f"student={tmp_path}", "optimizer.lr=null"])
+    assert loaded.optimizer["lr"] == pytest.approx(5e-4 / 8)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from support import oracle
@@ -19,6 +20,8 @@ from support.runs import (
 
 from tt_ext.errors import UserError
 from tt_ext.guard.toys import write_toy
+from tt_ext.losses.objective import AnyEndToken, HiddenStates
+from tt_ext.training.best_checkpoint import Objective, decide
 from tt_ext.training.on_policy import Rollouts
 from tt_ext.training.replay import replay
 
@@ -140,7 +143,50 @@ def test_what_cannot_work_is_refused(run):
         run(STAGES, run.data([chat("Name a colour")]))
     with pytest.raises(UserError, match="on_policy needs a live teacher"):
         run(STAGES, "teacher_cache=somewhere")
+    with pytest.raises(UserError, match=r"lr_factor is 1e\+45, but"):
+        run(STAGES, "on_policy.lr_factor=1e45")
     assert run(STAGES, "on_policy.fraction=0").column("on_policy") == [None, None]
+    run("on_policy.divergence=null", into="plain")
+    with pytest.raises(UserError, match="no step is on-policy"):
+        run(RESUME, "max_steps=4", "on_policy.start=0.5", into="plain")
+
+
+def test_a_second_stage_with_no_step_is_pointed_out(run, capsys):
+    run(STAGES, "on_policy.fraction=0.5")
+    assert "none of the 2 steps is on-policy" in capsys.readouterr().out
+
+
+def test_a_base_teacher_follows_the_labels_at_the_end_of_a_turn(run, toys, tmp_path):
+    teacher = shutil.copytree(toys.teacher, tmp_path / "base")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(teacher / name, lambda fields: fields.update(eos_token_id=0))
+    settings = (f"teacher={teacher}", run.data([ROW]), "kd_ratio=1", "kd_loss.chunk_size=3")
+    output = run(*settings, inject("gradient_inf"))
+    ours, theirs = (
+        oracle.supervised_logits(oracle.load(x), toys.student, [ROW])[0].detach()
+        for x in (toys.student, teacher)
+    )
+    theirs[-1, 2] = theirs[-1].logsumexp(-1) + 5
+    assert output.steps[0]["loss"] == pytest.approx(oracle.divergence(ours, theirs).mean().item(), rel=1e-5)
+    assert replay(output.folder / "incidents/step_1").metrics.loss == output.steps[0]["loss"]
+
+
+def test_on_samples_the_teachers_end_token_teaches_the_students():
+    student, teacher = torch.tensor([[3.0, 0.0, 1.0]]), torch.tensor([[4.0, 0.0, -20.0]])
+    taught = AnyEndToken(HiddenStates(teacher, torch.clone), [2], [0], 1.0).logits(student, slice(None))
+    assert taught.softmax(-1)[0].tolist() == pytest.approx(teacher.softmax(-1)[0].flip(0).tolist(), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("on_answers", "on_samples", "step"),
+    [(0.4, 0.9, 2), (0.4, 3.0, 2), (6.0, 6.0, None), (None, 0.9, 2), (None, 6.0, None)],
+)
+def test_ending_the_loops_of_the_start_does_not_excuse_a_destroyed_model(on_answers, on_samples, step):
+    def scored(answers, samples, loops):
+        tokens = np.tile([10.0 * (on_answers is not None), 10.0], (20, 1))
+        return Objective(tokens * [answers or 0, samples], tokens, np.array([0.0, 1.0]), 20, loops)
+
+    assert decide({0: scored(0.5, 0.02, 20), 2: scored(on_answers, on_samples, 0)}, 2, "it").step == step
 
 
 def test_the_students_own_end_token_is_not_punished(run, toys, tmp_path, samples):
@@ -182,3 +228,7 @@ def test_a_student_that_learns_to_loop_is_not_exported(run, toys, tmp_path, caps
     assert "repeat themselves until they are cut off" in said
     assert "Step 4 is exported, since the last step repeats itself" in said
     assert_same_weights(output, run(*settings, "max_steps=4"))
+    assert "on-policy" not in (output.folder / "final/README.md").read_text()
+    by_loss = run(*settings, stages, "max_steps=16", "early_stopping_patience=3", "run_val_every_n_steps=16")
+    assert by_loss.validations[-1]["val_loss"] < by_loss.validations[1]["val_loss"]
+    assert_same_weights(by_loss, output)

@@ -4,12 +4,16 @@ docs/recipes.md says what each rests on.
 """
 
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tt_ext.config.blocks import teacher_configs
 from tt_ext.config.schema import DEFAULT_LORA_ALPHA, DEFAULT_SCHEDULER, Config
+from tt_ext.errors import UserError
+from tt_ext.runtime.files import read_json
 
-_LR_OF_ALL_WEIGHTS, _LR_OF_LORA = 5e-5, 5e-4
+_LR_OF_ALL_WEIGHTS, LR_OF_LORA = 5e-5, 5e-4
 _QAT_LR_DIVISOR = 5  # The weights have only to make up for their rounding.
 # Packing leaves each prompt room for its sample, so a longer one would leave a step too few prompts.
 _SAMPLES_PER_PACK, _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 4, 256, 4096
@@ -32,7 +36,8 @@ def with_defaults(values: dict[str, Any], config: Config, overridden: Collection
     defaults |= {key: None for key in ("lr_scheduler", "clip_grad_norm") if key in overridden}
     result = defaults | values
     if "adam" in str(config.optimizer.get("_component_")).rpartition(".")[2].lower():
-        result["optimizer"] = config.optimizer | {"lr": config.optimizer.get("lr", _learning_rate(config))}
+        lr = config.optimizer.get("lr")
+        result["optimizer"] = config.optimizer | {"lr": _learning_rate(config) if lr is None else lr}
     result["on_policy"] = {"max_new_tokens": _sample_length(config)} | (values.get("on_policy") or {})
     return result
 
@@ -40,13 +45,25 @@ def with_defaults(values: dict[str, Any], config: Config, overridden: Collection
 def _learning_rate(config: Config) -> float:
     model, lr = config.model, _LR_OF_ALL_WEIGHTS
     rank, builder = model.get("lora_rank"), str(model.get("builder") or model.get("_component_"))
-    if rank or "lora_" in builder.rpartition(".")[2]:
-        alpha = model.get("lora_alpha", DEFAULT_LORA_ALPHA)
+    adapter_alpha = _alpha_of_adapter(model.get("source"))
+    if adapter_alpha or rank or "lora_" in builder.rpartition(".")[2]:
+        alpha = adapter_alpha or model.get("lora_alpha", DEFAULT_LORA_ALPHA)
         alpha = 2 * rank if alpha is None and isinstance(rank, int) else alpha
         # An update grows with alpha, and hardly with the rank.
         is_large = isinstance(alpha, int | float) and alpha > DEFAULT_LORA_ALPHA
-        lr = _LR_OF_LORA * (DEFAULT_LORA_ALPHA / alpha if is_large else 1)
+        lr = LR_OF_LORA * (DEFAULT_LORA_ALPHA / alpha if is_large else 1)
     return float(f"{lr / _QAT_LR_DIVISOR if config.qat.scheme else lr:.3g}")
+
+
+def _alpha_of_adapter(source: Any) -> Any:
+    """An adapter goes on with its own. One on the hub is not looked up, since loading a config downloads nothing."""
+    with suppress(
+        UserError, OSError, RuntimeError, AttributeError
+    ):  # Set-up reports a folder that is damaged.
+        folder = Path(str(source)).expanduser()
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            return read_json(folder / "adapter_config.json").get("lora_alpha", 8)
+    return None
 
 
 def _sample_length(config: Config) -> int:

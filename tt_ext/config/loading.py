@@ -25,6 +25,7 @@ from tt_ext.config.schema import (
     Component,
     Config,
     EnvironmentValue,
+    OnPolicyConfig,
     Origin,
     as_default_teachers_key,
 )
@@ -261,6 +262,7 @@ def _build_config(
     origin = Origin(shipped, file, frozenset(override_keys))
     values = with_defaults(values, validate(Config, values), override_keys)
     config = validate(Config, values)
+    on_policy, record = values["on_policy"], None
     if keeps_settings(config) and (record := resumed.recorded_run(config.output_dir)):
         today = config
         values = resumed.with_recorded_settings(values, _unresolved(tree), origin, record)
@@ -268,7 +270,7 @@ def _build_config(
         origin = origin._replace(kept=resumed.differences(config, today))
     _check_components(config)
     _check_combinations(config)
-    _check_on_policy_is_on(values.get("on_policy") or {})
+    _check_on_policy_is_on(config, on_policy, (record["config"].get("on_policy") or {}) if record else {})
     config = dataclasses.replace(config, from_environment=tuple(from_environment), origin=origin)
     return with_students_tokenizer_revision(config)
 
@@ -316,9 +318,11 @@ def _check_combinations(config: Config) -> None:
     teacher_keys.check(config)
 
 
-def _check_on_policy_is_on(given: dict[str, Any]) -> None:
+def _check_on_policy_is_on(config: Config, given: dict[str, Any], recorded: dict[str, Any]) -> None:
     """A `fraction` of 0 that is written down switches the other keys off on purpose."""
-    if "fraction" not in given and (keys := sorted(given.keys() & {"start", "divergence", "lr_factor"})):
+    before = dataclasses.asdict(OnPolicyConfig()) | recorded
+    keys = [key for key in ("start", "divergence", "lr_factor") if given.get(key, before[key]) != before[key]]
+    if keys and not config.on_policy.fraction and "fraction" not in given:
         raise UserError(
             f"on_policy.{keys[0]} is set, but no step is on-policy, so it would have no effect. "
             "Add on_policy.fraction=1."

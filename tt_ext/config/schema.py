@@ -108,7 +108,7 @@ class OnPolicyConfig:
     """The share of the run that is off-policy, before `fraction` applies: see [stages](generation.md#two-stages)."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd", "tvd"] | None = None
     """The divergence of on-policy steps. `null` is `kd_loss`, as in other steps."""
-    lr_factor: Number = Field(default=1.0, gt=0, allow_inf_nan=False)
+    lr_factor: Number = Field(default=1.0, gt=0, le=10_000)
     """On-policy steps take this multiple of the scheduled learning rate."""
     temperature: Number = Field(default=1.0, ge=0)
     """The sampling temperature. 0 is greedy decoding."""

@@ -16,6 +16,7 @@ from tt_ext.losses.objective import (
     AnyEndToken,
     ChunkResult,
     HiddenStates,
+    LabelledEnds,
     LossOutput,
     LossWeights,
     Segment,
@@ -88,7 +89,7 @@ class FusedObjective:
 
     def _loss(
         self,
-        teacher: HiddenStates | TopK | AnyEndToken | None,
+        teacher: HiddenStates | TopK | AnyEndToken | LabelledEnds | None,
         targets: Tensor,
         chunk: slice,
         logits: Tensor,

@@ -11,6 +11,7 @@ from tt_ext.losses.alignment import Alignment
 
 # A finite replacement for log(0). Its exp is still 0, but 0 times it is 0, whereas 0 times -inf is NaN.
 LOG_ZERO = -1e30
+_LOG_ODDS = 5.0  # of what is nearly certain. Reverse KL to a certainty would be infinite.
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,36 @@ class AnyEndToken:
     """A teacher that says whether a turn ends, and leaves it to the student with which token."""
 
     output: HiddenStates | TopK
-    ids: list[int]  # of the tokens that end a turn
+    own: list[int]  # the tokens on which the student stops
+    others: list[int]  # those on which only the teacher does. Nearly all of their probability goes to `own`.
     temperature: float
 
     def logits(self, student_logits: Tensor, chunk: slice) -> Tensor:
         """Their probability is split in proportion to the student's, so they count as one outcome."""
         logits = teacher_logits(self.output, student_logits, chunk)
-        own, other = (x.detach()[:, self.ids].float() / self.temperature for x in (logits, student_logits))
-        split = own.logsumexp(-1, keepdim=True) + other.log_softmax(-1)
-        logits[:, self.ids] = (split * self.temperature).to(logits.dtype)
+        ids = self.own + self.others
+        teacher, student = (x.detach()[:, ids].float() / self.temperature for x in (logits, student_logits))
+        # Capped, or a student that prefers one of the others would never be moved off it.
+        ceiling = student[:, : len(self.own)].logsumexp(-1, keepdim=True) - _LOG_ODDS
+        student[:, len(self.own) :].clamp_(max=ceiling)
+        split = teacher.logsumexp(-1, keepdim=True) + student.log_softmax(-1)
+        logits[:, ids] = (split * self.temperature).to(logits.dtype)
+        return logits
+
+
+@dataclass(frozen=True)
+class LabelledEnds:
+    """A teacher that does not know the student's end of a turn, such as a base model. There it follows the labels."""
+
+    output: HiddenStates | TopK
+    end_id: int
+    targets: Tensor
+    temperature: float
+
+    def logits(self, student_logits: Tensor, chunk: slice) -> Tensor:
+        logits = teacher_logits(self.output, student_logits, chunk)
+        likely = ((logits / self.temperature).logsumexp(-1) + _LOG_ODDS) * self.temperature
+        logits[:, self.end_id] = likely.where(self.targets[chunk] == self.end_id, logits[:, self.end_id])
         return logits
 
 
@@ -85,7 +107,7 @@ class AlignedStates:
         return self.states.head(self.states.hidden[self.alignment.terms.teacher_positions[positions]])
 
 
-TeacherOutput = HiddenStates | TopK | AnyEndToken | AlignedStates | None
+TeacherOutput = HiddenStates | TopK | AnyEndToken | LabelledEnds | AlignedStates | None
 """None if the run has no teacher."""
 
 
@@ -115,9 +137,11 @@ def as_segments(teacher: TeacherOutput | list[Segment], targets: Tensor) -> list
 
 
 def teacher_logits(
-    teacher: HiddenStates | TopK | AnyEndToken, student_logits: Tensor, chunk: slice = slice(None)
+    teacher: HiddenStates | TopK | AnyEndToken | LabelledEnds,
+    student_logits: Tensor,
+    chunk: slice = slice(None),
 ) -> Tensor:
-    if isinstance(teacher, AnyEndToken):
+    if isinstance(teacher, AnyEndToken | LabelledEnds):
         return teacher.logits(student_logits, chunk)
     return teacher.full_logits(student_logits, chunk) if isinstance(teacher, TopK) else teacher.logits(chunk)
 

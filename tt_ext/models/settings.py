@@ -95,8 +95,7 @@ def student_settings(
             )
         conflicts = {
             f"lora_rank={lora_rank or 'null'}": lora_rank != adapter.get("r"),
-            f"lora_alpha={lora_alpha}": lora_alpha
-            not in (None, DEFAULT_LORA_ALPHA, adapter.get("lora_alpha")),
+            f"lora_alpha={lora_alpha}": lora_alpha not in (None, adapter.get("lora_alpha")),
             "use_dora=True": use_dora and not adapter.get("use_dora"),
             f"lora_attn_modules={lora_attn_modules}": lora_attn_modules not in (None, ATTENTION_TARGETS),
             "apply_lora_to_mlp=False": not apply_lora_to_mlp,

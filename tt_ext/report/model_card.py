@@ -46,10 +46,8 @@ def write_model_card(
     """
     try:
         record = files.read_versioned(output_dir / "run.json", RUN_FORMAT_VERSION)
-        validations = [line for line in MetricsFile(output_dir).read() if "val_loss" in line]
-        files.add_file(
-            model_folder, "README.md", _card(record, validations, step, model_folder, other_rounding)
-        )
+        lines = MetricsFile(output_dir).read()
+        files.add_file(model_folder, "README.md", _card(record, lines, step, model_folder, other_rounding))
     except FolderLost:
         raise
     except (UserError, OSError) as error:  # The model is whole without it.
@@ -58,7 +56,7 @@ def write_model_card(
 
 def _card(
     record: dict[str, Any],
-    validations: list[dict[str, Any]],
+    lines: list[dict[str, Any]],
     step: int,
     folder: Path,
     other_rounding: str | None,
@@ -84,13 +82,13 @@ def _card(
     facts = {
         "Data": ", ".join(_name(source) for source in sources) or "not recorded",
         "Step": f"{step:,} of {record['total_steps']:,}",
-        "Loss": _objective(config) if has_teacher else "cross-entropy",
+        "Loss": _objective(config, _updates_in(lines, step)) if has_teacher else "cross-entropy",
         **_adapters(config["model"]),
         **({"Trained through the rounding of": _code(scheme)} if scheme else {}),
         "Optimizer": f"{_code(config['optimizer']['_component_'])}, learning rate "
         + str(config["optimizer"].get("lr", "at its default")),
         "Seed": str(record["seed"]),
-        "Validation loss": _validation(validations, step),
+        "Validation loss": _validation([line for line in lines if "val_loss" in line], step),
     }
     if other_rounding and not is_adapter:
         facts["Stored"] = f"{other_rounding}, which is not as in training"
@@ -128,17 +126,29 @@ def _serving(config: dict[str, Any]) -> str:
     return f"```sh\nvllm serve PATH_OR_HUB_ID --host 127.0.0.1{flag}\n```"
 
 
-def _objective(config: dict[str, Any]) -> str:
+def _updates_in(lines: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
+    """The lines of the steps whose updates the weights of `step` hold."""
+    updates = []
+    for line in reversed([line for line in lines if "loss" in line]):
+        if line["step"] <= step and "rolled_back_to" in line:
+            step = line["rolled_back_to"]
+        elif line["step"] <= step and not line.get("skipped"):
+            updates.append(line)
+    return updates
+
+
+def _objective(config: dict[str, Any], updates: list[dict[str, Any]]) -> str:
     ratio, kd_loss = config["kd_ratio"], config["kd_loss"]
     is_built_in = kd_loss["_component_"] == "tt_ext.losses.DistillLoss"
     divergence = kd_loss.get("divergence", "forward_kl") if is_built_in else kd_loss["_component_"]
     text = f"{1 - ratio:g} x cross-entropy + {ratio:g} x {_code(divergence)}"
-    fraction, start, own = map(config["on_policy"].get, ("fraction", "start", "divergence"))
-    if fraction == 1 and not start:  # A sample has no labels for the cross-entropy.
+    sampled, own = sum(bool(line.get("on_policy")) for line in updates), config["on_policy"].get("divergence")
+    if sampled and sampled == len(updates):  # A sample has no labels for the cross-entropy.
         text = f"{ratio:g} x {_code(own or divergence)}, on the student's own samples"
-    elif fraction:
-        text += f", on-policy in {fraction:.0%} of the steps"
-        text += (f" after the first {start:.0%}" if start else "") + (f", with {_code(own)}" if own else "")
+    elif sampled:
+        text += f", on-policy in {sampled:,} of {len(updates):,} updates" + (
+            f", with {_code(own)}" if own else ""
+        )
     if config.get("teacher_alignment"):
         text += ", aligned across tokenizers by bytes"
     if config.get("teacher_prompt"):

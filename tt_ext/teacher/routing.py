@@ -149,7 +149,7 @@ class Teachers(Mapping[str, Teacher]):
         for teacher in self.values():
             teacher.release(step)
 
-    def segments(self, batch: Batch, mode: ExecutionMode, on_samples: bool = False) -> list[Segment]:
+    def segments(self, batch: Batch, mode: ExecutionMode) -> list[Segment]:
         """One for each teacher, even with no token, so that all ranks have the same terms to add up."""
         segments, start = [], 0
         # A batch holds its documents in the order of their teachers' names.
@@ -160,7 +160,6 @@ class Teachers(Mapping[str, Teacher]):
                 output, flops = teacher.output(
                     batch if is_whole else Batch.of(documents, batch.tokens.device), mode
                 )
-                output = teacher.for_samples(output) if on_samples else output
             tokens = slice(start, start := start + supervised_count(documents))
             segments.append(
                 Segment(output, tokens, teacher.shared_vocab_size, name if self.is_routed else None, flops)

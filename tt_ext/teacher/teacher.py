@@ -13,10 +13,11 @@ from tt_ext.data.chat.teacher_view import TeacherRenderer
 from tt_ext.data.chat.tokenizer import HFTokenizer, has_tokenizer
 from tt_ext.data.corpus import Corpus
 from tt_ext.data.samples import Document, Tokenizer, document
-from tt_ext.losses.objective import AnyEndToken, HiddenStates, TeacherOutput, TopK
+from tt_ext.losses.objective import HiddenStates, TeacherOutput, TopK
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World
+from tt_ext.teacher.end_tokens import EndTokens
 from tt_ext.teacher.interface import ModelProfile, TeacherBackend
 from tt_ext.teacher.vocabulary import (
     VocabMatch,
@@ -42,7 +43,7 @@ class Teacher:
         self.templates: TemplatePair | None = None
         self._student_vocab_size = self.profile.vocab_size
         self._stop_ids: tuple[int, int] | None = None  # the student's and the teacher's, if they differ
-        self.end_ids: list[int] = []  # In a sample, it makes no difference which of these ends the turn.
+        self.end_tokens = EndTokens()
 
     def pair_with(
         self, student: ModelProfile, tokenizer: Tokenizer, vocabulary: Vocabulary | None, keeps_template: bool
@@ -67,7 +68,7 @@ class Teacher:
                 self._stop_ids = self.templates.stop_ids
         if isinstance(tokenizer, HFTokenizer):
             size = self.shared_vocab_size or min(student.vocab_size, self.profile.vocab_size)
-            self.end_ids = sorted(n for n in tokenizer.answer_end_ids(self.profile.folder) if n < size)
+            self.end_tokens = EndTokens.of(tokenizer, self.profile.folder, size, self._stop_ids is not None)
         logger.info(
             f"The {self.config.role}'s vocabulary matches the student's, over {self.vocab.num_real_tokens:,} tokens."
         )
@@ -138,12 +139,6 @@ class Teacher:
         flops = self._flops(batch, output)
         # Otherwise the student would learn to end its turn with a token that its own template never stops on.
         return (output if self._stop_ids is None else _with_swapped_ids(output, *self._stop_ids)), flops
-
-    def for_samples(self, output: TeacherOutput) -> TeacherOutput:
-        """Reverse KL would push a student away from its own end token, and so teach it not to stop."""
-        if len(self.end_ids) < 2 or not isinstance(output, HiddenStates | TopK):
-            return output
-        return AnyEndToken(output, self.end_ids, self.config.temperature)
 
     def _flops(self, batch: Batch, output: TeacherOutput) -> int:
         if (flops := self.backend.flops) is not None:

@@ -23,6 +23,7 @@ from tt_ext.guard.divergence import exceeds
 from tt_ext.report.metrics import Line
 from tt_ext.report.outcome import Criterion, best_validation
 from tt_ext.runtime.logging import logger
+from tt_ext.training.best_metric import LOSS_TERM
 from tt_ext.training.collapse import MANY_LOOPS
 from tt_ext.training.prefetch import with_teacher_outputs
 from tt_ext.training.validation import loss_sums, with_samples
@@ -32,6 +33,7 @@ _FEW_PACKS = 32  # With fewer, each document is scored alone, so that there are 
 # A smaller rise is not worth giving up the last weights for, however certain it is.
 _MIN_SHARE, _MIN_NATS = 0.01, 0.002
 _LOOPS_Z_SCORE = 3
+_LOOPS_ADVANTAGE = 2.0  # nats by which loops may be easier to predict than a sound model's samples
 # The 99th percentile of Student's t, by degrees of freedom.
 _T_99 = {1: 31.82, 2: 6.96, 3: 4.54, 4: 3.75, 5: 3.36, 7: 3.0, 10: 2.76, 15: 2.6, 30: 2.46}
 
@@ -48,7 +50,7 @@ class Objective:
 
     @property
     def loss(self) -> float:
-        loss = float(self.weights @ self._means)
+        loss = float(self.weights @ np.where(self.weights > 0, self._means, 0))
         return loss if math.isfinite(loss) else math.inf
 
     @property
@@ -68,10 +70,18 @@ class Objective:
         excess = self.loops / self.samples - other.loops / other.samples
         return excess >= MANY_LOOPS and excess > _LOOPS_Z_SCORE * error
 
+    def _is_destroyed_beside(self, looping: "Objective") -> bool:
+        """Noise does not loop either. Its loss is far too high on its samples, and on any given answers too."""
+        if self.loss <= looping.loss + _LOOPS_ADVANTAGE:
+            return False
+        return not self.tokens[:, 0].any() or exceeds(self._means[0], looping._means[0], None)
+
     def is_clearly_worse_than(self, other: "Objective") -> bool:
         # A loop is easy to predict, so the loss would prefer it.
-        if self.loops_more_than(other) or other.loops_more_than(self):
-            return self.loops_more_than(other)
+        if self.loops_more_than(other):
+            return True
+        if other.loops_more_than(self):
+            return self._is_destroyed_beside(other)
         if not is_notably_above(self.loss, other.loss):
             return False
         if exceeds(self.loss, other.loss, None):
@@ -115,15 +125,18 @@ def split_if_few(history: CheckpointHistory, packs: Microbatches) -> Microbatche
     return alone + [[] for _ in range(max(world.gather(len(alone))) - len(alone))]
 
 
-def score(history: CheckpointHistory, packs: Microbatches) -> Objective:
-    """Of the weights that the student holds. Every rank calls it, and gets the same."""
+def score(history: CheckpointHistory, packs: Microbatches, with_answers: bool = False) -> Objective:
+    """Of the weights that the student holds. Every rank calls it, and gets the same.
+
+    `with_answers` scores the given answers even if they have no weight.
+    """
     run, mode = history.run, history.state.guard.mode
     ratio, documents = run.config.kd_ratio, list(itertools.chain(*packs))
     total, prompts = run.world.sum_counts([len(documents), sum(doc.is_prompt for doc in documents)])
     sampled = max(run.config.on_policy.fraction, prompts / max(1, total))
     weights, sums, tokens = np.array([1 - sampled, sampled]), *np.zeros((2, len(packs), 2))
     loops: list[bool] = []
-    for term in np.flatnonzero(weights):
+    for term in np.flatnonzero([weights[0] or (with_answers and prompts < total), weights[1]]):
         batches = with_samples(history.rollouts, packs, mode) if term else without_prompts(packs)
         if term:
             loops = list(map(history.rollouts.loops, itertools.chain(*batches), documents))
@@ -213,11 +226,15 @@ class BestCheckpoint:
 
     def choose(self, validations: Sequence[Line]) -> Choice:
         """Call it after the last save. It leaves the student with the weights of the step that it returns."""
-        if self._criterion is not None and (chosen := self._choose_by(self._criterion, validations)):
-            return chosen
+        may_loop = self.state.world.on_main(lambda: self.history.rollouts.monitor.many_loop)
+        if (criterion := self._criterion) is not None:
+            # A loss prefers loops. A metric of the answers is the user's own measure of them.
+            checks_loops = may_loop and LOSS_TERM.fullmatch(criterion.name.removeprefix("val_"))
+            looping = self._looping_steps(validations) if checks_loops else []
+            if chosen := self._choose_by(criterion, validations, looping):
+                return chosen
         history, last = self.history, self.state.step
         likeliest, choice, doubt = self.steps_to_keep(validations), Choice(last), None
-        may_loop = self.state.world.on_main(lambda: history.rollouts.monitor.many_loop)
         if validations and (may_loop or self._is_worse_in_validation(validations)):
             scores = self._scores(validation_packs(history, _VALIDATION_PACKS), likeliest)
             choice, doubt = decide(scores, last, "the validation data"), _doubt(scores, last)
@@ -231,11 +248,19 @@ class BestCheckpoint:
         self._load(choice.step or last)
         return choice
 
-    def _choose_by(self, criterion: Criterion, validations: Sequence[Line]) -> Choice | None:
-        """None if no intact checkpoint has a value."""
+    def _looping_steps(self, validations: Sequence[Line]) -> list[int]:
+        scores = self._scores(
+            validation_packs(self.history, _VALIDATION_PACKS), self.steps_to_keep(validations)
+        )
+        return _looping(scores)
+
+    def _choose_by(
+        self, criterion: Criterion, validations: Sequence[Line], looping: Sequence[int]
+    ) -> Choice | None:
+        """None if no intact checkpoint has a value, but for those that are `looping`."""
         state, name = self.state, criterion.name.removeprefix("val_")
         kept = state.world.on_main(state.checkpoints.trained_steps)
-        lines = [line for line in validations if line["step"] in kept]
+        lines = [line for line in validations if line["step"] in kept and line["step"] not in looping]
         while (best := best_validation(lines, criterion)) and (
             cause := state.checkpoints.damage(best["step"])
         ):
@@ -243,6 +268,8 @@ class BestCheckpoint:
                 f"the checkpoint of step {best['step']:,} is damaged ({cause}), so it is passed over."
             )
             lines.remove(best)
+        if best is None and looping:
+            return None
         if best is None:
             logger.warning(f"no checkpoint has a value of {name}, so the loss chooses the step to export.")
             return None
@@ -254,7 +281,10 @@ class BestCheckpoint:
             )
         self._load(step)
         reason = f"it has the best {name} on the validation data, {value:.4f}"
-        return Choice(step, None if step == state.step else reason, is_asked_for=True)
+        reason += (
+            f", of the steps that do not repeat themselves as step {max(looping):,} does" if looping else ""
+        )
+        return Choice(step, None if step == state.step else reason, is_asked_for=not looping)
 
     def _scores(self, packs: Microbatches, likeliest: Sequence[int]) -> dict[int, Objective]:
         """By step: of the start, the last and the likeliest, and of the other checkpoints if the last is worse."""
@@ -262,14 +292,19 @@ class BestCheckpoint:
         kept = [step for step in state.world.on_main(state.checkpoints.trained_steps) if step < last]
         others = kept[:: -math.ceil(len(kept) / _MAX_CHECKPOINTS) or None]
         scores: dict[int, Objective] = {}
+        with_answers = False
 
         def add(steps: Sequence[int]) -> None:
             for step in steps:
                 if step not in scores and not (0 < step < last and state.checkpoints.damage(step)):
                     self._load(step)
-                    scores[step] = score(self.history, packs)
+                    scores[step] = score(self.history, packs, with_answers)
 
         add([last, 0, *([step for step in likeliest if step in kept] or others)])
+        if any(one.loops_more_than(other) for one, other in itertools.permutations(scores.values(), 2)):
+            steps, with_answers = list(scores), True
+            scores.clear()
+            add(steps)
         if any(map(scores[last].is_clearly_worse_than, scores.values())):
             add(others)
         return scores
@@ -306,10 +341,16 @@ class BestCheckpoint:
         )
 
 
+def _looping(scores: dict[int, Objective]) -> list[int]:
+    """The trained steps that loop far more than one that is no worse than the start."""
+    sound = [one for one in scores.values() if not one.is_clearly_worse_than(scores[0])]
+    return [step for step in scores if step and any(map(scores[step].loops_more_than, sound))]
+
+
 def decide(scores: dict[int, Objective], last: int, data: str) -> Choice:
     trained = sorted((step for step in scores if step), key=lambda step: (scores[step].loss, -step))
     usable = [step for step in trained if not scores[step].is_clearly_worse_than(scores[0])]
-    usable = [step for step in usable if not any(scores[step].loops_more_than(scores[x]) for x in usable)]
+    usable = [step for step in usable if step not in _looping(scores)]
 
     def loops(step: int) -> str:
         return f"{scores[step].loops:,} of {scores[step].samples:,}"

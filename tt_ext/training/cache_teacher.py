@@ -49,6 +49,7 @@ def cache_teacher(config: Config) -> CacheResult:
         setup.build_objectives(
             config, models
         )  # A mistake in the loss should not wait until the cache is built.
+        setup.check_top_k(config, models, has_begun=config.resume_from_checkpoint, caching=True)
         models, data = setup.read_data(blocks.data_config(config), models, tokenizer, scratch)
         for name in [name for name in models.teachers if name in folders]:
             alone = replace(models, teachers=models.teachers.only([name]))

@@ -22,6 +22,7 @@ from tt_ext.runtime import files
 from tt_ext.runtime.device import versions
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.world import World, pick_device
+from tt_ext.teacher.end_tokens import EndTokens
 from tt_ext.teacher.interface import ModelProfile
 from tt_ext.teacher.routing import from_record
 from tt_ext.training import setup
@@ -40,7 +41,9 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
             guard = Guard(config.guard, mode)
             guard.spikes.load_state_dict(record["history"])
             cuts, injected_into = from_record(record, "vocabulary_cut"), record["injected_into"]
-            end_ids = {name: sorted(set(map(int, x))) for name, x in from_record(record, "end_ids").items()}
+            end_tokens = {
+                name: EndTokens.from_json(x) for name, x in from_record(record, "end_tokens").items()
+            }
             choices = {
                 "seed": record["random_state"]["seed"],
                 "train_token_ids": record.get("train_token_ids", []),
@@ -59,7 +62,9 @@ def replay(folder: Path, overrides: Sequence[str] = (), trust_components: bool =
         teachers.each(lambda one: one.restore(student, cuts.get(one.config.name), own[one.config.name]))
         for name, one in teachers.items():
             size = one.shared_vocab_size or min(student.vocab_size, one.profile.vocab_size)
-            one.end_ids = [token for token in end_ids.get(name, ()) if 0 <= token < size]
+            one.end_tokens = end_tokens.get(name, EndTokens())
+            if not all(0 <= token < size for token in one.end_tokens.ids):
+                raise UserError(f"{incident.folder} names end tokens that these models do not have.")
         run = setup.build_run_without_data(config, replace(models, teachers=teachers), attention)
         run = setup.with_injected_fault(run, injected_into)
         _check_same_models(run, incident)

@@ -19,7 +19,8 @@ from tt_ext.checkpoint.resume_point import ResumePoint
 from tt_ext.compression.export import check_export
 from tt_ext.compression.qat import build_student
 from tt_ext.config import blocks, components
-from tt_ext.config.schema import AttentionConfig, Config
+from tt_ext.config.defaults import LR_OF_LORA
+from tt_ext.config.schema import DEFAULT_LORA_ALPHA, AttentionConfig, Config
 from tt_ext.config.sources import with_pinned_revisions
 from tt_ext.data.identity import DataIdentity
 from tt_ext.data.prepare import Data, prepare_data
@@ -37,6 +38,7 @@ from tt_ext.losses.components import (
 )
 from tt_ext.losses.on_triton import fastest_chunk_loss
 from tt_ext.losses.reference import Divergence
+from tt_ext.models.adapters import AdaptedWeights
 from tt_ext.models.build import build_model
 from tt_ext.models.fp8 import check_fp8_matmul
 from tt_ext.models.identity import identify
@@ -69,6 +71,7 @@ def build_run(
     check_top_k(config, models, has_begun=resume_point is not None)
     objectives, settings = build_objectives(config, models), blocks.training_config(config)
     on_policy_objectives = build_on_policy_objectives(config, models)
+    _warn_if_the_rate_is_for_another_alpha(config, models)
     check_disk(config, models)
     plan = memory.plan_memory(config, world)
     models, data = read_data(
@@ -239,14 +242,14 @@ def _on_policy_loss(config: Config) -> DistillLoss | None:
     return DistillLoss(name, **{key: config.kd_loss[key] for key in keys if key in config.kd_loss})
 
 
-def check_top_k(config: Config, models: Models, has_begun: bool = False) -> None:
+def check_top_k(config: Config, models: Models, has_begun: bool = False, caching: bool = False) -> None:
     """Reverse KL is mostly about the tokens that the teacher finds unlikely, and a top-k teacher lumps those together.
 
     A run that `has_begun` may go on. Call it once the teachers are connected.
     """
     for teacher in models.teachers.values() if config.kd_ratio else ():
         own = teacher.config
-        if not (k := teacher.backend.num_top_tokens):
+        if not (k := own.cache and own.cache_top_k if caching else teacher.backend.num_top_tokens):
             continue
         losses = {"on_policy.divergence": _on_policy_loss(config)}
         if not (config.on_policy.is_every_step and config.on_policy.divergence):
@@ -354,6 +357,17 @@ def with_injected_fault(run: Run, replayed: list[str] | None = None) -> Run:
         return run
     teacher = next(iter(run.teachers.models.values()), None)
     return replace(run, hooks=(FaultInjector(run.config.guard.inject, run.student, teacher, replayed),))
+
+
+def _warn_if_the_rate_is_for_another_alpha(config: Config, models: Models) -> None:
+    if not isinstance(weights := models.student.weights, AdaptedWeights):
+        return
+    alpha = weights.adapter.config.get("lora_alpha", 0)
+    if config.optimizer.get("lr") == LR_OF_LORA and alpha > DEFAULT_LORA_ALPHA:
+        logger.warning(
+            f"optimizer.lr is {LR_OF_LORA:g}, which suits an alpha of {DEFAULT_LORA_ALPHA}, but the adapter's is "
+            f"{alpha}. Consider optimizer.lr={LR_OF_LORA * DEFAULT_LORA_ALPHA / alpha:.2g}."
+        )
 
 
 def _warn_if_a_teacher_is_the_student(models: Models, data: Data) -> None:

@@ -6,6 +6,7 @@ to `Guard.run`, which calls `forward_backward`. If the step is healthy, optimize
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import xxhash
@@ -34,9 +35,7 @@ def compute_loss(
     run: Run, batch: Batch, mode: ExecutionMode, weights: LossWeights, on_samples: bool = False
 ) -> LossOutput:
     """The forward passes and the loss of one micro-batch, for training and validation alike."""
-    return _student_loss(
-        run, batch, run.teachers.segments(batch, mode, on_samples), mode, weights, on_samples
-    )
+    return _student_loss(run, batch, run.teachers.segments(batch, mode), mode, weights, on_samples)
 
 
 def _student_loss(
@@ -50,7 +49,20 @@ def _student_loss(
     student = forward(run.student, batch, mode)
     objectives = (run.on_policy_objectives if on_samples else None) or run.objectives
     objective = objectives.fast if mode.fused_loss else objectives.safe
-    return objective(student, segments, batch.targets, weights)
+    return objective(
+        student, list(_with_end_tokens(run, batch, segments, on_samples)), batch.targets, weights
+    )
+
+
+def _with_end_tokens(run: Run, batch: Batch, segments: list[Segment], on_samples: bool) -> Iterator[Segment]:
+    for segment, name in zip(segments, sorted(run.teachers), strict=True):
+        teacher, output = run.teachers[name], segment.output
+        if on_samples:
+            output = teacher.end_tokens.on_samples(output, teacher.config.temperature)
+        elif run.config.kd_ratio > 0.5:  # Otherwise the class loss keeps the end of a turn likely enough.
+            targets = batch.targets[segment.tokens]
+            output = teacher.end_tokens.on_answers(output, targets, teacher.config.temperature)
+        yield replace(segment, output=output)
 
 
 def host_batches(run: Run, microbatches: Microbatches) -> list[Batch]:
@@ -120,7 +132,7 @@ class TrainingStep:
         self.local_terms, self.local_flops = {}, 0
         for batch, is_last in self._batches():
             student.set_gradient_sync(is_last)
-            segments = run.teachers.segments(batch, mode, not self.has_labels)
+            segments = run.teachers.segments(batch, mode)
             self.local_flops += sum(segment.flops for segment in segments)
             self.local_flops += student.spec.flops.of_batch(
                 batch.tokens.shape[1], len(batch.targets), batch.lengths

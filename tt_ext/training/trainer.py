@@ -123,7 +123,7 @@ class Trainer:
             name: {
                 "teacher": self.teacher_identities[name],
                 "vocabulary_cut": one.vocab.shared_vocab_size,
-                "end_ids": one.end_ids,
+                "end_tokens": dataclasses.asdict(one.end_tokens),
             }
             for name, one in run.teachers.items()
         }
@@ -166,7 +166,13 @@ class Trainer:
             f"{sum(parameter.numel() for parameter in self.optimizer.parameters):,} trained parameters, "
             f"{self.total_steps:,} steps, on {self.world.size} x {self.world.device.type}."
         )
-        if state.step < self._first_stage:
+        on_policy = self.config.on_policy
+        if on_policy.fraction and not on_policy.num_due(self.total_steps, self.total_steps):
+            logger.warning(
+                f"none of the {self.total_steps:,} steps is on-policy, since too few follow on_policy.start. Lower "
+                "that, or raise on_policy.fraction or the number of steps."
+            )
+        elif state.step < self._first_stage:
             logger.info(f"The steps up to {self._first_stage:,} are off-policy.")
         self.metrics = MetricsLogger(
             self.config, self.output_dir, self.world, state.step, self.total_steps, self.record.tracker_id

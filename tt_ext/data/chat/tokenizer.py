@@ -51,6 +51,16 @@ _MEDIA = (
 _CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them whole, raise it."
 
 
+def configured_eos_ids(folder: Path) -> set[int]:
+    ids = []
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        config = read_json(file) if file.is_file() else {}
+        for section in (config, config.get("text_config") or {}):
+            listed = section.get("eos_token_id")
+            ids += listed if isinstance(listed, list) else [listed]
+    return {n for n in ids if isinstance(n, int) and n >= 0}
+
+
 def has_tokenizer(folder: Path) -> bool:
     # tekken.json alone is not enough: transformers converts it to a tokenizer with no bos or eos.
     return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
@@ -170,13 +180,8 @@ class HFTokenizer:
 
     def _eos_ids_of(self, folder: Path, tokenizer: Any) -> set[int]:
         """The end tokens that a checkpoint's files name, by their ids in this tokenizer."""
-        ids = [tokenizer.eos_token_id]
-        for file in (folder / "generation_config.json", folder / "config.json"):
-            config = read_json(file) if file.is_file() else {}
-            for section in (config, config.get("text_config") or {}):
-                listed = section.get("eos_token_id")
-                ids += listed if isinstance(listed, list) else [listed]
-        tokens = [tokenizer.backend_tokenizer.id_to_token(n) for n in ids if isinstance(n, int) and n >= 0]
+        ids = [tokenizer.eos_token_id, *configured_eos_ids(folder)]
+        tokens = [tokenizer.backend_tokenizer.id_to_token(n) for n in ids if n is not None]
         return {self._backend.token_to_id(token) for token in tokens if token} - {None}
 
     def _use_template(self, text: str, owner: Any) -> None:
@@ -263,11 +268,11 @@ class HFTokenizer:
         after_call = self._backend.token_to_id(call_end(self.template)[0]) if self.template else None
         return sorted(n for n in {self.end_of_turn_id, after_call, *self._configured_stops} if n is not None)
 
-    def answer_end_ids(self, other: Path) -> set[int]:
-        """The tokens that end an answer, and not just a tool call: here, or in a checkpoint with this vocabulary."""
+    @property
+    def call_end_id(self) -> int | None:
+        """The token that ends a turn of tool calls, unless it ends an answer too."""
         after_call = self._backend.token_to_id(call_end(self.template)[0]) if self.template else None
-        ends = {*self.stop_tokens, *self._eos_ids_of(other, self.hf)}
-        return ends if after_call is None or after_call == self.end_of_turn_id else ends - {after_call}
+        return None if after_call == self.end_of_turn_id else after_call
 
     def __call__(self, sample: Mapping[str, Any], inference: bool = False) -> dict[str, Any]:
         """For torchtune's data sets: its messages become tokens, and a mask that is True where not trained."""
