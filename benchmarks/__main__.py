@@ -12,9 +12,7 @@ PARTS = ("steps", "loss", "data", "quantized", "guard", "implementations", "gpt2
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("data", type=Path, help="GSM8K's train.jsonl, or any JSONL of question and answer")
-parser.add_argument(
-    "--only", nargs="*", choices=(*PARTS, "quality"), default=PARTS, help="the others keep their figures"
-)
+parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="the others keep their figures")
 arguments = parser.parse_args()
 
 file = HERE / "results.json"

@@ -5,7 +5,6 @@ import re
 from matplotlib.figure import Figure
 
 from benchmarks.common import HERE
-from tt_ext.report.evaluation import SCORE_COLUMNS, score_rows
 from tt_ext.runtime.console import table
 
 DOCS = HERE.parent / "docs"
@@ -107,14 +106,6 @@ def _export(figures):
     return f"{table(columns, rows)}\n\nScored on {figures['chats']} chats with {figures['tokens']:,} supervised tokens."
 
 
-def _quality(figures):
-    return (
-        f"{table(SCORE_COLUMNS, score_rows(figures['scores']))}\n\nEach run saw {figures['rows'][0]} rows with "
-        f"{figures['tokens']:,} supervised tokens, and was scored on {figures['rows'][1]} others. "
-        f"The guard skipped {figures['skipped_steps']} steps."
-    )
-
-
 TABLES = {
     "steps": _steps,
     "loss": _loss,
@@ -124,7 +115,6 @@ TABLES = {
     "implementations": _implementations,
     "gpt2": _gpt2,
     "export": _export,
-    "quality": _quality,
 }
 
 

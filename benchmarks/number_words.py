@@ -1,17 +1,14 @@
-"""The task: write a three-digit number, given in words, in digits.
+"""The task of docs/tutorial.md: write a three-digit number, given in words, in digits.
 
-python -m benchmarks.from_prompts.task FOLDER   # writes prompts.jsonl and held_out.jsonl
+python -m benchmarks.number_words FOLDER   # writes prompts.jsonl and held_out.jsonl
 """
 
 import json
 import random
-import re
 import sys
 from pathlib import Path
 
-PATTERN = r"\d+"  # The last match is the answer.
 HELD_OUT = 200
-MAX_NEW_TOKENS = 24
 
 _UNITS = ["", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"]
 _UNITS += ["twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"]
@@ -35,21 +32,17 @@ def chat(number, answer):
     return {"messages": [*prompt(number), {"role": "assistant", "content": answer}]}
 
 
-def numbers(seed):
-    """Those to train on, in the seed's order, and those held out, which are the same for every seed."""
+def numbers():
+    """Those to train on, and those held out."""
     shuffled = random.Random(0).sample(range(100, 1000), 900)
     training = shuffled[HELD_OUT:]
-    return random.Random(seed).sample(training, len(training)), shuffled[:HELD_OUT]
-
-
-def is_right(answer, number):
-    return re.findall(PATTERN, answer)[-1:] == [str(number)]
+    return random.Random(0).sample(training, len(training)), shuffled[:HELD_OUT]
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    training, held_out = numbers(seed=0)
+    training, held_out = numbers()
     for name, rows in {
         "prompts.jsonl": [{"messages": prompt(number)} for number in training],
         "held_out.jsonl": [chat(number, str(number)) for number in held_out],

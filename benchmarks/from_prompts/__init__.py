@@ -1,1 +1,0 @@
-"""From prompts alone, at equal CPU time: which method gives the student the most right answers?"""
