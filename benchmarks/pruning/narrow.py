@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from benchmarks import number_words as task
 from benchmarks.common import STUDENT, TEACHER, run, write_lines
-from benchmarks.pruning import task
 from tt_ext import api
 from tt_ext.runtime.hub import model_folder
 from tt_ext.stages import run as stages
@@ -26,16 +26,16 @@ _TIMED_STEPS = 4
 
 
 def settings_for(folder, prompts, held_out):
-    training, measured = task.numbers(seed=0)
+    training, measured = task.numbers()
     settings = {
         "teacher": TEACHER,
         "data": str(folder / "answers.jsonl"),
         "val_data": str(
             write_lines(folder / "held_out.jsonl", [task.chat(n, str(n)) for n in measured[:held_out]])
         ),
-        "answer_pattern": task.PATTERN,
+        "answer_pattern": r"\d+",
         "tokenizer": {"max_seq_len": 192},
-        "generate": {"max_new_tokens": task.MAX_NEW_TOKENS},
+        "generate": {"max_new_tokens": 24},
         "optimizer": {"fused": True},
         "seed": 0,
     }
@@ -101,17 +101,17 @@ def distil_small(settings, folder, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--prompts", type=int, default=128)
-    parser.add_argument("--held-out", type=int, default=64)
+    parser.add_argument("--prompts", type=int, default=96)
+    parser.add_argument("--held-out", type=int, default=48)
     parser.add_argument("--params", default="200M")
     arguments = parser.parse_args()
     (folder := arguments.results).mkdir(parents=True, exist_ok=True)
     settings = settings_for(folder, arguments.prompts, arguments.held_out)
     config = settings | {
         "output_dir": str(folder / "compress"),
-        "prune": {"params": arguments.params, "samples": 48, "candidates": 3},
+        "prune": {"params": arguments.params, "samples": 32, "candidates": 3},
         "qat": {"scheme": "q4_0"},
-        "compress": {"qat": {"max_steps": 2, "qat": {"calibration_tokens": 2048}}},
+        "compress": {"qat": {"max_steps": 2, "qat": {"calibration_tokens": 1024}}},
     }
     seconds = seconds_to_compress(config, folder)
     print(f"Compressing took {seconds:.0f} s.", flush=True)
