@@ -190,7 +190,7 @@ def _notes(last: Stage) -> list[str]:
 def _shown_measures(evaluation: Mapping[str, Any]) -> dict[str, Any]:
     """The one that decides the verdict if each model has a mean of it, and the KL."""
     known, decisive = evaluation["measures"], (evaluation["verdict"] or {}).get("measure")
-    first = next((x for x in (decisive, *_PLOTTED) if x in known and x != "repetition"), "kl")
+    first: str = next((x for x in (decisive or "", *_PLOTTED) if x in known and x != "repetition"), "kl")
     return {
         key: {name: x for name, x in known[key].items() if name != "means"}
         for key in (first, "kl")

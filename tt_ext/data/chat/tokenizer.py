@@ -52,7 +52,7 @@ _CUT = "are longer than tokenizer.max_seq_len, and are truncated. To keep them w
 
 
 def configured_eos_ids(folder: Path) -> set[int]:
-    ids = []
+    ids: list[Any] = []
     for file in (folder / "generation_config.json", folder / "config.json"):
         config = read_json(file) if file.is_file() else {}
         for section in (config, config.get("text_config") or {}):
