@@ -69,6 +69,17 @@ def test_a_base_student_learns_to_stop(run, tmp_path, capsys):
     assert "rows of '<|im_end|>' (2), which the checkpoint never learned" in capsys.readouterr().out
 
 
+def test_with_the_divergence_alone_it_learns_to_stop_where_the_data_does(run, tmp_path):
+    """The toy teacher is random, so it does not stop there."""
+    student, rows = base_student(tmp_path / "base"), [chat("Hi", "Hello")]
+    final = (
+        run(f"student={student}", run.data(rows), "kd_ratio=1", "optimizer.lr=0.03", "max_steps=30").folder
+        / "final"
+    )
+    logits, _ = oracle.supervised_logits(oracle.load(final), final, rows)
+    assert logits[-1].softmax(-1)[2] > 0.9
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_unlearned_head_rows_take_a_rate_that_suits_their_size(run, tmp_path, tied):
     """Adam's first step moves each value by its rate."""

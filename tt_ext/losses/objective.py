@@ -80,7 +80,7 @@ class AnyEndToken:
 
 @dataclass(frozen=True)
 class LabelledEnds:
-    """A teacher that does not know the student's end of a turn, such as a base model. There it follows the labels."""
+    """A teacher that ends a turn wherever the labels do. It is for a teacher or a student that is a base model."""
 
     output: HiddenStates | TopK
     end_id: int

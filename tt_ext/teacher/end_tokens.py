@@ -16,7 +16,7 @@ class EndTokens:
 
     own: list[int] = field(default_factory=list)  # on which the student ends an answer
     others: list[int] = field(default_factory=list)  # on which only the teacher does
-    unknown: int | None = None  # the student's end of a turn, if the teacher has none like it
+    unknown: int | None = None  # the student's end of a turn, if one of the two has never learned it
 
     @classmethod
     def of(cls, student: HFTokenizer, teacher: Path, vocab_size: int, is_swapped: bool) -> "EndTokens":

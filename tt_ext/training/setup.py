@@ -83,6 +83,10 @@ def build_run(
         resume_point.compare_data(data)
     recorded_ids = earlier.get("train_token_ids", []) if resume_point else None
     token_ids = tokens.choose_train_tokens(models.student, tokenizer, data.corpora[:1], world, recorded_ids)
+    if (end := getattr(tokenizer, "end_of_turn_id", None)) in token_ids:
+        # A teacher may not stop where the data's answers do, and this student has nothing else to learn that from.
+        for teacher in models.teachers.values():
+            teacher.end_tokens = replace(teacher.end_tokens, unknown=end)
     rows_factor = earlier.get("head_rows_lr_factor", 1.0)
     if not resume_point and token_ids and models.student.spec.train_tokens == "auto":
         rows_factor = world.on_main(
