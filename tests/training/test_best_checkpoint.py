@@ -40,9 +40,9 @@ def ascend_after(monkeypatch, steps):
     """The later updates climb the loss, too slowly for the guard to roll them back."""
     update, count = ScheduledOptimizer.update, iter(range(1000))
 
-    def turned(self, grad_norm):
+    def turned(self, *arguments):
         self.optimizer.param_groups[0]["maximize"] = next(count) >= steps
-        update(self, grad_norm)
+        update(self, *arguments)
 
     monkeypatch.setattr(ScheduledOptimizer, "update", turned)
 

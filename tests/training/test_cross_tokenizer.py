@@ -192,6 +192,7 @@ def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch)
         CONFIG,
         other.settings(run.root / "unused", BYTES, run.data([chat("Hi", "2019 🎉\x1b")])),
         1,
+        None,
         as_json=True,
     )
     details = {found["name"]: found["detail"] for found in json.loads(capsys.readouterr().out)["checks"]}
@@ -213,7 +214,7 @@ def test_check_shows_both_splits_and_the_shares(other, run, capsys, monkeypatch)
 def test_check_does_not_run_a_teacher_that_is_the_unloaded_student(other, run, capsys, monkeypatch):
     monkeypatch.setattr("tt_ext.cli.check.check_fits", lambda *_, **__: None)
     settings = BYTES, run.data(ROWS), f"teacher={other.student}", "teacher_prompt=Rhyme."
-    check(CONFIG, other.settings(run.root / "unused", *settings), 1, as_json=False)
+    check(CONFIG, other.settings(run.root / "unused", *settings), 1, None, as_json=False)
     assert "not loaded: 100.0% of the teacher's probability" in capsys.readouterr().out
 
 

@@ -58,7 +58,8 @@ def test_the_other_commands_work(run, toys, capsys):
 
 def test_every_shipped_config_takes_it():
     for file in shipped_configs().values():
-        assert not load_config(str(file), [*NO_TEACHER, "on_policy.fraction=0"]).has_teacher
+        if not load_config(file).prune.is_asked_for:  # Such a student is cut out of the teacher.
+            assert not load_config(str(file), [*NO_TEACHER, "on_policy.fraction=0"]).has_teacher
 
 
 @pytest.mark.parametrize(
