@@ -173,7 +173,7 @@ def test_check_prints_the_command_that_starts_the_server(run, toys, serve, capsy
     server = serve(LlamaCpp, pooling="mean")
     settings = toys.settings(run.root / "out", at(server), "tokenizer.max_seq_len=120")
     with pytest.raises(SystemExit):
-        check(CONFIG, settings, None, as_json=True)
+        check(CONFIG, settings, None, None, as_json=True)
     findings = {found["name"]: found for found in json.loads(capsys.readouterr().out)["checks"]}
     assert [name for name, found in findings.items() if found["status"] == "failed"] == ["server"]
     options = f"--embeddings --pooling none -np 1 -c 128 -b 128 -ub 128 --host 127.0.0.1 --port {server.port}"
