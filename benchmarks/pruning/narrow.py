@@ -111,7 +111,11 @@ def main():
         "output_dir": str(folder / "compress"),
         "prune": {"params": arguments.params, "samples": 32, "candidates": 3},
         "qat": {"scheme": "q4_0"},
-        "compress": {"qat": {"max_steps": 2, "qat": {"calibration_tokens": 1024}}},
+        "compress": {
+            # So few, small steps at the default rate undo part of the refit.
+            "distill": {"max_steps": 4, "optimizer": {"lr": 1e-5}},
+            "qat": {"max_steps": 2, "qat": {"calibration_tokens": 1024}},
+        },
     }
     seconds = seconds_to_compress(config, folder)
     print(f"Compressing took {seconds:.0f} s.", flush=True)
