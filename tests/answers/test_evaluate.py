@@ -198,7 +198,8 @@ def test_another_base_model_is_refused_and_a_moved_one_is_not(run):
 def test_a_run_of_each_release_is_scored_on_its_own_base_and_rows(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / "stored"))
     file = Path("run/evaluation.json")
-    expected, config = json.loads(file.read_text()), load_config("config.yaml", ["generate.max_new_tokens=1"])
+    expected = json.loads(file.read_text())
+    config = load_config("config.yaml", ["generate.max_new_tokens=1"], of_run=True)  # as the command does
     evaluate(config)
     assert json.loads(file.read_text())["scores"] == {
         name: pytest.approx(row, rel=1e-3) for name, row in expected["scores"].items()
