@@ -53,9 +53,15 @@ class ModelSpec:
     train_tokens: TrainTokens = None  # as the config has it
     # For transformers' modules this is an estimate until `load` has compared with the model's own forward pass.
     can_pack: bool = True
-    has_own_cache: bool = False  # If so, a model that cannot pack samples with `own_cache_decoder`.
+    has_recurrent_layers: bool = False  # or convolutions: layers that mix tokens, and are not attention
+    has_own_cache: bool = False  # If so, a model without `can_use_kv_cache` samples with `own_cache_decoder`.
     max_packed_length: int | None = None  # A batch with a longer document runs unpacked.
     router_loss_coef: float | None = None  # set for a mixture-of-experts student that has a router loss
+
+    @property
+    def can_use_kv_cache(self) -> bool:
+        """Our sampler's cache is an attention back end, so it holds no recurrent layer's state."""
+        return self.can_pack and not self.has_recurrent_layers
 
 
 @dataclass(frozen=True)

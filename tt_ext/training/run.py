@@ -40,6 +40,15 @@ class Models:
         """Those with weights in this process, in the order that they run, by what messages call them."""
         return self.teachers.models | {"student": self.student}
 
+    @property
+    def packed(self) -> dict[str, bool | None]:
+        """For run.json, once they are loaded. `teacher` is about all teachers that run here, and None if none does."""
+        local = [one.backend.model for one in self.teachers.values() if one.backend.model is not None]
+        return {
+            "student": self.student.spec.can_pack,
+            "teacher": all(model.spec.can_pack for model in local) if local else None,
+        }
+
     def load_options(self, role: str) -> LoadOptions:
         backend = (
             self.attention[role].backend(self.compute_dtype) if role in self.attention else PackedAttention
