@@ -8,15 +8,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from decimal import Decimal
 from pathlib import Path
 
 from tt_ext.cli.recipe_arguments import ArgumentParser
+from tt_ext.config.counts import parse_count
 from tt_ext.errors import UserError
 from tt_ext.runtime.console import print_error, print_traceback
 from tt_ext.runtime.versions import version_problems
-
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -57,8 +55,7 @@ def _positive_float(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower())
-    count = Decimal(found[1].replace(",", "")) * _MULTIPLES[found[2]] if found else 0
+    count = parse_count(text) or 0
     if count < 1 or count != int(count):
         raise argparse.ArgumentTypeError(
             f"'{text}' is not a whole number above 0, such as 2000000, 2M or 2e6"

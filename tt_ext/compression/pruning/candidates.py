@@ -2,17 +2,16 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tt_ext.compression.pruning.shape import FAMILIES, Original, Shape
 from tt_ext.compression.schemes import GGUF_SCHEMES
+from tt_ext.config.counts import MULTIPLES, parse_count
 from tt_ext.config.schema import PruneConfig, QatConfig
 from tt_ext.errors import UserError
 
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _TOLERANCE = 0.04  # how far below `prune.params` a shape may be, if any is that close
 _CUT_KEYS = ("intermediate_size", "hidden_size", "num_attention_heads", "num_hidden_layers")
 # Shares of each of `_CUT_KEYS`: the most that a search removes, and the most that Minitron advises for one round.
@@ -58,16 +57,14 @@ def shapes_to_try(original: Original, prune: PruneConfig, qat: QatConfig) -> lis
 
 
 def target_params(value: str | float, original: int) -> int:
-    found = re.fullmatch(
-        r"(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+(?:e[-+]?\d\d?)?) ?([kmb%]?)", str(value).strip().lower()
-    )
-    # With a unit, 1,500B could mean 1.5B.
-    if found is not None and not ("," in found[1] and found[2] == "b"):
-        number, unit = float(found[1].replace(",", "")), found[2]
-        if unit == "%" or (not unit and number < 1):
-            return round(original * number / (100 if unit else 1))
-        if unit or number >= 1000:
-            return round(number * _MULTIPLES[unit])
+    text = str(value).strip()
+    if (number := parse_count(text.removesuffix("%"))) is not None:
+        if text.endswith("%"):
+            return round(original * float(number) / 100)
+        if number < 1:
+            return round(original * float(number))
+        if number >= 1000:
+            return round(number)
     raise UserError(
         f"prune.params is '{value}'. Give a size such as 3B, 1.5B or 300M, or a share to keep, such as 0.8 or 80%."
     )
@@ -75,7 +72,7 @@ def target_params(value: str | float, original: int) -> int:
 
 def in_words(params: int, rounding: Callable[[float], int] = round) -> str:
     """Three digits, in a form that `prune.params` reads."""
-    unit, scale = next((u, s) for u, s in reversed(_MULTIPLES.items()) if params >= s or s == 1)
+    unit, scale = next((u, s) for u, s in reversed(MULTIPLES.items()) if params >= s or s == 1)
     step = 10 ** max(0, len(str(params)) - 3)
     return f"{rounding(params / step) * step / scale:g}{unit.upper()}"
 
