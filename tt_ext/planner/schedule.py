@@ -49,7 +49,7 @@ def sampling_cost(
     cost = Cost(counts={"samples": len(prompts), "sampled_tokens": sum(answers)})
     if student.spec.has_adapters or student.packed_bytes:
         cost += student.device.work(PREFILL, traffic=student.spec.num_params * _BYTES_PER_MERGED_WEIGHT)
-    if not student.spec.can_pack:
+    if not student.spec.can_use_kv_cache:
         lengths, new = np.array([len(prompt) for prompt in prompts]), np.array(answers)
         batches = (slice(start, start + batch_size) for start in range(0, len(prompts), batch_size))
         return cost + total(_static_batch(student, lengths[batch], new[batch]) for batch in batches)

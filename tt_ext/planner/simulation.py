@@ -253,7 +253,7 @@ def _sample(run: Run, meter: Meter, length: int) -> None:
     with student.evaluating(), student.gathered():
         shapes = gather_and_find_cache_shapes(student, mode, _CPU)
         merged = _merged_weights(run, meter, batch_size * length * bytes_per_token(shapes))
-        if student.spec.can_pack:
+        if student.spec.can_use_kv_cache:
             batch = Batch.of(_documents([length] * min(batch_size, max(1, PREFILL_TOKENS // length))), _CPU)
             prompts = [Prefill(slot, doc.tokens) for slot, doc in enumerate(batch.documents)]
             attention: PackedAttention = PrefillAttention(KVCache(shapes, batch_size, length, _CPU), prompts)

@@ -276,16 +276,18 @@ def _assumptions(config: Config, schedule: Schedule, found: RunCost) -> list[str
         lines.append(f"A sample has {length:,.0f} tokens on average: {source}.")
         if device.hardware.gpu is None:
             lines.append("On a CPU, sampling has taken three times as long as planned.")
-        if not student.spec.can_pack:
+        if not student.spec.can_use_kv_cache:
             how = "with transformers' cache" if student.has_own_cache else "with no KV cache"
-            lines.append(f"The student cannot pack, so it samples in whole batches, {how} and no CUDA graph.")
+            lines.append(
+                f"The student cannot use our KV cache, so it samples in whole batches, {how} and no CUDA graph."
+            )
         elif (limit := student.spec.max_packed_length) and limit < max_seq_len(config):
             lines.append(
                 f"No sample goes past {limit:,} tokens, where it would lose its KV cache and be far slower."
             )
     teachers = schedule.teachers.values()
     running = [teacher.layers for teacher in teachers if teacher.layers and not teacher.config.cache]
-    if not all(model.spec.can_pack for model in (student, *running)):
+    if not all(model.spec.can_use_kv_cache for model in (student, *running)):
         lines.append(
             "Recurrent layers count only for their matrix products, as if their fused kernels were installed."
         )

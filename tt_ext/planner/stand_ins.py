@@ -50,7 +50,7 @@ def with_stand_ins(run: Run, backend: AttentionBackend) -> Run:
     if run.gpu is None:
         return run
     # Tracing a recurrent layer's loop over the tokens would take hours. Eager code needs at least as much memory.
-    compiles = run.mode.compile and all(model.spec.can_pack for model in run.models.values())
+    compiles = run.mode.compile and all(model.spec.can_use_kv_cache for model in run.models.values())
     may_repeat = (backend in ("auto", "varlen") and not SUPPORTS_GQA) or (backend == "sdpa" and not compiles)
     for model in run.models.values():
         model.attention = _RepeatingKeyHeads if may_repeat else _AsOneKernel
