@@ -188,7 +188,7 @@ class LocalGenerator:
     ) -> Iterator[Sample]:
         spec = self.model.spec
         cacheable = [sample for sample in samples if sample.is_running]
-        if spec.can_pack:
+        if spec.can_use_kv_cache:
             ended = self._run_continuous(cacheable, sampler, shapes, budget)
         else:
             ended = self._run_static(cacheable, sampler, use_own_cache=spec.has_own_cache)
@@ -239,7 +239,7 @@ class LocalGenerator:
             if fitting := [sample for sample in samples if _capacity([sample]) <= most_tokens]:
                 groups.append((min(num_slots, len(fitting)), fitting))
             if samples := [sample for sample in samples if _capacity([sample]) > most_tokens]:
-                num_slots //= 2
+                num_slots = max(num_slots // 2, budget // (_capacity(samples) * token_bytes))
         if groups and (len(groups) > 1 or groups[0][0] < min(self.batch_size, len(groups[0][1]))):
             self._notify(
                 "slots",
@@ -274,11 +274,11 @@ class LocalGenerator:
 def gather_and_find_cache_shapes(
     model: CausalLM, mode: ExecutionMode, device: torch.device
 ) -> list[LayerShape]:
-    """Runs one short forward pass, in which FSDP gathers the weights. A model that cannot pack has no shapes."""
+    """Runs one short forward pass, in which FSDP gathers the weights. Without our cache there are no shapes."""
     batch = Batch.of([], device)
     recorder = ShapeRecorder(batch.lengths)
     model.hidden_states(batch, batch.layout(recorder), mode)
-    return recorder.shapes
+    return recorder.shapes if model.spec.can_use_kv_cache else []
 
 
 def merged_dtype(model: CausalLM, mode: ExecutionMode) -> torch.dtype:
