@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -270,6 +271,7 @@ def _build_config(
         origin = origin._replace(kept=resumed.differences(config, today))
     _check_components(config)
     _check_combinations(config)
+    _check_vllm_keys(config, override_keys)
     _check_on_policy_is_on(config, on_policy, (record["config"].get("on_policy") or {}) if record else {})
     config = dataclasses.replace(config, from_environment=tuple(from_environment), origin=origin)
     return with_students_tokenizer_revision(config)
@@ -318,10 +320,37 @@ def _check_combinations(config: Config) -> None:
     teacher_keys.check(config)
 
 
+def _check_vllm_keys(config: Config, overridden: set[str]) -> None:
+    settings = config.on_policy
+    if settings.url and settings.engine == "local" and {"on_policy.url", "on_policy.engine"} <= overridden:
+        raise UserError("on_policy.url samples in vLLM, and on_policy.engine=local does not. Remove one.")
+    try:
+        shlex.split(settings.vllm_args)
+    except ValueError as error:
+        raise UserError(f"on_policy.vllm_args cannot be split as a shell would: {error}.") from None
+    if settings.url and settings.url.rstrip("/").removesuffix("/v1") in _teacher_urls(config):
+        raise UserError(
+            "on_policy.url is also a teacher's server, whose weights the run would replace with the student's. "
+            "Start another server for the student: `tt-ext check` prints the command."
+        )
+    if settings.uses_vllm or "on_policy.engine" in overridden or not settings.fraction:
+        return
+    for key in ("vllm_path", "vllm_args"):
+        if getattr(settings, key) and f"on_policy.{key}" in overridden:
+            raise UserError(f"on_policy.{key} is set, but vLLM does not sample. Add on_policy.engine=vllm.")
+
+
+def _teacher_urls(config: Config) -> set[str]:
+    given = [config.teacher_url, *(teacher.url for teacher in config.teachers.values())]
+    urls = [url for one in given for url in ([one] if isinstance(one, str) else one or [])]
+    return {url.rstrip("/").removesuffix("/v1") for url in urls}
+
+
 def _check_on_policy_is_on(config: Config, given: dict[str, Any], recorded: dict[str, Any]) -> None:
     """A `fraction` of 0 that is written down switches the other keys off on purpose."""
     before = dataclasses.asdict(OnPolicyConfig()) | recorded
-    keys = [key for key in ("start", "divergence", "lr_factor") if given.get(key, before[key]) != before[key]]
+    own_keys = ("start", "divergence", "lr_factor", "engine", "url")
+    keys = [key for key in own_keys if given.get(key, before[key]) != before[key]]
     if keys and not config.on_policy.fraction and "fraction" not in given:
         raise UserError(
             f"on_policy.{keys[0]} is set, but no step is on-policy, so it would have no effect. "

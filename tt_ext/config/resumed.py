@@ -25,6 +25,7 @@ from tt_ext.runtime import files
 _PER_LAUNCH = re.compile(
     r"output_dir|resume_from_checkpoint|device|sized_for|hang_timeout_minutes|guard\.inject|profiler|metric_logger"
     r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|evaluate"
+    r"|on_policy\.(url|vllm_path)"
     r"|generate\.(?!max_new_tokens).+"  # That limit also decides the scores in validation.
     r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
 )

@@ -116,6 +116,32 @@ class OnPolicyConfig:
     """The longest completion to sample. The default is a quarter of `tokenizer.max_seq_len`, from 256 to 4,096."""
     batch_size: int = Field(default=64, ge=1)
     """How many prompts each rank samples from at once."""
+    engine: Literal["local", "vllm"] = "local"
+    """`local` is tt_ext's own sampler. `vllm` [starts vLLM on each training GPU](generation.md#sampling-in-vllm),
+    and frees its memory during the step."""
+    url: str | None = None
+    """A [vLLM server on other GPUs](generation.md#sampling-in-vllm), which samples in place of `engine`. The run
+    replaces its weights."""
+    overlap: bool = True
+    """With `url`: sample the next step while this one trains, so one update behind."""
+    vllm_path: str | None = None
+    """For `engine=vllm`: the `vllm` program, which may be in another environment. `null` looks in this one, and
+    then on `PATH`."""
+    vllm_args: str = ""
+    """Further arguments of `vllm serve`, such as `--enforce-eager`."""
+    timeout_seconds: Number = Field(default=300, gt=0, allow_inf_nan=False)
+    """vLLM has stalled if it takes this long to load weights, or to sample one more token."""
+    retry_minutes: Number = Field(default=15, ge=0, allow_inf_nan=False)
+    """How long to wait for vLLM to start or to come back, before the run saves and stops."""
+
+    @property
+    def uses_vllm(self) -> bool:
+        return bool(self.fraction and (self.url or self.engine == "vllm"))
+
+    @property
+    def starts_vllm(self) -> bool:
+        """Whether vLLM shares the training GPUs."""
+        return self.uses_vllm and not self.url
 
     @property
     def is_every_step(self) -> bool:

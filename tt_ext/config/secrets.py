@@ -31,6 +31,8 @@ _SAFE_ARGUMENTS = re.compile(
 _NUMERIC_BLOCKS = ("model", "teacher_model", "loss", "kd_loss", "optimizer", "lr_scheduler")
 # A number under a name like these is removed even there.
 _CREDENTIAL = re.compile(r"(passw(or)?d|secret|(^|_)(pin|key|token|auth))$", re.IGNORECASE)
+_CREDENTIAL_OPTION = re.compile(r"(passw(or)?d|secret|key|token|auth)\b", re.IGNORECASE)
+_HAVE_URLS = ("teachers", "on_policy")
 
 _ENVIRONMENT = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 _URL_QUERY = re.compile(r"(://[^\s?#;]*[?#;])\S+")
@@ -107,8 +109,10 @@ def _filter_allowed(key: str, value: Any) -> Any:
     # `device_aware` passes its arguments on to its builder.
     components = [str(value[name]) for name in ("_component_", "builder") if name in value]
     is_known = key != "metric_logger" and all(map(_KNOWN_COMPONENTS.fullmatch, components))
+    if key == "on_policy" and _CREDENTIAL_OPTION.search(str(value.get("vllm_args"))):
+        value = value | {"vllm_args": REMOVED}
     return {
-        name: _filter_allowed("teacher_url" if (key, name) == ("teachers", "url") else key, inner)
+        name: _filter_allowed("teacher_url" if name == "url" and key in _HAVE_URLS else key, inner)
         if is_known or _SAFE_ARGUMENTS.fullmatch(str(name))
         else _filter_unknown(str(name), inner, keep_numbers=key in _NUMERIC_BLOCKS)
         for name, inner in value.items()

@@ -41,7 +41,8 @@ _NO_SETTING = re.compile(
     r"|frozen_weights|custom_sharded_layers|low_cpu_ram|sized_for|guard|attention|compress|generate|evaluate"
     r"|answer_pattern|teacher_url|teacher_server|teacher_cache|resume_from_checkpoint|save_\w+|keep_last_\w+"
     r"|hang_timeout_minutes|run_val_every_n_steps|report_to|metric_logger|log_\w+|profiler|batch_size"
-    r"|gradient_accumulation_steps|kd_loss\.chunk_size|on_policy\.batch_size|optimizer\.(fused|foreach)|prune\.output"
+    r"|gradient_accumulation_steps|kd_loss\.chunk_size|optimizer\.(fused|foreach)|prune\.output"
+    r"|on_policy\.(batch_size|engine|url|overlap|vllm_\w+|timeout_seconds|retry_minutes)"
     r"|val_data)(\..+)?|.+\.(source|revision|base_revision|data_files|data_dir)"
 )
 _PRUNING_SETTING = re.compile(r"(prune|tokenizer|dataset)\..+|seed")
