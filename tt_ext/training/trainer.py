@@ -369,6 +369,7 @@ class Trainer:
             "versions": versions(self.world.device),
             "revisions": run.revisions,
             "fp8": run.fp8_report,
+            "packed": run.packed,
             **({"best_metric": dataclasses.asdict(self.criterion)} if self.criterion else {}),
         }
 
