@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, edit_json, write_lines
+from support.runs import ALL_WEIGHTS, CONFIG, chat, demo_chats, edit_json, weights_in, write_lines
 from torch.utils.flop_counter import FlopCounterMode
 
 from tt_ext.cli import main
@@ -318,6 +318,55 @@ def test_decoding_reads_the_weights_for_each_token(planned):
     decode = planned(*facts, *settings, config="h100_8B_to_3B")["parts"]["sampling: decode"]
     with_capture = 100 + 4
     assert 3600 * decode["hours"] == pytest.approx(with_capture * 2 * 3.21e9 / (0.75 * 10e9), rel=0.02)
+
+
+SERVER = "on_policy.url=http://127.0.0.1:8000"  # The planner never connects.
+ONE_STEP = HUB_DATA, "--gpu=h100", "max_steps=1", "on_policy.fraction=1", "dtype=bf16", "guard.enabled=False"
+
+
+def seconds_of(speed, part):
+    return 3600 * speed["parts"].get(f"sampling: {part}", {"hours": 0})["hours"]
+
+
+@pytest.mark.parametrize("sampler", ["on_policy.engine=local", "on_policy.engine=vllm", SERVER])
+def test_a_long_sample_reads_its_own_cache_for_each_token(planned, sampler):
+    def decoding(prompt):
+        facts = f"--document-length={prompt + 2001}", "--answer-length=2001", "--bandwidth=1"
+        settings = "tokenizer.max_seq_len=8192", "on_policy.max_new_tokens=2001", "dataset.packed=False"
+        speed = planned(*facts, *ONE_STEP, *settings, "batch_size=1", "on_policy.overlap=False", sampler)
+        return seconds_of(speed, "decode") / 2000
+
+    # The toy caches a key and a value of 16 numbers in each of two layers.
+    assert decoding(5000) - decoding(1000) == pytest.approx(4000 * 2 * 2 * 16 * 2 / 0.75e9, rel=0.01)
+
+
+def test_a_step_waits_for_its_longest_sample(planned):
+    def with_limit(limit):
+        settings = "dataset.packed=False", "batch_size=9", f"on_policy.max_new_tokens={limit}"
+        return planned("--document-length=220", "--answer-length=200", *ONE_STEP, *settings)
+
+    alike, mixed = with_limit(200), with_limit(360)
+    assert mixed["sampled_tokens"] == alike["sampled_tokens"]
+    assert seconds_of(mixed, "decode") / seconds_of(alike, "decode") == pytest.approx(360 / 200, rel=0.1)
+
+
+def test_a_server_samples_beside_training_and_gets_the_weights_first(planned, toys):
+    def served(*overrides):
+        facts = "--document-length=400", "--answer-length=300", "--bandwidth=0.01", "--ranks=2"
+        return planned(*facts, *ONE_STEP, "on_policy.max_new_tokens=300", "batch_size=8", SERVER, *overrides)
+
+    waiting, beside = served("on_policy.overlap=False"), served()
+    sampling = seconds_of(waiting, "prefill") + seconds_of(waiting, "decode")
+    training = waiting["seconds_per_step"] - sampling
+    assert beside["seconds_per_step"] == pytest.approx(max(sampling, training), rel=0.01)
+    wider = served("on_policy.overlap=False", "--server-gpus=4")
+    assert 0.25 < seconds_of(wider, "decode") / seconds_of(waiting, "decode") < 0.6
+    assert any("4 GPUs" in line and "not in the cost" in line for line in wider["assumptions"])
+
+    weights = sum(x.numel() for x in weights_in(toys.student).values())
+    whole = served(ALL_WEIGHTS)
+    assert seconds_of(whole, "sending weights") == pytest.approx(2 * 2 * weights / 2e9)
+    assert seconds_of(beside, "sending weights") < seconds_of(whole, "sending weights")
 
 
 def test_given_facts_and_a_part_of_the_data_stand_for_all_of_it(planned, tmp_path):

@@ -48,6 +48,17 @@ def test_the_layout_with_the_least_communication_that_fits(config, monkeypatch, 
     assert (found.frozen_weights, found.fsdp_shard_size) == expected
 
 
+def test_a_layout_that_starves_the_sampler_is_passed_over(config, monkeypatch):
+    def with_known_cache(config, *_):
+        tokens = 80 if config.frozen_weights == "replicate" else 800
+        return simulation.Footprint({}, GIB, 0, 0, config.frozen_weights, config.fsdp_shard_size, tokens)
+
+    monkeypatch.setattr(simulation, "_simulate", with_known_cache)
+    for samples, expected in ((10, "replicate"), (11, "shard")):
+        settings = config("on_policy.fraction=1", f"on_policy.batch_size={samples}")
+        assert simulation.simulate(settings, Hardware(listed_gpu("h100"), 8)).frozen_weights == expected
+
+
 @pytest.fixture
 def on_h100s(monkeypatch):
     """Rank 0 of a job on nodes of two H100s."""

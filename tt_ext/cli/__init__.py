@@ -130,6 +130,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TOKENS",
         help="the mean length of the student's samples, and of the answers in data that is not read",
     )
+    plan.add_argument(
+        "--server-gpus",
+        type=_positive_int,
+        metavar="N",
+        help="of the vLLM server at on_policy.url; default: 1",
+    )
     prices = plan.add_mutually_exclusive_group()
     prices.add_argument("--price", type=_price, help="of ONE GPU for an hour, such as 2.49")
     prices.add_argument(

@@ -11,6 +11,7 @@ from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import Footprint, Progress, max_seq_len, no_progress, simulate
 
 _MIN_SEQ_LEN = 1024
+_LARGE_MICROBATCH = 32_768  # tokens. These hide the launches and the gathers, so more are no faster.
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,11 @@ def _add_savings(
     overrides = dict(applied or {})
     # After a run has run out of memory, the layout that the planner chose for it may be the cause.
     is_replicated = hardware.ranks > 1 and footprint.frozen_weights == "replicate"
-    if is_replicated and budget < footprint.peak <= hardware.budget:
+    if is_replicated and budget < footprint.needed <= hardware.budget:
         overrides["frozen_weights"] = "shard"
         config = with_overrides(config, _as_overrides(overrides))
         footprint = simulate(config, hardware, progress, budget)
-    while footprint.peak > budget:
+    while footprint.needed > budget:
         if change := next(_savings(config, hardware.ranks, footprint, budget), None):
             overrides |= change
             config = with_overrides(config, _as_overrides(change))
@@ -74,11 +75,11 @@ def to_use_spare(
     config: Config, hardware: Hardware, footprint: Footprint, progress: Progress = no_progress
 ) -> Advice | None:
     """Tries no activation checkpointing, then a larger micro-batch. Both keep the tokens per step."""
-    accumulation, spare = config.gradient_accumulation_steps, hardware.budget - footprint.peak
+    accumulation, spare = config.gradient_accumulation_steps, hardware.budget - footprint.needed
     changes: list[dict[str, object]] = []
     if config.enable_activation_checkpointing and spare > footprint.parts["activations"]:
         changes.append({"enable_activation_checkpointing": False})
-    if accumulation % 2 == 0:
+    if accumulation % 2 == 0 and config.batch_size * max_seq_len(config) < _LARGE_MICROBATCH:
         changes.append(
             {"batch_size": 2 * config.batch_size, "gradient_accumulation_steps": accumulation // 2}
         )
@@ -89,7 +90,7 @@ def to_use_spare(
         # Spare memory is not worth a layout with more communication.
         changed = with_overrides(config, _as_overrides(change | layout))
         found = simulate(changed, hardware, progress, hardware.budget)
-        if found.peak <= hardware.budget:
+        if found.needed <= hardware.budget:
             return Advice(_as_overrides(change), hardware.ranks, found)
     return None
 
@@ -102,7 +103,7 @@ def _savings(config: Config, ranks: int, footprint: Footprint, budget: int) -> I
     if config.fsdp_shard_size and config.fsdp_shard_size < ranks:
         yield {"fsdp_shard_size": "null"}
     # Sampling and the step peak at different times, so only the larger of the two is worth making smaller.
-    sampling_peaks = parts.get("sampling", 0) > parts["activations"]
+    sampling_peaks = not config.on_policy.uses_vllm and parts.get("sampling", 0) > parts["activations"]
     if sampling_peaks and config.on_policy.batch_size > 8 and weights_fit:
         yield {"on_policy.batch_size": config.on_policy.batch_size // 2}
     if batch > 1:

@@ -1,5 +1,6 @@
 """The hardware to plan for."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -48,9 +49,14 @@ class Hardware:
         return self.gpu.memory if self.gpu else psutil.virtual_memory().total // self.ranks
 
     @property
+    def headroom(self) -> int:
+        """For fragmentation."""
+        return math.ceil(self.memory * _HEADROOM_FRACTION)
+
+    @property
     def budget(self) -> int:
         """The bytes that tensors may take. The rest is headroom for the CUDA context and fragmentation."""
-        return int(self.memory * (1 - _HEADROOM_FRACTION)) - _CUDA_CONTEXT_BYTES
+        return self.memory - self.headroom - _CUDA_CONTEXT_BYTES
 
     def __str__(self) -> str:
         return f"{self.ranks} x {self.gpu.name if self.gpu else 'CPU'}"

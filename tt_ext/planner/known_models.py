@@ -25,7 +25,9 @@ _SHAPES = {
     "Qwen/Qwen2.5-3B-Instruct": ("qwen2", 151_936, 2048, 11_008, 36, 16, 2, True),
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 151_936, 1536, 8960, 28, 12, 2, True),
     "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 151_936, 896, 4864, 24, 14, 2, True),
+    "Qwen/Qwen3-32B": ("qwen3", 151_936, 5120, 25_600, 64, 64, 8, False),
     "Qwen/Qwen3-30B-A3B": ("qwen3_moe", 151_936, 2048, 6144, 48, 32, 4, False),
+    "Qwen/Qwen3-4B-Base": ("qwen3", 151_936, 2560, 9728, 36, 32, 8, True),
     "Qwen/Qwen3-1.7B": ("qwen3", 151_936, 2048, 6144, 28, 16, 8, True),
     # The 12B checkpoint is multimodal. These are the shapes of its text model, which is all that runs.
     "google/gemma-3-12b-it": ("gemma3_text", 262_208, 3840, 15_360, 48, 16, 8, True),
@@ -40,6 +42,8 @@ _FURTHER_FIELDS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
+    "Qwen/Qwen3-32B": {"head_dim": 128},
+    "Qwen/Qwen3-4B-Base": {"head_dim": 128},
     "Qwen/Qwen3-1.7B": {"head_dim": 128},
     "google/gemma-3-12b-it": {"head_dim": 256, "sliding_window": 1024},
     "google/gemma-3-1b-it": {"head_dim": 256, "sliding_window": 512},

@@ -35,15 +35,17 @@ class Plan:
     fits: bool
     advice: Advice | None
     speed: Speed | None = None  # Only `tt-ext plan` estimates it.
+    sampler_note: str = ""
 
     @property
     def verdict(self) -> str:
         hardware = self.hardware
         owner = "the GPU's" if hardware.gpu else "each rank's"
+        uses_headroom = self.fits and self.footprint.peak > hardware.budget
         return (
             f"An estimated peak of {_gib(self.footprint.peak)} GiB per rank {'fits' if self.fits else 'does not fit'} "
             f"on {hardware}. Budget: {_gib(hardware.budget)} GiB of {owner} {_gib(hardware.memory)}, after headroom."
-        )
+        ) + (" The KV cache may exceed that, since it is sized by the free memory." if uses_headroom else "")
 
     @property
     def hint(self) -> str:
@@ -72,6 +74,7 @@ class Plan:
             table(("part", "GiB per rank"), rows) + "\n",
             self.verdict,
             self.hint,
+            self.sampler_note,
             describe(replicates, footprint.fsdp_shard_size, ranks) if ranks > 1 else "",
             "Not estimated: the CUDA context and fragmentation, which the headroom covers, and what offloading saves.",
             f"\n{self.speed}" if self.speed else "",
@@ -100,8 +103,8 @@ def make_plan(
 ) -> Plan:
     """`overflowed` says that the run ran out of memory. The advice then lowers the estimate by at least a fifth."""
     footprint = simulate(config, hardware, progress)
-    budget = min(hardware.budget, int(0.8 * footprint.peak)) if overflowed else hardware.budget
-    if footprint.peak > budget:
+    budget = min(hardware.budget, int(0.8 * footprint.needed)) if overflowed else hardware.budget
+    if footprint.needed > budget:
         return Plan(hardware, footprint, False, to_fit(config, hardware, footprint, budget, progress))
     return Plan(
         hardware,
@@ -138,6 +141,7 @@ class PlanOptions:
     bandwidth: float | None = None
     document_length: int | None = None
     answer_length: int | None = None
+    server_gpus: int | None = None
     price: tuple[float, str] | None = None  # for one GPU
     total_price: tuple[float, str] | None = None  # for all
 
@@ -150,6 +154,8 @@ def plan_run(settings: Config, options: PlanOptions) -> Plan:
     hardware = hardware_for(settings, options.gpu, options.ranks)
     facts = DataFacts(options.tokens, options.document_length, options.answer_length)
     facts.check(settings)
+    if options.server_gpus and not (settings.on_policy.uses_vllm and settings.on_policy.url):
+        logger.warning("--server-gpus has no effect, since no step samples on a server. Set on_policy.url.")
     price = options.price_per_gpu(hardware)
     with _showing_progress() as progress:
         found = make_plan(settings, hardware, progress=progress)
@@ -162,9 +168,20 @@ def plan_run(settings: Config, options: PlanOptions) -> Plan:
             subject = "The hours and the cost are those of a run that does not fit."
         device = Device.of(settings, hardware, options.tflops, options.bandwidth)
         speed = dataclasses.replace(
-            estimate_speed(settings, device, footprint, facts, price, progress), subject=subject
+            estimate_speed(settings, device, footprint, facts, price, progress, options.server_gpus or 1),
+            subject=subject,
         )
-    return dataclasses.replace(found, speed=speed)
+    return dataclasses.replace(found, speed=speed, sampler_note=_sampler_note(settings, footprint))
+
+
+def _sampler_note(config: Config, footprint: Footprint) -> str:
+    wanted, count = config.on_policy.batch_size, footprint.samples_at_once(config)
+    if config.on_policy.uses_vllm or count == wanted:
+        return ""
+    return (
+        f"The KV cache has room for about {count} of the {wanted} samples of on_policy.batch_size, so the others "
+        "wait. With on_policy.engine=vllm a sample takes room only as it grows."
+    )
 
 
 @contextmanager

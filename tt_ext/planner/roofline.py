@@ -131,6 +131,8 @@ class ModelCosts:
         self.trained = sum(parameter.numel() for parameter in model.trainable().values())
         self.frozen = sum(p.numel() for p in model.module.parameters() if not p.requires_grad)
         self.packed_bytes = _PACKED_BYTES.get(block.get("quantize") or "")
+        is_plain = not (self.packed_bytes or block.get("use_dora") or block.get("apply_lora_to_output"))
+        self.has_plain_adapters = model.spec.has_adapters and is_plain and not model.config.qat.scheme
         self.is_prequantized = hasattr(getattr(model.module, "config", None), "quantization_config")
         # Each by whether it is of an adapter.
         self._products, self._weights, self._features = Counter[bool](), Counter[bool](), Counter[bool]()
@@ -158,9 +160,18 @@ class ModelCosts:
         return Shape(sum(padded), outputs, padded, len(groups))
 
     def run_layers(
-        self, part: str, shape: Shape, flops: ModelFlops, compiled: bool, fp8: bool = False
+        self,
+        part: str,
+        shape: Shape,
+        flops: ModelFlops,
+        compiled: bool,
+        fp8: bool = False,
+        layer_kernels: int | None = None,
     ) -> Cost:
-        """All but attention. `flops` is `spec.flops` for a training pass, `forward`, or `base_model`."""
+        """All but attention. `flops` is `spec.flops` for a training pass, `forward`, or `base_model`.
+
+        `layer_kernels` replaces the count of a layer's kernels, with its products.
+        """
         device, adapters = self.device, flops is not self.base_model
         directions = 3 if flops is self.spec.flops and self.trained else 1  # Backward is twice the work.
         fusion = 1 if compiled else _EAGER_TRAFFIC
@@ -175,7 +186,7 @@ class ModelCosts:
             part,
             flops.per_token * shape.tokens,
             activations + weights * device.itemsize * min(2, directions),
-            shape.passes * (products + others),
+            shape.passes * (self.layers * layer_kernels if layer_kernels else products + others),
         )
         if fp8 and self.uses_fp8:
             # Only the frozen weights' forward products. Experts are not multiplied in fp8.

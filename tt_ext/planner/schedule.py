@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,10 @@ from tt_ext.config.blocks import TeacherConfig, TrainingConfig
 from tt_ext.data.batch import in_parts, supervised_count
 from tt_ext.data.corpus import in_packs, permutation
 from tt_ext.data.loader import Microbatches
-from tt_ext.data.samples import Document, answer_spans, common_prefix_length, document, without_prompts
-from tt_ext.generation.continuous_batching import PREFILL_TOKENS, STEPS_PER_SYNC, fixed_width, min_free_slots
-from tt_ext.generation.local import MEMORY_FRACTION
+from tt_ext.data.samples import Document, answer_spans, document, without_prompts
 from tt_ext.models.interface import CausalLM
 from tt_ext.planner.roofline import PCIE, Cost, Device, ModelCosts, Shape, in_parallel, total
+from tt_ext.planner.sampling import BYTES_PER_MERGED_WEIGHT, Sample, SamplingCosts
 from tt_ext.planner.simulation import Footprint
 from tt_ext.planner.workload import Packs, Workload
 from tt_ext.teacher.teacher import Teacher
@@ -27,117 +25,6 @@ from tt_ext.training.run import Models
 from tt_ext.training.step import CPU_TOKENS
 from tt_ext.training.trainer import FIRST_EARLY_SAVE
 from tt_ext.training.validation import MICROBATCHES_PER_SAMPLING
-
-PREFILL, DECODE = "sampling: prefill", "sampling: decode"
-_KERNELS_PER_PROMPT = 7  # in each layer of a prefill, which attends to one prompt at a time
-_PASSES_PER_CAPTURE = 4  # that the host launches to capture a CUDA graph and to check it
-_BYTES_PER_LOGIT = 48  # to draw a token: softmax in fp32, and its running sum in float64
-_BYTES_PER_MERGED_WEIGHT = 40  # to add an adapter in fp32, and round the sum
-
-
-def sampling_cost(
-    student: ModelCosts,
-    prompts: Sequence[np.ndarray],
-    answers: Sequence[int],
-    max_new_tokens: int,
-    batch_size: int,
-    free_bytes: float,
-) -> Cost:
-    """One rank's. `answers` has each sample's length, and `free_bytes` is what weights and optimizer leave."""
-    if not prompts:
-        return Cost()
-    cost = Cost(counts={"samples": len(prompts), "sampled_tokens": sum(answers)})
-    if student.spec.has_adapters or student.packed_bytes:
-        cost += student.device.work(PREFILL, traffic=student.spec.num_params * _BYTES_PER_MERGED_WEIGHT)
-    if not student.spec.can_use_kv_cache:
-        lengths, new = np.array([len(prompt) for prompt in prompts]), np.array(answers)
-        batches = (slice(start, start + batch_size) for start in range(0, len(prompts), batch_size))
-        return cost + total(_static_batch(student, lengths[batch], new[batch]) for batch in batches)
-    capacity, slots = max(map(len, prompts)) + max_new_tokens, min(batch_size, len(prompts))
-    while slots > 1 and slots * capacity * student.cache_bytes_per_token > MEMORY_FRACTION * free_bytes:
-        slots //= 2
-    return cost + _continuous_batch(student, prompts, answers, slots, capacity)
-
-
-def _continuous_batch(
-    student: ModelCosts, prompts: Sequence[np.ndarray], answers: Sequence[int], slots: int, capacity: int
-) -> Cost:
-    device, cost = student.device, Cost()
-    is_gpu = device.hardware.gpu is not None
-    waiting = deque(zip(prompts, answers, strict=True))
-    running: list[tuple[int, int]] = []  # each one's length, and the tokens that it has yet to draw
-    previous, captured = prompts[0][:0], set()
-    while waiting or running:
-        if waiting and slots - len(running) >= min(min_free_slots(slots, is_gpu), len(waiting)):
-            lengths, tokens = list[int](), 0
-            while waiting and len(running) < slots:
-                prompt, answer = waiting[0]
-                # The previous prompt stands for all that are cached, which finds a common system prompt.
-                uncached = len(prompt) - common_prefix_length(prompt[:-1], previous)
-                if lengths and tokens + uncached > PREFILL_TOKENS:
-                    break
-                previous, tokens = waiting.popleft()[0], tokens + uncached
-                lengths.append(len(prompt))
-                running.append((len(prompt) + 1, answer - 1))
-            launches = device.work(PREFILL, kernels=len(lengths) * student.layers * _KERNELS_PER_PROMPT)
-            prefill = _forward(student, Shape(tokens, len(lengths), lengths)) + launches
-            cost += device.launched(prefill).as_part(PREFILL)
-        else:
-            longest, (soonest, latest) = max(running)[0], (f(n for _, n in running) for f in (min, max))
-            if is_gpu:
-                # Every slot runs, at one width, and the host sees only after some steps that a sample has ended.
-                steps = min(STEPS_PER_SYNC, latest)
-                width = fixed_width(longest, steps, capacity)
-                step = _decode_step(student, slots, width)
-                if width not in captured:
-                    captured.add(width)
-                    cost += Cost(device.launched(step).as_part(DECODE).seconds) * _PASSES_PER_CAPTURE
-            else:
-                steps = soonest
-                step = device.launched(_decode_step(student, len(running), longest + steps // 2))
-            cost += step.as_part(DECODE) * steps
-            running = [(length + steps, left - steps) for length, left in running]
-        running = [(length, left) for length, left in running if left > 0]
-    return cost
-
-
-def _static_batch(student: ModelCosts, lengths: np.ndarray, answers: np.ndarray) -> Cost:
-    """For a model that cannot use our cache. It has no CUDA graph, and the batch waits for its longest answer."""
-    launched = student.device.launched
-    cost, drawn = launched(_forward(student, _padded(lengths))).as_part(PREFILL), 1
-    for end in np.unique(answers[answers > 1]).tolist():
-        halfway = lengths[answers >= end] + (drawn + end) // 2
-        if student.has_own_cache:
-            step = _decode_step(student, len(halfway), int(halfway.max()))
-        else:
-            step = _forward(student, _padded(halfway)) + Cost(counts={"decode_steps": 1})
-        cost += launched(step).as_part(DECODE) * (end - drawn)
-        drawn = end
-    return cost
-
-
-def _padded(lengths: np.ndarray) -> Shape:
-    width, rows = int(lengths.max()), len(lengths)
-    return Shape(rows * width, rows, [width] * rows)
-
-
-def _decode_step(student: ModelCosts, rows: int, width: int) -> Cost:
-    """A sliding window saves nothing here: it is a mask over all `width` cached tokens."""
-    flops, traffic = student.base_model.of_attention([1]), student.cache_bytes_per_token
-    cache = student.device.work(DECODE, flops, traffic) * (rows * width)
-    return _forward(student, Shape(rows, rows, [])) + cache + Cost(counts={"decode_steps": 1})
-
-
-def _forward(student: ModelCosts, shape: Shape) -> Cost:
-    """Eager, with the adapters merged into the weights. It draws a token for each of the outputs."""
-    flops, spec, device = student.base_model, student.spec, student.device
-    head_traffic = spec.vocab_size * (spec.hidden_size * device.itemsize + shape.outputs * _BYTES_PER_LOGIT)
-    return (
-        student.run_layers(DECODE, shape, flops, compiled=False)
-        + student.attend(DECODE, shape.lengths, flops)
-        + device.work(DECODE, flops.per_supervised_token * shape.outputs, head_traffic)
-    )
-
 
 # A longer run is estimated from this many of its steps, or of its tokens.
 _MAX_STEPS, _MAX_TOKENS = 128, 2**21
@@ -202,8 +89,9 @@ class Schedule:
         device: Device,
         footprint: Footprint,
         answer_length: int | None,
+        server_gpus: int,
     ) -> None:
-        """`run` has models that are not yet loaded or sharded. `answer_length` is that of every sample."""
+        """`run` has models that are not yet loaded or sharded. `answer_length` is the samples' mean."""
         self.config, self.model_config, self.max_seq_len = config, run.student.config, max_seq_len
         self.device, self.footprint, self.answer_length, self.ranks = (
             device,
@@ -213,6 +101,9 @@ class Schedule:
         )
         self.student = ModelCosts(
             run.student, run.student.config.component, device, _uses_fp8(run.student, device)
+        )
+        self.sampling = SamplingCosts(
+            self.student, config.on_policy, self.model_config.compile, footprint, server_gpus
         )
         self.teachers = {
             name: TeacherCosts.of(one, self.student, device) for name, one in run.teachers.items()
@@ -313,9 +204,9 @@ class Schedule:
 
     def _step(self, by_rank: list[Microbatches], is_on_policy: bool, is_packed: bool) -> Cost:
         documents, size = [list(itertools.chain(*batches)) for batches in by_rank], self.config.batch_size
-        cost = Cost()
+        sampling = Cost()
         if is_on_policy or all(doc.is_prompt for doc in itertools.chain(*documents)):
-            cost, by_document = self._sample(documents)
+            sampling, by_document = self._sample(documents)
             by_rank = [
                 in_packs(samples, size * self.max_seq_len)
                 if is_packed
@@ -329,10 +220,9 @@ class Schedule:
             and self.student.spec.router_loss_coef is None
         ):
             by_rank = [[part for batch in by_rank[0] for part in in_parts(batch, CPU_TOKENS)]]
-        cost += in_parallel(
-            [total(self._microbatch(batch, True) for batch in batches) for batches in by_rank]
-        )
-        return cost + self._update()
+        cost = in_parallel([total(self._microbatch(batch, True) for batch in batches) for batches in by_rank])
+        cost += self._update()
+        return self.sampling.beside(sampling, cost.total_seconds) + cost
 
     def _microbatch(self, documents: list[Document], is_training: bool) -> Cost:
         config, student, device = self.model_config, self.student, self.device
@@ -411,30 +301,29 @@ class Schedule:
         if self.model_config.qat.scheme:
             frozen = student.frozen / (shard_size if self.footprint.frozen_weights == "shard" else 1)
             traffic = (student.trained / shard_size + frozen) * _BYTES_PER_ROUNDED_WEIGHT
-            traffic += frozen * _BYTES_PER_MERGED_WEIGHT
+            traffic += frozen * BYTES_PER_MERGED_WEIGHT
             update += device.work("rounding", traffic=traffic)
         return update + Cost({"communication": seconds if self.ranks > 1 else 0})
 
     def _sample(self, by_rank: list[list[Document]]) -> tuple[Cost, list[list[Document]]]:
         """The cost of answering each rank's documents, and stand-ins for the samples."""
-        settings, parts, costs = self.config.on_policy, self.footprint.parts, []
-        free = self.device.hardware.memory - sum(
-            parts.get(name, 0) for name in ("student", "teacher", "optimizer")
-        )
-        samples = [list(itertools.starmap(self._as_sampled, enumerate(documents))) for documents in by_rank]
-        for own in samples:
-            prompts, answers = (
-                [doc.tokens[~doc.supervised] for doc in own],
-                [int(doc.supervised.sum()) for doc in own],
-            )
-            costs.append(
-                sampling_cost(
-                    self.student, prompts, answers, settings.max_new_tokens, settings.batch_size, free
-                )
-            )
-        return in_parallel(costs), samples
+        samples = [
+            list(map(self._as_sampled, itertools.count(), documents, self._given_lengths(len(documents))))
+            for documents in by_rank
+        ]
+        requests = [
+            [Sample(doc.tokens[~doc.supervised], int(doc.supervised.sum())) for doc in own] for own in samples
+        ]
+        return self.sampling.of(requests), samples
 
-    def _as_sampled(self, number: int, doc: Document) -> Document:
+    def _given_lengths(self, count: int) -> Sequence[int | None]:
+        """Spread evenly around `answer_length`, as far as the limit allows: a step waits for its longest sample."""
+        if (mean := self.answer_length) is None or count == 1:
+            return [mean] * count
+        reach = max(0, min(mean - 1, self.config.on_policy.max_new_tokens - mean))
+        return (mean + np.linspace(-reach, reach, count).round().astype(int))[permutation(count, 0)].tolist()
+
+    def _as_sampled(self, number: int, doc: Document, given_length: int | None) -> Document:
         """Its prompt as `Rollouts` finds it, with an answer as long as its own, or else as long as may be."""
         limit, prompt = self.config.on_policy.max_new_tokens, doc.prompt
         spans = answer_spans(doc)
@@ -442,7 +331,7 @@ class Schedule:
         if not doc.is_prompt and len(prompt) <= 1:
             prompt = doc.tokens[: max(1, len(doc.tokens) // 2)]
             answer = len(doc.tokens) - len(prompt)
-        answer = max(1, min(self.answer_length or answer, limit, self.max_seq_len - len(prompt)))
+        answer = max(1, min(given_length or answer, limit, self.max_seq_len - len(prompt)))
 
         def answered(prompt: np.ndarray) -> Document:
             tokens = np.concatenate([prompt, np.full(answer, -1 - number)])  # No two samples are alike.

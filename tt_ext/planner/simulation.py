@@ -29,7 +29,7 @@ from tt_ext.generation.sampling import TokenSampler
 from tt_ext.generation.slot_cache import KVCache, Prefill, PrefillAttention, bytes_per_token
 from tt_ext.losses.objective import HiddenStates, LossOutput, LossWeights, Objective, Segment, TeacherOutput
 from tt_ext.models.lora import mergeable_layers, merged_bytes
-from tt_ext.planner.hardware import Hardware
+from tt_ext.planner.hardware import GIB, Hardware
 from tt_ext.planner.known_models import with_known_shapes
 from tt_ext.planner.prequantized import shrink_if_prequantized, without_library_checks
 from tt_ext.planner.stand_ins import replacing_kernels, with_stand_ins
@@ -53,6 +53,9 @@ _CPU = torch.device("cpu")
 _WORKSPACE_BYTES = 4 * 32 * 2**20
 # The allocator hands out blocks that are up to 1 MiB too large, and Inductor orders and fuses kernels in its own way.
 _MARGIN = 0.02
+# Assumed for vLLM: its CUDA context and graphs, which stay while it sleeps, and what it leaves free while awake.
+VLLM_OWN_BYTES, _VLLM_LEAVES_FREE = 2 * GIB, 4 * GIB
+_USUAL_PROMPT = 1024  # tokens, to tell how many samples the KV cache holds
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,22 @@ class Footprint:
     operations: int  # FLOPs of matrix multiplications per step, over all ranks
     frozen_weights: str  # "replicate" or "shard", as simulated
     fsdp_shard_size: int
+    cache_tokens: int | None = None  # that the sampler has room for. None if no step samples on this GPU.
+    # The sampler sizes its KV cache by the memory that it finds free, so its peak may reach into the headroom.
+    in_headroom: int = 0
+
+    @property
+    def needed(self) -> int:
+        """What the budget must cover."""
+        return self.peak - self.in_headroom
+
+    def samples_at_once(self, config: Config) -> int:
+        """Up to `on_policy.batch_size`, if each has a usual prompt and the longest answer."""
+        most = config.on_policy.batch_size
+        if self.cache_tokens is None:
+            return most
+        length = min(max_seq_len(config), _USUAL_PROMPT + config.on_policy.max_new_tokens)
+        return min(most, self.cache_tokens // length)
 
 
 def no_progress(_text: str) -> None:
@@ -95,7 +114,10 @@ def simulate(
 def choose_layout(
     config: Config, hardware: Hardware, progress: Progress = no_progress, max_operators: float = math.inf
 ) -> tuple[Config, Footprint | None]:
-    """The first of `open_layouts` that fits, with its footprint. Or else the last, which is not simulated."""
+    """The first of `open_layouts` that fits and leaves the sampler room, with its footprint.
+
+    Or else the last, which is not simulated.
+    """
     if hardware.ranks == 1 or hardware.gpu is None:
         return config, None  # A run on the CPU does not ask the planner.
     *faster, smallest = (
@@ -105,7 +127,8 @@ def choose_layout(
     for layout in faster:
         progress(_describe(layout, hardware))
         footprint = _simulate(layout, hardware, hardware.budget, max_operators)
-        if footprint.peak <= hardware.budget:
+        has_room = footprint.samples_at_once(layout) == layout.on_policy.batch_size
+        if footprint.needed <= hardware.budget and has_room:
             return layout, footprint
     return smallest, None
 
@@ -133,7 +156,7 @@ def _simulate(config: Config, hardware: Hardware, limit: float, max_operators: f
         run = with_stand_ins(run, config.attention.backend)
         try:
             with metered_fakes(max_operators) as meter:
-                return _measure(run, max_seq_len(config), meter, limit)
+                return _measure(run, max_seq_len(config), meter, limit, hardware.headroom)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UserError(
                 f"The planner cannot size these models: one of them chooses what to compute from its tensors' "
@@ -160,7 +183,7 @@ def run_on_meta(config: Config, world: World, gpu: GpuInfo | None) -> Run:
     return Run(**vars(models), config=blocks.training_config(config), objectives=objectives)
 
 
-def _measure(run: Run, length: int, meter: Meter, limit: float) -> Footprint:
+def _measure(run: Run, length: int, meter: Meter, limit: float, headroom: int) -> Footprint:
     config, world, sharding = run.config, run.world, run.sharding
     accumulation = config.gradient_accumulation_steps
     optimizer, parts = _allocate(run, meter)
@@ -172,7 +195,7 @@ def _measure(run: Run, length: int, meter: Meter, limit: float) -> Footprint:
     # Each teacher gets a whole micro-batch. Later ones need no more memory than the second.
     microbatches = [_documents([length] * config.batch_size, name) for name in run.teachers]
     microbatches += microbatches[: accumulation > 1]
-    loss, operations, extra = _MeteredLoss(run.objectives.fast, meter), 0, 0
+    loss, operations = _MeteredLoss(run.objectives.fast, meter), 0
     if peak <= limit:
         before = meter.operations
         _run_step(
@@ -184,22 +207,31 @@ def _measure(run: Run, length: int, meter: Meter, limit: float) -> Footprint:
     outside = max(loss.peak_outside, meter.take_peak())
     parts |= {"activations": max(0, outside - resident), "loss": loss.own}
     peak = max(peak, outside, loss.peak)
-    if config.on_policy.fraction and peak <= limit:
-        _sample(run, meter, length)
-        parts["sampling"] = meter.take_peak() - resident
-        peak = max(peak, resident + parts["sampling"])
-    if peak <= limit:
-        extra = max(0, _safe_path_peak(run, meter, microbatches) - peak)
-    parts["extra for the guard's safe path"] = extra
+    sampling_peak, cache_tokens = 0, None
+    on_policy = config.on_policy
+    if on_policy.fraction and not on_policy.url and peak <= limit:
+        cache_tokens = (_sample_in_vllm if on_policy.starts_vllm else _sample)(run, meter, length)
+        sampling_peak = meter.take_peak()
+        parts["sampling"] = sampling_peak - resident
+    safe_peak = _safe_path_peak(run, meter, microbatches) if peak <= limit else 0
+    parts["extra for the guard's safe path"] = max(0, safe_peak - max(peak, sampling_peak))
+    step_peak = max(peak, safe_peak)
+    peak = max(step_peak, sampling_peak)
     if run.gpu:
-        parts["workspaces and margin"] = _WORKSPACE_BYTES + int(_MARGIN * (peak + extra))
+        parts["workspaces and margin"] = _WORKSPACE_BYTES + int(_MARGIN * peak)
+    # Our sampler cannot make its cache smaller than one sequence.
+    adapts = not on_policy.uses_vllm and (cache_tokens or 0) >= length
+    if on_policy.starts_vllm:
+        parts["vLLM's context and graphs"] = VLLM_OWN_BYTES
     return Footprint(
         parts,
-        peak + extra + parts.get("workspaces and margin", 0),
+        peak + parts.get("workspaces and margin", 0) + on_policy.starts_vllm * VLLM_OWN_BYTES,
         length * config.batch_size * accumulation * world.size,
         operations,
         "replicate" if sharding is None or sharding.replicates_frozen else "shard",
         sharding.shard_size if sharding else 1,
+        cache_tokens,
+        min(headroom, peak - step_peak) if adapts else 0,
     )
 
 
@@ -246,36 +278,61 @@ def _safe_path_peak(run: Run, meter: Meter, microbatches: list[list[Document]]) 
     return meter.take_peak() + (gradients if config.gradient_accumulation_steps > 1 else 0)
 
 
-def _sample(run: Run, meter: Meter, length: int) -> None:
-    """With a KV cache for a full batch of the longest sequences: the largest prefill, and a draw for each slot."""
-    student, batch_size = run.student, run.config.on_policy.batch_size
+def _sample(run: Run, meter: Meter, length: int) -> int | None:
+    """The largest prefill and a draw for each slot, beside the largest KV cache that the sampler would make.
+
+    Returns how many tokens it has room to cache, or None on the CPU and for a model that cannot use its cache.
+    """
+    student, batch_size, cache_tokens = run.student, run.config.on_policy.batch_size, None
     mode = dataclasses.replace(run.mode, compile=False, fp8_matmul=False)
     with student.evaluating(), student.gathered():
         shapes = gather_and_find_cache_shapes(student, mode, _CPU)
-        merged = _merged_weights(run, meter, batch_size * length * bytes_per_token(shapes))
+        token_bytes, tokens, merged = bytes_per_token(shapes), batch_size * length, 0
+        if run.gpu:
+            share = int(MEMORY_FRACTION * max(0, run.gpu.memory - meter.allocated))
+            if student.spec.can_use_kv_cache and token_bytes:
+                cache_tokens = share // token_bytes
+                tokens = min(tokens, max(length, cache_tokens))
+            # The sampler merges the weights if they fit beside the cache, and both then take no more than its share.
+            merged = merged_bytes(mergeable_layers(student.module), merged_dtype(student, run.mode))
+            if cache_tokens is not None:
+                merged = min(merged, max(0, share - tokens * token_bytes)) if merged <= share else 0
+            elif merged + tokens * token_bytes > share:
+                merged = 0
         if student.spec.can_use_kv_cache:
-            batch = Batch.of(_documents([length] * min(batch_size, max(1, PREFILL_TOKENS // length))), _CPU)
+            slots = min(tokens // length, max(1, PREFILL_TOKENS // length))
+            batch = Batch.of(_documents([length] * slots), _CPU)
             prompts = [Prefill(slot, doc.tokens) for slot, doc in enumerate(batch.documents)]
-            attention: PackedAttention = PrefillAttention(KVCache(shapes, batch_size, length, _CPU), prompts)
+            attention: PackedAttention = PrefillAttention(KVCache(shapes, slots, length, _CPU), prompts)
+            other_slots = (tokens - slots * length) * token_bytes
         else:  # It has no KV cache, and runs the whole sequences again for each new token.
             batch = Batch.of(_documents([length] * batch_size), _CPU)
-            attention = PackedAttention(batch.lengths)
+            attention, other_slots = PackedAttention(batch.lengths), 0
+        held = torch.empty(merged + other_slots, dtype=torch.uint8)
         last_only = dataclasses.replace(batch, loss_indices=batch.loss_indices[:1])
         hidden = student.hidden_states(last_only, attention, mode)[:1].expand(batch_size, -1)
         sampler = TokenSampler(
             SamplingParams(run.config.on_policy.temperature), student.spec.vocab_size, _CPU
         )
         sampler.draw(student.head(mode).logits(hidden), torch.zeros(batch_size, dtype=torch.float64))
-        del merged
+        del held
+    return cache_tokens
 
 
-def _merged_weights(run: Run, meter: Meter, cache_bytes: int) -> Tensor | None:
-    """The sampler makes these copies if they fit beside the cache, in its share of the GPU's free memory."""
-    if run.gpu is None:
+def _sample_in_vllm(run: Run, meter: Meter, length: int) -> int | None:
+    """vLLM takes what is free. The least that it starts with is its weights and a cache for one longest sequence."""
+    student, mode = run.student, dataclasses.replace(run.mode, compile=False, fp8_matmul=False)
+    with student.evaluating(), student.gathered():
+        token_bytes = bytes_per_token(gather_and_find_cache_shapes(student, mode, _CPU))
+    meter.take_peak()  # Discarded: a real run does not gather the whole student for vLLM.
+    weights = student.spec.num_params * run.compute_dtype.itemsize
+    # It leaves room for the gradients, since the guard samples while there are some.
+    taken = weights + sum(local(parameter).nbytes for parameter in student.trainable().values())
+    meter.hold_briefly(taken + length * token_bytes)
+    if not (run.gpu and token_bytes):
         return None
-    size = merged_bytes(mergeable_layers(run.student.module), merged_dtype(run.student, run.mode))
-    share = MEMORY_FRACTION * (run.gpu.memory - meter.allocated)
-    return torch.empty(size, dtype=torch.uint8) if size + cache_bytes <= share else None
+    free = run.gpu.memory - meter.allocated - taken - VLLM_OWN_BYTES - _VLLM_LEAVES_FREE
+    return max(0, free) // token_bytes
 
 
 def _optimizer(config: Config, hardware: Hardware) -> dict[str, Any]:

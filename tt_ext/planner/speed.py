@@ -14,7 +14,7 @@ from tt_ext.config import blocks
 from tt_ext.config.blocks import teacher_role
 from tt_ext.config.schema import Config
 from tt_ext.errors import UserError
-from tt_ext.planner import roofline
+from tt_ext.planner import roofline, sampling
 from tt_ext.planner.known_models import with_known_shapes
 from tt_ext.planner.prequantized import without_library_checks
 from tt_ext.planner.roofline import Device
@@ -126,6 +126,7 @@ def estimate_speed(
     facts: DataFacts,
     price: tuple[float, str] | None,
     progress: Progress,
+    server_gpus: int,
 ) -> Speed:
     """`price` is the amount for one GPU and one hour, and its currency."""
     ranks, notes = device.hardware.ranks, []
@@ -145,7 +146,13 @@ def estimate_speed(
             )
     progress("adding up the hours")
     schedule = Schedule(
-        blocks.training_config(config), run, max_seq_len(config), device, footprint, facts.answer_length
+        blocks.training_config(config),
+        run,
+        max_seq_len(config),
+        device,
+        footprint,
+        facts.answer_length,
+        server_gpus,
     )
     # With only a limit on the steps to go by, the data is taken to last that long.
     most_steps = config.max_steps_per_epoch or config.max_steps or 0
@@ -274,17 +281,7 @@ def _assumptions(config: Config, schedule: Schedule, found: RunCost) -> list[str
         if not schedule.answer_length:
             source = "as long as the data's answer, or on_policy.max_new_tokens; --answer-length sets it"
         lines.append(f"A sample has {length:,.0f} tokens on average: {source}.")
-        if device.hardware.gpu is None:
-            lines.append("On a CPU, sampling has taken three times as long as planned.")
-        if not student.spec.can_use_kv_cache:
-            how = "with transformers' cache" if student.has_own_cache else "with no KV cache"
-            lines.append(
-                f"The student cannot use our KV cache, so it samples in whole batches, {how} and no CUDA graph."
-            )
-        elif (limit := student.spec.max_packed_length) and limit < max_seq_len(config):
-            lines.append(
-                f"No sample goes past {limit:,} tokens, where it would lose its KV cache and be far slower."
-            )
+        lines += _sampler_assumptions(config, schedule)
     teachers = schedule.teachers.values()
     running = [teacher.layers for teacher in teachers if teacher.layers and not teacher.config.cache]
     if not all(model.spec.can_use_kv_cache for model in (student, *running)):
@@ -319,6 +316,36 @@ def _assumptions(config: Config, schedule: Schedule, found: RunCost) -> list[str
     if config.resume_from_checkpoint:
         lines.append("The figures are for the whole run, with the steps that a checkpoint already has.")
     return [*lines, _LEFT_OUT]
+
+
+def _sampler_assumptions(config: Config, schedule: Schedule) -> list[str]:
+    settings, student, lines = config.on_policy, schedule.student, []
+    if schedule.device.hardware.gpu is None:
+        lines.append("On a CPU, sampling has taken three times as long as planned.")
+    if settings.uses_vllm:
+        weights = "The adapter is" if student.has_plain_adapters else "All weights are"
+        lines.append(
+            f"vLLM decodes at the same rates, with fewer kernels. {weights} written and read at "
+            f"{sampling.FILE_RATE / 1e9:.0f} GB/s."
+        )
+        if gpus := schedule.sampling.server_gpus:
+            when = "while the previous step trains" if settings.overlap else "while training waits"
+            lines.append(
+                f"The vLLM server samples {when}, on {_counted(gpus, 'GPU')} of the same kind, each with the whole "
+                "student; --server-gpus sets how many. They are not in the cost."
+            )
+        else:
+            lines.append(f"vLLM takes {sampling.WAKE_SECONDS} seconds to wake and to sleep again.")
+    elif not student.spec.can_use_kv_cache:
+        how = "with transformers' cache" if student.has_own_cache else "with no KV cache"
+        lines.append(
+            f"The student cannot use our KV cache, so it samples in whole batches, {how} and no CUDA graph."
+        )
+    elif (limit := student.spec.max_packed_length) and limit < max_seq_len(config):
+        lines.append(
+            f"No sample goes past {limit:,} tokens, where it would lose its KV cache and be far slower."
+        )
+    return lines
 
 
 def duration(hours: float) -> str:

@@ -32,6 +32,7 @@ from tt_ext.training.run import Models
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 5000, 2**23
 _MIN_SAMPLE_ROWS = 32  # of each data set, however small its share or long its rows
 _ROWS_PER_REPORT = 10_000
+_LONG_DOCUMENT = 4096  # tokens, from which attention is a notable part of a step
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,8 @@ def assumed_workload(config: Config, tokens: float, facts: DataFacts) -> Workloa
         return Packs(by_teacher.__getitem__, len(names), math.ceil(tokens / (count * length) - 1e-6), tokens)
 
     notes = [f"Each document is taken to have {length:,} tokens, of which {answer:,} are supervised."]
+    if _LONG_DOCUMENT <= length < capacity:
+        notes.append("Mixed lengths with that mean need more attention. Give a part of the data to count it.")
     if len(names) > 1:
         notes.append("Each teacher is taken to have as many documents.")
     if source := val_source(config.val_data):
