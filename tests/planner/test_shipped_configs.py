@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from support.processes import REPOSITORY
-from support.runs import CONFIG
+from support.runs import CONFIG, chat
+from support.templates import FOLDER
 
 from tt_ext.attention.varlen import SUPPORTS_GQA
 from tt_ext.cli import main
@@ -18,6 +20,7 @@ from tt_ext.planner.known_models import KNOWN
 from tt_ext.planner.plan import PlanOptions, make_plan
 from tt_ext.stages.configs import Stages
 from tt_ext.stages.plan import plan_stages
+from tt_ext.training import on_policy
 from tt_ext.training.step import TrainingStep
 
 # A plan takes 10 to 20 seconds.
@@ -69,6 +72,27 @@ def test_it_takes_two_steps_with_toys_of_its_family(run, tmp_path, monkeypatch, 
     assert all(x.isfinite().all() for x in output.weights.values())
 
 
+def test_the_reasoning_config_trains_on_the_reasoning_and_then_lets_the_student_think(run, monkeypatch):
+    prompts, complete_all = [], on_policy.complete_all
+
+    def recording(generator, requests, params):
+        prompts.extend(tokenizer.decode(request.tokens) for request in requests)
+        return complete_all(generator, requests, params)
+
+    monkeypatch.setattr(on_policy, "complete_all", recording)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.toys.student)
+    trace = "<think>\nTwo and two make four.\n</think>\n\nIt is 4."
+    # The columns of the config's own data, of which only `messages` has the reasoning.
+    row = {"problem": "2+2?", "solution": "Add.", "answer": "4", "generations": [trace]} | chat("2+2?", trace)
+    settings = f"tokenizer.chat_template={FOLDER / 'qwen3.jinja'}", "on_policy.max_new_tokens=8"
+    output = run(
+        run.data([row]), *settings, "device=cpu", "compile=False", config="h100_qwen3_32B_to_4B_reasoning"
+    )
+    assert output.column("on_policy") == [None, True]
+    assert output.column("tokens")[0] == len(tokenizer.encode(f"{trace}<|im_end|>"))
+    assert set(prompts) == {"<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"}
+
+
 @pytest.mark.slow
 def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     settings = toys.settings(
@@ -110,6 +134,24 @@ def test_a_kv_cache_that_is_too_large_is_met_with_fewer_samples_at_once(toys, tm
     plan = make_plan(config, hardware_for(config, "2GiB"))
     assert not plan.fits
     assert plan.advice.overrides == ["on_policy.batch_size=1024"]
+
+
+def test_each_sampler_gets_the_memory_that_it_would_take(toys, tmp_path):
+    def planned(*overrides):
+        sampling = "on_policy={fraction: 1, max_new_tokens: 2048, batch_size: 40000}"
+        settings = toys.settings(tmp_path, "tokenizer.max_seq_len=4096", "dtype=bf16", sampling, *overrides)
+        config = load_config(CONFIG, settings)
+        return config, make_plan(config, hardware_for(config, "12GiB"), look_for_spare=False)
+
+    # At 128 bytes a token, all the slots would take 19.5 GiB. The sampler makes do with 70% of what is free.
+    config, own = planned()
+    assert own.fits
+    assert own.footprint.cache_tokens == pytest.approx(0.7 * 12 * GIB / 128, rel=0.01)
+    assert 0.7 * 12 * GIB < own.footprint.peak < 0.8 * 12 * GIB
+    assert own.footprint.samples_at_once(config) == pytest.approx(0.7 * 12 * GIB / 128 / 3072, rel=0.01)
+    served, beside = (planned(x)[1].footprint for x in ("on_policy.url=http://x", "on_policy.engine=vllm"))
+    assert "sampling" not in served.parts
+    assert beside.peak == served.peak + 2 * GIB < 3 * GIB
 
 
 @pytest.mark.slow

@@ -160,6 +160,12 @@ def _save_only_weights(module: Any) -> None:
         _wrap(module, "tensors_to_store", weights)
 
 
+def _ask_for_less_disk(module: Any) -> None:
+    """With NULL_GPU_WEIGHTS_ONLY, a checkpoint has one copy of the weights."""
+    if "NULL_GPU_WEIGHTS_ONLY" in os.environ:
+        module._COPIES = 1
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.models.hf.probe": _answer_probe_from_config,
     "tt_ext.attention.selection": _tie_attention_timings,
@@ -169,6 +175,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "tt_ext.training.prune": _record_pruning,
     "tt_ext.training.trainer": _record_steps,
     "tt_ext.checkpoint.writer": _save_only_weights,
+    "tt_ext.training.preflight.disk": _ask_for_less_disk,
     "tt_ext.answers.evaluate": _evaluate_alone,
     "tt_ext.runtime.world": _simulate_other_ranks,
 }

@@ -105,6 +105,8 @@ def with_inputs(
     sources["val_data"] = write_chats(folder / "val_data.jsonl", step)
     # Among weights that are all zero, `auto` would find every special token unlearned.
     fixed = ["model.train_tokens=null", "shuffle=False", "seed=0", f"output_dir={folder / 'output'}"]
+    if "chat_template_kwargs" in config.tokenizer:
+        fixed.append("~tokenizer.chat_template_kwargs")  # These models' template reads no variable.
     return [*overrides, *(f"{key}={path}" for key, path in sources.items()), *fixed]
 
 

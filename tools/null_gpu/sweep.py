@@ -26,9 +26,11 @@ _SHORT_STAGES = ("prune.samples=4", "prune.candidates=2", "generate.max_new_toke
 
 def check(name: str, changes: list[str], folder: Path, scratch: Path) -> tuple[str, list[str]]:
     """Its lines of the table, and what is wrong."""
-    gpu, ranks = (sized_for := load_config(name).sized_for).gpu, sized_for.ranks
+    config = load_config(name)
+    gpu, ranks = config.sized_for.gpu, config.sized_for.ranks
     assert gpu is not None
-    shorter = _SHORT_STAGES if load_config(name).prune.is_asked_for else ()
+    shorter = [*_SHORT_STAGES] if config.prune.is_asked_for else []
+    shorter += ["on_policy.start=0.5"] if config.on_policy.start else []
     overrides = with_inputs(folder, name, [f"max_steps={_STEPS}", *shorter, *changes])
     try:
         run = train(
