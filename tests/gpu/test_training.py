@@ -1,10 +1,12 @@
 """One compiled step on each model path, against transformers and PEFT in float64 on the CPU."""
 
+import importlib.util
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import oracle, peft_oracle
+from support import hf_oracle, oracle, peft_oracle
 from support.families import write_tiny
 from support.runs import ALL_WEIGHTS, PLAIN_SGD, demo_chats
 from torch._dynamo.utils import counters
@@ -100,9 +102,10 @@ def test_bf16_with_lora_and_compile(step, half, tmp_path, capsys, family, backen
         ("gemma2", TWO_LAYERS, True),  # a sliding window and soft caps
         on_gpu("qwen3_moe", {"num_hidden_layers": 2, "router_aux_loss_coef": 0.0}, True),
         on_gpu("gpt_oss", TWO_LAYERS | {"router_aux_loss_coef": 0.0}, True),  # attention sinks
-        on_gpu("lfm2", {}, False),  # convolutions
+        on_gpu("lfm2", {}, True),  # convolutions
+        on_gpu("bloom", {}, False),
     ],
-    ids=["gemma2", "qwen3_moe", "gpt_oss", "lfm2"],
+    ids=["gemma2", "qwen3_moe", "gpt_oss", "lfm2", "bloom"],
 )
 def test_transformers_modules_in_fp32(step, tmp_path, capsys, family, fields, is_packed):
     """In half precision, rounding would send some tokens to other experts."""
@@ -110,3 +113,23 @@ def test_transformers_modules_in_fp32(step, tmp_path, capsys, family, fields, is
     output = step(student, teacher, ALL_WEIGHTS, "dtype=fp32", "enable_activation_checkpointing=True")
     assert (ON_TRANSFORMERS if is_packed else "runs its documents unpacked") in capsys.readouterr().out
     assert_took_step(output, in_float64(student), in_float64(output.folder / "final"), teacher, 5e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("family", "fields", "packages"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}, ("fla", "causal_conv1d")),
+        ("nemotron_h", {"mamba_head_dim": 32, "ssm_state_size": 16}, ("mamba_ssm", "causal_conv1d")),
+    ],
+    ids=["qwen3_5", "nemotron_h"],
+)
+def test_recurrent_layers_keep_documents_apart(step, half, tmp_path, capsys, family, fields, packages):
+    """With their kernels if those are installed. Some of them take no fp32."""
+    student, teacher = (write_tiny(tmp_path / str(seed), family, seed, **SIZES | fields) for seed in (0, 1))
+    output = step(student, teacher, ALL_WEIGHTS, f"dtype={half}", "enable_activation_checkpointing=True")
+    said = capsys.readouterr().out
+    assert said.count(ON_TRANSFORMERS) == 2
+    has_kernels = all(map(importlib.util.find_spec, packages))
+    assert said.count("give their kernels the document boundaries") == 2 * has_kernels
+    hf_oracle.assert_took_step(output, student, teacher, [ROWS], tolerance=0.2)

@@ -28,12 +28,14 @@ from support.runs import (
 from tt_ext.errors import UserError
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import local_generator
+from tt_ext.models.hf import recurrent
 from tt_ext.models.hf.architecture import check_ranks_train_same_weights
 from tt_ext.models.hf.backbone import lora_targets
 from tt_ext.training.replay import replay
 
 ONE_STEP = (*PLAIN_SGD, ALL_WEIGHTS, "max_steps=1")
 HYBRIDS = ("qwen3_5", "lfm2")
+UNPACKED = "bloom"  # Its attention takes ALiBi, and is its own.
 STRONG_ROUTER_LOSS = {"qwen3_moe": {"router_aux_loss_coef": 0.5}, "jamba": {"router_aux_loss_coef": 0.5}}
 
 
@@ -52,11 +54,11 @@ def train(toys, folder, *overrides, rows=ROWS, **options):
     return run(run.data(rows), *overrides, **options)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "jamba"])
+@pytest.mark.parametrize("family", [*FAMILIES, "jamba", UNPACKED])
 def test_loss_and_gradient_are_those_of_transformers(pair, tmp_path, capsys, family):
     toys = pair(family)
     output = train(toys, tmp_path, *ONE_STEP)
-    assert ("runs its documents unpacked" in capsys.readouterr().out) == (family in (*HYBRIDS, "jamba"))
+    assert ("runs its documents unpacked" in capsys.readouterr().out) == (family == UNPACKED)
     hf_oracle.assert_took_step(output, toys.student, toys.teacher)
     assert weights_in(output.folder / "final").keys() == weights_in(toys.student).keys()
 
@@ -111,11 +113,12 @@ def test_what_shows_only_in_long_documents_is_exact(toys, tmp_path, family, fiel
 def test_half_precision_keeps_master_weights_and_the_probes_verdict(pair, tmp_path, capsys, family, dtype):
     toys = pair(family)
     output = train(toys, tmp_path, *ONE_STEP, f"dtype={dtype}", "export_dtype=fp32")
-    assert ("runs its documents unpacked" in capsys.readouterr().out) == (family in HYBRIDS)
+    assert "runs its documents unpacked" not in capsys.readouterr().out
     hf_oracle.assert_took_step(output, toys.student, toys.teacher, tolerance=0.2 if dtype == "bf16" else 0.05)
 
 
-def test_a_leak_far_below_rounding_is_still_found(pair, tmp_path):
+def test_a_leak_far_below_rounding_is_still_found(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrent, "find_recurrent_layers", lambda _blocks: [])  # as for a new kind of layer
     toys = pair("lfm2")
     student = shutil.copytree(toys.student, tmp_path / "student")
     edit_weights(
@@ -183,7 +186,7 @@ def test_weights_that_a_model_reads_directly_are_not_quantized(pair, tmp_path, f
 
 
 def test_no_document_is_blamed_for_a_fault_in_all_passes(pair, tmp_path):
-    output = train(pair("lfm2"), tmp_path, inject("backward_nan", step=2), "epochs=2")
+    output = train(pair(UNPACKED), tmp_path, inject("backward_nan", step=2), "epochs=2")
     assert output.incident(2)["cause"] == "student_backward"
 
 
@@ -218,6 +221,7 @@ def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, fam
         ("gpt_oss", "fast_attention", "fast_attention", "model.layers.0.self_attn"),
         ("gpt2", "backward_nan", "student_backward", "transformer.h.3"),
         ("lfm2", "poisoned_document", "document", "model.layers.3"),
+        (UNPACKED, "poisoned_document", "document", "transformer.h.3"),
     ],
 )
 def test_replay_names_the_cause_and_the_module(pair, tmp_path, family, fault, cause, module):

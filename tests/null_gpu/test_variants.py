@@ -24,7 +24,7 @@ PACKED = (
     "gpt_oss",
     "gpt2 dtype=fp32",
 )
-RECURRENT = ("lfm2", "qwen3_5")
+RECURRENT = ("lfm2", "qwen3_5")  # They pack too, but sample with transformers' cache.
 
 
 def test_each_runs_on_the_cuda_path_and_no_real_run_goes_on_from_it(tmp_path, scratch):

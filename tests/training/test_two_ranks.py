@@ -94,8 +94,8 @@ ALIGNED = {
     "aligned_idle": (*ONE_STEP, "teacher_alignment=bytes"),
 }
 
-# On transformers' modules: a dense model, a mixture of experts and a recurrent hybrid.
-HF_FAMILIES = ("gemma2", "qwen3_moe", "lfm2")
+# On transformers' modules: a dense model, a mixture of experts, a recurrent hybrid, and one that runs unpacked.
+HF_FAMILIES = ("gemma2", "qwen3_moe", "lfm2", "bloom")
 # Rank 0 gets two documents that cannot share a pass, and rank 1 gets one.
 HF_STEP = (*ONE_STEP, "batch_size=2", "shuffle=False", "enable_activation_checkpointing=True")
 HF_LIKE_ONE_RANK = {
@@ -185,7 +185,8 @@ def ran(toys, tmp_path_factory):
             for seed, role in enumerate(("student", "teacher"))
         ]
         runs[family] = ("distill", *HF_STEP, three, *models)
-        runs[f"more_{family}"] = ("cudas_copy", *HF_LIKE_ONE_RANK[family], *models)
+        if family in HF_LIKE_ONE_RANK:
+            runs[f"more_{family}"] = ("cudas_copy", *HF_LIKE_ONE_RANK[family], *models)
     other = other_tokenizers.write_checkpoint(root / "other", other_tokenizers.sentencepiece(380, seed=1))
     for (name, settings), data in zip(ALIGNED.items(), (seven, one), strict=True):
         runs[name] = ("distill", *settings, data, f"teacher={other}")
@@ -195,7 +196,7 @@ def ran(toys, tmp_path_factory):
     runs["routed_samples"] = ("distill", *SGD, SAMPLING, "on_policy.max_new_tokens=6", routed, *named)
     blocks_of_32 = write_toy(root / "blocks_of_32", intermediate_size=64, vocab_size=401)
     runs |= {name: ("distill", *settings, f"student={blocks_of_32}") for name, settings in ROUNDED.items()}
-    runs["idle_hybrid"] = (*runs["lfm2"], one)
+    runs["idle_unpacked"] = (*runs["bloom"], one)
     for name, like in REPLICATED.items():
         runs[name] = (*runs[like], "frozen_weights=auto")
     # Toys would be replicated, and sharding them is the harder case.
@@ -257,8 +258,8 @@ def test_transformers_modules_give_their_own_gradient(ran, family):
 
 
 def test_a_rank_with_no_document_keeps_step_with_one_that_runs_them_unpacked(ran):
-    models = (ran.root / role / "lfm2" for role in ("student", "teacher"))
-    hf_oracle.assert_took_step(ran.idle_hybrid, *models, [ROWS[:1]])
+    models = (ran.root / role / "bloom" for role in ("student", "teacher"))
+    hf_oracle.assert_took_step(ran.idle_unpacked, *models, [ROWS[:1]])
 
 
 @pytest.mark.parametrize("family", HF_LIKE_ONE_RANK)

@@ -241,8 +241,10 @@ def has_sparse_attention(model: Any) -> bool:
     return any(name.endswith("indexer") for name, _ in model.named_modules())
 
 
-def seems_to_pack(model: Any) -> bool:
+def seems_to_pack(model: Any, has_recurrent_layers: bool) -> bool:
     """An estimate from the config alone, for the planner."""
+    if has_recurrent_layers:
+        return known_packing_obstacle(model) is None
     layer_types = set(getattr(text_config_of(model), "layer_types", None) or ())
     has_convolution = any(isinstance(module, nn.Conv1d) for module in model.modules())
     is_plain = model._supports_attention_backend and not has_convolution

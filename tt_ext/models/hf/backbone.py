@@ -14,6 +14,7 @@ from tt_ext.models import flops
 from tt_ext.models.backbone import Backbone, ModelSpec, Root
 from tt_ext.models.hf import architecture, prequantized
 from tt_ext.models.hf.checkpoint import TransformersCheckpoint
+from tt_ext.models.hf.recurrent import find_recurrent_layers
 from tt_ext.models.hf.root import TransformersRoot
 from tt_ext.models.quantize import is_linear
 from tt_ext.models.settings import ModelSettings
@@ -90,13 +91,15 @@ class TransformersBackbone(Backbone):
         max_positions, has_position_table = architecture.max_positions(model)
         attention = architecture.attention_spec(model, self.dtype, is_trained)
         text_config = architecture.text_config_of(model)
+        has_recurrent_layers = bool(find_recurrent_layers(self.blocks()))
         return self._spec(
             attention,
             flops.attention_windows(text_config, attention.window, len(self._blocks)),
             flops.expert_share(text_config),
             max_positions=max_positions,
             has_position_table=has_position_table,
-            can_pack=architecture.seems_to_pack(model),
+            can_pack=architecture.seems_to_pack(model, has_recurrent_layers),
+            has_recurrent_layers=has_recurrent_layers,
             max_packed_length=architecture.max_packed_length(model),
             router_loss_coef=architecture.router_loss_coef(model) if is_trained else None,
         )

@@ -30,6 +30,7 @@ class Pass:
     real_indices: Tensor  # where each token of each document is: no padding, and shared prefixes repeated
     inputs: dict[str, Any] = field(default_factory=dict)  # further arguments of the model's forward pass
     attention: PackedAttention | None = None  # for a packed sequence
+    batch: Batch | None = None  # for a packed sequence: its documents, for the recurrent layers
     while_running: Callable[[], AbstractContextManager[None]] = (
         nullcontext  # tells the guard's hooks its rows
     )
@@ -44,7 +45,7 @@ class PassOutput(NamedTuple):
 def packed_pass(batch: Batch, attention: PackedAttention) -> Pass:
     # Without a padding mask, transformers would look for documents in the positions, with a host sync.
     inputs = {"position_ids": batch.positions, "attention_mask": torch.ones_like(batch.tokens)}
-    return Pass(batch.tokens, batch.loss_indices, batch.expand_index, inputs, attention)
+    return Pass(batch.tokens, batch.loss_indices, batch.expand_index, inputs, attention, batch)
 
 
 def group_by_length(lengths: Sequence[int], max_padded_length: int | None) -> list[list[int]]:

@@ -5,8 +5,10 @@ for a pre-quantized teacher, it measures how far rounding moves this model's out
 Every rank runs the same passes, because FSDP gathers weights in them, and all ranks take the same decisions.
 """
 
+import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +28,9 @@ from tt_ext.models.hf.architecture import (
     text_config_of,
 )
 from tt_ext.models.hf.attention import CannotPack
+from tt_ext.models.hf.boundary_probe import CU_SEQLENS_NAMES, boundary_fault
 from tt_ext.models.hf.passes import OwnCacheDecoder, Pass, PassOutput, packed_pass, padded_pass
+from tt_ext.models.hf.recurrent import LayerCall
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
 
@@ -36,6 +40,8 @@ if TYPE_CHECKING:
 _LENGTHS = (14, 23, 17)
 _FP32_TOLERANCE = 1e-4  # of each token's hidden state
 _FP32_ROUNDING = 1e-5  # A matmul in fp32 is off by less than this, and one in TF32 by 3e-4.
+# These packages' Triton kernels multiply fp32 in TF32, whatever torch asks for. transformers imports those installed.
+_TRITON_PACKAGES, _TF32_ROUNDING = ("fla", "mamba_ssm"), 2.0**-11
 # Coarser rounding throws a few tokens far off, whereas a fault moves many. So the upper quartiles are compared.
 _QUANTILE, _NOISE_FACTOR = 0.75, 3
 _MAX_TOLERANCE = 0.5  # Beyond it nothing could be told, so the model runs as the reference does.
@@ -47,6 +53,7 @@ class ProbeResult(NamedTuple):
     packing_obstacle: str | None
     can_pad: bool  # whether documents may be the rows of one padded batch
     has_own_cache: bool  # whether `OwnCacheDecoder` is exact
+    boundary_fault: str | None = None  # why recurrent layers that pack do not get the document boundaries
 
 
 class Probe:
@@ -65,7 +72,7 @@ class Probe:
         self._rounding: float | None = None  # the relative error of an operation, unless it is that of fp32
 
     def run(self) -> ProbeResult:
-        """Also sets the root's own attention, and the scale and soft cap of its head."""
+        """Also sets the root's own attention, its head's scale and soft cap, and which layers get boundaries."""
         root = self.root
         self._check_that_it_runs()
         self._rounding = self._measure_rounding()
@@ -77,8 +84,10 @@ class Probe:
             )
         self._check_router_loss()
         obstacle = known_packing_obstacle(root.module) or self._packing_obstacle()
-        if obstacle is None and self.spec.max_packed_length is None:
+        can_use_kv_cache = obstacle is None and not root.recurrent.layers
+        if can_use_kv_cache and self.spec.max_packed_length is None:
             return ProbeResult(None, can_pad=False, has_own_cache=False)
+        fault = self._choose_boundaries() if obstacle is None and root.recurrent.layers else None
         if may_use_sdpa(root.module) and self._succeeds(
             lambda draw: self._own_attention_matches(draw, "sdpa", padded=False)
         ):
@@ -87,9 +96,8 @@ class Probe:
         can_pad = not has_sparse_attention(root.module) and self._succeeds(
             lambda draw: self._own_attention_matches(draw, chosen, padded=True)
         )
-        return ProbeResult(
-            obstacle, can_pad, obstacle is not None and self._succeeds(self._own_cache_matches)
-        )
+        has_own_cache = not can_use_kv_cache and self._succeeds(self._own_cache_matches)
+        return ProbeResult(obstacle, can_pad, has_own_cache, fault)
 
     def _check_that_it_runs(self) -> None:
         for mode in dict.fromkeys([self.mode, self.run_mode]):  # Some fused kernels take no fp32.
@@ -111,6 +119,8 @@ class Probe:
     def _measure_rounding(self) -> float | None:
         if self.mode.precision != "fp32" and self.root.dtype != torch.float32:
             return torch.finfo(self.root.dtype).eps / 2
+        if self.root.recurrent.layers and any(package in sys.modules for package in _TRITON_PACKAGES):
+            return _TF32_ROUNDING
         # A library's own environment variable can force TF32, whatever torch asks for.
         x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0), device="cpu")
         on_device = x.to(self.world.device)
@@ -170,6 +180,39 @@ class Probe:
         if not self._succeeds(self._packing_matches):
             return "a packed sequence does not reproduce its own forward pass"
         return None
+
+    def _choose_boundaries(self) -> str | None:
+        """Gives them to each class of recurrent layer that keeps to them. Returns why any other does not."""
+        recurrent, first_faults = self.root.recurrent, {}
+        for name in CU_SEQLENS_NAMES:
+            layers = [layer for layer in recurrent.layers if type(layer) not in recurrent.cu_seqlens_names]
+            faults = self._boundary_faults(layers, name) if layers else {}
+            recurrent.cu_seqlens_names |= {type(layer): name for layer in layers if type(layer) not in faults}
+            first_faults = {kind: first_faults.get(kind, fault) for kind, fault in faults.items()}
+        if recurrent.cu_seqlens_names and not self._succeeds(self._packing_matches):
+            recurrent.cu_seqlens_names.clear()
+            return "the model does not reproduce its own forward pass"
+        return next(iter(first_faults.values()), None)
+
+    def _boundary_faults(self, layers: Sequence[torch.nn.Module], cu_seqlens_name: str) -> dict[type, str]:
+        """Each layer is checked inside a pass, where its weights are gathered, and in the run's own precision."""
+        one, is_trained = self._unpacked(self._documents(0)[1]), bool(self.root.backbone.trainable())
+        faults: dict[str, str] = {}
+
+        def check(layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self.world.watchdog.progress("checking a model")
+            call, kind = LayerCall(layer.forward, args, kwargs, one.tokens.shape), type(layer).__name__
+            if kind not in faults and (fault := boundary_fault(layer, call, cu_seqlens_name, is_trained)):
+                faults[kind] = fault
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(check, with_kwargs=True))
+            self.root([one], self.run_mode)
+        on_any_rank = {kind: fault for own in self.world.gather(faults) for kind, fault in own.items()}
+        return {
+            kind: on_any_rank[kind.__name__] for kind in map(type, layers) if kind.__name__ in on_any_rank
+        }
 
     def _documents_are_isolated(self) -> bool:
         """NaN in the first document reaches the second through any leak, however weak the leak is."""

@@ -36,6 +36,7 @@ from tt_ext.models.hf.passes import (
     padded_pass,
 )
 from tt_ext.models.hf.probe import Probe
+from tt_ext.models.hf.recurrent import PackedDocuments, RecurrentLayers
 from tt_ext.models.loading import set_tensor
 from tt_ext.models.lora import TRAINED_SCALES, is_adapter
 from tt_ext.models.token_rows import TokenRows
@@ -47,7 +48,7 @@ _PLACEHOLDER = torch.empty(0, device="cpu")
 
 
 class TransformersRoot(Root):
-    """It replaces the `forward` of each block and of the head, and leaves all names as they are."""
+    """It replaces the `forward` of the blocks, the recurrent layers and the head, and leaves all names alone."""
 
     def __init__(self, backbone: Backbone, config: ModelConfig, spec: ModelSpec) -> None:
         super().__init__(backbone, config, spec)
@@ -79,12 +80,14 @@ class TransformersRoot(Root):
             for module in model.modules()
             if "dynamic" in str(getattr(module, "rope_type", ""))
         ]
+        self.recurrent = RecurrentLayers(blocks)
         compiles = config.compile and not backbone.quantization
         self._has_auto_experts = compiles and text_config_of(model)._experts_implementation == "auto"
         for block in () if backbone.quantization else blocks:
             if compiles:
                 # transformers records router logits with a hook, which would compile anew for every layer.
-                self._compile([block] if spec.router_loss_coef is None else parts_without_router(block))
+                parts = [block] if spec.router_loss_coef is None else parts_without_router(block)
+                self._compile([part for part in parts if part not in self.recurrent.layers])
             block.forward = partial(self._run_block, block, block.forward)
 
     def hidden_states(self, batch: Batch, attention: PackedAttention, mode: ExecutionMode) -> Tensor:
@@ -110,7 +113,8 @@ class TransformersRoot(Root):
     ) -> PassOutput:
         self._mode, hidden, router_logits = mode, [], []
         for one in passes:
-            with one.while_running():
+            documents = None if one.batch is None else PackedDocuments.of(one.batch)
+            with one.while_running(), self.recurrent.running(documents, mode.fast_attention):
                 output = self._run_model(one, with_router_loss)
             if [x.shape[:-1] for x in self._head_inputs] != [one.tokens.shape]:
                 raise ValueError("the head does not get one hidden state for each token")
@@ -135,7 +139,7 @@ class TransformersRoot(Root):
 
     def probe(self, world: World) -> None:
         with parallelize.evaluating(self), without_tf32(), world.watchdog.phase("checking a model"):
-            obstacle, self.can_pad, has_own_cache = Probe(self, world).run()
+            obstacle, self.can_pad, has_own_cache, boundary_fault = Probe(self, world).run()
         self.spec = replace(self.spec, can_pack=obstacle is None, has_own_cache=has_own_cache)
         label, limit = self.backbone.settings.weights.name, self.spec.max_packed_length
         if obstacle is not None:
@@ -148,6 +152,13 @@ class TransformersRoot(Root):
             logger.info(
                 f"{label} runs on transformers' modules. Packed, it matches its own forward pass.{longer}"
             )
+        if obstacle is None and boundary_fault is not None:
+            logger.info(
+                "Its recurrent layers run each document as a row of its own. Given the document boundaries, "
+                f"{boundary_fault}."
+            )
+        elif obstacle is None and self.recurrent.layers:
+            logger.info("Its recurrent layers give their kernels the document boundaries.")
 
     def skip_probe(self) -> None:
         # Buffers that the checkpoint stores have no memory yet.
@@ -191,7 +202,8 @@ class TransformersRoot(Root):
             return _call_with(model, model, casts, **(inputs | one.inputs))
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        mode, fp8 = self._mode, self.backbone.fp8
+        # Activation checkpointing calls `run` again after the pass has ended.
+        mode, fp8, documents = self._mode, self.backbone.fp8, self.recurrent.documents
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
 
         def run(*_tensors: Tensor) -> Any:
@@ -199,7 +211,12 @@ class TransformersRoot(Root):
             new_args = [next(given) if isinstance(x, Tensor) else x for x in args]
             new_kwargs = {name: next(given) if isinstance(x, Tensor) else x for name, x in kwargs.items()}
             casts = self._casts(block, None, mode.precision)
-            with computing_on(mode, _tensors[0].device), fp8.following(mode), without_cudnn_attention():
+            with (
+                computing_on(mode, _tensors[0].device),
+                fp8.following(mode),
+                without_cudnn_attention(),
+                self.recurrent.running(documents, mode.fast_attention),
+            ):
                 return _call_with(block, forward, casts, *new_args, **new_kwargs)
 
         # `run` must not hold the tensors, or offloading them would free nothing.
