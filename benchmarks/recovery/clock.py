@@ -55,8 +55,8 @@ class Clock:
     It starts after the first update, so that no loading is counted. The rate is 0 until time has passed.
     """
 
-    def __init__(self, budget, warmup, decay):
-        self.budget, self.warmup, self.decay = budget, warmup, DECAYS[decay]
+    def __init__(self, budget, warmup, decay, min_updates=0):
+        self.budget, self.warmup, self.decay, self.min_updates = budget, warmup, DECAYS[decay], min_updates
         self.charged, self.trained, self.updates = 0.0, 0.0, 0
         self._stopwatch, self._rates = None, []
 
@@ -69,7 +69,9 @@ class Clock:
     @property
     def is_up(self):
         """True at the update that is nearest to the budget."""
-        return self.updates > 0 and self.charged + self.trained * (1 + 0.5 / self.updates) >= self.budget
+        if self.updates < max(1, self.min_updates):
+            return False
+        return self.charged + self.trained * (1 + 0.5 / self.updates) >= self.budget
 
     @contextlib.contextmanager
     def running(self, interrupt=True):
@@ -103,6 +105,7 @@ class Clock:
         if self.updates == 0:
             return 0.0
         done = min(1.0, self.trained / (self.budget - self.charged))
+        done = min(done, self.updates / self.min_updates) if self.min_updates else done
         return (
             done / self.warmup if done < self.warmup else self.decay((done - self.warmup) / (1 - self.warmup))
         )

@@ -37,7 +37,7 @@ class Runner:
         if kept.exists() and name in read_results(self.file):
             model = load(kept)
         else:
-            clock = Clock(self.seconds * trial.share, trial.warmup, trial.decay)
+            clock = Clock(self.seconds * trial.share, trial.warmup, trial.decay, trial.min_updates)
             with tempfile.TemporaryDirectory(dir=self.task.folder) as scratch:
                 model = getattr(methods, trial.method)(self.task, trial, clock, Path(scratch))
                 model.save_pretrained(kept)

@@ -24,6 +24,7 @@ class Trial:
     cache: bool = False  # tt_ext: fill a teacher cache first
     off_policy_updates: int | None = None  # tt_ext: after so many, go on-policy with the reverse KL
     on_policy_lr_factor: float = 1.0
+    min_updates: int = 0  # If the time is up before so many, it gets more time.
     share: float = 1.0  # of the time budget
     seed: int = 0
 
