@@ -84,6 +84,7 @@ def main():
         outcomes.append(outcome := Outcome(name, task.metric, read_results(file), choices, arguments.seeds))
         tables[name] = f"{outcome.comparison()}\n\n{outcome.differences()}"
         tables[f"{name} sweep"] = outcome.sweep(sweep)
+        tables[f"{name} rates"] = outcome.sweep(choices.rate_sweep)
     print(*tables.values(), sep="\n\n")
     plot(outcomes, (DOCS if arguments.publish else arguments.folder) / "recovery.png")
     if arguments.publish:

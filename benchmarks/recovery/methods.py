@@ -1,4 +1,4 @@
-"""The four trainers. Each trains until its clock runs out, and returns the student as a transformers model."""
+"""The trainers. Each trains until its clock runs out, and returns the student as a transformers model."""
 
 import importlib.util
 import json
@@ -17,6 +17,8 @@ from benchmarks.common import HERE, write_lines
 from benchmarks.recovery.clock import Stopwatch
 from benchmarks.recovery.tasks import load
 from tt_ext import api
+from tt_ext.compression.pruning import search
+from tt_ext.compression.pruning.layerwise import Workspace
 from tt_ext.teacher.cache.builder import CacheBuilder
 
 _ENDLESS = 1_000_000  # updates or epochs
@@ -152,12 +154,19 @@ def _adamw(trial):
     return {"_component_": "torch.optim.AdamW", **settings}
 
 
-def tt_ext(task, trial, clock, folder):
+def tt_ext_refit(task, trial, clock, folder):
+    """As `tt_ext/compress` does it: `tt_ext/prune` makes the cut and refits it, and training starts from that."""
+    rows, student = task.rows(trial.refit_rows, trial.seed)[0], folder / "refitted"
+    clock.charge(_prune_and_refit(task, rows, trial.seed, student))
+    return tt_ext(task, trial, clock, folder, student)
+
+
+def tt_ext(task, trial, clock, folder, student=None):
     """Through `tt_ext.api`, with the guard on. The student is the one that the run exports."""
     rows, seconds = task.rows(trial.rows, trial.seed)
     clock.charge(0 if trial.off_policy_updates == 0 else seconds)
     run = {
-        "student": str(task.student),
+        "student": str(student or task.student),
         "teacher": str(task.teacher) if trial.kd_ratio else None,
         "data": str(write_lines(folder / "rows.jsonl", rows)),
         "output_dir": str(folder / "run"),
@@ -201,6 +210,30 @@ def tt_ext(task, trial, clock, folder):
     with clock.running(interrupt=False):
         result = api.distill(run, settings, callbacks=[StopInTime()])
     return load(result.model_dir)
+
+
+def _prune_and_refit(task, rows, seed, output):
+    """The seconds of its pass through the layers. The layers that go are those that the damaged model lacks."""
+    teacher, damaged = (load(folder).model for folder in (task.teacher, task.student))
+    kept = {tuple(layer.input_layernorm.weight.tolist()) for layer in damaged.layers}
+    dropped = [
+        n for n, x in enumerate(teacher.layers) if tuple(x.input_layernorm.weight.tolist()) not in kept
+    ]
+    block = {"output": str(output), "samples": len(rows), "drop_layers": dropped}
+    block["intermediate_size"] = damaged.config.intermediate_size
+    seconds, refit = [], search.narrow_and_refit
+
+    def timed(*arguments):
+        stopwatch = Stopwatch()
+        with mock.patch.object(Workspace, "on_layer", lambda _: stopwatch.read()):
+            refit(*arguments)
+        seconds.append(stopwatch.read())
+
+    with mock.patch.object(search, "narrow_and_refit", timed):
+        api.prune(
+            {"teacher": str(task.teacher), "data": rows, "prune": block}, {"seed": seed, "device": "cpu"}
+        )
+    return sum(seconds)
 
 
 def _fill_cache(cache, run, settings):

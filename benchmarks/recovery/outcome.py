@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import read_lines
 from benchmarks.recovery.intervals import paired_interval
-from benchmarks.recovery.plan import METHODS, OURS, Choices
+from benchmarks.recovery.plan import METHODS, Choices
 from tt_ext.runtime.console import table
 
 _LABELS = {"loss": "perplexity", "exact": "exact match", "longer": "on longer problems"}
-_COLOURS = dict(zip(METHODS, ("#e69f00", "#009e73", "#cc79a7", "#0072b2"), strict=True))
+_COLOURS = dict(zip(METHODS, ("#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#0072b2"), strict=True))
 
 
 def read_results(file):
@@ -53,9 +53,9 @@ class Outcome:
         teacher, rows = self.results["teacher"]["report"], []
         for label, trials in {
             "equal time": self.choices.at_full_time,
-            "half its time, one seed": self.choices.at_half_time,
+            "half its time": self.choices.at_half_time,
         }.items():
-            ours, cells = self._scores(trials[OURS]), []
+            ours, cells = self._scores(trials[self.choices.ours]), []
             peer = self._scores(self.choices.at_full_time[self.choices.peer], len(ours[self.metric]))
             for metric in teacher:
                 interval = paired_interval(ours[metric], peer[metric])
@@ -67,7 +67,11 @@ class Outcome:
             gap = teachers_mean - peers_mean
             rows.append((label, *cells, f"{(ours_mean - peers_mean) / gap:.0%}" if gap else ""))
         return table(
-            (f"tt_ext against {METHODS[self.choices.peer]}", *map(_LABELS.get, teacher), "of its gap closed"),
+            (
+                f"{METHODS[self.choices.ours]} against {METHODS[self.choices.peer]}",
+                *map(_LABELS.get, teacher),
+                "of its gap closed",
+            ),
             rows,
         )
 
@@ -75,7 +79,9 @@ class Outcome:
         """A row for each setting, with its score at each rate."""
         by_setting = {}
         for trial in trials:
-            setting = " ".join(x for x in trial.name.split()[1:] if not x.startswith(("lr=", "share=")))
+            setting = " ".join(
+                x for x in trial.name.split()[1:] if not x.startswith(("lr=", "share=", "min_updates="))
+            )
             score = _text(self.metric, self.results[trial.name]["select"][self.metric])
             by_setting.setdefault((METHODS[trial.method], f"`{setting}`"), []).append(
                 f"{trial.lr:g}: {score}"

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 
 from benchmarks.recovery.trial import Trial
 
-OURS = "tt_ext"
+OURS, REFIT = "tt_ext", "tt_ext_refit"
 METHODS = {
     "fine_tuning": "fine-tuning (TRL's `SFTTrainer`)",
     "stock_kd": "stock torchtune KD",
     "trl_distillation": "TRL's `DistillationTrainer`",
     OURS: "tt_ext",
+    REFIT: "tt_ext, after its refit",
 }
 SECONDS = 80  # The numbers of rows and updates below suit this budget.
-_PEERS_AT_FULL_TIME = 3
+# At full time each method tries these multiples of its best rate at half time. A longer run does not want more.
+_RATE_FACTORS = dict.fromkeys(METHODS, (0.5, 1)) | dict.fromkeys(("fine_tuning", "stock_kd"), (0.25, 0.5, 1))
+_MIN_UPDATES = dict.fromkeys(("stock_kd", "trl_distillation"), 100)  # Fine-tuning makes more in any case.
+_MOST_OVERTIME = 1.25  # A peer that needs more of the time for its updates is shown, but is no finalist.
 _FRESH = 400  # more rows than a run gets through
 
 
@@ -31,6 +35,7 @@ SWEEPS = {
         *_half(OURS, (1e-3,), 32, cache=True, kd_ratio=0.5),
         *_half(OURS, (2e-4,), 32, cache=True, lora_rank=None),
         *_half(OURS, (2e-3,), 32, cache=True, warmup=0, decay="none", clip=None),
+        *_half(REFIT, (5e-4, 1e-3), 32, cache=True),
     ],
     "reasoning": [
         *_half("fine_tuning", (5e-4, 1e-3, 2e-3), 64),
@@ -43,6 +48,7 @@ SWEEPS = {
         *_half(OURS, (5e-4,), 48),
         *_half(OURS, (1e-3,), 32, cache=True, divergence="jsd"),
         *_half(OURS, (5e-4,), 32, off_policy_updates=32, on_policy_lr_factor=0.5),
+        *_half(REFIT, (1e-4, 2e-4, 4e-4), 32, cache=True),
     ],
 }
 
@@ -50,12 +56,14 @@ SWEEPS = {
 @dataclass(frozen=True)
 class Choices:
     at_half_time: dict[str, Trial]  # each method's best
-    at_full_time: dict[str, Trial]  # of the methods that went on
+    at_full_time: dict[str, Trial]
+    rate_sweep: list[Trial]  # all that were tried at full time
     peer: str  # the best method but ours
+    ours: str  # the better of ours
 
 
 def run(runner, sweep, seeds):
-    """Successive halving. The sweep gets half of the time, and then our best trial and the peers' best get all."""
+    """The sweep of settings gets half of the time. Each method's best then gets all of it, at several rates."""
 
     def quality(trial):
         scores = runner.score(trial, "select")
@@ -66,13 +74,18 @@ def run(runner, sweep, seeds):
         return {method: max((x for x in trials if x.method == method), key=quality) for method in methods}
 
     half, most_rows = best_of_each_method(sweep), max(trial.rows for trial in sweep)
-    peers = sorted((x for x in sweep if x.method != OURS), key=quality, reverse=True)[:_PEERS_AT_FULL_TIME]
-    full = best_of_each_method([_at_full_time(x, most_rows) for x in [*peers, half[OURS]]])
-    peer = max((method for method in full if method != OURS), key=lambda method: quality(full[method]))
-    finalists = [full[method].but(seed=seed) for seed in range(seeds) for method in (peer, OURS)]
+    rate_sweep = [trial for best in half.values() for trial in _at_full_time(best, most_rows)]
+    full = best_of_each_method(rate_sweep)
+    ranked = sorted(full, key=lambda method: quality(full[method]), reverse=True)
+    peers = [x for x in ranked if x not in (OURS, REFIT)]
+    peer = next(x for x in peers if runner.seconds_of(full[x]) <= _MOST_OVERTIME * runner.seconds)
+    ours = next(x for x in ranked if x not in peers)
+    finalists = [
+        x.but(seed=n) for n in range(seeds) for x in (full[peer], full[OURS], full[ours], half[ours])
+    ]
     for trial in ["teacher", "student", *finalists, *full.values(), *half.values()]:
         runner.score(trial, "report")
-    return Choices(half, full, peer)
+    return Choices(half, full, rate_sweep, peer, ours)
 
 
 def scaled(trial, times, batch_times=1):
@@ -86,4 +99,7 @@ def scaled(trial, times, batch_times=1):
 
 def _at_full_time(trial, most_rows):
     longer = scaled(trial, 2)
-    return longer.but(share=1.0, rows=min(longer.rows, most_rows))
+    longer = longer.but(
+        share=1.0, rows=min(longer.rows, most_rows), min_updates=_MIN_UPDATES.get(trial.method, 0)
+    )
+    return [longer.but(lr=factor * trial.lr) for factor in _RATE_FACTORS[trial.method]]

@@ -24,6 +24,9 @@ class Runner:
             _in_child(lambda: self._measure(trial, name, split), name)
         return read_results(self.file)[name][split]
 
+    def seconds_of(self, trial):
+        return read_results(self.file)[trial.name]["seconds"]
+
     def store(self, name, **values):
         with self.file.open("a") as file:
             file.write(json.dumps({"name": name, **values}, separators=(",", ":")) + "\n")

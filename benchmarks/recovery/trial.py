@@ -22,6 +22,7 @@ class Trial:
     temperature: float = 1.0
     divergence: str = "forward_kl"
     cache: bool = False  # tt_ext: fill a teacher cache first
+    refit_rows: int = 32  # for `tt_ext_refit`
     off_policy_updates: int | None = None  # tt_ext: after so many, go on-policy with the reverse KL
     on_policy_lr_factor: float = 1.0
     min_updates: int = 0  # If the time is up before so many, it gets more time.

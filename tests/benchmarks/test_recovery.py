@@ -55,6 +55,19 @@ def test_the_rate_follows_the_time_that_is_left_after_a_charge():
     assert (clock.updates, clock.trained) == (10, 10)
 
 
+def test_a_slow_trainer_gets_its_updates_and_a_whole_schedule():
+    weight, clock = torch.nn.Parameter(torch.zeros(())), Clock(2, warmup=0.25, decay="linear", min_updates=4)
+    optimizer, rates = torch.optim.SGD([weight], lr=1.0), []
+    with mock.patch("benchmarks.recovery.clock.Stopwatch") as stopwatch, clock.running():
+        stopwatch().read.side_effect = range(1, 100)
+        for _ in range(100):
+            weight.data, weight.grad = torch.zeros(()), -torch.ones(())
+            optimizer.step()
+            rates.append(weight.item())
+    assert rates == pytest.approx([0, 0, 1, 2 / 3])
+    assert (clock.updates, clock.trained) == (4, 4)
+
+
 def test_with_one_source_of_noise_the_interval_is_students_t():
     values = np.array([0.1, 0.5, 0.2])
     expected, by_item = stats.ttest_1samp(values, 0).confidence_interval(), np.tile(values, (5, 1))
@@ -73,6 +86,7 @@ def test_the_command_runs_every_method_resumes_and_refuses_other_flags(tmp_path,
     sweep += [sweep[-1].but(cache=True), sweep[-1].but(off_policy_updates=2)]
     monkeypatch.setattr(plan, "SWEEPS", {"text": sweep, "reasoning": sweep})
     monkeypatch.setattr(plan, "SECONDS", 0.6)
+    monkeypatch.setattr(plan, "_MIN_UPDATES", {"trl_distillation": 5})
     monkeypatch.setattr(runner, "_in_child", lambda work, _name: work())
     # A toy teacher's answers need not end.
     monkeypatch.setattr(

@@ -208,3 +208,33 @@ def test_what_cannot_be_pruned_is_refused_by_name(cut, tmp_path, family, fields,
     with pytest.raises(UserError, match=message or r"\(gpt2\) cannot be pruned: .* depend on their number"):
         cut(teacher, **keys)
     assert not (tmp_path / "pruned").exists()
+
+
+def test_named_layers_go_and_with_few_tokens_only_the_layer_before_them_is_refitted(cut, llama):
+    plain = cut(llama, into="plain", drop_layers=[1], refit=False)
+    assert masked.record(plain.model_dir)["kept"]["layers"] == [0, 2, 3]
+    assert_equals_masked(llama, plain)
+    with pytest.raises(UserError, match=r"What differs: prune.drop_layers"):
+        cut(llama, into="plain", drop_layers=[2], refit=False)
+
+    def refitted_layers(**keys):
+        before, after = weights_in(plain.model_dir), weights_in(cut(llama, drop_layers=[1], **keys).model_dir)
+        return {int(name.split(".")[2]) for name in before if not torch.equal(before[name], after[name])}
+
+    assert refitted_layers(into="few", samples=3, max_length=24) == {0}
+    assert refitted_layers(into="many", samples=12, max_length=256) > {0}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        ("llama", {"drop_layers": [4]}, "has the layers 0 to 3"),
+        ("llama", {"drop_layers": [1, 1]}, "at most once"),
+        ("llama", {"drop_layers": [0, 1, 2, 3]}, "keep at least one"),
+        ("llama", {"drop_layers": [1], "num_hidden_layers": 2}, "Set only one"),
+        ("gemma2", {"drop_layers": [1]}, "would lose the pattern"),
+    ],
+)
+def test_layers_that_cannot_go_are_refused(cut, tmp_path, family, keys, message):
+    with pytest.raises(UserError, match=message):
+        cut(write_tiny(tmp_path / "teacher", family), **keys)

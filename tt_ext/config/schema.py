@@ -193,6 +193,8 @@ class PruneConfig:
     """`null` keeps them all if that fits `num_attention_heads`, and otherwise drops whole groups."""
     hidden_size: int | None = Field(default=None, ge=1)
     """The width of the embedding and of each layer's input and output."""
+    drop_layers: list[int] | None = Field(default=None, min_length=1)
+    """Which layers to remove, numbered from 0, in place of `num_hidden_layers`. `null` ranks them on the data."""
     samples: int = Field(default=512, ge=2)
     """How many documents of the data to use. An eighth of them, and at most 32, are held out to choose by."""
     max_length: int = Field(default=1024, ge=8)
@@ -208,7 +210,7 @@ class PruneConfig:
 
     @property
     def is_asked_for(self) -> bool:
-        return self.params is not None or bool(self.exact_shape)
+        return self.params is not None or bool(self.exact_shape or self.drop_layers)
 
 
 SHAPE_KEYS = (

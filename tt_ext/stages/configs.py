@@ -52,7 +52,7 @@ _QAT_STEPS = (
 _CALIBRATION_TOKENS = {"cpu": 2**14, "cuda": 2**19}
 _CALIBRATION, _CALIBRATED = "qat.calibration_tokens", ("q4_0", "w4a16")
 
-_PRUNING_KEYS = tuple(f"prune.{key}" for key in ("params", *SHAPE_KEYS))
+_PRUNING_KEYS = tuple(f"prune.{key}" for key in ("params", "drop_layers", *SHAPE_KEYS))
 _PLACE_KEYS = ("source", "revision", "base_revision")
 # The stages hand on one model, and are compared on the same rows with the same teacher.
 _FOR_ALL_STAGES = re.compile(

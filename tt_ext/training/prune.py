@@ -126,10 +126,12 @@ def effective_settings(config: Config) -> PruneConfig:
     """An override of the size replaces the config's shape, and the reverse."""
     settings, overridden = config.prune, config.origin_of_values().override_keys
     has_size = "prune.params" in overridden and settings.params is not None
-    has_shape = any(f"prune.{key}" in overridden for key in settings.exact_shape)
-    if has_size != has_shape:
-        unset: dict[str, Any] = dict.fromkeys(SHAPE_KEYS if has_size else ["params"])
-        settings = dataclasses.replace(settings, **unset)
+    keys = (*SHAPE_KEYS, "drop_layers")
+    given = {key for key in keys if f"prune.{key}" in overridden and getattr(settings, key) is not None}
+    unset: dict[str, Any] = dict.fromkeys(keys if has_size else ["params"]) if has_size != bool(given) else {}
+    if len(depth := {"num_hidden_layers", "drop_layers"} - given) == 1:
+        unset |= dict.fromkeys(depth)
+    settings = dataclasses.replace(settings, **unset)
     if not settings.is_asked_for:
         raise UserError(
             "Say how small the model should be: a size such as prune.params=3B or prune.params=80%, or a shape such "
@@ -202,7 +204,7 @@ def _prune(
         if workspace.device.type == "cuda":  # The probe and the solvers turn it off again.
             torch.set_float32_matmul_precision("high")
         model, shapes = Teacher(plan.original, plan.weights, workspace.device), [x.shape for x in plan.shapes]
-        outcome = prune_to_best_shape(model, shapes, fitted, held_out, plan.settings.refit, workspace, stack)
+        outcome = prune_to_best_shape(model, shapes, fitted, held_out, plan.settings, workspace, stack)
         _log(plan, outcome)
         return output.write(folder, plan, outcome, inputs, teacher)
 

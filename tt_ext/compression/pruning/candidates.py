@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _MIXES = np.array(
 
 
 def shapes_to_try(original: Original, prune: PruneConfig, qat: QatConfig) -> list[Shape]:
-    given = _checked(original, prune.exact_shape)
+    given = _checked(original, prune.exact_shape) | _depth_without(original, prune)
     if prune.params is None:
         shape = original.shape._replace(**given)
         if shape == original.shape:
@@ -93,6 +93,32 @@ def serving_obstacle(original: Original, shape: Shape) -> str | None:
             f"num_attention_heads{', and so does vLLM' * (original.model_type == 'qwen2')}"
         )
     return None
+
+
+def kept_layers(original: Original, dropped: Collection[int]) -> list[int]:
+    return [layer for layer in range(original.shape.num_hidden_layers) if layer not in dropped]
+
+
+def _depth_without(original: Original, prune: PruneConfig) -> dict[str, int]:
+    if (dropped := prune.drop_layers) is None:
+        return {}
+    count, kept = original.shape.num_hidden_layers, kept_layers(original, dropped)
+    if not 0 < len(kept) == count - len(dropped):
+        raise UserError(
+            f"prune.drop_layers is {dropped}, but {original.label} has the layers 0 to {count - 1}. "
+            "Name each at most once, and keep at least one."
+        )
+    if prune.num_hidden_layers not in (None, len(kept)):
+        raise UserError(
+            f"prune.drop_layers keeps {len(kept)} layers, but prune.num_hidden_layers is "
+            f"{prune.num_hidden_layers}. Set only one of them."
+        )
+    if not original.may_keep(kept):
+        raise UserError(
+            f"Without the layers {dropped}, {original.label} would lose the pattern in which its kinds of layers "
+            f"follow one another. Set prune.num_hidden_layers={len(kept)} instead, which keeps it."
+        )
+    return {"num_hidden_layers": len(kept)}
 
 
 def _checked(original: Original, given: dict[str, int]) -> dict[str, int]:

@@ -25,6 +25,7 @@ _INPUTS = {
     "shapes": "the size or the shape",
     "documents": "the calibration documents",
     "refit": "prune.refit",
+    "drop_layers": "prune.drop_layers",
 }
 
 
@@ -33,7 +34,8 @@ def inputs_of(plan: PruningPlan, documents: Sequence[Document]) -> dict[str, Any
     for document in documents:
         tokens.update(document.tokens.tobytes() + document.supervised.tobytes())
     shapes = [each.shape.as_dict() for each in plan.shapes]
-    return {"shapes": shapes, "documents": tokens.hexdigest(), "refit": plan.settings.refit}
+    inputs = {"shapes": shapes, "documents": tokens.hexdigest(), "refit": plan.settings.refit}
+    return inputs | ({"drop_layers": sorted(dropped)} if (dropped := plan.settings.drop_layers) else {})
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -55,7 +57,7 @@ def same_pruning(
     if (earlier := read_record(folder)) is None:
         return None
     changes = ModelIdentity.from_json(earlier["teacher"]).differences(teacher, "teacher")
-    changes += [name for key, name in _INPUTS.items() if earlier["inputs"][key] != inputs[key]]
+    changes += [name for key, name in _INPUTS.items() if earlier["inputs"].get(key) != inputs.get(key)]
     if changes := changes + _changed_copies(folder, plan):
         raise UserError(f"{folder} holds another pruning. What differs: {'; '.join(changes)}.\n{_WAY_OUT}")
     _check_unchanged(folder, filter(_is_the_models_own, files.read_manifest(folder)))

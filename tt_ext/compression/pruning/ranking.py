@@ -53,10 +53,8 @@ def largest(scores: Tensor, count: int) -> Tensor:
 
 
 def choose_layers(original: Original, scores: Sequence[float], count: int) -> list[int]:
-    """A repeating pattern of layers, such as Gemma's, is kept: llama.cpp and some configs know only its period."""
     best, kinds = largest(torch.tensor(scores, device="cpu"), count).tolist(), original.layer_kinds()
-    repeats = any(kinds[period:] == kinds[:-period] for period in range(1, len(kinds) // 2 + 1))
-    if not repeats and original.can_keep(best):
+    if original.may_keep(best):
         return best
     # by_length[n] is the best choice of n layers so far whose kinds are those of the first n.
     by_length: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}

@@ -39,7 +39,7 @@ class _Pass:
         self.teacher, self.original = pruned.teacher.model, pruned.teacher.original
         self.documents = [*fitted, *held_out]
         self.split = range(len(fitted)), range(len(fitted), len(self.documents))
-        self.hidden = pruned.selection.hidden
+        self.hidden, self.tokens = pruned.selection.hidden, sum(map(len, fitted))
         # The teacher's hidden states before and after the sublayer, and the pruned model's before it.
         self.before, self.after, self.states = (workspace.file(stack) for _ in range(3))
 
@@ -76,7 +76,7 @@ class _Pass:
 
         self._cut(student)  # Only its hidden channels are chosen so far.
         inputs_changed = self.hidden is not None and self._refit_inputs(teacher, student)
-        columns = self._narrow(layer, teacher, student, arguments)
+        columns = self._narrow(layer, teacher, student, arguments, bool(dropped_after))
         for linear in student.inputs if inputs_changed else ():
             self._store(student, linear, self._rows(student, linear, linear.weight))
         if columns is not None and student.is_attention:
@@ -96,13 +96,20 @@ class _Pass:
         self.before, self.after = self.after, self.before
 
     def _narrow(
-        self, layer: int, teacher: Sublayer, student: Sublayer, arguments: Callable[[int], dict[str, Any]]
+        self,
+        layer: int,
+        teacher: Sublayer,
+        student: Sublayer,
+        arguments: Callable[[int], dict[str, Any]],
+        precedes_gap: bool,
     ) -> Tensor | None:
         """Chooses the inputs of the last projection, and refits it. Returns its kept columns, or None for all."""
         was, now = self.original.axis_sizes(self.original.shape), self.original.axis_sizes(self.pruned.shape)
         axis: Any = "q" if student.is_attention else "mlp"
-        # Errors that attention only inherits are left to the MLP after it.
-        is_refitted = self.refitted is not None and (self.hidden is not None or not student.is_attention)
+        # Errors that attention only inherits are left to the MLP after it. An MLP takes them on only if it has
+        # more tokens than inputs to fit: with fewer, each fit helps its own layer, and together they do harm.
+        takes_on_errors = not student.is_attention and (precedes_gap or self.tokens > now["mlp"])
+        is_refitted = self.refitted is not None and (self.hidden is not None or takes_on_errors)
         if was[axis] == now[axis] and not is_refitted:
             return None
         output = student.output

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from tt_ext.compression.pruning import probe
+from tt_ext.compression.pruning.candidates import kept_layers
 from tt_ext.compression.pruning.layerwise import LayerwiseModel, TensorFile, Workspace, embed, run_layers
 from tt_ext.compression.pruning.pruned_model import PrunedModel, Selection, Teacher
 from tt_ext.compression.pruning.ranking import Importance, choose_layers, largest, measure_importance
 from tt_ext.compression.pruning.refit import narrow_and_refit
 from tt_ext.compression.pruning.shape import Shape
+from tt_ext.config.schema import PruneConfig
 from tt_ext.data.samples import Document
 from tt_ext.errors import UserError
 
@@ -44,12 +46,13 @@ def prune_to_best_shape(
     shapes: Sequence[Shape],
     fitted: Sequence[Document],
     held_out: Sequence[Document],
-    refit: bool,
+    settings: PruneConfig,
     workspace: Workspace,
     stack: ExitStack,
 ) -> Outcome:
     """The result can be read until `stack` closes."""
-    original = teacher.original
+    original, refit = teacher.original, settings.refit
+    named_layers = kept_layers(original, settings.drop_layers) if settings.drop_layers else None
     fitted_tokens, held_tokens = (
         [torch.tensor(doc.tokens).long() for doc in docs] for docs in (fitted, held_out)
     )
@@ -59,7 +62,8 @@ def prune_to_best_shape(
     probe.check_runs_layerwise(teacher, probe_tokens)
 
     importance = None
-    if any(shape[:2] != original.shape[:2] for shape in shapes):  # in layers or in hidden channels
+    ranked = ["hidden_size"] if named_layers else ["hidden_size", "num_hidden_layers"]
+    if any(getattr(shape, key) != getattr(original.shape, key) for shape in shapes for key in ranked):
         with workspace.phase("Ranking", len(teacher.model.blocks)):
             importance = measure_importance(teacher, fitted_tokens, workspace)
     judge = _Judge(teacher.model, held_out, held_tokens, workspace, stack)
@@ -68,7 +72,7 @@ def prune_to_best_shape(
         refitted = (
             workspace.file(files, teacher.weights.stored_dtype) if refit and original.has_widths else None
         )
-        pruned = PrunedModel(teacher, shape, _select(teacher, shape, importance), refitted)
+        pruned = PrunedModel(teacher, shape, _select(teacher, shape, importance, named_layers), refitted)
         if original.has_widths and (refit or shape[2:] != original.shape[2:]):
             with workspace.phase(label, len(teacher.model.blocks)):
                 narrow_and_refit(pruned, fitted_tokens[:documents], held_tokens[:held], workspace)
@@ -93,9 +97,15 @@ def prune_to_best_shape(
     return Outcome(pruned, kl, plain_kl, trials)
 
 
-def _select(teacher: Teacher, shape: Shape, importance: Importance | None) -> Selection:
-    original, layers, hidden = teacher.original, list(range(shape.num_hidden_layers)), None
-    if importance is not None and shape.num_hidden_layers < original.shape.num_hidden_layers:
+def _select(
+    teacher: Teacher, shape: Shape, importance: Importance | None, named_layers: list[int] | None
+) -> Selection:
+    original, layers, hidden = teacher.original, named_layers or list(range(shape.num_hidden_layers)), None
+    if (
+        importance is not None
+        and not named_layers
+        and shape.num_hidden_layers < original.shape.num_hidden_layers
+    ):
         layers = choose_layers(original, importance.layers, shape.num_hidden_layers)
     if (
         importance is not None

@@ -187,8 +187,16 @@ class Original:
             ) from error
         return getattr(config, "thinker_config", None) or config
 
-    def can_keep(self, layers: Sequence[int]) -> bool:
-        """Whether a config can describe just these layers. Some families derive a layer's kind from its number."""
+    def may_keep(self, layers: Sequence[int]) -> bool:
+        """Whether a config can describe just these layers. Some families derive a layer's kind from its number.
+
+        A repeating pattern, such as Gemma's, must be kept: llama.cpp and some configs know only its period.
+        """
+        kinds = self.layer_kinds()
+        if [kinds[layer] for layer in layers] == kinds[: len(layers)]:
+            return True
+        if any(kinds[period:] == kinds[:-period] for period in range(1, len(kinds) // 2 + 1)):
+            return False
         try:
             config = self.config_of(self.shape._replace(num_hidden_layers=len(layers)), layers)
             module = architecture.build_on_meta(config, torch.float32, self.label)
