@@ -35,7 +35,6 @@ SWEEPS = {
         *_half(OURS, (1e-3,), 32, cache=True, kd_ratio=0.5),
         *_half(OURS, (2e-4,), 32, cache=True, lora_rank=None),
         *_half(OURS, (2e-3,), 32, cache=True, warmup=0, decay="none", clip=None),
-        *_half(REFIT, (5e-4, 1e-3), 32, cache=True),
     ],
     "reasoning": [
         *_half("fine_tuning", (5e-4, 1e-3, 2e-3), 64),
