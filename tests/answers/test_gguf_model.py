@@ -7,7 +7,6 @@ from support.gguf_files import ARCHITECTURES, toy_gguf
 from support.models import CPU, TOKENS, build, logits_of
 from support.runs import demo_chats
 
-from tt_ext.answers import gguf_model
 from tt_ext.answers.gguf_model import write_dequantized
 from tt_ext.data.chat.tokenizer import hf_tokenizer
 from tt_ext.errors import UserError
@@ -20,7 +19,7 @@ from tt_ext.models.interface import LoadOptions
 )
 @torch.no_grad()
 def test_the_folder_computes_what_the_rounded_model_does(tmp_path, monkeypatch, architecture, kind):
-    monkeypatch.setattr(gguf_model, "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr("tt_ext.models.export._SHARD_BYTES", 100_000)
     file, rounded = toy_gguf(tmp_path, architecture, kind)
     write_dequantized(file, folder := tmp_path / "out")
     assert len(list(folder.glob("*.safetensors"))) > 1

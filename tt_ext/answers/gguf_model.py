@@ -14,15 +14,14 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 from torch import Tensor
 
 from tt_ext.errors import UserError
+from tt_ext.models.export import write_shards
 from tt_ext.runtime import files
 from tt_ext.teacher.served.gguf_file import GgufCheckpoint
 
-_SHARD_BYTES = 2**30
 _MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
@@ -75,7 +74,7 @@ def write_dequantized(file: Path, folder: Path) -> None:
         config.save_pretrained(draft)
         files.write_json(draft / "generation_config.json", {"eos_token_id": config.eos_token_id})
         _write_tokenizer(checkpoint, draft)
-        _write_shards(_weights(checkpoint, config, names), draft)
+        write_shards(draft, _weights(checkpoint, config, names))
 
 
 def _refusal(checkpoint: GgufCheckpoint, reason: str) -> UserError:
@@ -237,25 +236,6 @@ def _weights(checkpoint: GgufCheckpoint, config: Any, names: dict[str, str]) -> 
             yield from ((name.format(number), expert.clone()) for number, expert in enumerate(tensor))
         else:
             yield name, tensor
-
-
-def _write_shards(weights: Iterator[tuple[str, Tensor]], folder: Path) -> None:
-    shard: dict[str, Tensor] = {}
-    weight_map: dict[str, str] = {}
-
-    def write_shard() -> None:
-        file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
-        save_file(shard, folder / file, {"format": "pt"})
-        weight_map.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    for name, tensor in weights:
-        shard[name] = tensor
-        if sum(each.nbytes for each in shard.values()) >= _SHARD_BYTES:
-            write_shard()
-    if shard:
-        write_shard()
-    files.write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
 def _write_tokenizer(checkpoint: GgufCheckpoint, folder: Path) -> None:
