@@ -225,6 +225,15 @@ def test_half_precision_neither_hides_a_faint_leak_nor_looks_like_one(
     assert (AS_ROWS if ignoring else WITH_BOUNDARIES) in capsys.readouterr().out
 
 
+@pytest.mark.soak
+def test_the_probe_allows_for_tritons_rounding_of_fp32(pair, toys, tmp_path, monkeypatch):
+    models = Toys(toys.student, pair("qwen3_5_text").teacher)
+    with kernels_of("qwen3_5_text", in_tf32=True):
+        assert built(models, tmp_path).models["teacher"].root.recurrent.cu_seqlens_names
+        monkeypatch.setattr("tt_ext.models.hf.probe._TRITON_PACKAGES", ())
+        assert not built(models, tmp_path).packed["teacher"]
+
+
 def test_a_layer_whose_state_does_not_show_yet_gets_no_boundaries(pair, toys, tmp_path, capsys):
     student = shutil.copytree(pair("lfm2").student, tmp_path / "student")
     edit_weights(

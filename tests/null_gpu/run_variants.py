@@ -41,6 +41,7 @@ for number, variant in enumerate(variants):
     found[variant] = {
         "incidents": output.column("incident"),
         "replayed": cause,
+        "packed": json.loads((output.folder / "run.json").read_text())["packed"],
         "has_graphs": after["graph_replays"] > before["graph_replays"],
         "refused_calls": after["refused_calls"] - before["refused_calls"],
     }

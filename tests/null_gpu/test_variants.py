@@ -35,6 +35,7 @@ def test_each_runs_on_the_cuda_path_and_no_real_run_goes_on_from_it(tmp_path, sc
     models = ["teacher", "pruned", "distilled", "rounded", "quantized"]
     assert found.pop("compress") == {"models": models, "has_file": True, "refused_calls": 0}
     healthy = {"incidents": [None, "fused_loss", None], "replayed": "fused_loss", "refused_calls": 0}
+    healthy["packed"] = {"student": True, "teacher": True}
     assert found == {name: healthy | {"has_graphs": name in PACKED} for name in (*PACKED, *RECURRENT)}
 
     # The first variant's run, resumed outside the null GPU.

@@ -36,7 +36,8 @@ _KERNELS = (
 class Kernels:
     """The kernel named in `ignoring` ignores boundaries. That in `ignoring_backward` does so only for gradients."""
 
-    def __init__(self, ignoring=None, ignoring_backward=None):
+    def __init__(self, ignoring=None, ignoring_backward=None, in_tf32=False):
+        self.in_tf32 = in_tf32
         self.ignoring, self.ignoring_backward = ignoring, ignoring_backward
         self.bounded_calls = Counter()
 
@@ -191,6 +192,8 @@ class Kernels:
             assert seq_idx.dtype == torch.int32
             self.bounded_calls[name] += 1
         out = compute(None if name == self.ignoring else seq_idx, *arguments)
+        if self.in_tf32 and name == "fla":  # Its rounding depends on where in the sequence a token is.
+            out = out * (1 + 2**-10 * torch.arange(out.numel()).sin().view(out.shape))
         if name == self.ignoring_backward and out.requires_grad:
             leaking = compute(None, *arguments)
             return out.detach() + (leaking - leaking.detach())

@@ -27,8 +27,9 @@ def boundary_fault(layer: nn.Module, call: LayerCall, cu_seqlens_name: str, is_t
     """Why the layer cannot be given boundaries under this name, if it cannot. `call` is of any one document."""
     was_training = layer.training
     try:
-        for layer.training in (False, True) if is_trained else (False,):
-            if fault := _fault(call, cu_seqlens_name, with_gradients=layer.training):
+        for is_training in (False, True) if is_trained else (False,):
+            layer.training = is_training  # Its children keep their mode, so no dropout runs.
+            if fault := _fault(call, cu_seqlens_name, with_gradients=is_training):
                 return fault
     except Exception as error:  # Newer versions of transformers say so if the kernels are missing.
         return f"they fail ({in_one_line(error)})"
