@@ -2,19 +2,24 @@
 
 python -m benchmarks.generation GSM8K.jsonl
 
-Decoding is greedy, so that all three write the same answers. Each ends at its stop token or at --max-new-tokens.
+Decoding is greedy, so that all write the same answers. Each ends at its stop token or at --max-new-tokens.
+With --rounds, the prompts are sorted by length and divided, and each part is timed apart, which gives an interval.
+On a CPU the samplers run at once, each on one thread, so a change in the machine's load hits all alike.
 """
 
 import argparse
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks.common import BASELINE, DEVICE, STUDENT, wait
+from benchmarks.common import BASELINE, DEVICE, STUDENT, machine, wait
+from benchmarks.recovery.intervals import paired_interval
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
@@ -25,8 +30,8 @@ from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.world import World
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-# On a CPU that is shared with other work, only the process's own time can be compared.
-clock = time.perf_counter if DEVICE.type == "cuda" else time.process_time
+# On a CPU that is shared with other work, only a thread's own time can be compared.
+clock = time.perf_counter if DEVICE.type == "cuda" else time.thread_time
 _PAGE_SIZE = 256  # generate_batch's default
 
 
@@ -45,8 +50,8 @@ def tt_ext(settings, tokenizer):
     return answer
 
 
-def generate(settings, tokenizer):
-    model, stop = _load(settings), tokenizer.eos_token_id
+def generate(settings, tokenizer, attention="sdpa", cache=None):
+    model, stop = _load(settings, attn_implementation=attention), tokenizer.eos_token_id
 
     def answer(prompts, max_new_tokens):
         answers = {}
@@ -57,7 +62,9 @@ def generate(settings, tokenizer):
             batch = tokenizer.pad({"input_ids": [prompts[n] for n in numbers]}, return_tensors="pt").to(
                 DEVICE
             )
-            output = model.generate(**batch, generation_config=_greedy(tokenizer, max_new_tokens))
+            output = model.generate(
+                **batch, generation_config=_greedy(tokenizer, max_new_tokens, cache_implementation=cache)
+            )
             for number, row in zip(numbers, output[:, batch["input_ids"].shape[1] :].tolist(), strict=True):
                 answers[number] = row[: row.index(stop) + 1] if stop in row else row
         return [answers[number] for number in range(len(prompts))]
@@ -82,16 +89,29 @@ def generate_batch(settings, tokenizer):
     return answer
 
 
-def _load(settings):
-    return transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=DTYPE).to(DEVICE)
+def _load(settings, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=DTYPE, **options).to(
+        DEVICE
+    )
 
 
-def _greedy(tokenizer, max_new_tokens):
+def _greedy(tokenizer, max_new_tokens, **options):
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    return transformers.GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, **ends)
+    return transformers.GenerationConfig(do_sample=False, max_new_tokens=max_new_tokens, **ends, **options)
 
 
-SAMPLERS = {sampler.__name__: sampler for sampler in (tt_ext, generate, generate_batch)}
+def _timed(prompts, max_new_tokens, answer):
+    torch.set_num_threads(1)  # OpenMP's setting is for each thread.
+    started = clock()
+    answers = answer(prompts, max_new_tokens)
+    wait()
+    return answers, clock() - started
+
+
+SAMPLERS = {sampler.__name__: sampler for sampler in (tt_ext, generate, generate_batch)} | {
+    "generate_static": partial(generate, cache="static"),
+    "generate_eager": partial(generate, attention="eager"),
+}
 
 
 def main():
@@ -103,6 +123,7 @@ def main():
     parser.add_argument("--max-new-tokens", type=int, default=384)
     parser.add_argument("--max-batch-tokens", type=int, default=256, help="in one pass of generate_batch")
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    parser.add_argument("--rounds", type=int, default=1)
     settings = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model, padding_side="left")
@@ -110,22 +131,33 @@ def main():
     chats = [[{"role": "user", "content": row["question"]}] for row in rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     print(f"{len(prompts)} prompts of {np.mean([len(prompt) for prompt in prompts]):.0f} tokens on average.")
-    first_answers = None
-    for name in settings.samplers:
-        answer = SAMPLERS[name](settings, tokenizer)
+    print(machine())
+    samplers = {name: SAMPLERS[name](settings, tokenizer) for name in settings.samplers}
+    answers, speeds, seconds = ({name: [] for name in samplers} for _ in range(3))
+    for answer in samplers.values():
         answer(prompts[:2], 2)  # warm-up
-        started = clock()
-        answers = answer(prompts, settings.max_new_tokens)
-        wait()
-        seconds, tokens = clock() - started, sum(map(len, answers))
-        first_answers = first_answers or answers
-        same = sum(one == other for one, other in zip(answers, first_answers, strict=True))
-        stopped = sum(one[-1] == tokenizer.eos_token_id for one in answers)
+    by_length = np.argsort([len(prompt) for prompt in prompts], kind="stable")
+    for number, part in enumerate(np.array_split(by_length, settings.rounds)):
+        timed = partial(_timed, [prompts[n] for n in sorted(part)], settings.max_new_tokens)
+        with ThreadPoolExecutor(1 if DEVICE.type == "cuda" else len(samplers)) as pool:
+            results = list(pool.map(timed, samplers.values()))
+        for name, (found, taken) in zip(samplers, results, strict=True):
+            seconds[name].append(taken)
+            speeds[name].append(sum(map(len, found)) / seconds[name][-1])
+            answers[name] += found
+            print(f"Round {number + 1}, {name}: {speeds[name][-1]:.1f} tokens/s", flush=True)
+    first = settings.samplers[0]
+    for name, found in answers.items():
+        tokens, total = sum(map(len, found)), sum(seconds[name])
+        same = sum(one == other for one, other in zip(found, answers[first], strict=True))
+        stopped = sum(one[-1] == tokenizer.eos_token_id for one in found)
         print(
-            f"{name}: {tokens / seconds:.1f} tokens/s ({tokens:,} in {seconds:.1f} s). {stopped} answers stop, "
-            f"and {same} equal those of {settings.samplers[0]}.",
-            flush=True,
+            f"{name}: {tokens / total:.1f} tokens/s ({tokens:,} in {total:.1f} s). {stopped} answers stop, "
+            f"and {same} equal those of {first}."
         )
+        if name != first and settings.rounds > 1:
+            mean, low, high = np.exp(paired_interval(np.log([speeds[first]]), np.log([speeds[name]])))
+            print(f"{first} is {mean:.2f} times as fast as {name} (95% interval: {low:.2f} to {high:.2f}).")
 
 
 if __name__ == "__main__":
