@@ -55,11 +55,12 @@ gpu-rehearsal: install
 
 # One file's tests may go to either worker, since each takes long.
 test-null-gpu: install
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1 tests/null_gpu
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1 -m 'not soak' tests/null_gpu
 
 # CONFIGS="l40s_8B_to_3B fp8_matmul=both" runs only that config, with that override.
 test-null-gpu-full: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.null_gpu.sweep $(CONFIGS)
+	$(if $(CONFIGS),,CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m soak tests/null_gpu)
 
 # The other parts run in turn beside pytest, and take the cores while its tests wait for a timeout or another rank.
 ifeq ($(MAKECMDGOALS),test)

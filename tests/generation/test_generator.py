@@ -1,23 +1,28 @@
 """The local `Generator`, against transformers. "graphs" is the GPU's path, with a stand-in for the CUDA graph."""
 
 import functools
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from support import hf_oracle
 from support.building import WORLD
+from support.compiling import recorded_graphs
 from support.families import write_tiny
 from support.graphs import RecordedGraphs, Recorder
 from support.runs import CONFIG
 from support.stock import stock_config
+from torch.distributed.device_mesh import init_device_mesh
 
 from tt_ext.config.blocks import model_config
 from tt_ext.config.loading import load_config
 from tt_ext.errors import UserError
-from tt_ext.generation import continuous_batching, local, slot_cache
+from tt_ext.generation import continuous_batching, kernel_attention, local, sampling, slot_cache
+from tt_ext.generation.compiled_rounding import CompiledRounding
 from tt_ext.generation.cuda_graphs import GraphedSteps
 from tt_ext.generation.interface import Request, SamplingParams, complete_all
 from tt_ext.generation.local import LocalGenerator
@@ -26,10 +31,13 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.models.build import build_model
 from tt_ext.models.interface import LoadOptions
 from tt_ext.models.lora import mergeable_layers, running_merged
+from tt_ext.models.rounding import round_stochastically
 from tt_ext.runtime.execution_mode import ExecutionMode
 from tt_ext.runtime.logging import captured_logs
+from tt_ext.runtime.sharding import Sharding
 
 GREEDY = SamplingParams(temperature=0)
+COMPILED = ExecutionMode(compile=True)
 PATHS = ("cpu", "graphs")
 # They share prefixes of several lengths, one is repeated, and they outgrow the families' sliding windows.
 PROMPTS = [
@@ -109,6 +117,7 @@ def test_greedy_samples_are_those_of_transformers(folder_of, model_of, family, m
     monkeypatch.setattr(continuous_batching, "MIN_WIDTH", 16)
     monkeypatch.setattr(continuous_batching, "STEPS_PER_SYNC", 4)
     monkeypatch.setattr(slot_cache, "_QUERY_BLOCK", 2)
+    monkeypatch.setattr(slot_cache, "_CALL_BYTES", 2**10)
     expected, model = greedy(folder_of(family)), model_of(family)
     assert model.spec.can_pack or model.spec.has_own_cache
     assert tokens_of(generator(model)) == expected
@@ -134,7 +143,9 @@ def test_a_sample_depends_on_neither_its_batch_nor_its_slot(model_of, path):
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.6, 1e-9])
-def test_draws_follow_the_distribution_of_transformers(top_p):
+@pytest.mark.parametrize("block", [4, 7, 256])
+def test_draws_follow_the_distribution_of_transformers(top_p, block, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK", block)
     count, logits, allowed = 4000, torch.randn(1, 50), [n for n in range(45) if n != 3]
     uniforms = (torch.arange(count, dtype=torch.float64) + 0.5) / count
     sampler = TokenSampler(SamplingParams(0.7, top_p, allowed_ids=allowed), 50, WORLD.device)
@@ -142,6 +153,21 @@ def test_draws_follow_the_distribution_of_transformers(top_p):
     kept = transformers.TopPLogitsWarper(top_p)(None, logits[:, allowed] / 0.7)
     assert shares[allowed].sum() == pytest.approx(1)
     assert (shares[allowed] - kept.softmax(-1)[0]).abs().max() <= 1.01 / count
+
+
+def test_a_draw_at_the_edge_of_a_block_is_never_a_token_of_probability_0():
+    logits = torch.full((4, 1000), -torch.inf).index_fill(1, torch.tensor([300, 700]), 0)
+    uniforms = torch.tensor([0, 0.5 - 2**-54, 0.5, 1 - 2**-53], dtype=torch.float64)
+    drawn = TokenSampler(SamplingParams(), 1000, WORLD.device).draw(logits, uniforms)
+    assert drawn.tolist() == [300, 300, 700, 700]
+
+
+def test_on_the_cpu_a_long_slot_does_not_widen_the_short_ones(model_of):
+    requests = [Request(np.arange(length) % 300 + n, 2) for n, length in enumerate((5, 2000, 6, 7))]
+    with Recorder() as recorder:
+        tokens_of(generator(model_of("qwen3"), batch_size=4), requests)
+    attended = [shapes[1] for name, shapes in recorder.shapes if "scaled_dot_product" in name]
+    assert [(keys[0], keys[2]) for keys in attended[-2:]] == [(3, 8), (1, 2001)]
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -183,6 +209,98 @@ def test_top_p_reads_no_value_on_a_device():
     meta = torch.device("meta")  # Its tensors have no values, so any wait for one raises.
     sampler = TokenSampler(SamplingParams(top_p=0.9, allowed_ids=[0, 2, 5]), 9, meta)
     assert sampler.draw(torch.empty(4, 9, device=meta), torch.empty(4, device=meta).double()).shape == (4,)
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield Sharding(init_device_mesh("cpu", (1,)))
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "is_sharded", "backend"),
+    [
+        ("mistral", [], True, "counting"),
+        ("gemma2", [], False, "counting"),
+        pytest.param("qwen3", ["model.lora_rank=null"], True, "counting", marks=pytest.mark.soak),
+        pytest.param("gemma4", ["model.use_dora=True"], True, "counting", marks=pytest.mark.soak),
+        pytest.param("gpt_oss", [], False, "counting", marks=pytest.mark.soak),
+        pytest.param("gpt2", [], False, "counting", marks=pytest.mark.soak),
+        pytest.param("mistral", [], False, "inductor", marks=pytest.mark.soak),
+    ],
+)
+def test_compiled_layers_sample_as_transformers_and_follow_the_weights(
+    folder_of, family, settings, is_sharded, backend, request
+):
+    sharding = request.getfixturevalue("one_rank") if is_sharded else None
+    with recorded_graphs(backend) as graphs:
+        model = load(folder_of(family), "compile=True", *settings, sharding=sharding)
+        compiled = generator(model, "fixed", mode=COMPILED)
+        untrained = tokens_of(compiled)
+        assert untrained == greedy(folder_of(family))
+        assert graphs or backend == "inductor"
+        train_a_little(model)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert tokens_of(compiled) == tokens_of(generator(model)) != untrained
+    assert compiled.passes.failure is None
+
+
+@torch._dynamo.register_backend
+def failing(graph, examples):
+    raise RuntimeError("no C compiler")
+
+
+@torch._dynamo.register_backend
+def negating(graph, examples):
+    return lambda *inputs: [-output for output in graph(*inputs)]
+
+
+@pytest.mark.parametrize(("backend", "reason"), [("failing", "compiling"), ("negating", "did not reproduce")])
+def test_bad_compiled_layers_are_announced_once_and_not_used(folder_of, backend, reason):
+    with recorded_graphs(backend):
+        compiled = generator(load(folder_of("qwen3"), "compile=True"), "fixed", mode=COMPILED)
+        with captured_logs() as logs:
+            assert tokens_of(compiled) == tokens_of(compiled) == greedy(folder_of("qwen3"))
+    assert [reason in record.getMessage() for record in logs] == [True]
+
+
+@pytest.mark.parametrize(
+    "backend", ["counting", "failing", "negating", pytest.param("inductor", marks=pytest.mark.soak)]
+)
+def test_compiled_rounding_has_the_bits_of_the_eager_one_or_is_not_used(backend):
+    rounding = CompiledRounding()
+    with recorded_graphs(backend), captured_logs() as logs:
+        for name, rows in (("one", 300), ("other", 77)):
+            values = torch.randn(rows, 50)
+            with torch.compiler.set_stance("fail_on_recompile") if name == "other" else nullcontext():
+                found = rounding(values, torch.bfloat16, name)
+            assert torch.equal(found, round_stochastically(values, torch.bfloat16, name))
+    assert len(logs) == (backend in ("failing", "negating"))
+
+
+def test_a_prefill_can_run_again_after_it_has_overwritten_the_source_of_a_prefix(
+    folder_of, model_of, monkeypatch
+):
+    """As it does when compiled layers fail. The third prompt copies from the slot that the fourth takes."""
+    run = local.CompiledPasses.run
+    monkeypatch.setattr(local.CompiledPasses, "run", lambda *given: [run(*given), run(*given)][1])
+    requests = [Request(prompt, 2) for prompt in (np.r_[70:80], np.r_[5:20], np.r_[5:22], np.r_[90:110])]
+    found = tokens_of(generator(model_of("qwen3"), "fixed", batch_size=2), requests)
+    assert found == greedy(folder_of("qwen3"), requests)
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda _, q, *__: torch.ones_like(q), lambda *_: 1 / 0], ids=["wrong", "raises"]
+)
+def test_a_bad_kernel_is_announced_once_and_not_used(folder_of, model_of, fault, monkeypatch):
+    monkeypatch.setattr(kernel_attention.TritonAttention, "_launch", fault)
+    monkeypatch.setattr(local, "kernel_works", functools.cache(kernel_attention.kernel_works.__wrapped__))
+    with_kernel = LocalGenerator(model_of("qwen3"), WORLD, ExecutionMode(), 3, True, use_kernel=True)
+    with captured_logs() as logs:
+        assert tokens_of(with_kernel) == tokens_of(with_kernel) == greedy(folder_of("qwen3"))
+    assert ["failed its self-check" in record.getMessage() for record in logs] == [True]
 
 
 class StaleGraphs(RecordedGraphs):

@@ -27,7 +27,7 @@ def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_ru
     result = shallow_run(
         "h100_8B_to_3B", *ONE_ADAPTER, *settings, "frozen_weights=shard", ranks=4, only_rank_0=True
     )
-    assert_healthy(result, graphs=6, peak_gib=5.03)
+    assert_healthy(result, graphs=8, peak_gib=5.03)
     rank, output = result.ranks[0], shallow_run.folder / "output"
     assert [count > 0 for count in rank.in_each_step("graph_replays")] == [False, True, False, True]
     assert sorted(path.name for path in output.glob("checkpoints/*")) == ["step_2", "step_4"]

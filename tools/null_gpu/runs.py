@@ -57,10 +57,13 @@ class Result:
         found = {}
         # The first step compiles and tunes. The last includes the guard's check of the final weights.
         plain = [n for n, line in enumerate(self.metrics[:-1]) if n and not line.get("on_policy")]
+        # The first step that samples compiles the sampler's layers.
+        first_sampling = next((n for n, line in enumerate(self.metrics) if line.get("on_policy")), 0)
         for number, rank in enumerate(self.ranks):
             if rank.graph_breaks:
                 found["graph breaks"] = "\n".join(rank.graph_breaks)
-            if any((compiles := rank.in_each_step("compiles"))[1:]):
+            compiles = rank.in_each_step("compiles")
+            if any(count for n, count in enumerate(compiles) if n not in (0, first_sampling)):
                 found["recompiles"] = "\n".join(
                     [f"graphs compiled in each step: {compiles}", *rank.recompiles]
                 )

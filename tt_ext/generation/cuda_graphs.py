@@ -44,8 +44,9 @@ class GraphedSteps:
         if self.failure is not None:
             return step()
         if key not in self._replays:
+            logits = step()  # It may compile and tune kernels, which waits for the device.
             self._capture(key, step)
-            return step()
+            return logits
         replayed = self._replays[key]()
         if key not in self._unchecked:
             return replayed

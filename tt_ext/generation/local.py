@@ -15,14 +15,23 @@ from tt_ext.attention.packed import PackedAttention
 from tt_ext.data.batch import Batch
 from tt_ext.data.samples import document
 from tt_ext.errors import UserError
-from tt_ext.generation.continuous_batching import ContinuousBatcher
+from tt_ext.generation.compiled_passes import CompiledPasses
+from tt_ext.generation.compiled_rounding import CompiledRounding
+from tt_ext.generation.continuous_batching import (
+    CPU_PREFILL_TOKENS,
+    PREFILL_TOKENS,
+    BatcherOptions,
+    ContinuousBatcher,
+)
 from tt_ext.generation.cuda_graphs import CudaGraphBackend, GraphedSteps
 from tt_ext.generation.interface import Completion, Request, SamplingParams, StudentGenerator
+from tt_ext.generation.kernel_attention import kernel_works
 from tt_ext.generation.sampling import Sample, TokenSampler
 from tt_ext.generation.slot_cache import KVCache, LayerShape, ShapeRecorder, bytes_per_token
 from tt_ext.models.interface import CausalLM, Decoder
 from tt_ext.models.lora import mergeable_layers, merged_bytes, running_merged
-from tt_ext.runtime.execution_mode import ExecutionMode
+from tt_ext.models.rounding import round_stochastically
+from tt_ext.runtime.execution_mode import ExecutionMode, Precision
 from tt_ext.runtime.logging import logger
 from tt_ext.runtime.torch_internals import without_fsdp_hooks
 from tt_ext.runtime.world import World
@@ -89,6 +98,7 @@ _READ_AHEAD = 64
 # Of the free memory, for the KV cache and merged weights. The rest is for activations.
 MEMORY_FRACTION = 0.7
 _ALIGNMENT = 16  # of a slot's capacity. The GPU's attention kernel would copy a mask of another width.
+_ACTIVATION_BYTES = 64  # of a prefill, for each token and hidden unit: three tensors of a wide MLP, in fp32
 
 
 def local_generator(model: CausalLM, world: World, mode: ExecutionMode, batch_size: int) -> StudentGenerator:
@@ -100,7 +110,9 @@ def local_generator(model: CausalLM, world: World, mode: ExecutionMode, batch_si
     is_gpu, graphs = world.device.type == "cuda", None
     if is_gpu and os.environ.get("TT_EXT_CUDA_GRAPHS") != "0":
         graphs = GraphedSteps(CudaGraphBackend(world.device), model.weights.name)
-    return LocalGenerator(model, world, mode, batch_size, fixed_shapes=is_gpu, graphs=graphs)
+    # Before Ampere, Triton's matmuls do not use the tensor cores.
+    use_kernel = is_gpu and torch.cuda.get_device_capability(world.device) >= (8, 0)
+    return LocalGenerator(model, world, mode, batch_size, is_gpu, graphs, use_kernel)
 
 
 class LocalGenerator:
@@ -112,10 +124,13 @@ class LocalGenerator:
         batch_size: int,
         fixed_shapes: bool = False,
         graphs: GraphedSteps | None = None,
+        use_kernel: bool = False,
     ) -> None:
-        """`graphs` needs `fixed_shapes`."""
+        """`graphs` and `use_kernel` need `fixed_shapes`."""
         self.model, self.world, self.batch_size = model, world, batch_size
-        self.fixed_shapes, self.graphs = fixed_shapes, graphs
+        self.fixed_shapes, self.graphs, self.use_kernel = fixed_shapes, graphs, use_kernel
+        self.passes, self.rounding = CompiledPasses(model.weights.name), CompiledRounding()
+        self._shapes: dict[Precision, list[LayerShape]] = {}
         self._notices: set[str] = set()
         self.sync_weights(mode)
 
@@ -123,18 +138,24 @@ class LocalGenerator:
         """It runs the trained model itself, so there is nothing to send."""
         # With one token for each sequence, rounding the activations to fp8 costs more than it saves.
         self.mode = replace(mode, compile=False, fp8_matmul=False)
+        # Compiling saves launches, which cost little on a CPU.
+        self._compiles = mode.compile and self.model.config.compile and self.fixed_shapes
 
     @torch.no_grad()  # On a generator, this gives the caller its own grad mode back at each `yield`.
     def generate(
         self, requests: Iterable[Request], params: SamplingParams
     ) -> Iterator[tuple[int, Completion]]:
-        model, stack = self.model, ExitStack()
+        model, precision, stack = self.model, self.mode.precision, ExitStack()
         sampler = TokenSampler(params, model.spec.vocab_size, self.world.device)
         samples = itertools.starmap(self._new_sample, enumerate(requests))
         try:
             stack.enter_context(model.evaluating())
             stack.enter_context(model.gathered())
-            shapes = gather_and_find_cache_shapes(model, self.mode, self.world.device)
+            # The pass also gathers weights, and casts those that are trained in full, before memory is measured.
+            prepares = model.sharding is not None or not model.spec.has_adapters
+            if prepares or precision not in self._shapes:
+                self._shapes[precision] = gather_and_find_cache_shapes(model, self.mode, self.world.device)
+            shapes = self._shapes[precision]
             stack.enter_context(without_fsdp_hooks(model.root))
             while chunk := list(itertools.islice(samples, _READ_AHEAD * self.batch_size)):
                 with ExitStack() as merging:
@@ -173,7 +194,9 @@ class LocalGenerator:
         cache_bytes = min(self.batch_size, len(samples)) * _capacity(samples) * bytes_per_token(shapes)
         # A model with its own cache has no shapes, so half of the budget is left for that.
         if needed + (cache_bytes if shapes else budget // 2) <= budget:
-            stack.enter_context(running_merged(layers, dtype))
+            stack.enter_context(
+                running_merged(layers, dtype, self.rounding if self._compiles else round_stochastically)
+            )
             return budget - needed
         if layers:
             self._notify(
@@ -181,7 +204,14 @@ class LocalGenerator:
                 f"{self.model.weights.name} samples more slowly, because merged and dequantized copies of its "
                 f"weights ({needed / 2**30:.1f} GiB) do not fit beside the KV cache.",
             )
-        return budget
+        if (
+            self.model.spec.has_adapters
+            and self.model.sharding is None
+            and self.model.root.has_master_weights
+        ):
+            # Adapters that are not merged run on copies, which the first pass may have yet to make.
+            budget -= sum(p.numel() for p in self.model.trainable().values()) * self.model.dtype.itemsize
+        return max(0, budget)
 
     def _complete(
         self, samples: Sequence[Sample], sampler: TokenSampler, shapes: Sequence[LayerShape], budget: int
@@ -211,16 +241,28 @@ class LocalGenerator:
     def _run_continuous(
         self, samples: Sequence[Sample], sampler: TokenSampler, shapes: Sequence[LayerShape], budget: int
     ) -> Iterator[Sample]:
+        use_kernel = (
+            self.use_kernel
+            and self.mode.fast_attention
+            and kernel_works(frozenset(shapes), self.world.device)
+        )
         for num_slots, group in self._groups_that_fit(samples, bytes_per_token(shapes), budget):
             cache = KVCache(shapes, num_slots, _capacity(group), self.world.device)
             try:
-                yield from ContinuousBatcher(
-                    self.model, self.mode, self.world, sampler, cache, self.fixed_shapes, self.graphs
-                ).run(group)
+                options = self._batcher_options(use_kernel)
+                yield from ContinuousBatcher(self.model, self.world, sampler, cache, options).run(group)
             finally:
                 if self.graphs is not None:
                     self.graphs.release()
             del cache  # before the next is allocated
+
+    def _batcher_options(self, use_kernel: bool) -> BatcherOptions:
+        """Call it once the cache is allocated."""
+        tokens = PREFILL_TOKENS if self.fixed_shapes else CPU_PREFILL_TOKENS
+        if tokens * self.model.spec.hidden_size * _ACTIVATION_BYTES > free_memory(self.world):
+            tokens //= 2
+        mode = replace(self.mode, compile=self._compiles)
+        return BatcherOptions(mode, tokens, self.fixed_shapes, use_kernel, self.graphs, self.passes)
 
     def _groups_that_fit(
         self, samples: Sequence[Sample], token_bytes: int, budget: int

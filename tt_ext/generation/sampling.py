@@ -5,12 +5,14 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tt_ext.generation.interface import Request, SamplingParams
 
 NON_FINITE = -1  # drawn in place of a token from logits that are not finite
 _MIN_TEMPERATURE = 1e-5  # Below this, decoding is greedy: dividing by the temperature could overflow.
+_BLOCK = 256  # tokens of the vocabulary
 
 
 class TokenSampler:
@@ -27,16 +29,36 @@ class TokenSampler:
         params, allowed = self.params, self._allowed_ids
         logits = (logits.index_select(1, allowed) if self._has_gaps else logits[:, : len(allowed)]).float()
         if params.temperature < _MIN_TEMPERATURE:
-            indices = logits.argmax(-1)
+            indices = _argmax(logits)
         else:
-            probs = (logits / params.temperature).softmax(-1)
+            probs = (logits if params.temperature == 1 else logits / params.temperature).softmax(-1)
             if params.top_p < 1:
                 probs = probs.masked_fill(probs < _least_kept(probs, params.top_p), 0)
-            cumulative = probs.cumsum(-1, dtype=torch.float64)
-            thresholds = uniforms[:, None] * cumulative[:, -1:]
-            indices = torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=len(allowed) - 1)
+            indices = _invert(probs, uniforms)
         # The maximum is NaN if any logit is.
         return allowed[indices].masked_fill(~logits.amax(-1).isfinite(), NON_FINITE)
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """On the CPU, NumPy's is several times as fast. The planner's fake tensors have no array."""
+    if logits.is_cpu and type(logits) is Tensor:
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
+def _invert(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Picks a block of tokens, and then a token in it. A running sum over the whole vocabulary is slow."""
+    size = probs.shape[1]
+    blocks = (F.pad(probs, (0, -size % _BLOCK)) if size % _BLOCK else probs).unflatten(1, (-1, _BLOCK))
+    sums = blocks.sum(-1).double()
+    cumulative = sums.cumsum(-1)
+    thresholds = uniforms[:, None] * cumulative[:, -1:]
+    block = torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=blocks.shape[1] - 1)
+    # How far into its block the threshold is. It stays in [0, 1), or rounding could pick a token of probability 0.
+    share = (1 - (cumulative.gather(1, block) - thresholds) / sums.gather(1, block)).clamp_(0, 1 - 2**-50)
+    within = blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0].cumsum(-1, dtype=torch.float64)
+    token = torch.searchsorted(within, share * within[:, -1:], right=True)
+    return token.add_(block, alpha=_BLOCK).clamp_(max=size - 1)[:, 0]
 
 
 def _least_kept(probs: Tensor, top_p: float) -> Tensor:

@@ -1,7 +1,7 @@
 """LoRA and DoRA on any linear layer: the module, its initial values, and merging it for export and for sampling."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from tt_ext.runtime import sharding
 
 TRAINED_SCALES = (".weight_step", ".weight_gain")  # of a quantized layer, which no forward pass reads
 _BLOCK_VALUES = 2**22  # A weight is merged in blocks, so that its float64 copies stay small.
+Rounding = Callable[[Tensor, torch.dtype, str], Tensor]  # as `round_stochastically`
 
 
 @dataclass(frozen=True)
@@ -185,6 +186,9 @@ def merge(
     """The weight [out_features, in_features] of one plain layer that computes the same, in fp32."""
     merged = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
     a, b, count = a.to(compute_dtype), b.to(compute_dtype), max(1, _BLOCK_VALUES // weight.shape[1])
+    if compute_dtype == torch.float32:  # In place, which needs no copies.
+        merged.copy_(weight).addmm_(b, a, alpha=scaling)
+        return merged if magnitude is None else merged.mul_(_gain(magnitude, merged.norm(dim=1))[:, None])
     for start in range(0, len(weight), count):
         rows = slice(start, start + count)
         block = weight[rows].to(compute_dtype).addmm(b[rows], a, alpha=scaling)
@@ -240,7 +244,9 @@ def merged_bytes(layers: Sequence[Any], dtype: torch.dtype) -> int:
 
 
 @contextmanager
-def running_merged(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+def running_merged(
+    layers: Sequence[nn.Module], dtype: torch.dtype, rounding: Rounding = round_stochastically
+) -> Iterator[None]:
     """For sampling: runs plain copies of LoRA and quantized layers, so that each costs one product a token.
 
     The layers must be gathered, and in evaluation mode. Their own tensors are only read, since subtracting an
@@ -248,21 +254,46 @@ def running_merged(layers: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[
     """
     try:
         for number, layer in enumerate(layers):
-            layer.forward = partial(plain_linear, *_merged_copy(layer, dtype, str(number)))
+            layer.forward = _MergedLinear(*_merged_copy(layer, dtype, str(number), rounding)).forward
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
 
 
+def runs_merged(module: nn.Module) -> bool:
+    """Whether `running_merged` stands in for all trained parameters of the module."""
+    if isinstance(getattr(module.forward, "__self__", None), _MergedLinear):
+        return True
+    is_trained = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+    return not is_trained and all(map(runs_merged, module.children()))
+
+
+class _MergedLinear(nn.Module):
+    """A module's parameters are inputs of a compiled layer. For a `partial`'s arguments it would compile each time."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
 def plain_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _merged_copy(layer: nn.Module, dtype: torch.dtype, name: str) -> tuple[Tensor, Tensor | None]:
+def _merged_copy(
+    layer: nn.Module, dtype: torch.dtype, name: str, rounding: Rounding
+) -> tuple[Tensor, Tensor | None]:
     weight, bias = full_parameter(layer, "weight"), getattr(layer, "bias", None)
     if _adapter_of(layer) is not None:
-        weight = round_stochastically(merged_parameter(layer, "weight", weight), dtype, name)
+        weight = rounding(merged_parameter(layer, "weight", weight), dtype, name)
         bias = None if bias is None else merged_parameter(layer, "bias", bias)
     weight = weight.T if is_transposed(layer) else weight
-    return weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype)
+    # MKL multiplies faster by a weight that is stored by columns.
+    by_columns = weight.is_cpu and dtype == torch.float32
+    weight = weight.to(dtype).T.contiguous().T if by_columns else weight.to(dtype).contiguous()
+    return weight, None if bias is None else bias.to(dtype)

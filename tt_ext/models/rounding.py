@@ -49,23 +49,31 @@ def _dithered_blocks(
     values: Tensor, dtype: torch.dtype, name: str, first: int = 0, sign: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each offset depends only on `name` and on the position in the whole tensor, where `values` start at `first`."""
-    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of fp32's last bit
-    flat, seed = values.flatten(), xxhash.xxh32_intdigest(name.encode())
+    flat, seed = values.flatten(), seed_of(name)
     for start in range(0, len(flat), _BLOCK_VALUES):
         place = slice(start, start + _BLOCK_VALUES)
-        block = flat[place]
-        bits = _random_bits(seed + first + start, len(block), block.device)
-        # Exactly half a step would be a tie, and could change a value that `dtype` holds.
-        offsets = bits.bitwise_and_(step - 1).clamp_(min=1).sub_(step // 2)
-        moved = block.view(torch.int32).add(offsets, alpha=sign).view(torch.float32)
-        # Next to the bits of zero and of infinity lie those of NaNs.
-        size = block.abs()
-        yield place, torch.where((size >= torch.finfo(torch.float32).tiny) & (size < torch.inf), moved, block)
+        yield place, dithered(flat[place], dtype, _as_int32(seed + first + start), sign)
 
 
-def _random_bits(first: int, count: int, device: torch.device) -> Tensor:
+def seed_of(name: str) -> int:
+    return _as_int32(xxhash.xxh32_intdigest(name.encode()))
+
+
+def dithered(flat: Tensor, dtype: torch.dtype, seed: int | Tensor, sign: int = 1) -> Tensor:
+    """In fp32. `seed` is an int32, and counts up by one for each value."""
+    step = round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)  # in units of fp32's last bit
+    bits = _random_bits(seed, len(flat), flat.device)
+    # Exactly half a step would be a tie, and could change a value that `dtype` holds.
+    offsets = bits.bitwise_and_(step - 1).clamp_(min=1).sub_(step // 2)
+    moved = flat.view(torch.int32).add(offsets, alpha=sign).view(torch.float32)
+    # Next to the bits of zero and of infinity lie those of NaNs.
+    size = flat.abs()
+    return torch.where((size >= torch.finfo(torch.float32).tiny) & (size < torch.inf), moved, flat)
+
+
+def _random_bits(first: int | Tensor, count: int, device: torch.device) -> Tensor:
     """MurmurHash3's finalizer of `count` consecutive integers. torch's generators differ between devices."""
-    bits = torch.arange(count, dtype=torch.int32, device=device).add_(_as_int32(first))
+    bits = torch.arange(count, dtype=torch.int32, device=device).add_(first)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         # The mask clears the copies of the sign bit that a signed shift brings in.
         bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(_as_int32(factor))

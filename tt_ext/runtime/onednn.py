@@ -15,8 +15,13 @@ _MIN_MULTIPLICATIONS = 2**21  # Below this, the call's overhead outweighs the ga
 
 
 def is_usable() -> bool:
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_available() -> bool:
+    """With AVX2 alone it gains only on a very wide layer for few tokens, such as the head in a decode step."""
+    has_avx = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_avx and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 class OneDnnLinears(TorchFunctionMode):

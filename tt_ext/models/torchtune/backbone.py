@@ -24,6 +24,7 @@ from tt_ext.errors import UserError
 from tt_ext.models import parallelize
 from tt_ext.models.backbone import Backbone, ModelSpec, Root
 from tt_ext.models.identity import builder_identity
+from tt_ext.models.lora import runs_merged
 from tt_ext.models.settings import ModelSettings
 from tt_ext.models.torchtune.architecture import architecture_identity, read_architecture
 from tt_ext.models.torchtune.checkpoint import TorchtuneCheckpoint
@@ -195,6 +196,8 @@ class TorchtuneRoot(Root):
             return {}
         kept = {} if self._kept_casts is None else self._kept_casts
         if module not in kept:
+            if self._kept_casts is not None and runs_merged(module):
+                return {}
             kept[module] = {
                 name: p.to(self.dtype) for name, p in module.named_parameters() if p.requires_grad
             }
