@@ -18,7 +18,7 @@ CARRIED := $(abspath outputs/carried/site-packages)
 # Containers often set it. Each process that a test starts would then compile tt_ext again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp soak sweep-models bench bench-verdict bench-qat bench-qat-training bench-pruning bench-recovery tile-table check-tile-table
+.PHONY: install demo lint config-docs test-fast pytest gpu-rehearsal test-null-gpu test-null-gpu-full test test-lowest gpu-wheels gpu-ready gpu-test gpu-test-correctness gpu-test-speed gpu-test-choices test-llama-cpp test-vllm soak sweep-models bench bench-verdict bench-qat bench-qat-training bench-pruning bench-recovery tile-table check-tile-table
 
 install: $(VENV)/.installed
 
@@ -135,6 +135,13 @@ WITH_LLAMA_CPP = CUDA_VISIBLE_DEVICES= LLAMA_CPP=$(abspath $(LLAMA_CPP)) LLAMA_C
 
 test-llama-cpp: install $(LLAMA_CPP_FILES)
 	$(WITH_LLAMA_CPP) $(BIN)/pytest -q -s tests/teacher/real_llama_cpp.py tests/answers/real_llama_cpp.py tests/compression/real_llama_cpp.py
+
+# VLLM is any `vllm` program, in any environment. The runs are on the CPU, and download two small models.
+VLLM ?= $(firstword $(wildcard $(BIN)/vllm) $(shell command -v vllm))
+
+test-vllm: install
+	@test -n "$(VLLM)" || { echo "Name a vllm program: make test-vllm VLLM=VENV/bin/vllm"; exit 1; }
+	VLLM=$(abspath $(VLLM)) $(BIN)/pytest -q -s tests/training/real_vllm.py tests/teacher/real_vllm.py
 
 # TYPES="gemma2 lfm2" checks only those, and leaves the table in docs/models.md as it is.
 sweep-models: install

@@ -83,6 +83,7 @@ ENVIRONMENT = """
 the API key in `TT_EXT_TEACHER_API_KEY`, or for `teachers.NAME` in `TT_EXT_TEACHER_API_KEY_NAME`.
 In [evaluation](evaluation.md), the judge gets
 `TT_EXT_JUDGE_API_KEY`, and a served `evaluate.models.NAME` gets `TT_EXT_MODEL_API_KEY_NAME`.
+The server of `on_policy.url` gets `TT_EXT_STUDENT_API_KEY`.
 """
 
 # hf_tokenizer accepts these only so that a block written for one of torchtune's tokenizers still loads.

@@ -130,7 +130,7 @@ class OnPolicyConfig:
     vllm_args: str = ""
     """Further arguments of `vllm serve`, such as `--enforce-eager`."""
     timeout_seconds: Number = Field(default=300, gt=0, allow_inf_nan=False)
-    """vLLM has stalled if it takes this long to load weights, or to sample one more token."""
+    """A server has stalled if it takes this long to load weights, or to sample one more token."""
     retry_minutes: Number = Field(default=15, ge=0, allow_inf_nan=False)
     """How long to wait for vLLM to start or to come back, before the run saves and stops."""
 

@@ -1,8 +1,8 @@
 """What on-policy steps, `generate` and evaluation know of a model that samples, in this process or on a server."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -53,6 +53,25 @@ class StudentGenerator(Generator, Protocol):
 
         `mode` is how the trainer runs the model at present, which the guard may have changed.
         """
+
+
+@runtime_checkable
+class RemoteGenerator(StudentGenerator, Protocol):
+    """Samples in another process, which has a copy of the weights. Every rank calls each method."""
+
+    overlaps: bool  # whether to `start` the next step's samples while this one trains
+    should_stop: Callable[[], bool]  # The trainer sets it. Once it is true on any rank, all stop waiting.
+
+    def start(self, requests: Sequence[Request], params: SamplingParams) -> None:
+        """Samples in the background, from the weights as they are now. A `generate` cancels it."""
+
+    def finish(self) -> list[Completion] | None:
+        """Waits for what was started. Call it before the weights change. None if it failed, or was cancelled."""
+
+    def cancel(self) -> None: ...
+
+    def take_metrics(self) -> dict[str, float]:
+        """Since the last call, for metrics.jsonl."""
 
 
 def complete_all(

@@ -52,6 +52,10 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 _PAD_TOKENS = ("<|finetune_right_pad_id|>", "<pad>", "<|pad|>", "[PAD]")
 
 
+class Fp16Overflow(UserError):
+    """Every rank raises it at the same tensor."""
+
+
 class _Folder(NamedTuple):
     name: str
     write: Callable[[Path, NamedTensors], None]
@@ -84,7 +88,7 @@ def export(
         epoch = _Folder(_EPOCH, write, ((name, merged(name, dtype)) for name in names))
         return _write_folders(Path(weights.block["output_dir"]), [epoch], world)
 
-    final = final or FinalWeights(checkpoint.final_tensors(merged, dtype, world), dtype)
+    final = final or FinalWeights(merged_tensors(backbone, dtype, world), dtype)
 
     def write_final(folder: Path, tensors: NamedTensors) -> None:
         write_shards(folder, tensors)
@@ -105,6 +109,11 @@ def export(
     if has_adapters:
         folders.append(_Folder("adapter", write_adapter, checkpoint.peft_tensors(_trained_tensors(backbone))))
     return _write_folders(output_dir, folders, world)
+
+
+def merged_tensors(backbone: Backbone, dtype: torch.dtype, world: World) -> NamedTensors:
+    """The tensors of final/. Every rank must read them all, since each is a collective."""
+    return backbone.checkpoint.final_tensors(partial(_merged, backbone, dither_dtype(backbone)), dtype, world)
 
 
 def write_all_but_weights(
@@ -159,7 +168,7 @@ def _merged(backbone: Backbone, dither: torch.dtype | None, name: str, dtype: to
                 rows.trained_rows(tensor), dtype, _first_name(root, parameter)
             )
     if dtype == torch.float16 and not is_finite(stored):
-        raise UserError(
+        raise Fp16Overflow(
             f"{name} is too large for fp16, so the model is not exported. The last checkpoint is whole: "
             "add resume_from_checkpoint=True export_dtype=bf16."
         )

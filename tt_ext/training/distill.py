@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tt_ext.config import components
 from tt_ext.config.resumed import origin_record
 from tt_ext.config.schema import Component, Config
 from tt_ext.errors import UserError
+from tt_ext.generation.interface import StudentGenerator
 from tt_ext.generation.local import local_generator
 from tt_ext.guard.hooks import StepHook
 from tt_ext.report import own_files
@@ -36,8 +37,10 @@ from tt_ext.training.best_metric import AnswerMetric, check_best_metric, criteri
 from tt_ext.training.fp8 import start_fp8
 from tt_ext.training.preflight.disk import check_is_free
 from tt_ext.training.preflight.memory import advising_on_overflow
+from tt_ext.training.run import Run
 from tt_ext.training.setup import build_run
 from tt_ext.training.trainer import Trainer
+from tt_ext.training.vllm.generator import check_vllm, vllm_generator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +87,23 @@ def _distill(
     if config.cudnn_deterministic_mode is not None:
         set_seed(0, config.cudnn_deterministic_mode)  # Only sets the mode: each step sets its own seed.
 
-    run = start_fp8(build_run(config, world, resume_point, scratch=folder))
-    generator = local_generator(run.student, world, run.mode, config.on_policy.batch_size)
+    run = start_fp8(build_run(config, world, resume_point, folder, partial(check_vllm, config.on_policy)))
     criterion = criterion_of(config, answer_metric)
-    trainer = Trainer(run, checkpoints, resume_point, record, generator, criterion, answer_metric, callbacks)
+    with _generator(run, folder) as generator:
+        trainer = Trainer(
+            run, checkpoints, resume_point, record, generator, criterion, answer_metric, callbacks
+        )
+        return _train(trainer, config.profiler, folder)
+
+
+def _generator(run: Run, folder: Path) -> AbstractContextManager[StudentGenerator]:
+    settings = run.config.on_policy
+    local = local_generator(run.student, run.world, run.mode, settings.batch_size)
+    return vllm_generator(run, local, folder) if settings.uses_vllm else nullcontext(local)
+
+
+def _train(trainer: Trainer, profiler: Component, folder: Path) -> DistillResult:
+    world, record, checkpoints = trainer.world, trainer.record, trainer.state.checkpoints
     if trainer.state.step < trainer.total_steps:
         world.on_main(partial(_rename_evaluation, folder, record.step_of_exports or trainer.state.step))
         if record.step_of_exports in checkpoints.steps():
@@ -101,7 +117,7 @@ def _distill(
             f"The run has had its {trainer.total_steps:,} steps. To train on, raise max_steps or epochs."
         )
     with _reporting(folder, world):
-        with _profiler_hooks(config.profiler, world) as hooks:
+        with _profiler_hooks(profiler, world) as hooks:
             trainer.train(hooks)
         if trainer.state.step == 0 and trainer.why_stopped_early:
             raise UserError("No model is saved: a callback stopped the run before its first step.")

@@ -13,6 +13,7 @@ from tt_ext.data.loader import Microbatches
 from tt_ext.data.samples import Document, answer_spans, prompt_document
 from tt_ext.generation.interface import (
     Completion,
+    RemoteGenerator,
     Request,
     SamplingParams,
     StudentGenerator,
@@ -24,6 +25,13 @@ from tt_ext.runtime.logging import logger
 from tt_ext.teacher.cache.storage import key_of
 from tt_ext.training.collapse import CollapseMonitor, repeats_itself
 from tt_ext.training.run import Run
+
+
+class _Ahead(NamedTuple):
+    """The next step's samples, which are drawn while this one trains."""
+
+    step: int
+    completions: list[Completion] | None = None
 
 
 class Rollouts:
@@ -53,6 +61,8 @@ class Rollouts:
             allow_non_finite=True,
         )
         self.monitor = CollapseMonitor(earlier_metrics)
+        self.remote = generator if isinstance(generator, RemoteGenerator) else None
+        self._ahead: _Ahead | None = None
 
     def sample(self, step: int, documents: Sequence[Document], mode: ExecutionMode) -> list[Document]:
         """Each document's prompt with the student's answer, which alone is supervised. Every rank must call it."""
@@ -62,8 +72,9 @@ class Rollouts:
         self, step: int, microbatches: Microbatches, mode: ExecutionMode
     ) -> tuple[Microbatches, dict[str, Any]]:
         """The same prompts with the student's own answers, and the metrics of all ranks' samples."""
-        documents = [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
-        samples, completions = self._sample(documents, self._distinct_seeds(step, documents), mode)
+        documents, ahead, self._ahead = _to_answer(microbatches), self._ahead, None
+        drawn = ahead.completions if ahead and ahead.step == step else None
+        samples, completions = self._sample(documents, self._distinct_seeds(step, documents), mode, drawn)
         endings = [
             _Ending(
                 len(one.tokens),
@@ -82,7 +93,26 @@ class Rollouts:
                 logger.warning(
                     f"at step {step}, {count} of the samples end where their logits are not finite."
                 )
-        return self.in_batches(samples), metrics
+        return self.in_batches(samples), metrics | ({} if drawn is None else {"sampled_ahead": True})
+
+    def start_ahead(self, step: int, microbatches: Microbatches | None, mode: ExecutionMode) -> None:
+        """Starts on the samples of the next step. `microbatches` is None unless that is on-policy. A collective."""
+        if self.remote and self.remote.overlaps and all(self.world.gather(microbatches is not None)):
+            documents = _to_answer(microbatches or [])
+            prompts = [self._prompt(doc) for doc in documents]
+            self.remote.sync_weights(mode)
+            self.remote.start(self._requests(prompts, self._distinct_seeds(step, documents)), self.params)
+            self._ahead = _Ahead(step)
+
+    def finish_ahead(self, is_wanted: bool, mode: ExecutionMode) -> None:
+        """Before the update, so that they are checked against the weights that drew them, and are one update behind."""
+        if self.remote is None or self._ahead is None:
+            return
+        if is_wanted:
+            self.remote.sync_weights(mode)
+            self._ahead = self._ahead._replace(completions=self.remote.finish())
+        else:
+            self.remote.cancel()
 
     def loops(self, sample: Document, doc: Document) -> bool:
         """Whether it repeats itself until it is cut off. Not if the answer that `doc` gives is as repetitive."""
@@ -108,15 +138,17 @@ class Rollouts:
         return [seeds[rank, index] for index in range(len(documents))]
 
     def _sample(
-        self, documents: Sequence[Document], seeds: Sequence[tuple[int, ...]], mode: ExecutionMode
+        self,
+        documents: Sequence[Document],
+        seeds: Sequence[tuple[int, ...]],
+        mode: ExecutionMode,
+        completions: list[Completion] | None = None,
     ) -> tuple[list[Document], list[Completion]]:
-        self.generator.sync_weights(mode)
-        prompts = [self._prompt(doc) for doc in documents]
-        requests = [
-            Request(prompt.tokens, self._max_new_tokens(prompt), seed)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
-        completions, samples = complete_all(self.generator, requests, self.params), []
+        """`completions` are those that were drawn ahead."""
+        prompts, samples = [self._prompt(doc) for doc in documents], []
+        if completions is None:
+            self.generator.sync_weights(mode)
+            completions = complete_all(self.generator, self._requests(prompts, seeds), self.params)
         for prompt, completion in zip(prompts, completions, strict=True):
             # Any token after the last one puts the logits that were not finite into the loss, for the guard to see.
             tokens = (
@@ -128,6 +160,12 @@ class Rollouts:
                 ._replace(origin=f"{prompt.origin} (sampled)")
             )
         return samples, completions
+
+    def _requests(self, prompts: Sequence[Document], seeds: Sequence[tuple[int, ...]]) -> list[Request]:
+        return [
+            Request(prompt.tokens, self._max_new_tokens(prompt), seed)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
 
     def _prompt(self, doc: Document) -> Document:
         """The generation prompt of a chat's last answer, or the first half of plain text. In both views."""
@@ -163,6 +201,10 @@ class Rollouts:
             batches = [samples[start : start + size] for start in range(0, max(1, len(samples)), size)]
         # FSDP needs as many micro-batches on every rank.
         return batches + [[] for _ in range(max(self.world.gather(len(batches))) - len(batches))]
+
+
+def _to_answer(microbatches: Microbatches) -> list[Document]:
+    return [doc for batch in microbatches for doc in batch if doc.is_prompt or doc.supervised.any()]
 
 
 class _Ending(NamedTuple):

@@ -54,6 +54,11 @@ class StepPrefetcher:
             cursor = self._coming[later, cursor].next_cursor
         return data
 
+    def on_policy_data(self, number: int, cursor: Cursor) -> Microbatches | None:
+        """Of a coming step, if it has been prepared and is on-policy."""
+        data = self._coming.get((number, cursor))
+        return data.microbatches if data is not None and data.batches is None else None
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         for number, _ in self._coming:

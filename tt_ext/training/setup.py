@@ -6,7 +6,7 @@
 import math
 import secrets
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -55,7 +55,11 @@ from tt_ext.training.run import Models, Run
 
 
 def build_run(
-    config: Config, world: World, resume_point: ResumePoint | None = None, scratch: Path | None = None
+    config: Config,
+    world: World,
+    resume_point: ResumePoint | None = None,
+    scratch: Path | None = None,
+    before_loading: Callable[[Models, Tokenizer], None] = lambda *_: None,
 ) -> Run:
     """A resumed run keeps the choices that it made at first, such as its seed. `scratch` is as for `read_data`."""
     earlier = resume_point.state["run"] if resume_point else {}  # Format version 1 records only the seed.
@@ -68,6 +72,7 @@ def build_run(
     tokenizer = tokens.checked_tokenizer(config.tokenizer, models)
     models.teachers.connect(world)
     check_files(models)
+    before_loading(models, tokenizer)
     check_top_k(config, models, has_begun=resume_point is not None)
     objectives, settings = build_objectives(config, models), blocks.training_config(config)
     on_policy_objectives = build_on_policy_objectives(config, models)

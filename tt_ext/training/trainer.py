@@ -153,6 +153,8 @@ class Trainer:
         self.prefetcher = StepPrefetcher(run, self.loader, self.total_steps, is_on_policy)
         self._calibration = Calibration(run)
         self.stop = StopRequest()
+        if self.rollouts.remote:
+            self.rollouts.remote.should_stop = self._is_signalled
         self._last_incident: Path | None = None
         self._last_save_time = time.monotonic()
         self._is_updating = False
@@ -267,6 +269,8 @@ class Trainer:
         prefetched = data.batches if microbatches is data.microbatches else None
         if prefetched is None:
             self.run.teachers.prefetch(number, list(itertools.chain(*microbatches)))
+        coming = self.prefetcher.on_policy_data(number + 1, next_cursor)
+        self.rollouts.start_ahead(number + 1, coming, self.guard.mode)
         tokens = wait_for_teacher(self.run, number, microbatches, self._is_signalled)
         by_rank = {world.rank: microbatches}
         step = DiagnosableStep(
@@ -287,6 +291,11 @@ class Trainer:
         ):
             notes["aligned"] = world.sum_counts([num_aligned])[0] / tokens
         self.run.teachers.release(number)
+        # Samples of weights that are rolled back must not be trained on.
+        self.rollouts.finish_ahead(
+            outcome.rollback_to is None and outcome.stop_reason is None, self.guard.mode
+        )
+        notes |= self.rollouts.remote.take_metrics() if self.rollouts.remote else {}
 
         lr_factor = self.config.on_policy.lr_factor if is_on_policy else 1.0
         lr, self._is_updating = self.optimizer.lr * lr_factor, True

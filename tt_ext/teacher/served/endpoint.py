@@ -9,7 +9,9 @@ import re
 import ssl
 import threading
 import weakref
+from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -21,6 +23,10 @@ from tt_ext.errors import UserError
 
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 4  # All three servers close an idle connection after 5, which could race with a request.
+_TIMEOUT_KEYS = {
+    "teacher_url": "teacher_server.timeout_seconds",
+    "on_policy.url": "on_policy.timeout_seconds",
+}
 _RETRIED_STATUSES = (408, 425, 429)
 # llama.cpp reports a prompt that exceeds its batch size as a 500, which no retry can mend.
 _TOO_LONG = re.compile(
@@ -67,10 +73,11 @@ class Endpoint:
         timeout_seconds: float,
         key_variable: str = API_KEY_VARIABLE,
         setting: str = "teacher_url",
+        socket: Path | None = None,
     ) -> None:
-        """`setting` is the config key that holds the URL, for messages."""
+        """`setting` is the config key that holds the URL, for messages. A Unix `socket` replaces the URL's host."""
         parsed, self._key_variable = _parse(url, key_variable, setting), key_variable
-        self._timeout_hint = " (teacher_server.timeout_seconds)" if setting == "teacher_url" else ""
+        self._timeout_hint = f" ({_TIMEOUT_KEYS[setting]})" if setting in _TIMEOUT_KEYS else ""
         # The OpenAI client's base URL ends in /v1, but most of the routes used here are beside it.
         path = parsed.path.rstrip("/").removesuffix("/v1")
         self.url = str(parsed.copy_with(userinfo=b"", path=path)).rstrip("/")
@@ -93,12 +100,14 @@ class Endpoint:
         self._secrets = any_spelling_of(secrets)
         for library in ("httpx", "httpcore"):  # They log every request, and the headers of its reply.
             logging.getLogger(library).setLevel(logging.WARNING)
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
         # No redirect is followed and no proxy is taken from the environment, so the key goes to this URL only.
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             auth=(parsed.username, parsed.password) if parsed.userinfo else None,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
+            limits=limits,
+            transport=None if socket is None else httpx.AsyncHTTPTransport(uds=str(socket), limits=limits),
             verify=ssl.create_default_context(),
             follow_redirects=False,
             trust_env=False,
@@ -108,12 +117,30 @@ class Endpoint:
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """The JSON reply to a POST of `body`, or to a GET if there is none."""
+        return self.json_of(self.start(path, body), path)
+
+    def start(
+        self, path: str, body: dict[str, Any] | None = None, has_time_limit: bool = True
+    ) -> Future[httpx.Response]:
+        """Sends the request, and does not wait. To cancel the result closes its connection."""
         method = "GET" if body is None else "POST"
         request = self._client.build_request(method, self.url + path, json=body)
         # httpx's own time-outs are for one read, so they never end a reply that comes a byte at a time.
-        sending = asyncio.wait_for(self._client.send(request), self._timeout_seconds)
+        sending = asyncio.wait_for(
+            self._client.send(request), self._timeout_seconds if has_time_limit else None
+        )
+        return asyncio.run_coroutine_threadsafe(sending, self._loop)
+
+    def json_of(self, started: Future[httpx.Response], path: str) -> Any:
+        content = self.content_of(started, path)
         try:
-            reply = asyncio.run_coroutine_threadsafe(sending, self._loop).result()
+            return pydantic_core.from_json(content)
+        except ValueError:
+            raise BadReply(f"answered {path} with something that is not JSON") from None
+
+    def content_of(self, started: Future[httpx.Response], path: str) -> bytes:
+        try:
+            reply = started.result()
         except TimeoutError:
             limit = f"{self._timeout_seconds:g} seconds{self._timeout_hint}"
             raise Unreachable(f"gave no whole reply within {limit}") from None
@@ -124,10 +151,7 @@ class Endpoint:
             raise kind(f"cannot be reached ({text or type(error).__name__})") from None
         if reply.status_code != 200:
             raise self._error_for(reply, path)
-        try:
-            return pydantic_core.from_json(reply.content)
-        except ValueError:
-            raise BadReply(f"answered {path} with something that is not JSON") from None
+        return reply.content
 
     def quote(self, text: object) -> str:
         """A server's own text, as one short line with no secret and no control character."""

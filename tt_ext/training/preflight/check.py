@@ -24,6 +24,7 @@ from tt_ext.training import setup
 from tt_ext.training.best_metric import check_best_metric
 from tt_ext.training.preflight.tokens import checked_tokenizer
 from tt_ext.training.run import Models
+from tt_ext.training.vllm.generator import check_vllm
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("torch", "torchtune", "torchao", "triton", "transformers")
@@ -135,6 +136,8 @@ def check_training(
     tokenizer = check("vocabulary", lambda: checked_tokenizer(config.tokenizer, models), needs)
     if models and any(one.config.is_served and not one.config.cache for one in models.teachers.values()):
         check("server", lambda: models.teachers.connect(world))
+    if models and config.on_policy.uses_vllm:
+        check("vllm", lambda: _check_vllm(config, models, tokenizer, has_weights), ["vocabulary"])
     check("loss", lambda: _check_loss(config, models), [*needs, "vocabulary"])
     if runs_models:
         models = (
@@ -152,6 +155,16 @@ def check_training(
     if runs_models and is_aligned and check.passed:
         check("alignment", lambda: _report_alignment(*read))
     return Checked(config, models, read and read[1])
+
+
+def _check_vllm(config: Config, models: Models, tokenizer: Any, has_weights: bool) -> None:
+    if has_weights or config.on_policy.starts_vllm:
+        check_vllm(config.on_policy, models, tokenizer, waits=False)
+    else:
+        logger.warning(
+            "an earlier stage writes this student, so its server cannot start yet. The stage prints the command, and "
+            "waits for on_policy.retry_minutes. on_policy.engine=vllm needs no such step."
+        )
 
 
 def _check_loss(config: Config, models: Models) -> None:

@@ -1,0 +1,1 @@
+"""The student samples in vLLM. Start at generator.py. Nothing here imports vLLM: it is always a server."""
