@@ -41,7 +41,7 @@ on_policy:
   divergence: reverse_kl
   lr_factor: 2 # The cosine has nearly ended by then, so this gives 30% to 20% of optimizer.lr.
   max_new_tokens: 8192
-  batch_size: 32 # as many answers of that length as the KV cache has room for
+  batch_size: 30 # as many answers of that length as the KV cache has room for
 generate:
   max_new_tokens: 16384 # for tt_ext/evaluate and tt_ext/generate
 

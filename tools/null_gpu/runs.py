@@ -22,6 +22,13 @@ from tt_ext.stages.configs import asks_for_stages
 _TUNE = Path(sys.executable).with_name("tune")
 _SHORT_DOCUMENTS = 16  # in a pack
 _ALLOCATOR_NOISE = 16 * 2**20  # A tensor may get a cached block that is up to 1 MiB too large.
+_EXPECTED_WARNINGS = (
+    "the run may write",  # The disk space depends only on the host.
+    "The run ended worse",  # No loss is computed.
+    "Every prompt of val_data",  # They are all one letter.
+    "none of the student's first",  # No sample ever stops.
+    "The KV cache does not fit",  # One prompt is as long as may be.
+)
 
 
 class RunFailed(Exception):
@@ -75,11 +82,9 @@ class Result:
                 found["refused calls"] = f"a GPU would have refused {rank.end['refused_calls']} calls"
             if rank.end["devices_with_memory"] != 1 << number:
                 found["another rank's GPU"] = f"rank {number} took memory on a GPU that is not its own"
-        # A warning may mean a fallback to a slower kernel. The disk space warning depends only on the host,
-        # and that of a worse end on losses that are not computed here. The prompts are all one letter.
+        # A warning may mean a fallback to a slower kernel.
         if warnings := re.findall(
-            r"(?m)^.*Warning\b(?!: the run may write|: The run ended worse|: Every prompt of val_data).*$",
-            self.output,
+            rf"(?m)^.*Warning\b(?!: (?:{'|'.join(_EXPECTED_WARNINGS)})).*$", self.output
         ):
             found["warnings"] = "\n".join(warnings)
         return found
@@ -102,9 +107,11 @@ def with_inputs(
     }
     if config.prune.is_asked_for:
         del sources["student"]
-    step, steps = _largest_step(config), (config.max_steps or 1) * config.sized_for.ranks
-    later = _uneven_documents(config, steps) if uneven else step * (steps - 1)
-    sources["data"] = write_chats(folder / "data.jsonl", step + later)
+    step, steps, ranks = _largest_step(config), config.max_steps or 1, config.sized_for.ranks
+    # Packs go to the ranks in turn, so in sorted order each rank gets one long document.
+    for_all_ranks = sorted(step * ranks, reverse=True)
+    documents = step + _uneven_documents(config, steps * ranks) if uneven else for_all_ranks * steps
+    sources["data"] = write_chats(folder / "data.jsonl", documents)
     sources["val_data"] = write_chats(folder / "val_data.jsonl", step)
     # Among weights that are all zero, `auto` would find every special token unlearned.
     fixed = ["model.train_tokens=null", "shuffle=False", "seed=0", f"output_dir={folder / 'output'}"]

@@ -16,14 +16,14 @@ from tt_ext.planner.roofline import Cost, ModelCosts, Shape, in_parallel, total
 from tt_ext.planner.simulation import VLLM_OWN_BYTES, Footprint
 
 PREFILL, DECODE, SENDING = "sampling: prefill", "sampling: decode", "sampling: sending weights"
-# These three are assumptions, like the rates in roofline.py.
+# These are assumptions, like the rates in roofline.py.
 FILE_RATE = 2e9  # bytes a second, to write the weights for vLLM, and again for vLLM to read them
 WAKE_SECONDS = 2  # for vLLM to take its memory back, and to free it again
 _VLLM_KERNELS = 12  # in a layer
-_COMPILED_KERNELS = 21  # in a layer of our own sampler, as counted for Llama on the null GPU
+_COMPILED_KERNELS = 17  # in a layer of our own sampler, as counted on the null GPU
 _SERVER_SHARE = 0.9  # of its GPU's memory, which is vLLM's default
 _PASSES_PER_CAPTURE = 4  # that the host launches to capture a CUDA graph and to check it
-_BYTES_PER_LOGIT = 48  # to draw a token: softmax in fp32, and its running sum in float64
+_BYTES_PER_LOGIT = 20  # to draw a token
 BYTES_PER_MERGED_WEIGHT = 40  # to add an adapter in fp32, and round the sum
 
 
