@@ -10,7 +10,13 @@ import numpy as np
 
 from tt_ext.config.schema import OnPolicyConfig
 from tt_ext.data.samples import common_prefix_length
-from tt_ext.generation.continuous_batching import PREFILL_TOKENS, STEPS_PER_SYNC, fixed_width, min_free_slots
+from tt_ext.generation.continuous_batching import (
+    CPU_PREFILL_TOKENS,
+    PREFILL_TOKENS,
+    STEPS_PER_SYNC,
+    fixed_width,
+    min_free_slots,
+)
 from tt_ext.generation.local import MEMORY_FRACTION
 from tt_ext.planner.roofline import Cost, ModelCosts, Shape, in_parallel, total
 from tt_ext.planner.simulation import VLLM_OWN_BYTES, Footprint
@@ -139,7 +145,7 @@ class SamplingCosts:
                 prompts, tokens = list[np.ndarray](), 0
                 while waiting and len(running) < slots:
                     (prompt, new_tokens), uncached = waiting[0]
-                    if prompts and tokens + uncached > PREFILL_TOKENS:
+                    if prompts and tokens + uncached > (PREFILL_TOKENS if gpu else CPU_PREFILL_TOKENS):
                         break
                     waiting.popleft()
                     prompts.append(prompt)
