@@ -119,7 +119,12 @@ def test_transformers_modules_in_fp32(step, tmp_path, capsys, family, fields, is
 @pytest.mark.parametrize(
     ("family", "fields", "packages"),
     [
-        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}, ("fla", "causal_conv1d")),
+        # Any wider, this random model's gradient is lost in bf16's rounding, packed or not.
+        (
+            "qwen3_5_text",
+            {"hidden_size": 32, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+            ("fla", "causal_conv1d"),
+        ),
         ("nemotron_h", {"mamba_head_dim": 32, "ssm_state_size": 16}, ("mamba_ssm", "causal_conv1d")),
     ],
     ids=["qwen3_5", "nemotron_h"],
