@@ -51,11 +51,9 @@ class Outcome:
     def differences(self):
         """Ours minus the best peer at full time."""
         teacher, rows = self.results["teacher"]["report"], []
-        for label, trials in {
-            "equal time": self.choices.at_full_time,
-            "half its time": self.choices.at_half_time,
-        }.items():
-            ours, cells = self._scores(trials[self.choices.ours]), []
+        for trial in self.choices.compared:
+            label = f"{METHODS[trial.method]}, in {'equal' if trial.share == 1 else 'half the'} time"
+            ours, cells = self._scores(trial), []
             peer = self._scores(self.choices.at_full_time[self.choices.peer], len(ours[self.metric]))
             for metric in teacher:
                 interval = paired_interval(ours[metric], peer[metric])
@@ -68,7 +66,7 @@ class Outcome:
             rows.append((label, *cells, f"{(ours_mean - peers_mean) / gap:.0%}" if gap else ""))
         return table(
             (
-                f"{METHODS[self.choices.ours]} against {METHODS[self.choices.peer]}",
+                f"against {METHODS[self.choices.peer]}",
                 *map(_LABELS.get, teacher),
                 "of its gap closed",
             ),

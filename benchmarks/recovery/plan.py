@@ -11,7 +11,7 @@ METHODS = {
     "stock_kd": "stock torchtune KD",
     "trl_distillation": "TRL's `DistillationTrainer`",
     OURS: "tt_ext",
-    REFIT: "tt_ext, after its refit",
+    REFIT: "tt_ext with the refit",
 }
 SECONDS = 80  # The numbers of rows and updates below suit this budget.
 # At full time each method tries these multiples of its best rate at half time. A longer run does not want more.
@@ -58,7 +58,7 @@ class Choices:
     at_full_time: dict[str, Trial]
     rate_sweep: list[Trial]  # all that were tried at full time
     peer: str  # the best method but ours
-    ours: str  # the better of ours
+    compared: list[Trial]  # with that peer: each of ours at full time, and the best of them at half time
 
 
 def run(runner, sweep, seeds):
@@ -75,16 +75,16 @@ def run(runner, sweep, seeds):
     half, most_rows = best_of_each_method(sweep), max(trial.rows for trial in sweep)
     rate_sweep = [trial for best in half.values() for trial in _at_full_time(best, most_rows)]
     full = best_of_each_method(rate_sweep)
-    ranked = sorted(full, key=lambda method: quality(full[method]), reverse=True)
-    peers = [x for x in ranked if x not in (OURS, REFIT)]
-    peer = next(x for x in peers if runner.seconds_of(full[x]) <= _MOST_OVERTIME * runner.seconds)
-    ours = next(x for x in ranked if x not in peers)
-    finalists = [
-        x.but(seed=n) for n in range(seeds) for x in (full[peer], full[OURS], full[ours], half[ours])
+    ours = [x for x in full if x in (OURS, REFIT)]
+    peers = [
+        x for x in full if x not in ours and runner.seconds_of(full[x]) <= _MOST_OVERTIME * runner.seconds
     ]
+    peer = max(peers, key=lambda method: quality(full[method]))
+    compared = [*(full[method] for method in ours), max((half[method] for method in ours), key=quality)]
+    finalists = [trial.but(seed=seed) for seed in range(seeds) for trial in (full[peer], *compared)]
     for trial in ["teacher", "student", *finalists, *full.values(), *half.values()]:
         runner.score(trial, "report")
-    return Choices(half, full, rate_sweep, peer, ours)
+    return Choices(half, full, rate_sweep, peer, compared)
 
 
 def scaled(trial, times, batch_times=1):

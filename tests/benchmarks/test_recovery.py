@@ -112,6 +112,6 @@ def test_the_command_runs_every_method_resumes_and_refuses_other_flags(tmp_path,
         assert all(line["charged"] < line["seconds"] for line in trained)
     assert (folder / "recovery.png").stat().st_size > 0
     output, stored_again = run("--teacher-steps", 4)
-    assert stored_again == stored and "half its time" in output and first_output.endswith(output)
+    assert stored_again == stored and "half the time" in output and first_output.endswith(output)
     with pytest.raises(SystemExit, match="use another folder"):
         run("--teacher-steps", 5)
