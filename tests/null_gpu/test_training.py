@@ -35,9 +35,13 @@ def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_ru
     assert "(null GPU)" in json.loads((output / "run.json").read_text())["versions"]["gpu"]
 
 
-def test_all_weights_on_two_ranks(shallow_run):
-    result = shallow_run("h100_multinode_8B_to_3B_full", *QWEN, VARLEN, "compile=False", ranks=2)
-    assert_healthy(result, graphs=0, peak_gib=5.28)
+def test_all_weights_on_two_ranks_with_long_documents_and_then_samples(shallow_run):
+    shorter = ("on_policy.start=0.5", "on_policy.max_new_tokens=40", "gradient_accumulation_steps=1")
+    settings = (*QWEN, *shorter, VARLEN, "compile=False", "frozen_weights=auto")
+    result = shallow_run("h100_qwen3_32B_to_4B_reasoning", *settings, ranks=2)
+    replays = result.ranks[1].in_each_step("graph_replays")
+    assert [count > 0 for count in replays] == [False, False, True, True]
+    assert_healthy(result, graphs=0, peak_gib=4.35)
     assert "Each rank holds all frozen weights" in result.output  # The planner's choice.
     assert max(rank.end["peak"] for rank in result.ranks) <= shallow_run.planned_peak()
 

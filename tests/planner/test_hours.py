@@ -188,9 +188,9 @@ def watched(monkeypatch):
             )
         return compute_loss(run, batch, mode, *others)
 
-    def counting_logits(batcher, tokens, positions, indices, attention):
-        seen["decode_steps"] += isinstance(attention, continuous_batching.DecodeAttention)
-        return logits(batcher, tokens, positions, indices, attention)
+    def counting_logits(batcher, kind, *arguments):
+        seen["decode_steps"] += kind == "decode"
+        return logits(batcher, kind, *arguments)
 
     monkeypatch.setattr(sampling.Sample, "append", counting_append)
     monkeypatch.setattr(validation, "compute_loss", counting_loss)
@@ -246,7 +246,7 @@ def test_validation_and_scoring_run_as_many_flops_as_in_a_run(run, planned, watc
 def test_decode_steps_are_those_of_the_batcher(run, planned, watched, monkeypatch, gpu):
     build = local.LocalGenerator
     counts, cost_of = [], schedule.Schedule.cost_of
-    monkeypatch.setattr(local, "LocalGenerator", lambda *given, **_: build(*given, fixed_shapes=gpu))
+    monkeypatch.setattr(local, "LocalGenerator", lambda *given: build(*given[:4], fixed_shapes=gpu))
     monkeypatch.setattr(
         schedule.Schedule, "cost_of", lambda *args: counts.append(cost_of(*args)) or counts[-1]
     )

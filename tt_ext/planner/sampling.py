@@ -111,7 +111,7 @@ class SamplingCosts:
         while waiting or running:
             while waiting and len(running) < in_flight:
                 prompt, new_tokens = waiting[0]
-                if running and sum(map(sum, running)) + len(prompt) + new_tokens > self._cache_tokens:
+                if running and sum(a + b for a, b in running) + len(prompt) + new_tokens > self._cache_tokens:
                     break
                 running.append((len(waiting.popleft().prompt) + 1, new_tokens - 1))
             steps = min(left for _, left in running)
