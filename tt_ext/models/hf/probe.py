@@ -183,7 +183,7 @@ class Probe:
 
     def _choose_boundaries(self) -> str | None:
         """Gives them to each class of recurrent layer that keeps to them. Returns why any other does not."""
-        recurrent, first_faults = self.root.recurrent, {}
+        recurrent, first_faults = self.root.recurrent, dict[type, str]()
         for name in CU_SEQLENS_NAMES:
             layers = [layer for layer in recurrent.layers if type(layer) not in recurrent.cu_seqlens_names]
             faults = self._boundary_faults(layers, name) if layers else {}
