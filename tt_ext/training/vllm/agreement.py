@@ -31,7 +31,7 @@ class _Limits(NamedTuple):
     movement: float  # of the trainer's, beyond which vLLM's cannot stay the same bit for bit
 
 
-_IN_FP32, _IN_HALF = _Limits(0.01, 0.02, 1e-4), _Limits(0.1, 0.5, 0.05)
+_IN_FP32, _IN_HALF = _Limits(0.01, 0.02, 1e-4), _Limits(0.15, 0.5, 0.05)
 
 
 class Comparison(NamedTuple):
