@@ -216,7 +216,9 @@ def check_disk(config: Config, models: Models) -> None:
     checkpoints += bool(
         config.on_policy.fraction and config.on_policy.start
     )  # So does the first stage's last.
-    models.world.on_main(lambda: disk.check_disk(folder, resumes, checkpoints, models.models))
+    models.world.on_main(
+        lambda: disk.check_disk(folder, resumes, checkpoints, models.models, config.on_policy.uses_vllm)
+    )
 
 
 def build_objectives(config: Config, models: Models, device: torch.device | None = None) -> Objectives:

@@ -20,9 +20,14 @@ _COPIES = 3  # in a checkpoint: the weights, and Adam's two moments
 _WRITTEN = ("run.json", "metrics.jsonl", "report.html", "evaluation.json", *EXPORTS)
 
 
-def check_disk(folder: Path, resuming: bool, num_checkpoints: int, models: Mapping[str, CausalLM]) -> None:
+def check_disk(
+    folder: Path, resuming: bool, num_checkpoints: int, models: Mapping[str, CausalLM], uses_vllm: bool
+) -> None:
+    """vLLM reads the student's weights from a copy in the folder."""
     model, checkpoint = bytes_written(models["student"])
-    check_space(folder, model + checkpoint * (not resuming), model + checkpoint * num_checkpoints)
+    check_space(
+        folder, model + checkpoint * (not resuming), model * (1 + uses_vllm) + checkpoint * num_checkpoints
+    )
     check_downloads(models.values())
 
 
