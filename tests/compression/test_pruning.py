@@ -238,3 +238,11 @@ def test_named_layers_go_and_with_few_tokens_only_the_layer_before_them_is_refit
 def test_layers_that_cannot_go_are_refused(cut, tmp_path, family, keys, message):
     with pytest.raises(UserError, match=message):
         cut(write_tiny(tmp_path / "teacher", family), **keys)
+
+
+def test_a_size_counts_the_layers_that_are_named(cut, tmp_path):
+    teacher = write_tiny(tmp_path / "teacher", "nemotron_h")
+    size = cut(teacher, drop_layers=[0]).params
+    assert cut(teacher, into="sized", drop_layers=[0], params=size).params == size
+    with pytest.raises(UserError, match="can be pruned to between"):
+        cut(teacher, into="smaller", drop_layers=[0], params=size - 1)

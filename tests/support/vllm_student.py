@@ -18,7 +18,7 @@ from support.servers import Refusal, StandIn
 
 
 class StudentServer(StandIn):
-    """Options: max_lora_rank, 0 for no `--enable-lora`; dev_mode; has_pip; and `settings` for /server_info.
+    """Options: max_lora_rank, 0 for no `--enable-lora`; dev_mode; has_pip; `device` and `settings` for /server_info.
 
     `before(path, body)` runs before each request, and may wait, restart the server, or raise a `Refusal`.
     """
@@ -58,8 +58,9 @@ class StudentServer(StandIn):
             raise Refusal(500, "Could not collect pip list output (pip or uv module not available)")
         model = {"dtype": str(self.dtype), "quantization": None} | self.options.get("settings", {})
         rank = self.options.get("max_lora_rank", 16)
+        config = {"model_config": model, "lora_config": {"max_lora_rank": rank} if rank else None}
         return {
-            "vllm_config": {"model_config": model, "lora_config": {"max_lora_rank": rank} if rank else None}
+            "vllm_config": config | {"device_config": {"device_type": self.options.get("device", "cuda")}}
         }
 
     def on_health(self, _body):

@@ -248,12 +248,17 @@ def test_an_outage_saves_and_the_resumed_run_sends_its_weights_first(run, serve,
     assert samples_by_loads(server) == [1, 1]
 
 
-@soak
-def test_a_signal_ends_the_wait_for_a_stalled_server(run, serve):
-    server, is_over = serve(), threading.Event()
-    once(server, 2, lambda: (os.kill(os.getpid(), signal.SIGTERM), is_over.wait(60)))
+@pytest.mark.parametrize(
+    ("loads", "path"), [pytest.param(2, COMPLETIONS, marks=soak), (1, "/v1/load_lora_adapter")]
+)
+def test_a_signal_ends_the_wait_for_a_stalled_server(run, serve, loads, path):
+    server, is_over, answered = serve(), threading.Event(), []
+    once(
+        server, loads, lambda: (os.kill(os.getpid(), signal.SIGTERM), answered.append(is_over.wait(60))), path
+    )
     with pytest.raises(Stopped, match="Stopped after step 1"):
         run(*GREEDY, at(server))
+    assert not answered
     is_over.set()
 
 
@@ -358,6 +363,22 @@ def test_bad_settings_are_refused_before_a_model_loads(run, serve, options, sett
     ):
         run(*GREEDY, at(server), *settings)
     assert not server.loads
+
+
+def test_a_cpu_server_that_would_keep_its_old_head_is_refused_with_a_command_that_holds_no_key(run, serve):
+    keys = "on_policy.vllm_args=--api-key hunter2 --hf-token=hunter2 --max-num-batched-tokens 99"
+    with pytest.raises(UserError, match=r"(?s)tied head.*tie_word_embeddings.*batched-tokens 99") as raised:
+        run(*GREEDY, at(serve(device="cpu")), ALL_WEIGHTS, keys)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_local_engine_is_not_overruled_by_the_files_url():
+    config = {"student": "a", "teacher": "b", "data": "c", "output_dir": "d"}
+    config["on_policy"] = {"fraction": 1, "url": "http://127.0.0.1:1"}
+    with pytest.raises(UserError, match=r"on_policy.url=null"):
+        load_config(config, ["on_policy.engine=local"])
+    with pytest.raises(UserError, match="also a teacher's server"):
+        load_config(config, ["teacher_url=http://localhost:1/v1"])
 
 
 def test_run_json_holds_no_secret_of_the_server():

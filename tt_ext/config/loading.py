@@ -322,13 +322,16 @@ def _check_combinations(config: Config) -> None:
 
 def _check_vllm_keys(config: Config, overridden: set[str]) -> None:
     settings = config.on_policy
-    if settings.url and settings.engine == "local" and {"on_policy.url", "on_policy.engine"} <= overridden:
-        raise UserError("on_policy.url samples in vLLM, and on_policy.engine=local does not. Remove one.")
+    if settings.url and settings.engine == "local" and "on_policy.engine" in overridden:
+        raise UserError(
+            "on_policy.url samples in vLLM, and on_policy.engine=local does not. Remove one: on_policy.url=null "
+            "leaves the server out."
+        )
     try:
         shlex.split(settings.vllm_args)
     except ValueError as error:
         raise UserError(f"on_policy.vllm_args cannot be split as a shell would: {error}.") from None
-    if settings.url and settings.url.rstrip("/").removesuffix("/v1") in _teacher_urls(config):
+    if settings.url and _server_of(settings.url) in _teacher_urls(config):
         raise UserError(
             "on_policy.url is also a teacher's server, whose weights the run would replace with the student's. "
             "Start another server for the student: `tt-ext check` prints the command."
@@ -343,7 +346,11 @@ def _check_vllm_keys(config: Config, overridden: set[str]) -> None:
 def _teacher_urls(config: Config) -> set[str]:
     given = [config.teacher_url, *(teacher.url for teacher in config.teachers.values())]
     urls = [url for one in given for url in ([one] if isinstance(one, str) else one or [])]
-    return {url.rstrip("/").removesuffix("/v1") for url in urls}
+    return set(map(_server_of, urls))
+
+
+def _server_of(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1").replace("//localhost", "//127.0.0.1")
 
 
 def _check_on_policy_is_on(config: Config, given: dict[str, Any], recorded: dict[str, Any]) -> None:

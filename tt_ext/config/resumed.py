@@ -24,8 +24,7 @@ from tt_ext.runtime import files
 # These say where and how one launch runs, or serve other commands, so each launch has its own.
 _PER_LAUNCH = re.compile(
     r"output_dir|resume_from_checkpoint|device|sized_for|hang_timeout_minutes|guard\.inject|profiler|metric_logger"
-    r"|teacher_url|teacher_cache|save_adapter_weights_only|export_dtype|evaluate"
-    r"|on_policy\.(url|vllm_path)"
+    r"|teacher_url|on_policy\.url|teacher_cache|save_adapter_weights_only|export_dtype|evaluate"
     r"|generate\.(?!max_new_tokens).+"  # That limit also decides the scores in validation.
     r"|(model|teacher_model|tokenizer)\.(base_)?revision"  # The checkpoint pins these.
 )

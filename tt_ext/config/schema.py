@@ -193,7 +193,7 @@ class PruneConfig:
     """`null` keeps them all if that fits `num_attention_heads`, and otherwise drops whole groups."""
     hidden_size: int | None = Field(default=None, ge=1)
     """The width of the embedding and of each layer's input and output."""
-    drop_layers: list[int] | None = Field(default=None, min_length=1)
+    drop_layers: list[int] | None = None
     """Which layers to remove, numbered from 0, in place of `num_hidden_layers`. `null` ranks them on the data."""
     samples: int = Field(default=512, ge=2)
     """How many documents of the data to use. An eighth of them, and at most 32, are held out to choose by."""

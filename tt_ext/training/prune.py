@@ -72,7 +72,12 @@ def plan_pruning(config: Config) -> PruningPlan:
         )
     original = Original(weights)
     shapes = candidates.shapes_to_try(original, settings, config.qat)
-    return PruningPlan(weights, original, settings, [Candidate(x, original.params_of(x)) for x in shapes])
+    return PruningPlan(
+        weights,
+        original,
+        settings,
+        [Candidate(x, candidates.planned_params(original, x, settings)) for x in shapes],
+    )
 
 
 def run_pruning(config: Config) -> PruneResult:
@@ -215,7 +220,7 @@ def _log(plan: PruningPlan, outcome: Outcome) -> None:
         rows = [
             [
                 *map(str, shape.as_dict().values()),
-                in_words(original.params_of(shape)),
+                in_words(candidates.planned_params(original, shape, plan.settings)),
                 f"{kl:.3f}",
                 "chosen" * (shape == chosen),
             ]

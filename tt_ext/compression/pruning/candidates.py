@@ -34,7 +34,9 @@ def shapes_to_try(original: Original, prune: PruneConfig, qat: QatConfig) -> lis
         check_shape(original, shape, qat)
         return [shape]
     target = target_params(prune.params, original.params)
-    sizes = {shape: original.params_of(shape) for shape in _friendly_shapes(original, given, qat)}
+    sizes = {
+        shape: planned_params(original, shape, prune) for shape in _friendly_shapes(original, given, qat)
+    }
     if not sizes:
         if given:
             check_shape(original, original.shape._replace(**given), qat)
@@ -46,7 +48,7 @@ def shapes_to_try(original: Original, prune: PruneConfig, qat: QatConfig) -> lis
         raise UserError(
             f"prune.params is {in_words(target)}, but {original.label} has {in_words(original.params)} parameters, "
             f"and can be pruned to between {in_words(min(sizes.values()), math.ceil)} and "
-            f"{in_words(max(sizes.values()))}{' with the sizes that are set' if given else ''}.{limit}\n"
+            f"{in_words(max(sizes.values()), math.ceil)}{' with the sizes that are set' if given else ''}.{limit}\n"
             "Choose a size in that range. For a smaller one, give an exact shape, or distil into a small model."
         )
     least = min((1 - _TOLERANCE) * target, max(size for size in sizes.values() if size <= target))
@@ -99,8 +101,12 @@ def kept_layers(original: Original, dropped: Collection[int]) -> list[int]:
     return [layer for layer in range(original.shape.num_hidden_layers) if layer not in dropped]
 
 
+def planned_params(original: Original, shape: Shape, prune: PruneConfig) -> int:
+    return original.params_of(shape, kept_layers(original, prune.drop_layers) if prune.drop_layers else ())
+
+
 def _depth_without(original: Original, prune: PruneConfig) -> dict[str, int]:
-    if (dropped := prune.drop_layers) is None:
+    if not (dropped := prune.drop_layers):
         return {}
     count, kept = original.shape.num_hidden_layers, kept_layers(original, dropped)
     if not 0 < len(kept) == count - len(dropped):

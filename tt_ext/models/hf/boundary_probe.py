@@ -32,7 +32,7 @@ def boundary_fault(layer: nn.Module, call: LayerCall, cu_seqlens_name: str, is_t
             if fault := _fault(call, cu_seqlens_name, with_gradients=is_training):
                 return fault
     except Exception as error:  # Newer versions of transformers say so if the kernels are missing.
-        return f"they fail ({in_one_line(error)})"
+        return f"they do not run, which is usual without their GPU kernels ({in_one_line(error)})"
     finally:
         layer.training = was_training
     return None

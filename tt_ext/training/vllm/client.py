@@ -43,6 +43,7 @@ class Description(NamedTuple):
     dtype: torch.dtype | None = None
     model_config: dict[str, Any] | None = None
     max_lora_rank: int | None = None  # 0 without `--enable-lora`
+    is_on_cpu: bool = False
 
 
 @dataclass(eq=False)
@@ -58,33 +59,35 @@ class Sample:
 class VllmClient:
     def __init__(self, endpoint: Endpoint, timeout_seconds: float) -> None:
         self.endpoint, self.timeout_seconds = endpoint, timeout_seconds
+        self.should_stop: Callable[[], bool] = lambda: False
 
     def describe(self) -> Description:
         with _parsing("/v1/models"):
-            card = next(x for x in self.endpoint.request("/v1/models")["data"] if not x.get("parent"))
+            card = next(x for x in self._get("/v1/models")["data"] if not x.get("parent"))
             if card.get("owned_by") != "vllm":
                 raise Rejected("is not vLLM")
             found = Description(card["id"], card["root"], int(card["max_model_len"]))
         try:
-            config = self.endpoint.request("/server_info?config_format=json")["vllm_config"]
+            config = self._get("/server_info?config_format=json")["vllm_config"]
             model = config["model_config"]
             dtype = getattr(torch, model["dtype"].removeprefix("torch."))
             rank = (config["lora_config"] or {}).get("max_lora_rank", 0)
+            is_on_cpu = config.get("device_config", {}).get("device_type") == "cpu"
         except ServerError as error:
             if error.status is None:
                 raise
             return found
         except (LookupError, TypeError, AttributeError):
             return found
-        return found._replace(dtype=dtype, model_config=model, max_lora_rank=rank)
+        return found._replace(dtype=dtype, model_config=model, max_lora_rank=rank, is_on_cpu=is_on_cpu)
 
     def version(self) -> str:
         """Of its weights. A restart sets it back to `AS_STARTED`."""
         with _parsing("/weight_info"):
-            return str(self.endpoint.request("/weight_info")["weight_version"])
+            return str(self._get("/weight_info")["weight_version"])
 
     def check_health(self) -> None:
-        self.endpoint.content_of(self.endpoint.start("/health"), "/health")
+        self.endpoint.content_of(self._reply("/health"), "/health")
 
     def load(self, folder: Path, version: str) -> None:
         if version.startswith(ADAPTER):
@@ -108,7 +111,7 @@ class VllmClient:
     def drop_requests_and_adapters(self) -> None:
         """vLLM reads an adapter's files again for a request that is left over, and its engine dies if they are gone."""
         with _parsing("/v1/models"):
-            names = [card["id"] for card in self.endpoint.request("/v1/models")["data"]]
+            names = [card["id"] for card in self._get("/v1/models")["data"]]
         for name in names:
             if name.startswith(ADAPTER):
                 self._post("/v1/unload_lora_adapter", {"lora_name": name})
@@ -186,7 +189,19 @@ class VllmClient:
         return tokens, log_probs
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
-        self.endpoint.content_of(self.endpoint.start(path, body), path)
+        self.endpoint.content_of(self._reply(path, body), path)
+
+    def _get(self, path: str) -> Any:
+        return self.endpoint.json_of(self._reply(path), path)
+
+    def _reply(self, path: str, body: dict[str, Any] | None = None) -> Future[Any]:
+        """A job that is preempted has less time left to save than a stalled request takes to time out."""
+        reply = self.endpoint.start(path, body)
+        while not wait([reply], _POLL_SECONDS).done:
+            if self.should_stop():
+                reply.cancel()
+                raise Interrupted(f"had not answered {path}")
+        return reply
 
 
 class _Progress:

@@ -111,6 +111,7 @@ class VllmGenerator:
         self.server, self.local, self.folder = server, local, folder
         self.overlaps = server.process is None and run.config.on_policy.overlap
         self.should_stop: Callable[[], bool] = lambda: False
+        server.client.should_stop = lambda: self.should_stop()  # The trainer sets it later.
         self._is_sender = server.process is not None or run.world.is_main
         self._agreement = Agreement(run.student, run.world, run.data.train.corpus[0].tokens, run.mode)
         self._is_connected = False
@@ -155,9 +156,8 @@ class VllmGenerator:
                         f"runs another model than the student, even after it was sent all weights: it {error}. "
                         "None of these samples was trained on"
                     ) from None
-                self._why_merged = (
-                    self._why_merged or "the server did not agree with the trainer on the adapter"
-                )
+                if self._announced is None:  # It had the adapter.
+                    self._why_merged = "the server did not agree with the trainer on the adapter"
                 raise
 
         try:
@@ -170,7 +170,10 @@ class VllmGenerator:
         try:
             with self._resending_after_failure():
                 version = self._send()
-        except (ServerError, weights.NotWritten):
+        except ServerError as error:
+            self._warn_of_lost_samples(error)
+            return
+        except weights.NotWritten:
             return  # `generate` meets it again, when the update is safe.
         self._ahead = ahead = _Ahead(Future(), threading.Event())
         sample = self._sampler(
@@ -196,8 +199,7 @@ class VllmGenerator:
                     samples = _together(self.world, ahead.samples.result)
                 return self._checked(samples)
         except ServerError as error:
-            if not isinstance(error, Interrupted):
-                logger.warning(f"{_uncapitalised(self.server.label)} {error}. The next step samples again.")
+            self._warn_of_lost_samples(error)
             return None
 
     def cancel(self) -> None:
@@ -298,6 +300,10 @@ class VllmGenerator:
             )
         logger.warning(f"vLLM {cause}, so tt_ext's own sampler has drawn these samples.")
         return completions
+
+    def _warn_of_lost_samples(self, error: ServerError) -> None:
+        if not isinstance(error, Interrupted):
+            logger.warning(f"{_uncapitalised(self.server.label)} {error}. The next step samples again.")
 
     def _announce(self, reason: str | None) -> None:
         if reason != self._announced:

@@ -1,6 +1,7 @@
 """The `vllm serve` command for a student, and the settings that vLLM cannot sample with."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -17,6 +18,7 @@ from tt_ext.training.run import Models
 from tt_ext.training.vllm.weights import LORA_RANKS, adapter_rank, why_merged
 
 _MAX_TEMPERATURE = 2
+_CREDENTIAL = re.compile(r"(--\S*(?:key|token)[= ])(?!--)(?:'[^']*'|\S)+")
 _OWN_OPTIONS = ("--host", "--port", "--uds", "--model", "--api-key", "--config")
 _PARALLEL_OPTIONS = ("-tp", "-pp", "-dp", *(f"--{x}-parallel-size" for x in ("tensor", "pipeline", "data")))
 
@@ -58,6 +60,7 @@ class Launch:
         variables = [f"{name}={value}" for name, value in self.environment.items()]
         address = ["--host", "127.0.0.1", *(["--port", str(port)] if port else [])]
         line = shlex.join([*variables, "vllm", *self.arguments, *address, *self.further_arguments])
+        line = _CREDENTIAL.sub(r"\1YOURS", line)
         return f"\n  {line}" + (
             "" if is_local else "  # From another machine, reach it through an SSH tunnel."
         )

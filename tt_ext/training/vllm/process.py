@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from tt_ext.errors import UserError
 from tt_ext.models.interface import CausalLM
 from tt_ext.runtime import sharding
 from tt_ext.runtime.files import cache_root
@@ -30,6 +31,7 @@ _PRIVATE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKE
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _STARTS = 2  # Servers that start together can race for a port.
 _STOP_SECONDS = 10
+_LONGEST_SOCKET_PATH = 107  # in bytes, on Linux
 _GRADIENT_BYTES, _OPTIMIZER_BYTES = 4, 8  # for each trained value
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 0.05, 2 * 2**30  # for vLLM's CUDA context, and for loading new weights
 
@@ -43,6 +45,11 @@ class VllmProcess:
         # Whoever reaches the server can replace its weights, so it listens in a folder that only this user can open.
         self._folder = Path(tempfile.mkdtemp(prefix="tt_ext_vllm_"))
         self.socket = self._folder / "socket"
+        if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:
+            self._folder.rmdir()
+            raise UserError(
+                f"{self._folder.parent} is too long a path for vLLM's socket. Set TMPDIR to a shorter one."
+            )
         self.has_answered = False  # since its last start. The caller sets it.
         self._processes: tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]] | None = None
         self._failed_starts, self._has_trained = 0, False

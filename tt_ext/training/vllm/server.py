@@ -185,6 +185,8 @@ class Server:
             )
         if settings.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
             raise Rejected("was started with --logprobs-mode, so its log-probabilities cannot be compared")
+        if found.is_on_cpu and self.launch.unties_head and not self.unties_head:
+            raise Rejected("runs on a CPU with a tied head, which it would keep when it loads new weights")
         # Weights of another shape would fail to load half way, and leave the server's own model broken.
         if found.root != self.launch.model and not self._has_our_shape():
             raise WrongModel(f"runs another model than {weights.label}: {self.endpoint.quote(found.root)}")
