@@ -44,7 +44,7 @@ def _private_caches(tmp_path_factory):
     os.environ["TT_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _short_collections():
     """Lazy imports and torch's caches pile up, and each later collection would walk them all."""
     yield

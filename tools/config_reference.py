@@ -151,7 +151,9 @@ def _row(key: str, default: Any, annotation: Any, description: str | None) -> st
     meaning = re.sub(r"`?\bNone\b`?", "`null`", " ".join(description.split()))
     meaning = meaning.replace("||", "‖").replace("|", r"\|")
     shown = (
-        "required" if default is inspect.Parameter.empty else f"`{'null' if default is None else default}`"
+        "required"
+        if default is inspect.Parameter.empty
+        else f"`{'null' if default is None else repr(default) if default == '' else default}`"
     )
     values = describe_bounds(annotation) or _choices(annotation)
     return f"| `{key}` | {shown} | {values} | {meaning[0].upper()}{meaning[1:]} |"

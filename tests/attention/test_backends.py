@@ -70,7 +70,7 @@ def test_no_mask_of_length_squared_is_built():
     assert tensor_peak(lambda: DocumentBounds(lengths).block_tables(None), CPU) < 8192**2 / 16
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_bench_command_compares_what_runs_here(capsys):
     main(
         [

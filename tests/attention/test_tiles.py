@@ -22,7 +22,7 @@ def compiled():
     return json.loads(execute([*PYTHON, Path(__file__).with_name("offline.py")]).splitlines()[-1])
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_tiles_of_torch_overflow_at_head_dim_256_and_the_reduced_ones_fit(compiled):
     assert min(compiled["torch"].values()) > LIMIT >= max(compiled["reduced"].values()) > 0
 

@@ -38,7 +38,7 @@ def checkpoint(output, step):
     return torch.load(output.folder / "whole.pt")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_drill_on_one_rank(tmp_path, capsys, monkeypatch):
     def forked(command, stdout, stderr):
         with started([*PYTHON, *command[1:]]) as process:

@@ -178,6 +178,7 @@ def test_a_multimodal_export_loads_in_the_dtype_that_was_asked_for(pair, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["jamba", "gemma3n_text", "deepseek_v32"])
+@pytest.mark.soak
 def test_weights_that_a_model_reads_directly_are_not_quantized(pair, tmp_path, family):
     settings = ("max_steps=1", "dtype=bf16")
     plain = train(pair(family), tmp_path, *settings, into="plain")

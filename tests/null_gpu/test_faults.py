@@ -37,11 +37,13 @@ def test_a_tensor_left_on_the_cpu(with_fault):
         with_fault("out = out * torch.ones(self.head_dim, dtype=out.dtype)", "compile=False")
 
 
+@pytest.mark.soak
 def test_an_item_in_a_layer(with_fault):
     result = with_fault("out = out * (1 + out.amax().item())")
     assert result.problems().keys() >= {"graph breaks", "host syncs"}
 
 
+@pytest.mark.soak
 def test_a_leak_of_activations(with_fault, shallow_run):
     result = with_fault("vars(self).setdefault('kept', []).append(out.detach())", "compile=False")
     assert result.problems().keys() == {"leak"}

@@ -35,6 +35,7 @@ def test_flex_on_a_shard_with_a_quantized_teacher_sampling_and_saving(shallow_ru
     assert "(null GPU)" in json.loads((output / "run.json").read_text())["versions"]["gpu"]
 
 
+@pytest.mark.soak
 def test_all_weights_on_two_ranks_with_long_documents_and_then_samples(shallow_run):
     shorter = ("on_policy.start=0.5", "on_policy.max_new_tokens=40", "gradient_accumulation_steps=1")
     settings = (*QWEN, *shorter, VARLEN, "compile=False", "frozen_weights=auto")
@@ -46,6 +47,7 @@ def test_all_weights_on_two_ranks_with_long_documents_and_then_samples(shallow_r
     assert max(rank.end["peak"] for rank in result.ranks) <= shallow_run.planned_peak()
 
 
+@pytest.mark.soak
 def test_transformers_modules_with_varlen_fp8_and_activation_checkpointing(shallow_run):
     settings = (VARLEN, "fp8_matmul=both", "enable_activation_checkpointing=True")
     result = shallow_run("h100_gemma3_12B_to_1B", *ONE_ADAPTER, *settings)

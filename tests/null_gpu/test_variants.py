@@ -27,6 +27,7 @@ PACKED = (
 RECURRENT = ("lfm2", "qwen3_5")  # They pack too, but sample with transformers' cache.
 
 
+@pytest.mark.soak
 def test_each_runs_on_the_cuda_path_and_no_real_run_goes_on_from_it(tmp_path, scratch):
     command = [sys.executable, Path(__file__).with_name("run_variants.py"), tmp_path, *PACKED, *RECURRENT]
     variables = environment(scratch)

@@ -12,7 +12,7 @@ from tt_ext.guard.toys import write_toy
 from tt_ext.planner.hardware import Hardware
 from tt_ext.planner.simulation import simulate
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 CASES = list(itertools.product(["model.lora_rank=16", ALL_WEIGHTS], [False, True]))
 

@@ -13,7 +13,10 @@ from tt_ext.planner.simulation import simulate
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("dtype", "checkpointing"), [("fp16", False), ("fp16", True), ("bf16", True)])
+@pytest.mark.parametrize(
+    ("dtype", "checkpointing"),
+    [("bf16", True), *(pytest.param("fp16", x, marks=pytest.mark.soak) for x in (False, True))],
+)
 def test_a_step_that_is_retried_stays_within_the_estimate(tmp_path, dtype, checkpointing):
     sizes = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4}
     toys = Toys(write_toy(tmp_path / "student", **sizes), write_toy(tmp_path / "teacher", seed=1, **sizes))

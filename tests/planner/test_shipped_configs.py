@@ -112,7 +112,7 @@ def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     assert "the changes that make it fit" in before["speed_estimate"]["subject"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_advice_that_cuts_documents_says_so_and_keeps_no_needless_saving(toys, tmp_path):
     # A simulation's time grows with the tokens, and a wide student overflows with fewer of them.
     wide = f"student={write_toy(tmp_path / 'wide', intermediate_size=8192)}"

@@ -9,7 +9,7 @@ from support.runs import ALL_WEIGHTS, CONFIG, PLAIN_SGD, Output, Runner, assert_
 
 from tt_ext.training.replay import replay
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 COMMON = (
     *PLAIN_SGD,
