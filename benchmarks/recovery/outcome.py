@@ -98,8 +98,15 @@ class Outcome:
                 axes.plot(run["seconds"], self._figure([run]), "_", color=colour, markersize=12)
         title = f"{self.task.capitalize()}: the teacher has {teacher:.1f}"
         axes.set(
-            title=title, xlabel="CPU seconds", ylabel=_LABELS[self.metric] + ", %" * (self.metric != "loss")
+            title=title,
+            xlabel="CPU seconds, on a square-root scale",
+            ylabel=_LABELS[self.metric] + ", %" * (self.metric != "loss"),
         )
+        # On a linear scale, the slowest trainer would push all others into a corner.
+        axes.set_xlim(left=0)
+        axes.set_xscale("function", functions=(lambda x: np.sqrt(np.abs(x)), np.square))
+        half_time = self._runs(self.choices.at_half_time[self.choices.peer])[0]["seconds"]
+        axes.set_xticks([round(half_time) * times for times in (0, 0.25, 1, 2, 4, 8)])
         axes.spines[["top", "right"]].set_visible(False)
 
     def _trials(self, method):
@@ -136,5 +143,5 @@ def plot(outcomes, file):
     figure = Figure(figsize=(5 * len(outcomes), 3.8), layout="constrained")
     for outcome, axes in zip(outcomes, figure.subplots(1, len(outcomes), squeeze=False)[0], strict=True):
         outcome.draw(axes)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(*figure.axes[-1].get_legend_handles_labels(), frameon=False, fontsize=9)
     figure.savefig(file, dpi=100)
