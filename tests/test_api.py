@@ -219,7 +219,7 @@ def test_a_hang_raises(settings, in_thread):
     assert not [thread for thread in threading.enumerate() if "watchdog" in thread.name]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_two_ranks_agree_and_call_again_after_an_error(toys, tmp_path):
     """It has its own launch, since the shared one keeps a process group open."""
     execute(

@@ -241,6 +241,7 @@ def test_a_mistake_is_refused_before_any_weights_load(scored, monkeypatch, overr
         scored(override)
 
 
+@pytest.mark.soak
 def test_the_recipe_takes_a_metric_from_the_working_folder(scored, tmp_path):
     (tmp_path / "mine.py").write_text("def length(completion, **_):\n    return len(completion)\n")
     command = [

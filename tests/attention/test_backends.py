@@ -21,7 +21,7 @@ def test_sdpa_per_document_matches_dense(lengths, window):
     assert_matches_dense(PackedAttention, lengths, AttentionSpec(9, 3, 96, torch.float32, True, window))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_compiled_flex_matches_dense_with_one_compile_for_many_lengths():
     counters = torch._dynamo.utils.counters["stats"]
     before, backend = counters["unique_graphs"], BackendCandidate("flex", "").backend(torch.float32)

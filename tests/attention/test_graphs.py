@@ -36,7 +36,7 @@ def outputs_and_gradients(model, batch, mode):
     return hidden, torch.autograd.grad(hidden.sin().sum(), weights)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("family", "kind", "prefix", "checkpointing"),
     [

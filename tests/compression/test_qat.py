@@ -221,7 +221,7 @@ def test_running_out_of_memory_saves_the_real_weights(run, monkeypatch):
     assert run(*settings, RESUME, into="run").column("loss") == run(*settings).column("loss")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_compiled_layers_see_each_step_s_rounding(run, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
     settings = (Q4_0, "enable_activation_checkpointing=True", "optimizer.lr=0.01")

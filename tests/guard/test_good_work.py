@@ -83,6 +83,7 @@ def spoil_teacher(monkeypatch, first_step, spoil):
     monkeypatch.setattr(LiveTeacher, "output", spoiled)
 
 
+@pytest.mark.soak
 def test_five_odd_rows_cost_only_themselves(run, capsys):
     data = run.data([*prose(20), *[ODD_ROW] * 5, *prose(2)])
     output = run(data, *IN_ORDER)
@@ -240,7 +241,7 @@ def test_forgetting_is_no_divergence(run):
     assert outcome(output)["lost_updates"] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_late_divergence_that_stays_below_the_initial_loss(toys, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tt_ext.guard.injection._DRIFT", 0.02)
     run = Runner(toys, tmp_path)

@@ -63,7 +63,7 @@ def test_loss_and_gradient_are_those_of_transformers(pair, tmp_path, capsys, fam
     assert weights_in(output.folder / "final").keys() == weights_in(toys.student).keys()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe", "lfm2"])
 def test_checkpointing_and_compile_keep_the_gradient(pair, tmp_path, monkeypatch, family):
     monkeypatch.setenv("TORCH_COMPILE_BACKEND", "eager")
@@ -176,9 +176,8 @@ def test_a_multimodal_export_loads_in_the_dtype_that_was_asked_for(pair, tmp_pat
     assert transformers.AutoModelForCausalLM.from_pretrained(output.folder / "final").dtype == torch.float32
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["jamba", "gemma3n_text", "deepseek_v32"])
 @pytest.mark.soak
+@pytest.mark.parametrize("family", ["jamba", "gemma3n_text", "deepseek_v32"])
 def test_weights_that_a_model_reads_directly_are_not_quantized(pair, tmp_path, family):
     settings = ("max_steps=1", "dtype=bf16")
     plain = train(pair(family), tmp_path, *settings, into="plain")
@@ -215,7 +214,7 @@ def test_batched_greedy_decoding_equals_that_of_transformers(pair, tmp_path, fam
         assert completion.tokens == logits[len(request.tokens) - 1 : -1].argmax(-1).tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("family", "fault", "cause", "module"),
     [

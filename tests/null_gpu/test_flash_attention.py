@@ -5,11 +5,13 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from support.processes import REPOSITORY, execute
 
 from tools.null_gpu.environment import environment
 
 
+@pytest.mark.soak
 def test_each_back_end_launches_only_its_own_kernels(scratch):
     variables = environment(scratch)
     variables["PYTHONPATH"] += os.pathsep + str(REPOSITORY / "tests/attention/flash_stand_ins")

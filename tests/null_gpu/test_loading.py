@@ -9,6 +9,7 @@ from tools.null_gpu.environment import environment
 from tools.null_gpu.inputs import write_model
 
 
+@pytest.mark.soak
 def test_the_host_only_sends_the_bytes_of_a_teacher_that_is_quantized(tmp_path, scratch):
     sizes = {"num_hidden_layers": 1, "vocab_size": 512}
     on_torchtune = write_model(tmp_path / "qwen", "Qwen/Qwen2.5-72B-Instruct", 512, **sizes)

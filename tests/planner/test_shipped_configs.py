@@ -93,7 +93,7 @@ def test_the_reasoning_config_trains_on_the_reasoning_and_then_lets_the_student_
     assert set(prompts) == {"<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"}
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_advice_for_a_smaller_gpu_makes_it_fit(toys, tmp_path, capsys):
     settings = toys.settings(
         tmp_path, "tokenizer.max_seq_len=8192", "batch_size=64", "kd_loss.chunk_size=65536"
@@ -154,7 +154,7 @@ def test_each_sampler_gets_the_memory_that_it_would_take(toys, tmp_path):
     assert beside.peak == served.peak + 2 * GIB < 3 * GIB
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_running_out_of_memory_ends_with_advice(run, monkeypatch):
     monkeypatch.setattr(
         TrainingStep, "accumulate_gradients", lambda *_: torch.empty(2**60, dtype=torch.uint8)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("family", "most"), [("qwen3_moe", 1.1), ("lfm2", 1.2)])
+@pytest.mark.soak
 def test_the_estimate_is_near_the_measured_peak(toys, tmp_path, family, most):
     pair = Toys(write_tiny(tmp_path / "student", family, hidden_size=128), toys.teacher)
     data = write_lines(tmp_path / "full.jsonl", [{"input_ids": list(range(3, 259)) * 2}] * 2)

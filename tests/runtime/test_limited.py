@@ -34,6 +34,7 @@ def outcomes(folder, chosen, status, *options, seconds=300):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.soak
 def test_a_crash_fails_only_its_own_test(tmp_path, workers):
     found = outcomes(tmp_path, "passes or crashes or fails", 1, f"--numprocesses={workers}")
     assert found == {"passes": "passed", "crashes": "failed", "fails": "failed", "passes_later": "passed"}

@@ -160,7 +160,7 @@ def test_the_checkpointer_warns_of_special_tokens_and_refuses_another_tokenizer(
         train(tmp_path / "b", other, KD, teacher_checkpointer=block)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_all_swaps_in_a_compiled_recipe(toys, tmp_path, monkeypatch):
     """The student has one key head, whose expanded view crosses a graph break."""
     torch.compiler.reset()  # Shapes seen by earlier tests would make these dynamic, which hides that case.

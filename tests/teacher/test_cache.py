@@ -94,7 +94,7 @@ def test_damage_is_refused_and_building_again_mends_it(run, name, damage):
     assert file.read_bytes() == whole
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_killed_build_goes_on_where_it_was(run, toys, capsys):
     rows = [{"input_ids": [3 + n % 300, 3 + n // 300, *range(3, 300)]} for n in range(900)]
     data, cache = run.data(rows), f"teacher_cache={run.root / 'cache'}"

@@ -130,7 +130,7 @@ def test_a_restart_costs_no_step_and_a_guard_rerun_asks_nothing_twice(run, serve
     assert_same_weights(served, local, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_server_that_stays_down_for_one_rank_stops_both_with_a_checkpoint(run, toys, serve):
     server, folder = serve(Vllm), run.root / "two"
     rows = [{"input_ids": [10 + n, *range(30, 50 - n)]} for n in range(8)]

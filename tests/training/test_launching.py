@@ -48,6 +48,7 @@ def test_a_run_that_is_killed_and_stopped_ends_as_an_unbroken_one(run, toys):
         assert broken.column(name) == straight.column(name)
 
 
+@pytest.mark.soak
 def test_two_launchers_train_as_two_nodes_and_save_on_a_signal(run, toys):
     output, settings = Output(run.root / "nodes"), (*PLAIN_SGD, "optimizer.lr=0.1", "save_every_n_steps=2")
     nodes = ["--nnodes=2", "--nproc_per_node=1", "--rdzv_backend=c10d", "--local_addr=127.0.0.1"]
@@ -94,6 +95,7 @@ def test_the_example_script_trains_with_its_own_loss(run, toys):
     assert Output(run.root / "own").column("kd_loss") == pytest.approx(run("max_steps=1").column("kd_loss"))
 
 
+@pytest.mark.soak
 def test_the_slurm_script_starts_a_run(toys, tmp_path):
     """This srun prints its command, so that the test can fork it."""
     srun = 'echo "grace: $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"; while [ "$1" != tune ]; do shift; done; printf "%s\\n" "$@"'

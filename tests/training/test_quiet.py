@@ -14,6 +14,7 @@ from support.runs import CONFIG, Toys
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_stderr_holds_only_progress_bars(toys, tmp_path, monkeypatch):
     """One launch covers torchrun, bf16, both kinds of modules, and recurrent layers."""
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

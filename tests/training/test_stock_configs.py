@@ -70,7 +70,7 @@ def test_qwen_config_runs_with_only_sizes_and_paths_changed(tmp_path, capsys):
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_distributed_llama_config_runs_with_only_sizes_and_paths_changed(tmp_path):
     config = OmegaConf.load(next(file for file in SHIPPED if file.stem == "8B_to_1B_KD_lora_distributed"))
     for seed, role in enumerate(("", "teacher_")):
