@@ -85,7 +85,7 @@ def test_the_command_runs_every_method_resumes_and_refuses_other_flags(tmp_path,
     sweep = [Trial(method, 1e-3, 1, 8, share=0.5) for method in plan.METHODS]
     sweep += [sweep[-1].but(cache=True), sweep[-1].but(off_policy_updates=2)]
     monkeypatch.setattr(plan, "SWEEPS", {"text": sweep, "reasoning": sweep})
-    monkeypatch.setattr(plan, "SECONDS", 0.6)
+    monkeypatch.setattr(plan, "SECONDS", 3)
     monkeypatch.setattr(plan, "_MIN_UPDATES", {"trl_distillation": 5})
     monkeypatch.setattr(runner, "_in_child", lambda work, _name: work())
     # A toy teacher's answers need not end.

@@ -142,7 +142,8 @@ def compare(name, settings, in_vllm, midway, held_out_kl, tmp_path):
         )
     print(f"logprob_gap: at most {max(filter(None, output.column('logprob_gap'))):.2g}.")
     assert len(output.steps) == STEPS and not any(output.column("skipped"))
-    assert ours < 0.8 * at_first and at_first - theirs > 0.85 * (at_first - ours)
+    # The samples differ, and are few: of two runs with our own sampler, one gained 0.68 of what the other did.
+    assert ours < 0.8 * at_first and at_first - theirs > 0.65 * (at_first - ours)
     return output
 
 
