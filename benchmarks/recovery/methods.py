@@ -213,7 +213,7 @@ def tt_ext(task, trial, clock, folder, student=None):
 
 
 def _prune_and_refit(task, rows, seed, output):
-    """The seconds of its pass through the layers. The layers that go are those that the damaged model lacks."""
+    """Drops the layers that the damaged model lacks. Returns the seconds of the refit, without loading or saving."""
     teacher, damaged = (load(folder).model for folder in (task.teacher, task.student))
     kept = {tuple(layer.input_layernorm.weight.tolist()) for layer in damaged.layers}
     dropped = [

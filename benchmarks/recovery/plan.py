@@ -14,10 +14,11 @@ METHODS = {
     REFIT: "tt_ext with the refit",
 }
 SECONDS = 80  # The numbers of rows and updates below suit this budget.
-# At full time each method tries these multiples of its best rate at half time. A longer run does not want more.
+# At full time each method tries these multiples of its best rate at half time.
 _RATE_FACTORS = dict.fromkeys(METHODS, (0.5, 1)) | dict.fromkeys(("fine_tuning", "stock_kd"), (0.25, 0.5, 1))
 _MIN_UPDATES = dict.fromkeys(("stock_kd", "trl_distillation"), 100)  # Fine-tuning makes more in any case.
-_MOST_OVERTIME = 1.25  # A peer that needs more of the time for its updates is shown, but is no finalist.
+# Times the budget. A peer that needs longer for its updates is shown, but is no finalist.
+_MOST_OVERTIME = 1.25
 _FRESH = 400  # more rows than a run gets through
 
 
@@ -58,7 +59,9 @@ class Choices:
     at_full_time: dict[str, Trial]
     rate_sweep: list[Trial]  # all that were tried at full time
     peer: str  # the best method but ours
-    compared: list[Trial]  # with that peer: each of ours at full time, and the best of them at half time
+    compared: list[
+        Trial
+    ]  # Compared with that peer: each of ours at full time, and the best of them at half time
 
 
 def run(runner, sweep, seeds):

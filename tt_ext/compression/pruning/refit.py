@@ -39,7 +39,7 @@ class _Pass:
         self.teacher, self.original = pruned.teacher.model, pruned.teacher.original
         self.documents = [*fitted, *held_out]
         self.split = range(len(fitted)), range(len(fitted), len(self.documents))
-        self.hidden, self.tokens = pruned.selection.hidden, sum(map(len, fitted))
+        self.hidden, self.num_tokens = pruned.selection.hidden, sum(map(len, fitted))
         # The teacher's hidden states before and after the sublayer, and the pruned model's before it.
         self.before, self.after, self.states = (workspace.file(stack) for _ in range(3))
 
@@ -101,15 +101,15 @@ class _Pass:
         teacher: Sublayer,
         student: Sublayer,
         arguments: Callable[[int], dict[str, Any]],
-        precedes_gap: bool,
+        next_is_dropped: bool,
     ) -> Tensor | None:
         """Chooses the inputs of the last projection, and refits it. Returns its kept columns, or None for all."""
         was, now = self.original.axis_sizes(self.original.shape), self.original.axis_sizes(self.pruned.shape)
         axis: Any = "q" if student.is_attention else "mlp"
-        # Errors that attention only inherits are left to the MLP after it. An MLP takes them on only if it has
-        # more tokens than inputs to fit: with fewer, each fit helps its own layer, and together they do harm.
-        takes_on_errors = not student.is_attention and (precedes_gap or self.tokens > now["mlp"])
-        is_refitted = self.refitted is not None and (self.hidden is not None or takes_on_errors)
+        # Only MLPs correct the errors of earlier layers. With fewer tokens than channels, refitting all of them
+        # raises the model's loss, so then only the one before a dropped layer is refitted.
+        corrects_errors = not student.is_attention and (next_is_dropped or self.num_tokens > now["mlp"])
+        is_refitted = self.refitted is not None and (self.hidden is not None or corrects_errors)
         if was[axis] == now[axis] and not is_refitted:
             return None
         output = student.output
